@@ -1,0 +1,6 @@
+# FP8 for AMD MI300: e4m3fnuz weights and inputs.
+weights: {format: e4m3fnuz, granularity: channel, range: max, rounding: nearest}
+inputs: {format: e4m3fnuz, granularity: tensor, scaling: static, range: max}
+smoothing: {alpha: 0.5}
+quantize_head: false
+include: ["*"]

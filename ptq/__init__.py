@@ -1,0 +1,57 @@
+"""Post-training FP8 and INT8 quantization for PyTorch.
+
+The names in `__all__` are the public API. They are imported on first use, so that the command
+line answers `--help` without loading torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ptq.calibrate import quantize
+    from ptq.checkpoint import load, save
+    from ptq.equivalence import verify
+    from ptq.errors import PtqError, VerificationError
+    from ptq.export import export_onnx
+    from ptq.layers import QuantConv2d, QuantLinear, set_mode
+    from ptq.recipe import Recipe
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "PtqError",
+    "QuantConv2d",
+    "QuantLinear",
+    "Recipe",
+    "VerificationError",
+    "export_onnx",
+    "load",
+    "quantize",
+    "save",
+    "set_mode",
+    "verify",
+]
+
+_HOMES = {
+    "PtqError": "errors",
+    "QuantConv2d": "layers",
+    "QuantLinear": "layers",
+    "Recipe": "recipe",
+    "VerificationError": "errors",
+    "export_onnx": "export",
+    "load": "checkpoint",
+    "quantize": "calibrate",
+    "save": "checkpoint",
+    "set_mode": "layers",
+    "verify": "equivalence",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ptq' has no attribute {name!r}")
+    return getattr(import_module(f"ptq.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,60 @@
+"""Choosing scales: by the maximum, by a percentile, or for the least squared error."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ptq.calibrate.observers import Histogram
+from ptq.formats import FORMATS, fake_quantize, scale_for
+from ptq.recipe import InputSpec, Spec, WeightSpec
+
+# The fractions of the maximum that the MSE search tries. Inputs have the longer tails.
+_WEIGHT_FRACTIONS = [2 ** (-step / 16) for step in range(33)]
+_INPUT_FRACTIONS = [2 ** (-step / 16) for step in range(161)]
+
+
+def spec_scale(amax: Tensor, spec: Spec) -> Tensor:
+    return scale_for(amax, FORMATS[spec.format], spec.power_of_two, spec.margin)
+
+
+def weight_scale(weight: Tensor, spec: WeightSpec) -> Tensor:
+    """One scale for each output channel, or a scalar."""
+    rows = weight.flatten(1) if spec.granularity == "channel" else weight.reshape(1, -1)
+    amax = rows.abs().amax(dim=1)
+    if spec.range == "percentile":
+        rank = math.ceil(rows.shape[1] * spec.percentile / 100)
+        clipped = rows.abs().kthvalue(min(rank, rows.shape[1]), dim=1).values
+        amax = torch.where(clipped > 0, clipped, amax)  # a sparse row would lose everything
+    elif spec.range == "mse":
+        amax = _least_error_range(rows, 1.0, amax, spec, _WEIGHT_FRACTIONS)
+    scale = spec_scale(amax, spec)
+    return scale if spec.granularity == "channel" else scale.reshape(())
+
+
+def input_scale(amax: Tensor, histogram: Histogram | None, spec: InputSpec) -> Tensor:
+    """The static scale of a smoothed input. Every range but `max` needs its histogram."""
+    if histogram is None:
+        return spec_scale(amax, spec)
+    edges, counts = histogram.upper_edges(), histogram.counts
+    if spec.range == "mse":
+        amax = _least_error_range(edges[None], counts, amax[None], spec, _INPUT_FRACTIONS)[0]
+    else:
+        may_clip = int(counts.sum().item() * (100 - spec.percentile) / 100)
+        index = int((counts.cumsum(0) <= may_clip).sum())
+        if index < len(edges) - 1:  # the last bin holds the zeros of a sparse input
+            amax = edges[index]
+    return spec_scale(amax, spec)
+
+
+def _least_error_range(
+    rows: Tensor, counts: Tensor | float, amax: Tensor, spec: Spec, fractions: list[float]
+) -> Tensor:
+    """For each row, the fraction of its maximum that gives the least squared error."""
+    spec = spec.model_copy(update={"margin": 0})  # headroom goes on top of the best range
+    unit = amax.clamp(min=torch.finfo(torch.float32).tiny)[:, None]  # squares must not overflow
+    errors = []
+    for fraction in fractions:
+        rounded = fake_quantize(rows, spec_scale(amax * fraction, spec)[:, None], FORMATS[spec.format])
+        errors.append((((rounded - rows) / unit).square() * counts).sum(dim=1))
+    return amax * amax.new_tensor(fractions)[torch.stack(errors).argmin(dim=0)]

@@ -1,0 +1,124 @@
+"""Which layers a recipe quantizes, and why each of the others stays in float."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ptq.errors import PtqError, listing, warn
+from ptq.formats import FORMATS
+from ptq.layers import QuantLayer
+from ptq.layers.geometry import Geometry, geometry_of, obstacle, stock_class
+from ptq.layers.records import Skipped
+from ptq.recipe import LayerSettings, Recipe
+from ptq.recipe.patterns import matches, require_match
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    module: Any
+    geometry: Geometry
+    settings: LayerSettings
+
+    def skipped(self, reason: str) -> Skipped:
+        return Skipped(name=self.name, reason=reason, weights=self.module.weight.numel())
+
+
+def select_layers(model: nn.Module, recipe: Recipe) -> tuple[list[Candidate], list[Skipped]]:
+    """Every module that holds a weight matrix ends up in one of the two lists."""
+    _refuse_unfit(model)
+    names: dict[nn.Module, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if stock_class(module) or _matrices(module):
+            names[module].append(name)
+    if not names:
+        raise PtqError("nothing to quantize: the model has no linear or Conv2d layer")
+    _check_patterns(recipe, [name for aliases in names.values() for name in aliases])
+
+    holders: dict[int, list[str]] = defaultdict(list)
+    for module, aliases in names.items():
+        for matrix in _matrices(module):
+            holders[id(matrix)].append(aliases[0])
+    heads = set() if recipe.quantize_head else _output_heads(model)
+
+    candidates, skipped = [], []
+    for module, aliases in names.items():
+        name, matrices = aliases[0], _matrices(module)
+        tied = [other for matrix in matrices for other in holders[id(matrix)] if other != name]
+        if any(matches(pattern, aliases) for pattern in recipe.exclude):
+            reason = "excluded by the recipe"
+        elif not any(matches(pattern, aliases) for pattern in recipe.include):
+            reason = "not included by the recipe"
+        elif module in heads:
+            reason = "the language model's output head (see quantize_head)"
+        elif not (reason := _unfit(module, tied)):
+            settings = recipe.settings_for(aliases)
+            candidates.append(Candidate(name, module, geometry_of(module), settings))
+            continue
+        elif stock_class(module):  # the recipe asked for it, so the list alone is too quiet
+            warn(f"{name} stays in float: {reason}")
+        # A tied matrix counts once, for its first holder.
+        weights = sum(m.numel() for m in matrices if holders[id(m)][0] == name)
+        skipped.append(Skipped(name=name or "(the model itself)", reason=reason, weights=weights))
+    if not candidates:
+        raise nothing_to_quantize(skipped)
+    return candidates, skipped
+
+
+def nothing_to_quantize(skipped: list[Skipped]) -> PtqError:
+    reasons = listing([f"{layer.name} ({layer.reason})" for layer in skipped])
+    return PtqError(f"nothing to quantize. Left in float: {reasons}")
+
+
+def _unfit(module: Any, tied: list[str]) -> str:
+    if isinstance(module, nn.Embedding):
+        return "an embedding is a lookup, not a matmul"
+    if tied and stock_class(module):
+        return f"its weight is tied to {tied[0]}, and quantizing would untie it"
+    return obstacle(module) or ("" if module.weight.numel() else "its weight is empty")
+
+
+def _matrices(module: nn.Module) -> list[nn.Parameter]:
+    return [p for p in module.parameters(recurse=False) if p.dim() >= 2]
+
+
+def _refuse_unfit(model: nn.Module) -> None:
+    eight_bit = {fmt.dtype for fmt in FORMATS.values()}
+    if (
+        any(isinstance(module, QuantLayer) for module in model.modules())
+        or any(type(m).__module__.startswith("torch.ao.nn.quantized") for m in model.modules())
+        or any(p.dtype in eight_bit for p in model.parameters())
+        or getattr(getattr(model, "config", None), "quantization_config", None)
+    ):
+        raise PtqError("the model is already quantized. Start from the float model.")
+    if stock_class(model):
+        raise PtqError(
+            "the model is a single layer, which cannot be replaced in place. "
+            "Wrap it: torch.nn.Sequential(layer)"
+        )
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise PtqError(f"{name} has no values yet. Load or initialise the weights first.")
+
+
+def _check_patterns(recipe: Recipe, names: list[str]) -> None:
+    for pattern in recipe.include:
+        require_match("include", pattern, names)
+    for pattern in recipe.exclude:
+        require_match("exclude", pattern, names)
+    for override in recipe.overrides:
+        require_match("override", override.match, names)
+
+
+def _output_heads(model: nn.Module) -> set[nn.Module]:
+    """What a model declares as its output embeddings, and anything named lm_head."""
+    heads = set()
+    for name, module in model.named_modules(remove_duplicate=False):
+        declared: Any = getattr(module, "get_output_embeddings", None)
+        if callable(declared):
+            heads.add(declared())
+        if name.rpartition(".")[2] == "lm_head":
+            heads.add(module)
+    return heads

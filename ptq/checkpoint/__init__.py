@@ -1,0 +1,6 @@
+"""Checkpoints: a folder with ptq.json, safetensors, and the model's config and tokenizer."""
+
+from ptq.checkpoint.reading import load
+from ptq.checkpoint.writing import check_destination, save
+
+__all__ = ["check_destination", "load", "save"]

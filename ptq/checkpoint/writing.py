@@ -1,0 +1,123 @@
+"""`save`."""
+
+import json
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+import ptq
+from ptq.checkpoint.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    Manifest,
+    StoredFile,
+    StoredLayer,
+    read_manifest,
+)
+from ptq.errors import PtqError, explained
+from ptq.files import PathLike, check_writable, staged
+from ptq.layers import quant_layers
+from ptq.layers.records import record_of
+from ptq.running.signature import dtype_name
+from ptq.sources import hugging_face
+
+# Not model.safetensors: transformers would load that, and give the quantized layers random weights.
+TENSOR_FILE = "ptq.safetensors"
+
+
+def save(model: nn.Module, folder: PathLike, *, processor: Any = None) -> None:
+    """Write a quantized model as a checkpoint, atomically.
+
+    `processor` is the tokenizer or image processor to store with it. By default that is the one
+    a transformers model was loaded beside, if it is on this machine.
+    """
+    folder = Path(folder).expanduser()
+    layers, record = quant_layers(model), record_of(model)
+    check_destination(folder)
+    tensors, tied = _tensors(model)
+    architecture = None if record.provenance.from_function else hugging_face.describe(model)
+    if processor is None and (source := getattr(model, "name_or_path", None)):
+        with suppress(PtqError):  # a model built from a config has none
+            processor = hugging_face.load_processor(source, model, False, offline=True)
+
+    with staged(folder) as new, explained(f"cannot write {folder}"):
+        new.mkdir()
+        hugging_face.save_companions(model, processor, new)
+        others = sorted(p.relative_to(new).as_posix() for p in new.rglob("*") if p.is_file())
+        save_file(tensors, new / TENSOR_FILE)
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            ptq_version=ptq.__version__,
+            architecture=architecture,
+            layers={
+                name: StoredLayer(**dict(layer.record), dtype=dtype_name(layer.float_dtype))
+                for name, layer in layers.items()
+            },
+            tied=tied,
+            tensor_files={TENSOR_FILE: StoredFile.of(new / TENSOR_FILE)},
+            other_files=tuple(others),
+            **dict(record),
+        )
+        fields = {"format_version": FORMAT_VERSION} | manifest.model_dump(mode="json")
+        (new / MANIFEST).write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
+        shutil.copymode(new / MANIFEST, new / TENSOR_FILE)  # safetensors ignores the umask
+        _keep_users_files(folder, new)
+
+
+def check_destination(folder: Path) -> None:
+    """Only an empty folder or a checkpoint may be replaced."""
+    check_writable(folder)
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        try:
+            read_manifest(folder)
+        except PtqError as error:
+            raise PtqError(f"will not replace {folder}: {error}. Choose another folder.") from None
+    if folder.resolve() in (Path.cwd(), *Path.cwd().parents):
+        raise PtqError(f"will not replace {folder}, as it is the working directory or holds it")
+
+
+def _tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Every parameter and buffer, each stored once, and the other names that they go by."""
+    for name, module in model.named_modules():
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            raise PtqError(f"cannot save {name or 'the model'}: it has extra, non-tensor state")
+    tensors: dict[str, Tensor] = {}
+    tied, first_names, storages = {}, {}, set()
+    for name, tensor in (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    ):
+        storage = tensor.untyped_storage().data_ptr()
+        key = (tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype)
+        if key in first_names:
+            tied[name] = first_names[key]
+            continue
+        first_names[key] = name
+        # safetensors refuses overlapping views, so later ones are copied.
+        tensors[name] = tensor.detach().to("cpu", copy=storage in storages).contiguous()
+        storages.add(storage)
+    return tensors, tied
+
+
+def _keep_users_files(old: Path, new: Path) -> None:
+    """Carry over whatever the user put into the checkpoint that is being replaced."""
+    if not (old / MANIFEST).is_file():
+        return
+    manifest = read_manifest(old)
+    ours = {MANIFEST, *manifest.tensor_files, *manifest.other_files}
+    for path in old.rglob("*"):
+        name = path.relative_to(old).as_posix()
+        if name in ours or (path.is_dir() and not path.is_symlink()):
+            continue
+        if (new / name).exists():
+            raise PtqError(f"will not overwrite {path}, which ptq did not write. Move it first.")
+        (new / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(path, new / name, follow_symlinks=False)
+        except OSError:  # a file system without hard links
+            shutil.copy2(path, new / name, follow_symlinks=False)

@@ -1,0 +1,57 @@
+"""Errors and warnings, and the helpers that word them."""
+
+import difflib
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+
+class PtqError(Exception):
+    """The base of every error that a user can cause."""
+
+
+class VerificationError(PtqError):
+    """An export failed an equivalence check. `verdict` holds every check's result."""
+
+    def __init__(self, message: str, verdict: Any = None) -> None:
+        super().__init__(message)
+        self.verdict = verdict
+
+
+class PtqWarning(UserWarning):
+    """The work went on, but its result may not be what the user expects."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, PtqWarning, stacklevel=2)
+
+
+def cause(error: BaseException) -> str:
+    """Another library's exception as one line."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    text = " ".join(re.sub(r"\x1b\[[0-9;]*m", "", str(error)).split())
+    return (text[:400] + "..." if len(text) > 400 else text) or type(error).__name__
+
+
+@contextmanager
+def explained(what: str, kind: type[Exception] = Exception) -> Iterator[None]:
+    """Turn what another library raises over the user's input into `PtqError("what: cause")`."""
+    try:
+        yield
+    except PtqError:
+        raise
+    except kind as error:
+        raise PtqError(f"{what}: {cause(error)}") from error
+
+
+def nearest(name: str, choices: Iterable[str], count: int = 3) -> list[str]:
+    return difflib.get_close_matches(name, list(choices), n=count, cutoff=0.0)
+
+
+def listing(names: Sequence[str], most: int = 6) -> str:
+    """Names for a message, cut short when there are many."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

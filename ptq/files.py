@@ -1,0 +1,111 @@
+"""Reading text as editors save it, and writing files and folders atomically."""
+
+import codecs
+import ctypes
+import errno
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from ptq.errors import PtqError, explained
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Open UTF-8, UTF-16 or UTF-32 text, with any byte-order mark dropped and newlines unified."""
+    with explained(f"cannot read {path}", OSError):
+        with path.open("rb") as raw:
+            encoding = _encoding(raw.read(4096), path)
+        try:
+            with path.open(encoding=encoding) as text:
+                yield text
+        except UnicodeError as error:
+            raise PtqError(
+                f"{path} is not valid {encoding.removesuffix('-sig').upper()} text. "
+                "Save it with the UTF-8 encoding."
+            ) from error
+
+
+def _encoding(head: bytes, path: Path) -> str:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if b"\0" in head:
+        raise PtqError(
+            f"{path} holds NUL bytes: it is binary, or UTF-16 with no byte-order mark. "
+            "Save it as UTF-8 text."
+        )
+    return "utf-8-sig"
+
+
+@contextmanager
+def staged(destination: Path) -> Iterator[Path]:
+    """Yield a path to write a file or folder at; on success it takes `destination`'s place.
+
+    The path lies beside the destination, so the last step is a rename. Any exception, Ctrl-C
+    included, removes what was written and leaves the destination as it was.
+    """
+    with explained(f"cannot write {destination}", OSError):
+        target = destination.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".ptq-partial-", dir=target.parent))
+        try:
+            new = scratch / target.name
+            yield new
+            for path in [*new.rglob("*"), new]:
+                _flush(path)
+            if new.is_dir() and target.is_dir():
+                _replace_folder(new, target)
+            else:
+                os.replace(new, target)
+            _flush(target.parent)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def check_writable(destination: Path) -> None:
+    """Fail now, not after the work, if nothing can be written beside `destination`."""
+    with explained(f"cannot write {destination}", OSError):
+        parent = next((p for p in destination.resolve().parents if p.exists()), destination)
+        os.rmdir(tempfile.mkdtemp(prefix=".ptq-partial-", dir=parent))
+
+
+def _flush(path: Path) -> None:
+    if os.name != "posix" or path.is_symlink():
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _replace_folder(new: Path, target: Path) -> None:
+    if _exchange(new, target):
+        return
+    # Two renames. A crash between them leaves the old folder whole in the scratch folder.
+    old = new.with_name(new.name + ".old")
+    try:
+        os.rename(target, old)
+        os.rename(new, target)
+    finally:
+        if not target.exists():
+            os.rename(old, target)
+
+
+def _exchange(a: Path, b: Path) -> bool:
+    """Swap two paths in one step, where the system and the file system can."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    at_cwd, rename_exchange = -100, 2
+    return bool(renameat2 and renameat2(at_cwd, bytes(a), at_cwd, bytes(b), rename_exchange) == 0)

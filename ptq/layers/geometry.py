@@ -1,0 +1,128 @@
+"""What a linear or convolution layer computes, apart from its numbers.
+
+Weights are always laid out [out, in / groups, *kernel], so that the rest of ptq can treat every
+operator alike.
+"""
+
+from math import prod
+from typing import Any, Literal
+
+import torch.nn.functional as F
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from ptq.recipe.settings import Strict
+
+
+class Geometry(Strict):
+    op: Literal["linear", "conv2d"]
+    shape: tuple[NonNegativeInt, ...]
+    transposed: bool = False
+    """The float layer held its weight as [in, out], as Hugging Face's Conv1D does."""
+    stride: tuple[PositiveInt, ...] = ()
+    dilation: tuple[PositiveInt, ...] = ()
+    padding: tuple[tuple[int, int], ...] = ()
+    """(before, after) for each spatial axis."""
+    padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"
+    groups: PositiveInt = 1
+
+    @property
+    def spatial(self) -> int:
+        return len(self.shape) - 2
+
+    @property
+    def in_channels(self) -> int:
+        return self.shape[1] * self.groups
+
+    @property
+    def reduction(self) -> int:
+        """How many products are summed into each output."""
+        return prod(self.shape[1:])
+
+    def on_channels(self, values: Tensor) -> Tensor:
+        """Per-channel values, shaped to broadcast over an input or an output."""
+        return values.reshape(-1, *[1] * self.spatial)
+
+    def on_rows(self, values: Tensor) -> Tensor:
+        """Per-output-channel values, shaped to broadcast over the weight."""
+        return values.reshape(-1, *[1] * (self.spatial + 1))
+
+    def on_columns(self, values: Tensor) -> Tensor:
+        """Per-input-channel values, shaped to broadcast over the weight, group by group."""
+        columns = values.reshape(self.groups, self.shape[1], *[1] * self.spatial)
+        if self.groups == 1:
+            return columns
+        return columns.repeat_interleave(self.shape[0] // self.groups, dim=0)
+
+    def column_max(self, weight: Tensor) -> Tensor:
+        """For each input channel, the largest magnitude among the weights that it meets."""
+        grouped = weight.abs().reshape(self.groups, self.shape[0] // self.groups, self.shape[1], -1)
+        return grouped.amax(dim=1).amax(dim=-1).flatten()
+
+    def channels_last(self, x: Tensor) -> Tensor:
+        return x.movedim(-1 - self.spatial, -1)
+
+    def pad(self, x: Tensor) -> Tensor:
+        amounts = [amount for axis in reversed(self.padding) for amount in axis]
+        mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+        return F.pad(x, amounts, mode)
+
+    def apply(self, x: Tensor, weight: Tensor) -> Tensor:
+        """The operator without its bias, in the dtype of its operands."""
+        if self.op == "linear":
+            return F.linear(x, weight)
+        if self.padding_mode == "zeros" and all(a == b for a, b in self.padding):
+            padding = [before for before, _ in self.padding]
+            return F.conv2d(x, weight, None, self.stride, padding, self.dilation, self.groups)
+        return F.conv2d(self.pad(x), weight, None, self.stride, 0, self.dilation, self.groups)
+
+
+def stock_class(module: nn.Module) -> Any:
+    """The quantizable class that the module is an instance of, or None."""
+    for cls in type(module).__mro__:
+        is_conv1d = cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
+        if cls in (nn.Linear, nn.Conv2d) or is_conv1d:
+            return cls
+    return None
+
+
+def geometry_of(module: Any) -> Geometry:
+    """The geometry of a float layer for which `stock_class` is not None."""
+    shape = tuple(module.weight.shape)
+    if isinstance(module, nn.Linear):
+        return Geometry(op="linear", shape=shape)
+    if not isinstance(module, nn.Conv2d):
+        return Geometry(op="linear", shape=shape[::-1], transposed=True)
+    if isinstance(module.padding, str):
+        spans = [d * (k - 1) for d, k in zip(module.dilation, module.kernel_size, strict=True)]
+        padding = [(s // 2, s - s // 2) if module.padding == "same" else (0, 0) for s in spans]
+    else:
+        padding = [(amount, amount) for amount in module.padding]
+    return Geometry(
+        op="conv2d",
+        shape=shape,
+        stride=module.stride,
+        dilation=module.dilation,
+        padding=tuple(padding),
+        padding_mode=module.padding_mode,
+        groups=module.groups,
+    )
+
+
+def float_weight(module: Any, geometry: Geometry) -> Tensor:
+    """A float layer's weight in float32 and in ptq's layout. It may share the layer's memory."""
+    weight = module.weight.detach().float()
+    return (weight.T if geometry.transposed else weight).contiguous()
+
+
+def obstacle(module: nn.Module) -> str | None:
+    """Why a quantized layer cannot stand in for this float one, if it cannot."""
+    stock = stock_class(module)
+    if stock is None:
+        return f"{type(module).__name__} is not a linear or Conv2d layer"
+    for method in ("forward", "_conv_forward"):
+        if method in vars(module) or getattr(type(module), method, 0) is not getattr(stock, method, 0):
+            return f"{type(module).__name__} has a forward of its own, which would be lost"
+    if module._forward_hooks or module._forward_pre_hooks:
+        return "it has forward hooks, which would be lost"
+    return None

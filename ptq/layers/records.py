@@ -1,0 +1,110 @@
+"""What is known about a quantized layer and model. Checkpoints and exporters read these."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ptq.errors import PtqError
+from ptq.formats import FORMATS
+from ptq.layers.geometry import Geometry
+from ptq.recipe.settings import FormatName, InputSpec, Strict, WeightSpec
+from ptq.running.signature import Argument
+
+# A layer's buffers. All but the first two may be absent.
+TENSORS = (
+    "weight_codes",
+    "weight_scale",
+    "weight_zero_point",
+    "input_shift",
+    "input_mul",
+    "input_scale",
+    "output_scale",
+)
+
+
+class Statistics(Strict):
+    """What calibration saw and chose."""
+
+    rows: int
+    """The tokens or pixels observed, padding left out."""
+    alpha: float | None
+    input_max: float
+    smoothed_max: float
+
+
+class LayerRecord(Strict):
+    geometry: Geometry
+    weights: WeightSpec
+    inputs: InputSpec
+    output_format: FormatName | None = None
+    statistics: Statistics | None = None
+
+
+class Skipped(Strict):
+    """A module whose weights stay in float."""
+
+    name: str
+    reason: str
+    weights: int
+
+
+class Provenance(Strict):
+    """Where the float model came from."""
+
+    source: str | None = None
+    """A hub id or a folder. Never code."""
+    from_function: bool = False
+    fingerprint: str | None = None
+    dtype: str | None = None
+    float_bytes: int | None = None
+
+
+class ModelRecord(Strict):
+    recipe: dict[str, Any] | None = None
+    skipped: tuple[Skipped, ...] = ()
+    signature: Argument | None = None
+    provenance: Provenance = Provenance()
+
+
+def record_of(model: nn.Module) -> ModelRecord:
+    """The model's record. It is empty for a model that was assembled from layers by hand."""
+    return vars(model).get("_ptq_record") or ModelRecord()
+
+
+def attach_record(model: nn.Module, record: ModelRecord) -> None:
+    vars(model)["_ptq_record"] = record
+
+
+def check_tensors(record: LayerRecord, tensors: Mapping[str, Tensor | None]) -> None:
+    """Refuse tensors that would broadcast or decode into something the record does not say."""
+    geometry = record.geometry
+    out, channels = geometry.shape[:1], (geometry.in_channels,)
+    scales = out if record.weights.granularity == "channel" else ()
+    static, integer = record.inputs.scaling == "static", record.weights.format == "int8"
+    expected = {  # shape, dtype, and whether it is required (True), forbidden (False) or optional
+        "weight_codes": (geometry.shape, FORMATS[record.weights.format].dtype, True),
+        "weight_scale": (scales, torch.float32, True),
+        "weight_zero_point": (scales, torch.int8, None if integer else False),
+        "input_shift": (channels, torch.float32, None),
+        "input_mul": (channels, torch.float32, None),
+        "input_scale": ((), torch.float32, static),
+        "output_scale": ((), torch.float32, record.output_format is not None),
+        "bias": (out, None, None),
+    }
+    for name, (shape, dtype, wanted) in expected.items():
+        tensor = tensors.get(name)
+        if wanted is not None and wanted != (tensor is not None):
+            raise PtqError(f"{name} is {'missing' if wanted else 'present, but has no use'}")
+        if tensor is None:
+            continue
+        if tensor.shape != shape or tensor.dtype != (dtype or tensor.dtype):
+            raise PtqError(
+                f"{name} is {tensor.dtype} {list(tensor.shape)}; "
+                f"expected {dtype or tensor.dtype} {list(shape)}"
+            )
+        if dtype == torch.float32 and not tensor.isfinite().all():
+            raise PtqError(f"{name} holds NaN or infinity")
+        if name.endswith("_scale") and not (tensor > 0).all():
+            raise PtqError(f"{name} has to be positive")

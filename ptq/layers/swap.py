@@ -1,0 +1,54 @@
+"""Putting quantized layers into a model, and finding them again."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ptq.errors import PtqError
+from ptq.layers.base import QuantLayer
+from ptq.layers.conv import QuantConv2d
+from ptq.layers.linear import QuantLinear
+from ptq.layers.records import LayerRecord
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def build_layer(
+    record: LayerRecord, tensors: Mapping[str, Tensor | None], dtype: torch.dtype
+) -> QuantLayer:
+    cls = QuantLinear if record.geometry.op == "linear" else QuantConv2d
+    return cls(record, tensors, dtype)
+
+
+def swap_layers(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
+    """Replace modules under every name that they go by."""
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            if child in replacements:
+                parent._modules[name] = replacements[child].train(child.training)
+        # torch's fused encoder reads its layers' weights and never calls them.
+        if isinstance(parent, nn.TransformerEncoderLayer):
+            parent.activation_relu_or_gelu = 0
+        elif isinstance(parent, nn.TransformerEncoder):
+            parent.use_nested_tensor = False
+
+
+def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
+    """The model's quantized layers, each under its first name. There has to be one."""
+    if not isinstance(model, nn.Module):
+        raise PtqError(f"the model has to be a torch.nn.Module, not {type(model).__name__}")
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, QuantLayer)}
+    if not layers:
+        raise PtqError("the model has no quantized layers. Call ptq.quantize or ptq.load first.")
+    return layers
+
+
+def set_mode(model: Model, mode: str) -> Model:
+    """Make every quantized layer run as `"qdq"` (fake quantization) or `"qop"` (real codes)."""
+    if mode not in ("qdq", "qop"):
+        raise PtqError(f"the mode is 'qdq' or 'qop', not {mode!r}")
+    for layer in quant_layers(model).values():
+        layer.qop = mode == "qop"
+    return model

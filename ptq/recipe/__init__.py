@@ -1,0 +1,15 @@
+"""Recipes: which layers are quantized, and how. Nothing here imports torch."""
+
+from ptq.recipe.reading import Recipe, RecipeLike, builtin_recipes, json_schema
+from ptq.recipe.settings import InputSpec, LayerSettings, Spec, WeightSpec
+
+__all__ = [
+    "InputSpec",
+    "LayerSettings",
+    "Recipe",
+    "RecipeLike",
+    "Spec",
+    "WeightSpec",
+    "builtin_recipes",
+    "json_schema",
+]

@@ -1,0 +1,1 @@
+"""Running any model on any batch: inputs, outputs, padding and temporary changes."""

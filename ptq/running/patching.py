@@ -1,0 +1,77 @@
+"""Temporary changes to a model, undone whatever happens."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ptq.errors import PtqError
+from ptq.running.batches import Batch, map_leaves
+
+
+@contextmanager
+def inference(model: nn.Module) -> Iterator[None]:
+    """Eval mode with no gradients, and no fused attention path that would bypass the layers."""
+    if not isinstance(model, nn.Module):
+        raise PtqError(f"the model has to be a torch.nn.Module, not {type(model).__name__}")
+    training = [(module, module.training) for module in model.modules()]
+    fastpath = torch.backends.mha.get_fastpath_enabled()
+    try:
+        model.eval()
+        torch.backends.mha.set_fastpath_enabled(False)
+        with torch.no_grad():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fastpath)
+        for module, was_training in training:
+            module.training = was_training
+
+
+@contextmanager
+def patched(
+    method: str, replacements: Iterable[tuple[nn.Module, Callable[..., Any]]]
+) -> Iterator[None]:
+    """Replace a method on some module instances."""
+    saved = []
+    try:
+        for module, replacement in replacements:
+            saved.append((module, vars(module).get(method)))
+            vars(module)[method] = replacement
+        yield
+    finally:
+        for module, own in reversed(saved):
+            if own is None:
+                vars(module).pop(method, None)
+            else:
+                vars(module)[method] = own
+
+
+@contextmanager
+def inputs_hooked(
+    layers: Iterable[nn.Module], hook: Callable[[Any, Tensor], Tensor | None]
+) -> Iterator[None]:
+    """Show each layer's input to `hook`. A tensor that it returns takes the input's place."""
+
+    def on_call(layer: nn.Module, args: Any, kwargs: Any) -> Any:
+        x = hook(layer, args[0] if args else next(iter(kwargs.values())))
+        return None if x is None else ((x,), {})
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(on_call, with_kwargs=True))
+        yield
+
+
+@contextmanager
+def calls_recorded(model: nn.Module, most: int | None = None) -> Iterator[list[Batch]]:
+    """Collect copies of the arguments that the model is called with."""
+    batches: list[Batch] = []
+
+    def on_call(_: nn.Module, args: Any, kwargs: Any) -> None:
+        if most is None or len(batches) < most:
+            batches.append(map_leaves(Tensor.clone, Batch(args, kwargs)))
+
+    with model.register_forward_pre_hook(on_call, with_kwargs=True):
+        yield batches

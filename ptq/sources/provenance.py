@@ -1,0 +1,37 @@
+"""Recording which float model a quantized one came from."""
+
+import hashlib
+import os
+
+from torch import nn
+
+from ptq.layers.records import Provenance
+from ptq.running.signature import dtype_name
+from ptq.running.spool import raw_bytes
+
+
+def provenance_of(model: nn.Module) -> Provenance:
+    source = getattr(model, "name_or_path", None)
+    if not source or not isinstance(source, str):
+        source = None
+    elif os.path.isdir(source):
+        source = os.path.abspath(source)
+    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
+    return Provenance(
+        source=source,
+        fingerprint=fingerprint(model),
+        dtype=dtype and dtype_name(dtype),
+        float_bytes=size_in_bytes(model),
+    )
+
+
+def fingerprint(model: nn.Module) -> str:
+    """SHA-256 over the model's parameters, in order."""
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        digest.update(raw_bytes(parameter))
+    return digest.hexdigest()
+
+
+def size_in_bytes(model: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))

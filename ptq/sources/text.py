@@ -1,0 +1,68 @@
+"""Text as token ids: windows of running text, or one sample for each row."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ptq.errors import PtqError
+from ptq.files import open_text
+from ptq.sources.sampling import DataOptions, draw
+
+DEFAULT_SEQ_LEN = 512
+_MOST_CHARACTERS_PER_TOKEN = 16
+
+
+def sequence_length(model: Any, tokenizer: Any, asked: int | None) -> int:
+    config = getattr(model, "config", None)
+    positions = getattr(config, "max_position_embeddings", None)
+    positions = positions if isinstance(positions, int) and positions > 0 else None
+    # RoBERTa keeps two positions for itself, which only its tokenizer's limit shows. A limit
+    # far below the model's is just the tokenizer's default for truncation.
+    limit = tokenizer.model_max_length
+    if positions is not None and not positions - 2 <= limit <= positions:
+        limit = positions
+    if asked is not None and asked > limit:
+        raise PtqError(f"--seq-len {asked} is past the model's limit of {limit} tokens")
+    return asked or min(DEFAULT_SEQ_LEN, limit)
+
+
+def lines_of(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
+        yield from filter(None, map(str.strip, file))
+
+
+def windows(
+    path: Path, tokenizer: Any, length: int, count: int, options: DataOptions
+) -> list[dict[str, Tensor]]:
+    """Windows of the file, tokenized as one string with no special tokens."""
+    # Only `count` passages are tokenized, each long enough for a window, however long the file.
+    passages = draw(enumerate(_passages(path, length * _MOST_CHARACTERS_PER_TOKEN)), count + 1, options)
+    text = "".join(passage for _, passage in sorted(passages))
+    if not text.strip():
+        return []
+    ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    pieces = ids.split(length)
+    whole = draw((piece for piece in pieces if len(piece) == length), count, options)
+    rest = [piece for piece in pieces if 0 < len(piece) < length]
+    return [{"input_ids": p, "attention_mask": torch.ones_like(p)} for p in (whole + rest)[:count]]
+
+
+def _passages(path: Path, size: int) -> Iterator[str]:
+    with open_text(path) as file:
+        while passage := file.read(size):
+            yield passage + file.readline(size)
+
+
+def tokenized(texts: Iterable[str], tokenizer: Any, length: int) -> list[dict[str, Tensor]]:
+    encoded = (
+        tokenizer(text, truncation=True, max_length=length, return_attention_mask=True)
+        for text in texts
+    )
+    return [
+        {name: torch.tensor(values) for name, values in sample.items()}
+        for sample in encoded
+        if sample["input_ids"]
+    ]
