@@ -53,7 +53,10 @@ class _ChainBroken(Exception):
 
 
 def over_blocks(
-    model: nn.Module, data: Spool | Callable[[Any], Any], layers: list[Candidate], solve: Solve[Result]
+    model: nn.Module,
+    data: Spool | Callable[[Any], Any],
+    layers: list[Candidate],
+    solve: Solve[Result],
 ) -> dict[str, Result]:
     """Call `solve` for each block's layers, and gather what it returns."""
     if not isinstance(data, Spool):
@@ -147,7 +150,9 @@ def _steps(
             layers = [layer for layer in layers if layer.module not in inside]
             outputs = spools.enter_context(closing(Spool()))
 
-            def replay(observe: Observe, block: Any = block, own: Any = own, outputs: Any = outputs) -> None:
+            def replay(
+                observe: Observe, block: Any = block, own: Any = own, outputs: Any = outputs
+            ) -> None:
                 for index, batch in enumerate(data):
                     earlier = {holder: spool[index] for holder, spool in stored.items()}
                     stubs = [(b, _returning(earlier[holder])) for b, holder in done.items()]

@@ -55,6 +55,8 @@ def _least_error_range(
     unit = amax.clamp(min=torch.finfo(torch.float32).tiny)[:, None]  # squares must not overflow
     errors = []
     for fraction in fractions:
-        rounded = fake_quantize(rows, spec_scale(amax * fraction, spec)[:, None], FORMATS[spec.format])
+        rounded = fake_quantize(
+            rows, spec_scale(amax * fraction, spec)[:, None], FORMATS[spec.format]
+        )
         errors.append((((rounded - rows) / unit).square() * counts).sum(dim=1))
     return amax * amax.new_tensor(fractions)[torch.stack(errors).argmin(dim=0)]

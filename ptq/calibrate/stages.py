@@ -17,9 +17,9 @@ from ptq.layers.geometry import float_weight
 from ptq.layers.records import LayerRecord, ModelRecord, Statistics, attach_record
 from ptq.layers.swap import Model
 from ptq.recipe import Recipe, RecipeLike
-from ptq.running.batches import Batches, as_batches
+from ptq.running.batches import Batches, as_batches, calls_recorded
 from ptq.running.padding import real_rows
-from ptq.running.patching import calls_recorded, inference
+from ptq.running.patching import inference
 from ptq.running.signature import record_signature
 from ptq.running.spool import Spool
 from ptq.sources.provenance import provenance_of
@@ -28,7 +28,7 @@ UNREACHED = "calibration never called it (its weight may be used directly)"
 
 
 def quantize(model: Model, batches: Batches, recipe: RecipeLike = "fp8-mi300") -> Model:
-    """Calibrate on `batches` and swap in quantized layers, in place. Returns the model, in QDQ mode.
+    """Calibrate on `batches` and swap in quantized layers. Returns the same model, in QDQ mode.
 
     `batches` is an iterable of tensors, of tuples or lists (positional arguments), or of mappings
     (keyword arguments); or else a function that takes the model and runs it, and may be called
@@ -156,7 +156,9 @@ def _solve(
         # Integer runtimes hold the bias as an int32 count of input_scale * weight_scale. Put it
         # on that grid here, and keep the count in range on channels with almost no weight.
         floor = bias.abs() / x_scale / 2**30 * FORMATS["int8"].largest
-        w_scale = torch.maximum(w_scale, spec_scale(floor if w_scale.dim() else floor.max(), weights))
+        w_scale = torch.maximum(
+            w_scale, spec_scale(floor if w_scale.dim() else floor.max(), weights)
+        )
         bias = (bias / (x_scale * w_scale)).round() * (x_scale * w_scale)
 
     alpha = layer.settings.smoothing.alpha

@@ -68,7 +68,9 @@ def _rebuild(folder: Path, manifest: Manifest, trust_remote_code: bool) -> nn.Mo
     return hugging_face.rebuild(folder, manifest.architecture, dtype, trust_remote_code)
 
 
-def _read_tensors(folder: Path, manifest: Manifest, device: torch.device | str) -> dict[str, Tensor]:
+def _read_tensors(
+    folder: Path, manifest: Manifest, device: torch.device | str
+) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for name in manifest.tensor_files:
         with explained(f"cannot read {folder / name}"), safe_open(folder / name, "pt") as file:

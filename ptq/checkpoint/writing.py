@@ -87,7 +87,8 @@ def _tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             raise PtqError(f"cannot save {name or 'the model'}: it has extra, non-tensor state")
     tensors: dict[str, Tensor] = {}
-    tied, first_names, storages = {}, {}, set()
+    first_names: dict[Any, str] = {}
+    tied, storages = {}, set()
     for name, tensor in (
         *model.named_parameters(remove_duplicate=False),
         *model.named_buffers(remove_duplicate=False),

@@ -157,7 +157,9 @@ class QuantLayer(nn.Module):
             # Float conversions pass integers by. Only `.type()` does not.
             bits = tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int32)
             moved = fn(bits)
-            return (moved if moved.dtype == bits.dtype else bits.to(moved.device)).view(tensor.dtype)
+            return (moved if moved.dtype == bits.dtype else bits.to(moved.device)).view(
+                tensor.dtype
+            )
 
         return super()._apply(convert, recurse)
 

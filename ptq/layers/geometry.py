@@ -121,7 +121,9 @@ def obstacle(module: nn.Module) -> str | None:
     if stock is None:
         return f"{type(module).__name__} is not a linear or Conv2d layer"
     for method in ("forward", "_conv_forward"):
-        if method in vars(module) or getattr(type(module), method, 0) is not getattr(stock, method, 0):
+        if method in vars(module) or getattr(type(module), method, 0) is not getattr(
+            stock, method, 0
+        ):
             return f"{type(module).__name__} has a forward of its own, which would be lost"
     if module._forward_hooks or module._forward_pre_hooks:
         return "it has forward hooks, which would be lost"

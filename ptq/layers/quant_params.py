@@ -94,7 +94,9 @@ def _values(entry: Mapping[str, Any], geometry: Geometry) -> dict[str, Tensor]:
         if len(value) not in sizes:
             raise PtqError(f"{key} has {len(value)} values; this layer takes {max(sizes)}")
         if key.startswith("weight") and any(size != 1 for size in shape[1:]):
-            raise PtqError(f"{key}_shape is {shape}; only one value per output channel is supported")
+            raise PtqError(
+                f"{key}_shape is {shape}; only one value per output channel is supported"
+            )
         if key in ("input_zp", "output_zp") and value.any():
             raise PtqError(f"{key} is {value.item():g}; only a zero point of 0 is supported")
         values[key] = value if len(value) > 1 or key == "smoothquant_mul" else value.reshape(())

@@ -26,7 +26,7 @@ def swap_layers(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -
     """Replace modules under every name that they go by."""
     for parent in list(model.modules()):
         for name, child in parent._modules.items():
-            if child in replacements:
+            if child is not None and child in replacements:
                 parent._modules[name] = replacements[child].train(child.training)
         # torch's fused encoder reads its layers' weights and never calls them.
         if isinstance(parent, nn.TransformerEncoderLayer):

@@ -1,6 +1,6 @@
 """Recipes: which layers are quantized, and how. Nothing here imports torch."""
 
-from ptq.recipe.reading import Recipe, RecipeLike, builtin_recipes, json_schema
+from ptq.recipe.reading import Recipe, RecipeLike, builtin_descriptions, json_schema
 from ptq.recipe.settings import InputSpec, LayerSettings, Spec, WeightSpec
 
 __all__ = [
@@ -10,6 +10,6 @@ __all__ = [
     "RecipeLike",
     "Spec",
     "WeightSpec",
-    "builtin_recipes",
+    "builtin_descriptions",
     "json_schema",
 ]

@@ -63,6 +63,12 @@ def builtin_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
+def builtin_descriptions() -> dict[str, str]:
+    """Each built-in recipe's opening comment."""
+    texts = {name: path.read_text(encoding="utf-8") for name, path in builtin_recipes().items()}
+    return {name: text.splitlines()[0].removeprefix("# ") for name, text in texts.items()}
+
+
 def json_schema() -> dict[str, Any]:
     draft = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return draft | RecipeFile.model_json_schema()
@@ -71,7 +77,9 @@ def json_schema() -> dict[str, Any]:
 def _read(name: str, children: tuple[Path, ...]) -> dict[str, Any]:
     """The keys of a built-in or a file. `children` are the files that extend it, nearest last."""
     builtins = builtin_recipes()
-    path = builtins.get(name) or Path(children[-1].parent if children else "", os.path.expanduser(name))
+    path = builtins.get(name) or Path(
+        children[-1].parent if children else "", os.path.expanduser(name)
+    )
     if not os.path.isfile(path):
         raise PtqError(
             f"the recipe {name!r}{f', which {children[-1]} extends,' if children else ''} is "
@@ -107,7 +115,7 @@ def _changed(keys: dict[str, Any], change: str) -> dict[str, Any]:
     if path == "extends":
         raise PtqError(f"{origin}: choose the recipe to start from with --recipe")
     # Only lists, mappings and quoted values are YAML, so that a bare *.proj needs no quotes.
-    value = parse_yaml(text, origin)[0] if text[0] in "[{'\"" else text
+    value: Any = parse_yaml(text, origin)[0] if text[0] in "[{'\"" else text
     for key in reversed(path.split(".")):
         value = {key: value}
     return merge(keys, _validated(value, origin, {}))

@@ -37,7 +37,9 @@ def parse_yaml(text: str, origin: str) -> tuple[Any, Lines]:
                 raise PtqError(f"{origin}, line {line}: a key has to be a plain name")
             if key.value in mapping:
                 first = lines[*path, key.value]
-                raise PtqError(f"{origin}, line {line}: {key.value!r} is repeated from line {first}")
+                raise PtqError(
+                    f"{origin}, line {line}: {key.value!r} is repeated from line {first}"
+                )
             lines[*path, key.value] = line
             mapping[key.value] = convert(value, (*path, key.value))
         return mapping

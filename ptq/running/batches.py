@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -37,12 +38,37 @@ def as_batch(item: Any) -> Batch:
 def as_batches(batches: Any) -> Iterator[Batch]:
     if isinstance(batches, Tensor | Mapping):
         raise PtqError("batches is a single batch. Put it in a list: [batch]")
-    if isinstance(batches, str) or not hasattr(batches, "__iter__") | hasattr(batches, "__getitem__"):
+    if isinstance(batches, str) or not hasattr(batches, "__iter__") | hasattr(
+        batches, "__getitem__"
+    ):
         raise PtqError(
             f"batches is an iterable of batches or a function of the model, "
             f"not {type(batches).__name__}"
         )
     return map(as_batch, batches)
+
+
+@contextmanager
+def calls_recorded(model: nn.Module, most: int | None = None) -> Iterator[list[Batch]]:
+    """Collect copies of the arguments that the model is called with."""
+    batches: list[Batch] = []
+
+    def on_call(_: nn.Module, args: Any, kwargs: Any) -> None:
+        if most is None or len(batches) < most:
+            batches.append(map_leaves(Tensor.clone, Batch(args, kwargs)))
+
+    with model.register_forward_pre_hook(on_call, with_kwargs=True):
+        yield batches
+
+
+def collected(model: nn.Module, batches: Batches) -> Iterable[Batch]:
+    """The batches; or if they are a function, the calls that it makes to the model."""
+    if not callable(batches):
+        each = as_batches(batches)
+        return list(each) if isinstance(batches, list | tuple) else each
+    with calls_recorded(model) as calls:
+        batches(model)
+    return calls
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, kind: type = Tensor) -> Any:
@@ -100,6 +126,14 @@ def named_outputs(result: Any) -> dict[str, Tensor]:
 def device_of(model: nn.Module) -> torch.device:
     first = next(chain(model.parameters(), model.buffers()), None)
     return torch.device("cpu") if first is None else first.device
+
+
+def float_dtype_of(model: nn.Module) -> torch.dtype:
+    dtypes = chain(
+        (p.dtype for p in model.parameters() if p.is_floating_point()),
+        (vars(m)["float_dtype"] for m in model.modules() if "float_dtype" in vars(m)),
+    )
+    return next(dtypes, torch.float32)
 
 
 def forward(model: nn.Module, batch: Batch) -> Any:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from ptq.errors import PtqError
-from ptq.running.batches import Batch, map_leaves
 
 
 @contextmanager
@@ -62,16 +61,3 @@ def inputs_hooked(
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(on_call, with_kwargs=True))
         yield
-
-
-@contextmanager
-def calls_recorded(model: nn.Module, most: int | None = None) -> Iterator[list[Batch]]:
-    """Collect copies of the arguments that the model is called with."""
-    batches: list[Batch] = []
-
-    def on_call(_: nn.Module, args: Any, kwargs: Any) -> None:
-        if most is None or len(batches) < most:
-            batches.append(map_leaves(Tensor.clone, Batch(args, kwargs)))
-
-    with model.register_forward_pre_hook(on_call, with_kwargs=True):
-        yield batches

@@ -3,12 +3,12 @@
 from typing import Any, Literal
 
 import torch
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 
 from ptq.errors import PtqError
 from ptq.recipe.settings import Strict
-from ptq.running.batches import Batch, named_inputs
+from ptq.running.batches import Batch, float_dtype_of, named_inputs
 from ptq.running.padding import mask_polarity
 
 
@@ -34,7 +34,7 @@ class Argument(Strict):
     high: float = 0
     """Integers are drawn evenly from low to high. For floats these are the mean -/+ one sigma."""
     value: bool | int | float | str | None = None
-    items: dict[str, "Argument"] = {}
+    items: dict[str, "Argument"] = Field(default_factory=dict)
 
 
 def record_signature(model: nn.Module, batch: Batch) -> Argument:
@@ -61,7 +61,8 @@ def record_signature(model: nn.Module, batch: Batch) -> Argument:
             return Argument(kind="constant", value=value)
         return Argument(kind="other", name=type(value).__name__)
 
-    return describe(batch)
+    # The outermost dtype is the model's: inputs of that type follow when the model is converted.
+    return describe(batch).model_copy(update={"dtype": dtype_name(float_dtype_of(model))})
 
 
 def _spread(tensor: Tensor) -> tuple[float, float]:
@@ -75,7 +76,7 @@ def _spread(tensor: Tensor) -> tuple[float, float]:
     return mean - sigma, mean + sigma
 
 
-def make_inputs(signature: Argument, seed: int) -> Batch:
+def make_inputs(signature: Argument, seed: int, float_dtype: torch.dtype) -> Batch:
     """Seeded random inputs of the recorded shapes and ranges, with nothing padded."""
     generator = torch.Generator().manual_seed(seed)
 
@@ -87,7 +88,9 @@ def make_inputs(signature: Argument, seed: int) -> Batch:
         if argument.kind == "constant":
             return argument.value
         if argument.kind == "tensor":
-            return _random_tensor(argument, generator)
+            tensor = _random_tensor(argument, generator)
+            in_model_dtype = argument.dtype == signature.dtype
+            return tensor.to(float_dtype) if in_model_dtype else tensor
         items = {key: make(item) for key, item in argument.items.items()}
         if argument.kind == "dict":
             return items

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ptq.errors import PtqError
-from ptq.running.batches import Batch
+from ptq.running.batches import Batch, float_dtype_of
 from ptq.sources import images, tables, tensors, text
 from ptq.sources.hugging_face import is_causal_language_model
 from ptq.sources.sampling import DataOptions, draw
@@ -43,7 +43,7 @@ class Samples:
         return sum(int(mask.sum()) for mask in ids) if ids else None
 
     def batches(self, model: nn.Module) -> list[Batch]:
-        dtype = _float_dtype(model)
+        dtype = float_dtype_of(model)
         batches = []
         for start in range(0, len(self), self.batch_size):
             group = self.items[start : start + self.batch_size]
@@ -60,20 +60,18 @@ class Samples:
         return pad_sequence(values, batch_first=True, padding_value=padding)
 
 
-def _float_dtype(model: nn.Module) -> torch.dtype:
-    dtypes = [p.dtype for p in model.parameters() if p.is_floating_point()]
-    dtypes += [m.float_dtype for m in model.modules() if hasattr(m, "float_dtype")]
-    return dtypes[0] if dtypes else torch.float32
-
-
 def check_data(data: str) -> None:
     """Catch a wrong path before a model is loaded."""
     path = Path(os.path.expanduser(data))
     if path.is_file() and path.suffix.lower() not in _SUFFIXES:
         known = ", ".join(filter(None, _SUFFIXES))
-        raise PtqError(f"cannot read {data}: --data takes an image folder or a file ending in {known}")
+        raise PtqError(
+            f"cannot read {data}: --data takes an image folder or a file ending in {known}"
+        )
     name = data.partition(":")[0]
-    is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not path.suffix.lower() in filter(None, _SUFFIXES)
+    is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and path.suffix.lower() not in filter(
+        None, _SUFFIXES
+    )
     if not (path.exists() or is_hub_name or os.path.isdir(name)) or not data:
         raise PtqError(f"the data {data!r} does not exist")
 
@@ -85,7 +83,9 @@ def read_samples(
     check_data(options.data)
     path = Path(os.path.expanduser(options.data))
     if path.is_file() and path.suffix.lower() in tensors.SUFFIXES:
-        samples = Samples(tensors.tensor_samples(path, model, count, options), options.batch_size or 8)
+        samples = Samples(
+            tensors.tensor_samples(path, model, count, options), options.batch_size or 8
+        )
     elif getattr(model, "main_input_name", None) == "pixel_values":
         samples = _image_samples(model, processor(), path, options, count)
     else:
@@ -115,7 +115,9 @@ def _image_samples(
     else:
         found = _column(path, options, count, of_images=True)
     channels = getattr(model.config, "num_channels", 3)
-    items = [images.pixels(i, processor, channels, options.data) for i in draw(found, count, options)]
+    items = [
+        images.pixels(i, processor, channels, options.data) for i in draw(found, count, options)
+    ]
     one_size = len({item["pixel_values"].shape for item in items}) == 1
     return Samples(items, (options.batch_size or 8) if one_size else 1)
 

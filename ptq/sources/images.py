@@ -26,7 +26,8 @@ def image_files(folder: Path) -> list[Path]:
             elif name not in _METADATA:
                 strays.append(name)
     if strays and images:
-        warn(f"skipped {len(strays)} files in {folder} that are not images: {listing(sorted(strays), 3)}")
+        names = listing(sorted(strays), 3)
+        warn(f"skipped {len(strays)} files in {folder} that are not images: {names}")
     return sorted(images)
 
 

@@ -74,7 +74,9 @@ def _call_function(spec: str) -> nn.Module:
         module = _import(place)
     if not callable(getattr(module, name, None)):
         near = nearest(name, [key for key, value in vars(module).items() if callable(value)], 1)
-        raise PtqError(f"{place} has no function {name!r}" + (f". Nearest: {near[0]}" if near else ""))
+        raise PtqError(
+            f"{place} has no function {name!r}" + (f". Nearest: {near[0]}" if near else "")
+        )
     with explained(f"{spec} failed"):
         model = getattr(module, name)()
     if not isinstance(model, nn.Module):

@@ -6,6 +6,7 @@ import os
 from torch import nn
 
 from ptq.layers.records import Provenance
+from ptq.running.batches import float_dtype_of
 from ptq.running.signature import dtype_name
 from ptq.running.spool import raw_bytes
 
@@ -16,11 +17,10 @@ def provenance_of(model: nn.Module) -> Provenance:
         source = None
     elif os.path.isdir(source):
         source = os.path.abspath(source)
-    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
     return Provenance(
         source=source,
         fingerprint=fingerprint(model),
-        dtype=dtype and dtype_name(dtype),
+        dtype=dtype_name(float_dtype_of(model)),
         float_bytes=size_in_bytes(model),
     )
 

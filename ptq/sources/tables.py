@@ -2,6 +2,7 @@
 
 import csv
 import json
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -14,6 +15,7 @@ SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
 _TEXT_NAMES = ("text", "sentence", "content", "prompt", "document")
 _IMAGE_NAMES = ("image", "img")
 _PREVIEW_ROWS = 50
+_MOST_LINES_IN_A_FIELD = 1000
 # A data set is streamed, and drawing across all of it could take days.
 MOST_STREAMED_ROWS = 10_000
 
@@ -130,25 +132,47 @@ def _find_header(lines: Sequence[str], path: Path, column: str | None) -> tuple[
 
 
 def _split(
-    lines: Iterable[str], delimiter: str, path: Path, skipped: int
+    lines: Iterable[str], delimiter: str, path: Path, number: int
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each record's line number and cells."""
-    stream, number = iter(lines), skipped
-    while (line := next(stream, None)) is not None:
-        number += 1
-        extra: list[str] = []
-        more = (extra.append(following) or following for following in stream)  # type: ignore[func-returns-value]
-        # Between tabs, a quote is usually part of the text (GLUE's files are like that). It
-        # opens a quoted field only if the field then closes properly, on the same line.
-        source = [line] if delimiter == "\t" else chain([line], more)
+    """Each record's line number and cells. `number` lines came before these."""
+    if delimiter == "\t":
+        yield from _split_tabs(lines, number)
+        return
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+    start = number + 1
+    try:
+        for cells in reader:
+            yield start, cells
+            start = number + reader.line_num + 1
+    except csv.Error as error:
+        raise PtqError(f"{path}, line {start}: badly quoted field ({error})") from error
+
+
+def _split_tabs(lines: Iterable[str], number: int) -> Iterator[tuple[int, list[str]]]:
+    """Between tabs, a quote is part of the text (as in GLUE) or quotes a field (as in Excel).
+
+    It quotes a field only if that field closes properly, and it joins lines only if they do not
+    already stand as rows on their own.
+    """
+    stream, ahead, width = iter(lines), deque[str](), None
+    while True:
+        ahead.extend(islice(stream, _MOST_LINES_IN_A_FIELD - len(ahead)))
+        if not ahead:
+            return
+        plain = ahead[0].rstrip("\n").split("\t")
+        width = width or len(plain)
+        reader = csv.reader(ahead, delimiter="\t", strict=True)
         try:
-            cells = next(csv.reader(source, delimiter=delimiter, strict=True, skipinitialspace=delimiter != "\t"))
-        except csv.Error as error:
-            if delimiter != "\t":
-                raise PtqError(f"{path}, line {number}: badly quoted field ({error})") from error
-            cells = line.rstrip("\n").split("\t")
-        yield number, cells
-        number += len(extra)
+            cells, used = next(reader), reader.line_num
+        except csv.Error:
+            cells, used = plain, 1
+        rows_already = all(line.count("\t") + 1 == width for line in islice(ahead, used))
+        if used > 1 and (rows_already or len(cells) != width):
+            cells, used = plain, 1
+        yield number + 1, cells
+        number += used
+        for _ in range(used):
+            ahead.popleft()
 
 
 def _json_rows(path: Path) -> Iterator[Row]:

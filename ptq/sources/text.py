@@ -39,7 +39,9 @@ def windows(
 ) -> list[dict[str, Tensor]]:
     """Windows of the file, tokenized as one string with no special tokens."""
     # Only `count` passages are tokenized, each long enough for a window, however long the file.
-    passages = draw(enumerate(_passages(path, length * _MOST_CHARACTERS_PER_TOKEN)), count + 1, options)
+    passages = draw(
+        enumerate(_passages(path, length * _MOST_CHARACTERS_PER_TOKEN)), count + 1, options
+    )
     text = "".join(passage for _, passage in sorted(passages))
     if not text.strip():
         return []

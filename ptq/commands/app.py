@@ -1,0 +1,198 @@
+"""The commands and their arguments."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import ptq
+from ptq.commands import options as o
+from ptq.commands import text
+from ptq.commands.harness import Result, report
+from ptq.errors import PtqError
+
+DEFAULT_RECIPE = "fp8-mi300"
+# The checks need coverage, not statistics, and run the model some ten times for each sample.
+CHECK_SAMPLES = 8
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"ptq {ptq.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version", callback=_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Quantize a trained PyTorch model to FP8 or INT8, and export it with proof of equivalence."""
+
+
+def _model_options(given: dict[str, Any]) -> Any:
+    from ptq.sources.models import ModelOptions
+
+    return ModelOptions(*(given[key] for key in ("model", "device", "dtype", "trust_remote_code")))
+
+
+def _data_options(given: dict[str, Any]) -> Any:
+    from ptq.sources.sampling import DataOptions
+
+    if given["data"] is None:
+        return None
+    keys = ("data", "samples", "seq_len", "batch_size", "column", "seed")
+    return DataOptions(**{key: given[key] for key in keys}, shuffle=not given["no_shuffle"])
+
+
+def _default_out(model: str, recipe: str) -> Path:
+    return Path("out", re.sub(r"[^\w.-]+", "-", f"{Path(model).name}-{Path(recipe).stem}"))
+
+
+@app.command("calibrate")
+def _calibrate(
+    context: typer.Context,
+    model: o.Model,
+    data: o.Data,
+    recipe: o.RecipeName = DEFAULT_RECIPE,
+    changes: o.Changes = None,
+    out: o.Out = None,
+    samples: o.Samples = 128,
+    seq_len: o.SeqLen = None,
+    batch_size: o.BatchSize = None,
+    column: o.Column = None,
+    seed: o.Seed = 0,
+    no_shuffle: o.NoShuffle = False,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    trust_remote_code: o.Trust = False,
+    as_json: o.Json = False,
+) -> None:
+    """Calibrate a model on some data, quantize it, and write a checkpoint."""
+
+    def work() -> Result:
+        resolved = ptq.Recipe.load(recipe, changes or ())
+        from ptq.workflows.calibration import calibrate
+
+        given, folder = context.params, out or _default_out(model, recipe)
+        return calibrate(_model_options(given), _data_options(given), resolved, folder.expanduser())
+
+    report(work, text.calibration, as_json)
+
+
+@app.command("export")
+def _export(
+    context: typer.Context,
+    folder: o.Checkpoint,
+    out: Annotated[Path, typer.Option(help="The file to write", metavar="PATH")],
+    format: Annotated[str, typer.Option(help="What to write")] = "onnx",
+    target: Annotated[str, typer.Option(help="The runtime to write it for")] = "onnxruntime",
+    data: o.OptionalData = None,
+    samples: o.Samples = CHECK_SAMPLES,
+    seq_len: o.SeqLen = None,
+    batch_size: o.BatchSize = None,
+    column: o.Column = None,
+    seed: o.Seed = 0,
+    no_shuffle: o.NoShuffle = False,
+    model: o.OptionalModel = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    trust_remote_code: o.Trust = False,
+    as_json: o.Json = False,
+) -> None:
+    """Export a checkpoint as a QDQ ONNX graph. The file appears only if it verifies."""
+
+    def work() -> Result:
+        if format != "onnx":
+            raise PtqError(f"the format {format!r} is not one of: onnx")
+        from ptq.workflows.deployment import export_checkpoint
+
+        sources = _model_options(context.params), _data_options(context.params)
+        return export_checkpoint(folder.expanduser(), out.expanduser(), target, *sources, seed)
+
+    report(work, text.export, as_json)
+
+
+@app.command("verify")
+def _verify(
+    context: typer.Context,
+    folder: o.Checkpoint,
+    onnx: o.Onnx = None,
+    data: o.OptionalData = None,
+    samples: o.Samples = CHECK_SAMPLES,
+    seq_len: o.SeqLen = None,
+    batch_size: o.BatchSize = None,
+    column: o.Column = None,
+    seed: o.Seed = 0,
+    no_shuffle: o.NoShuffle = False,
+    model: o.OptionalModel = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    trust_remote_code: o.Trust = False,
+    as_json: o.Json = False,
+) -> None:
+    """Check that QDQ, QOp and an ONNX export compute the same thing. Exits 1 if they do not."""
+
+    def work() -> Result:
+        from ptq.workflows.deployment import verify_checkpoint
+
+        sources = _model_options(context.params), _data_options(context.params)
+        return verify_checkpoint(folder.expanduser(), onnx, *sources, seed)
+
+    report(work, text.verdict, as_json)
+
+
+@app.command("inspect")
+def _inspect(
+    context: typer.Context,
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="DIR", help="A checkpoint folder")
+    ] = None,
+    model: o.OptionalModel = None,
+    recipe: Annotated[
+        str | None, typer.Option(help=f"With --model. Default: {DEFAULT_RECIPE}")
+    ] = None,
+    changes: o.Changes = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    trust_remote_code: o.Trust = False,
+    as_json: o.Json = False,
+) -> None:
+    """List a checkpoint's layers, or what a recipe would do to a model."""
+
+    def work() -> Result:
+        if (folder is None) == (model is None) or (folder and (recipe or changes)):
+            raise PtqError("inspect takes either a checkpoint folder, or --model with a recipe")
+        from ptq.workflows.inspection import inspect_checkpoint, inspect_plan
+
+        if folder is not None:
+            return inspect_checkpoint(folder.expanduser())
+        resolved = ptq.Recipe.load(recipe or DEFAULT_RECIPE, changes or ())
+        return inspect_plan(_model_options(context.params), resolved)
+
+    report(work, text.inspection, as_json)
+
+
+@app.command("recipes")
+def _recipes(
+    name: Annotated[str | None, typer.Argument(help="A built-in recipe or a YAML file")] = None,
+    changes: o.Changes = None,
+    schema: Annotated[bool, typer.Option("--schema", help="Print the JSON Schema")] = False,
+    as_json: o.Json = False,
+) -> None:
+    """List the built-in recipes, or print one with every key resolved."""
+    from ptq.recipe import builtin_descriptions, json_schema
+
+    if schema:
+        print(json.dumps(json_schema(), indent=2))
+    elif name is None and not changes:
+        listed = [{"name": n, "description": d} for n, d in builtin_descriptions().items()]
+        report(lambda: {"recipes": listed}, text.recipes, as_json)
+    else:
+        resolved = ptq.Recipe.load(name or DEFAULT_RECIPE, changes or ())
+        report(lambda: {"recipe": resolved.model_dump(mode="json")}, text.recipe, as_json)

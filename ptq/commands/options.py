@@ -1,0 +1,53 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+
+def _option(help: str, *names: str, panel: str | None = None, **settings: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel=panel, **settings)
+
+
+_MODEL = "A hub id, a folder, or a function that builds the model: file.py:function"
+_DATA = (
+    "Text, CSV, TSV, JSON Lines, Parquet, a folder of images, a file of tensors, "
+    "or a data set's NAME:CONFIG:SPLIT"
+)
+
+Checkpoint = Annotated[Path, Argument(metavar="DIR", help="A checkpoint folder")]
+Json = Annotated[bool, _option("Print the result as JSON", "--json")]
+Onnx = Annotated[Path | None, _option("The checkpoint's ONNX export", metavar="FILE")]
+Out = Annotated[
+    Path | None, _option("The checkpoint to write. Default: out/MODEL-RECIPE", metavar="DIR")
+]
+RecipeName = Annotated[str, _option("A built-in recipe or a YAML file", "--recipe")]
+Changes = Annotated[
+    list[str] | None,
+    _option("Change a recipe key, as in smoothing.alpha=0.8", "--set", metavar="KEY=VALUE"),
+]
+
+Model = Annotated[str, _option(_MODEL, panel="Model")]
+OptionalModel = Annotated[str | None, _option(_MODEL, panel="Model")]
+Device = Annotated[str | None, _option("Default: a GPU if there is one, else cpu", panel="Model")]
+Dtype = Annotated[str | None, _option("float32, float16 or bfloat16", panel="Model")]
+Trust = Annotated[
+    bool, _option("Run code that comes with the model", "--trust-remote-code", panel="Model")
+]
+
+Data = Annotated[str, _option(_DATA, panel="Data")]
+OptionalData = Annotated[str | None, _option(f"{_DATA}. Default: seeded inputs", panel="Data")]
+Samples = Annotated[int, _option("How many samples to use", panel="Data", min=1)]
+SeqLen = Annotated[
+    int | None,
+    _option("Tokens in a sample. Default: 512, or the model's limit", panel="Data", min=1),
+]
+BatchSize = Annotated[
+    int | None, _option("Default: 1 for a causal language model, else 8", panel="Data", min=1)
+]
+Column = Annotated[str | None, _option("The column that holds the text or images", panel="Data")]
+Seed = Annotated[
+    int, _option("Decides which samples are drawn", panel="Data", min=0, max=2**63 - 1)
+]
+NoShuffle = Annotated[bool, _option("Take the first samples", "--no-shuffle", panel="Data")]

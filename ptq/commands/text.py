@@ -1,0 +1,124 @@
+"""Each command's result as text for people. `--json` prints the same result whole."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ptq.commands.harness import Result
+from ptq.errors import listing
+
+_CHECKS = {
+    "codes": "QDQ and QOp codes",
+    "qdq": "QDQ against float64",
+    "qop": "QOp against float64",
+    "onnx": "ONNX checker",
+    "weights": "Weights in the graph",
+    "lockstep": "Lockstep",
+    "deployed": "Lockstep as deployed",
+    "operators": "Optimized operators",
+    "end-to-end": "End to end as deployed",
+}
+_MOST_FAILURES = 20
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(lines)
+
+
+def _size(count: int) -> str:
+    unit, name = next((u for u in ((1e9, "GB"), (1e6, "MB")) if count >= u[0]), (1e3, "kB"))
+    return f"{count / unit:.1f} {name}"
+
+
+def _coverage(result: Result, verb: str = "Quantized", most: int = 3) -> list[list[str]]:
+    share = f"{result['weights_share']:.1%} of the weights"
+    rows = [[verb, f"{result['layers_quantized']} layers, {share}"]]
+    by_reason = defaultdict(list)
+    for layer in result["skipped"]:
+        by_reason[layer["reason"]].append(layer["name"])
+    rows += [["In float", f"{listing(names, most)}: {why}"] for why, names in by_reason.items()]
+    if before := result.get("float_bytes"):
+        rows.append(["Size", f"{_size(before)} -> {_size(result['quantized_bytes'])}"])
+    return rows
+
+
+def _distance(distance: Result | None) -> str:
+    if distance is None:
+        return "not measured"
+    parts = []
+    if distance["kl"] is not None:
+        parts += [f"KL {distance['kl']:.3g}", f"top-1 agreement {distance['top1_agreement']:.1%}"]
+    if distance["sqnr_db"] is not None:
+        parts += [f"SQNR {distance['sqnr_db']:.1f} dB", f"cosine {distance['cosine']:.4f}"]
+    return f"{', '.join(parts)}, on {distance['samples']} held-out samples"
+
+
+def calibration(result: Result) -> str:
+    tokens = f", {result['tokens']:,} tokens" if result["tokens"] else ""
+    return _table(
+        [
+            ["Calibrated on", f"{result['samples']} samples{tokens}"],
+            *_coverage(result),
+            ["From float", _distance(result["distance"])],
+            ["Checkpoint", result["checkpoint"]],
+        ]
+    )
+
+
+def verdict(result: Result) -> str:
+    rows = [["Check", "Passed", "Worst error", "Tolerance"]]
+    for check, label in _CHECKS.items():
+        if records := [record for record in result["layers"] if record["check"] == check]:
+            worst = max(records, key=lambda r: (not r["ok"], r["error"] / (r["tolerance"] or 1)))
+            passed = f"{sum(record['ok'] for record in records)} of {len(records)}"
+            rows.append([label, passed, f"{worst['error']:.1e}", f"{worst['tolerance']:.1e}"])
+    lines = [_table(rows)]
+    failed = [record for record in result["layers"] if not record["ok"]]
+    for record in failed[:_MOST_FAILURES]:
+        measured = f"error {record['error']:.2g}, tolerance {record['tolerance']:.2g}"
+        details = [record["detail"], measured if math.isfinite(record["error"]) else ""]
+        lines.append(
+            f"FAILED {record['name']} ({record['check']}): {'; '.join(filter(None, details))}"
+        )
+    if failed:
+        lines.append(f"Not equivalent: {len(failed)} checks failed.")
+    else:
+        lines.append(
+            f"Equivalent: QDQ{', QOp and the ONNX graph' if result['onnx'] else ' and QOp'} agree."
+        )
+    return "\n".join(lines)
+
+
+def export(result: Result) -> str:
+    return f"{verdict(result)}\nWrote {result['onnx']} ({_size(result['bytes'])})."
+
+
+def inspection(result: Result) -> str:
+    rows = [["Layer", "Operator", "Shape", "Weights", "Inputs", "Alpha"]]
+    for layer in result["layers"]:
+        weights, inputs, alpha = layer["weights"], layer["inputs"], layer["alpha"]
+        rows.append(
+            [
+                layer["name"],
+                layer["op"],
+                "x".join(map(str, layer["shape"])),
+                f"{weights['format']} per {weights['granularity']}",
+                f"{inputs['format']} per {inputs['granularity']}, {inputs['scaling']}",
+                "none" if alpha is None else str(alpha),
+            ]
+        )
+    verb = "Quantized" if "checkpoint" in result else "Would quantize"
+    source = [["Float model", result["source"]]] if result["source"] else []
+    return f"{_table(rows)}\n\n{_table(source + _coverage(result, verb, most=10**6))}"
+
+
+def recipes(result: Result) -> str:
+    return _table([[recipe["name"], recipe["description"]] for recipe in result["recipes"]])
+
+
+def recipe(result: Result) -> str:
+    import yaml
+
+    return yaml.safe_dump(result["recipe"], sort_keys=False).rstrip()

@@ -1,0 +1,6 @@
+"""Proving that QDQ, QOp and an ONNX graph compute the same thing. See docs/equivalence.md."""
+
+from ptq.equivalence.checks import verify
+from ptq.equivalence.verdict import Verdict
+
+__all__ = ["Verdict", "verify"]

@@ -1,0 +1,87 @@
+"""The result of verification, and the distance that the checks measure."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ptq.errors import listing
+
+
+@dataclass(frozen=True)
+class Record:
+    """One check of one layer, or of one model output, at its worst over all batches and calls."""
+
+    name: str
+    check: str
+    error: float
+    tolerance: float
+    detail: str = ""
+    ok: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ok", self.error <= self.tolerance)  # so NaN fails
+
+    def __str__(self) -> str:
+        measured = f"error {self.error:.2g}, tolerance {self.tolerance:.2g}"
+        text = measured if math.isfinite(self.error) else ""
+        return f"{self.name} ({self.check}: {'; '.join(filter(None, (self.detail, text)))})"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`ok` is true if every record in `layers` is."""
+
+    layers: tuple[Record, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(record.ok for record in self.layers)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        failed = [str(record) for record in self.layers if not record.ok]
+        if not failed:
+            return f"all {len(self.layers)} checks passed"
+        return f"{len(failed)} of {len(self.layers)} checks failed: {listing(failed, 3)}"
+
+    __repr__ = __str__
+
+
+class Findings:
+    """Keeps the worst record for each name and check."""
+
+    def __init__(self) -> None:
+        self._worst: dict[tuple[str, str], Record] = {}
+
+    def add(self, name: str, check: str, error: float, tolerance: float, detail: str = "") -> None:
+        error = math.inf if math.isnan(error) else error
+        new, old = Record(name, check, error, tolerance, detail), self._worst.get((name, check))
+        if old is None or _severity(new) > _severity(old):
+            self._worst[name, check] = new
+
+    def fail(self, name: str, check: str, detail: str) -> None:
+        self.add(name, check, math.inf, 0.0, detail)
+
+    def verdict(self) -> Verdict:
+        return Verdict(tuple(self._worst.values()))
+
+
+def _severity(record: Record) -> tuple[bool, float]:
+    return not record.ok, record.error / (record.tolerance or 1)
+
+
+def relative_l2(found: Tensor, expected: Tensor) -> float:
+    """‖found - expected‖ / ‖expected‖. An infinity has to be matched exactly, and NaN never is."""
+    if found.shape != expected.shape:
+        return math.inf
+    difference, size = 0.0, 0.0
+    pieces = (t.flatten().split(2**20) for t in (found.to(expected.device), expected))
+    for a, b in zip(*pieces, strict=True):  # in pieces, as logits in float64 can be gigabytes
+        a, b = a.double(), b.double()
+        difference += torch.where(a == b, 0, a - b).square().sum().item()
+        size += b.nan_to_num(0, 0, 0).square().sum().item()
+    return math.sqrt(difference / size) if size else math.inf if difference else 0.0

@@ -1,0 +1,199 @@
+"""The standard ONNX nodes that one call of a quantized layer becomes.
+
+    [Cast] [Sub shift] [Mul multiplier] [Pad] Q DQ ─┐
+                               weight codes ─── DQ ─┴ MatMul or Conv, bias, [Q DQ] [Cast]
+
+Three rules keep ONNX Runtime's default optimizer from changing the result:
+
+- INT8 codes are stored as uint8 with zero point 128. Its fused kernels saturate on int8 weights
+  on x86 processors without VNNI.
+- It deletes a Relu in front of an FP8 Q, and fuses FP8 chains into integer-only operators that
+  then fail to load. A Max with the lowest float changes nothing, and hides the Q from both.
+- Fusing an INT8 layer with the Q after it rounds the bias to an integer grid. Calibration puts
+  biases on that grid; if any is off it, every Q gets the Max.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
+from torch import Tensor
+
+from ptq.equivalence.graph import Call
+from ptq.export.tracing import PLACEHOLDER_DOMAIN
+from ptq.formats import FORMATS, SMALLEST_SCALE, Format
+from ptq.layers import QuantLayer
+
+_PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+def expand_placeholders(model: ir.Model, layers: Mapping[str, QuantLayer]) -> set[Call]:
+    """Replace each placeholder with its layer's nodes. Returns the calls that the graph has."""
+    may_fuse = all(_fuses_exactly(layer) for layer in layers.values())
+    graph, calls = model.graph, set()
+    for node in [node for node in graph if node.domain == PLACEHOLDER_DOMAIN]:
+        attribute = {name: value.value for name, value in node.attributes.items()}
+        call = Call(attribute["layer"], attribute["call"])
+        nodes = _Nodes(graph, call)
+        y = _layer(nodes, layers[call.layer], node.inputs[0], attribute["rank"], may_fuse)
+        old = node.outputs[0]
+        if not old.is_graph_output():
+            old.name = f"{call.prefix}/output"
+        ir.convenience.replace_nodes_and_values(graph, node, [node], nodes.made, [old], [y])
+        calls.add(call)
+    model.opset_imports.pop(PLACEHOLDER_DOMAIN, None)
+    return calls
+
+
+def _fuses_exactly(layer: QuantLayer) -> bool:
+    record = layer.record
+    if {record.weights.format, record.inputs.format} != {"int8"} or record.output_format:
+        return False
+    if layer.bias is None or layer.input_scale is None:
+        return True
+    steps = layer.bias.double() / (layer.input_scale * layer.weight_scale).double()
+    on_grid = (steps - steps.round()).abs() <= 2**-22 * steps.abs()
+    return bool((on_grid & (steps.abs() < 2**31)).all())
+
+
+class _Nodes:
+    """Builds the nodes of one call, each tagged with the layer's name and the call's number."""
+
+    def __init__(self, graph: ir.Graph, call: Call) -> None:
+        self.graph, self.call = graph, call
+        self.made: list[ir.Node] = []
+
+    def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        name = f"{self.call.prefix}/{op_type}_{len(self.made)}"
+        node = ir.node(op_type, inputs, attributes, name=name, metadata_props=self.call.tags())
+        node.outputs[0].name = f"{name}/value"
+        self.made.append(node)
+        return node.outputs[0]
+
+    def constant(self, name: str, value: Any) -> ir.Value:
+        """An initializer. All the calls of a layer share it."""
+        name = f"{self.call.layer}.{name}"
+        if name not in self.graph.initializers:
+            tensor = TorchTensor(torch.as_tensor(value).detach().cpu().contiguous(), name=name)
+            self.graph.register_initializer(
+                ir.val(name, const_value=tensor, dtype=tensor.dtype, shape=tensor.shape)
+            )
+        return self.graph.initializers[name]
+
+
+def _layer(nodes: _Nodes, layer: QuantLayer, x: Any, rank: int, may_fuse: bool) -> ir.Value:
+    geometry, fmt = layer.geometry, FORMATS[layer.record.inputs.format]
+    unbatched = geometry.op == "conv2d" and rank == 3
+    if x.dtype != ir.DataType.FLOAT:
+        x = nodes.op("Cast", x, to=ir.DataType.FLOAT)
+    if unbatched:
+        x = nodes.op("Unsqueeze", x, nodes.constant("batch_axis", [0]))
+    if layer.input_shift is not None:
+        x = nodes.op(
+            "Sub", x, nodes.constant("input_shift", geometry.on_channels(layer.input_shift))
+        )
+    if layer.input_mul is not None:
+        x = nodes.op("Mul", x, nodes.constant("input_mul", geometry.on_channels(layer.input_mul)))
+    dynamic_scale = None
+    if layer.input_scale is None:
+        # Dividing outside the Q keeps its scale a constant, and gives the same codes.
+        dynamic_scale = _dynamic_scale(nodes, layer, x)
+        x = nodes.op("Div", x, dynamic_scale)
+    elif not may_fuse and (layer.input_mul is None or geometry.in_channels == 1):
+        x = _barrier(nodes, x)  # a Mul by a vector does the same; one by a scalar gets fused
+    if geometry.padding_mode != "zeros":
+        before, after = zip((0, 0), (0, 0), *geometry.padding, strict=True)
+        pads = nodes.constant("pads", [*before, *after])
+        x = nodes.op("Pad", x, pads, mode=_PAD_MODES[geometry.padding_mode])
+    scale = torch.tensor(1.0) if layer.input_scale is None else layer.input_scale
+    y = _product(nodes, layer, _quantize_dequantize(nodes, "input", x, scale, fmt), dynamic_scale)
+
+    if layer.output_scale is not None and layer.record.output_format is not None:
+        output_format = FORMATS[layer.record.output_format]
+        y = _quantize_dequantize(
+            nodes, "output", _barrier(nodes, y), layer.output_scale, output_format
+        )
+        y = _barrier(nodes, y)
+    if unbatched:
+        y = nodes.op("Squeeze", y, nodes.constant("batch_axis", [0]))
+    if layer.float_dtype != torch.float32:
+        y = nodes.op("Cast", y, to=from_torch_dtype(layer.float_dtype))
+    return y
+
+
+def _barrier(nodes: _Nodes, x: ir.Value) -> ir.Value:
+    return nodes.op("Max", x, nodes.constant("lowest_float", torch.finfo(torch.float32).min))
+
+
+def _stored(codes: Tensor) -> Tensor:
+    return codes.view(torch.uint8) ^ 0x80 if codes.dtype == torch.int8 else codes
+
+
+def _quantize_dequantize(
+    nodes: _Nodes, side: str, x: ir.Value, scale: Tensor, fmt: Format
+) -> ir.Value:
+    step = nodes.constant(f"{side}_scale", scale)
+    zero = nodes.constant(f"{side}_zero_point", _stored(torch.zeros((), dtype=fmt.dtype)))
+    return nodes.op("DequantizeLinear", nodes.op("QuantizeLinear", x, step, zero), step, zero)
+
+
+def _product(nodes: _Nodes, layer: QuantLayer, x: ir.Value, rescale: ir.Value | None) -> ir.Value:
+    geometry, codes, zero = layer.geometry, layer.weight_codes, layer.weight_zero_point
+    linear = geometry.op == "linear"
+    if zero is None:
+        zero = torch.zeros(layer.weight_scale.shape, dtype=codes.dtype)
+    weight = nodes.op(
+        "DequantizeLinear",
+        nodes.constant("weight_codes", _stored(codes.T if linear else codes)),
+        nodes.constant("weight_scale", layer.weight_scale),
+        nodes.constant("weight_zero_point", _stored(zero)),
+        axis=1 if linear else 0,
+    )
+    bias = None if layer.bias is None else layer.bias.float()
+    if linear:
+        y = nodes.op("MatMul", x, weight)
+    else:
+        operands = [x, weight]
+        if bias is not None and rescale is None:
+            operands, bias = [x, weight, nodes.constant("bias", bias)], None
+        pads = geometry.padding if geometry.padding_mode == "zeros" else [(0, 0)] * 2
+        y = nodes.op(
+            "Conv",
+            *operands,
+            kernel_shape=list(geometry.shape[2:]),
+            strides=list(geometry.stride),
+            dilations=list(geometry.dilation),
+            pads=[amount for side in zip(*pads, strict=True) for amount in side],
+            group=geometry.groups,
+        )
+    if rescale is not None:
+        y = nodes.op("Mul", y, rescale)
+    return (
+        y
+        if bias is None
+        else nodes.op("Add", y, nodes.constant("bias", geometry.on_channels(bias)))
+    )
+
+
+def _dynamic_scale(nodes: _Nodes, layer: QuantLayer, x: ir.Value) -> ir.Value:
+    """`formats.scale_for` of the input's maximum, bit for bit."""
+    spec, magnitudes = layer.record.inputs, nodes.op("Abs", x)
+    if spec.granularity == "token":
+        axes = nodes.constant("token_axes", list(range(-1 - layer.geometry.spatial, 0)))
+        amax = nodes.op("ReduceMax", magnitudes, axes, keepdims=1)
+    else:
+        amax = nodes.op("ReduceMax", magnitudes, keepdims=0)
+    scale = nodes.op("Div", amax, nodes.constant("largest", FORMATS[spec.format].largest))
+    scale = nodes.op("Max", scale, nodes.constant("smallest_scale", SMALLEST_SCALE))
+    if spec.power_of_two:
+        # The logarithm is inexact, so take the nearest power and then step up if it is too low.
+        log2 = nodes.op(
+            "Div", nodes.op("Log", scale), nodes.constant("log_2", torch.tensor(2.0).log())
+        )
+        near = nodes.op("Pow", nodes.constant("two", 2.0), nodes.op("Round", log2))
+        scale = nodes.op("Where", nodes.op("Less", near, scale), nodes.op("Add", near, near), near)
+    if spec.margin:
+        scale = nodes.op("Mul", scale, nodes.constant("headroom", 2.0**spec.margin))
+    return scale

@@ -1,0 +1,183 @@
+"""Tracing a model to ONNX, with one placeholder node for each call of a quantized layer.
+
+The tracer never sees the quantization. That makes it several times faster, and leaves the form
+of the Q and DQ nodes to plain graph code.
+"""
+
+import io
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
+from typing import Any
+
+import onnx_ir as ir
+import onnx_ir.passes.common as passes
+import onnxscript.optimizer
+import torch
+from torch import Tensor, nn
+
+from ptq.equivalence.graph import Call, graph_outputs
+from ptq.errors import PtqError, cause, warn
+from ptq.layers import QuantLayer
+from ptq.running.batches import Batch, call, device_of, forward, named_inputs, with_tensors
+from ptq.running.patching import patched
+from ptq.running.resizing import accepts, batch_size, resized, with_samples
+
+OPSET = 19  # the first with FP8, and the one that ONNX Runtime, TensorRT and MIGraphX all take
+PLACEHOLDER_DOMAIN = "ptq"
+
+
+class _Flat(nn.Module):
+    """The model as a function from tensors to tensors."""
+
+    def __init__(self, model: nn.Module, batch: Batch, calls: Counter[str]) -> None:
+        super().__init__()
+        self.model = model
+        # In a closure, out of sight of the tracer, which restores attributes and lifts tensors.
+        self.state = lambda: (batch, calls)
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        batch, calls = self.state()
+        calls.clear()
+        result = forward(self.model, with_tensors(batch, tensors))
+        return tuple(graph_outputs(result, ()).values())
+
+
+def trace(
+    model: nn.Module, layers: Mapping[str, QuantLayer], batch: Batch
+) -> tuple[ir.Model, list[Call]]:
+    """The graph, and every call of a layer, including those whose result goes unused."""
+    batch = _roomy(model, batch)
+    inputs = named_inputs(model, batch)
+    outputs = graph_outputs(call(model, batch), inputs)
+    if not inputs or not outputs:
+        raise PtqError(f"the model has no tensor {'outputs' if inputs else 'inputs'} to export")
+    axes = [_axes_that_may_vary(tensor) for tensor in inputs.values()]
+    calls: Counter[str] = Counter()
+    placeholders = [(m, partial(_placeholder, m, name, calls)) for name, m in layers.items()]
+    with patched("forward", placeholders), _tracer_silenced():
+        try:
+            program: Any = torch.onnx.export(
+                _Flat(model, batch, calls).eval(),
+                tuple(t.to(device_of(model), copy=True).contiguous() for t in inputs.values()),
+                dynamic_shapes=(tuple(dict.fromkeys(a, torch.export.Dim.AUTO) for a in axes),),
+                opset_version=OPSET,
+                dynamo=True,
+                optimize=False,
+                verbose=False,
+            )
+        except Exception as error:
+            raise PtqError(
+                f"PyTorch cannot export this model to ONNX: {cause(error.__cause__ or error)}"
+            ) from error
+    onnx_model = program.model
+    _tidy(onnx_model)
+    _name_interface(onnx_model.graph, inputs, list(outputs))
+    return onnx_model, [Call(name, i) for name, count in calls.items() for i in range(count)]
+
+
+def _axes_that_may_vary(tensor: Tensor) -> range:
+    """Batch and sequence; not an image's size. The tracer fixes any that the model constrains."""
+    return range(2 if tensor.dim() in (2, 3) else min(tensor.dim(), 1))
+
+
+def _roomy(model: nn.Module, batch: Batch) -> Batch:
+    """The tracer takes a size of 1 for a constant, so trace with more where the model allows."""
+    if batch_size(batch) == 1 and accepts(model, wider := with_samples(batch, 2)):
+        batch = wider
+    tensors = list(named_inputs(model, batch).values())
+    short = [t.dim() in (2, 3) and t.shape[1] == 1 for t in tensors]
+    longer = with_tensors(
+        batch, (resized(t, 1, 3) if s else t for t, s in zip(tensors, short, strict=True))
+    )
+    return longer if any(short) and accepts(model, longer) else batch
+
+
+def _placeholder(
+    layer: QuantLayer, name: str, calls: Counter[str], input: Tensor, qop: bool | None = None
+) -> Tensor:
+    geometry = layer.geometry
+    axis = input.dim() - 1 - geometry.spatial
+    torch._check(input.shape[axis] == geometry.in_channels)
+    spatial = [
+        (size + before + after - gap * (kernel - 1) - 1) // step + 1
+        for size, (before, after), gap, kernel, step in zip(
+            input.shape[axis + 1 :],
+            geometry.padding,
+            geometry.dilation,
+            geometry.shape[2:],
+            geometry.stride,
+            strict=True,
+        )
+    ]
+    calls[name] += 1
+    return torch.onnx.ops.symbolic(
+        f"{PLACEHOLDER_DOMAIN}::Layer",
+        (input,),
+        {"layer": name, "call": calls[name] - 1, "rank": input.dim()},
+        dtype=layer.float_dtype,
+        shape=[*input.shape[:axis], geometry.shape[0], *spatial],
+        version=1,
+    )
+
+
+@contextmanager
+def _tracer_silenced() -> Iterator[None]:
+    """The tracer prints whole graphs when it fails, and warnings about itself when it does not."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        sink = io.StringIO()
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(sink), redirect_stderr(sink):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+def _tidy(model: ir.Model) -> None:
+    """Fold constants and drop dead nodes. The exporter's pattern rewrites are left out."""
+    passes.InlinePass()(model)
+    passes.RemoveUnusedNodesPass()(model)
+    onnxscript.optimizer.fold_constants(model)
+    passes.RemoveUnusedNodesPass()(model)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    passes.DeduplicateInitializersPass()(model)
+    passes.CommonSubexpressionEliminationPass()(model)
+    passes.OutputFixPass()(model)
+    passes.ClearMetadataAndDocStringPass()(model)  # it holds stack traces, with local paths
+    for value in (*model.graph.inputs, *model.graph.initializers.values()):
+        value.metadata_props.clear()
+    for node in model.graph.all_nodes():
+        for value in node.outputs:
+            value.metadata_props.clear()
+
+
+def _name_interface(graph: ir.Graph, inputs: Mapping[str, Tensor], outputs: list[str]) -> None:
+    """Give the inputs, the outputs and the dynamic axes their names."""
+    names = [*inputs, *outputs]
+    inner = [value for node in graph.all_nodes() for value in node.outputs]
+    for value in (*inner, *graph.initializers.values()):
+        if value.name in names:
+            value.name = f"{value.name}/value"
+    for value, name in zip((*graph.inputs, *graph.outputs), names, strict=True):
+        value.name = name
+
+    # The tracer gives two axes one symbol only if the model forces them to be equal. Axes that
+    # were equal in the example share a name, which is what verification goes on to test.
+    by_size: dict[tuple[int, int], str] = {}
+    symbols: dict[str | None, str] = {}
+    for value, tensor in zip(graph.inputs, inputs.values(), strict=True):
+        for axis, dim in enumerate(value.shape or ()):
+            if isinstance(dim, ir.SymbolicDim) and dim.value not in symbols:
+                name = "sequence" if axis else "batch"
+                name = f"{value.name}_{name}" if name in by_size.values() else name
+                symbols[dim.value] = by_size.setdefault((axis, tensor.shape[axis]), name)
+    if "batch" not in symbols.values():
+        warn("the model's code fixes the batch size, so the graph takes only the example's")
+    for value in (*graph.inputs, *inner):
+        if value.shape is not None:
+            dims = [d if isinstance(d, int) else symbols.get(d.value) for d in value.shape]
+            value.shape = ir.Shape(dims)

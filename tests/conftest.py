@@ -1,0 +1,55 @@
+import json
+import signal
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import settings
+
+from ptq.commands import app, run
+from tests import models
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command line in this process."""
+
+    def invoke(*args):
+        capsys.readouterr()
+        handler = signal.getsignal(signal.SIGTERM)
+        code = run(app, [str(arg) for arg in args])
+        signal.signal(signal.SIGTERM, handler)
+        out, err = capsys.readouterr()
+        parsed = json.loads(out) if "--json" in args and out else None
+        return SimpleNamespace(code=code, out=out, err=err, json=parsed)
+
+    return invoke
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    """Tiny random models saved as a user's would be, with their tokenizers and processors."""
+    root = tmp_path_factory.mktemp("models")
+    torch.manual_seed(0)
+    for name, processor in (
+        ("llama", models.tokenizer()),
+        ("bert", models.tokenizer()),
+        ("resnet", models.image_processor()),
+    ):
+        getattr(models, name)().save_pretrained(root / name)
+        processor.save_pretrained(root / name)
+    (root / "text.txt").write_text("\n".join(models.sentences(200)))
+    return SimpleNamespace(**{path.stem: path for path in root.iterdir()})
