@@ -1,6 +1,7 @@
 # FP8 for AMD MI300: e4m3fnuz weights and inputs.
-weights: {format: e4m3fnuz, granularity: channel, range: max, rounding: nearest}
+weights: {format: e4m3fnuz, granularity: channel, range: weighted, rounding: nearest}
 inputs: {format: e4m3fnuz, granularity: tensor, scaling: static, range: max}
-smoothing: {alpha: 0.5}
+smoothing: {alpha: auto, fold: false}
+bias_correction: true
 quantize_head: false
 include: ["*"]

@@ -15,6 +15,9 @@ class Format:
     dtype: torch.dtype
     lowest: float
     largest: float
+    mantissa_bits: int = 0
+    smallest_step: float = 1.0
+    """The gap between the codes around zero."""
 
     @property
     def is_integer(self) -> bool:
@@ -24,10 +27,10 @@ class Format:
 FORMATS = {
     fmt.name: fmt
     for fmt in (
-        Format("e4m3fnuz", torch.float8_e4m3fnuz, -240.0, 240.0),
-        Format("e4m3fn", torch.float8_e4m3fn, -448.0, 448.0),
-        Format("e5m2", torch.float8_e5m2, -57344.0, 57344.0),
-        Format("e5m2fnuz", torch.float8_e5m2fnuz, -57344.0, 57344.0),
+        Format("e4m3fnuz", torch.float8_e4m3fnuz, -240.0, 240.0, 3, 2.0**-10),
+        Format("e4m3fn", torch.float8_e4m3fn, -448.0, 448.0, 3, 2.0**-9),
+        Format("e5m2", torch.float8_e5m2, -57344.0, 57344.0, 2, 2.0**-16),
+        Format("e5m2fnuz", torch.float8_e5m2fnuz, -57344.0, 57344.0, 2, 2.0**-17),
         Format("int8", torch.int8, -128.0, 127.0),
     )
 }
@@ -50,8 +53,22 @@ def decode(codes: Tensor) -> Tensor:
     return codes.float()
 
 
+def round_(values: Tensor, fmt: Format) -> Tensor:
+    """`decode(encode(values))` in place, and several times faster than the two casts on a CPU."""
+    values.clamp_(fmt.lowest, fmt.largest)
+    if fmt.is_integer:
+        return values.round_().nan_to_num_(0.0)
+    if values.device.type != "cpu" or torch.compiler.is_compiling():
+        return values.to(fmt.dtype).float()
+    # Adding a number whose last bit is worth one step of the format rounds to that step.
+    octave = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
+    octave.clamp_(min=fmt.smallest_step * 2**fmt.mantissa_bits)
+    large = 1.5 * 2 ** (23 - fmt.mantissa_bits)
+    return values.add_(octave, alpha=large).sub_(octave, alpha=large)
+
+
 def fake_quantize(values: Tensor, scale: Tensor, fmt: Format) -> Tensor:
-    return decode(encode(values / scale, fmt)) * scale
+    return round_(values / scale, fmt).mul_(scale)
 
 
 def scale_for(amax: Tensor, fmt: Format, power_of_two: bool = False, margin: int = 0) -> Tensor:

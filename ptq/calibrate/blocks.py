@@ -10,8 +10,9 @@ layer's input differs, the whole model is one block.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -39,7 +40,18 @@ class Origin(NamedTuple):
 Observe = Callable[[Candidate, Tensor, Origin], None]
 Replay = Callable[[Observe], None]
 """Runs one block over all the data, and shows its layers' inputs to the observer."""
-Solve = Callable[[list[Candidate], Replay], dict[str, Result]]
+
+
+class Block(NamedTuple):
+    layers: list[Candidate]
+    replay: Replay
+    modules: list[nn.Module]
+    """Everything in the block that no earlier block holds."""
+    probe: Callable[[], Any]
+    """Runs the block on the first batch, and returns its output."""
+
+
+Solve = Callable[[Block], dict[str, Result]]
 Chain = dict[nn.Module, nn.Module]
 """The blocks in the order that they run, each with the list that holds it."""
 
@@ -57,10 +69,12 @@ def over_blocks(
     data: Spool | Callable[[Any], Any],
     layers: list[Candidate],
     solve: Solve[Result],
+    first: Callable[[], Batch],
 ) -> dict[str, Result]:
-    """Call `solve` for each block's layers, and gather what it returns."""
+    """Call `solve` for each block, and gather what it returns. `first` gives the first batch."""
     if not isinstance(data, Spool):
-        return solve(layers, lambda observe: _replay_function(model, data, layers, observe))
+        replay = partial(_replay_function, model, data, layers)
+        return solve(Block(layers, replay, list(model.modules()), lambda: call(model, first())))
     if chain := find_chain(model, data[0], layers):
         try:
             return _loop(model, data, layers, chain, solve)
@@ -119,8 +133,8 @@ def _input_ranges(
     def observe(layer: Candidate, x: Tensor, _: Origin) -> None:
         seen[layer.name].append(x.float().abs().sum(dim=-1))
 
-    for _, replay in _steps(model, [probe], layers, chain, lambda: None):
-        replay(observe)
+    for block in _steps(model, [probe], layers, chain, lambda: None):
+        block.replay(observe)
     return dict(seen)
 
 
@@ -131,43 +145,53 @@ def _loop(
     with bar("Calibrating", total=len(layers)) as progress:
         steps = _steps(model, data, layers, chain, lambda: progress.update(0))
         with closing(steps):
-            for own, replay in steps:
-                results |= solve(own, replay)
-                progress.update(len(own))
+            for block in steps:
+                results |= solve(block)
+                progress.update(len(block.layers))
     return results
 
 
 def _steps(
     model: nn.Module, data: Any, layers: list[Candidate], chain: Chain, tick: Callable[[], Any]
-) -> Any:
-    """Yield each block's layers and its replay, which has to run before the next is asked for."""
+) -> Generator[Block, None, None]:
+    """Yield each block. Its replay has to run before the next is asked for."""
     stored: dict[nn.Module, Spool] = {}  # for each list of blocks, its latest block's outputs
     done: Chain = {}
+
+    def run(block: nn.Module | None, index: int, batch: Batch) -> Any:
+        earlier = {holder: spool[index] for holder, spool in stored.items()}
+        stubs = [(b, _returning(earlier[holder])) for b, holder in done.items()]
+        with patched("forward", stubs):
+            return _run(model, batch, index, block, stubbed=bool(stubs))
+
+    def replay(block: Any, own: list[Candidate], outputs: Spool | None, observe: Observe) -> None:
+        for index, batch in enumerate(data):
+            origin = Origin(index, token_masks(named_inputs(model, batch)))
+            with _observing(own, observe, _returning(origin)):
+                output = run(block, index, batch)
+            if outputs is not None and len(outputs) == index:
+                outputs.append(output)
+            tick()
+
+    def probe(block: nn.Module | None) -> Any:
+        # What lies outside the blocks may come before them, where stubs would hide its effect.
+        return call(model, data[0]) if block is None else run(block, 0, data[0])
+
+    seen: set[nn.Module] = set()
     with ExitStack() as spools:
         for block in [*chain, None]:
-            inside = set((model if block is None else block).modules())
-            own = [layer for layer in layers if layer.module in inside]
-            layers = [layer for layer in layers if layer.module not in inside]
-            outputs = spools.enter_context(closing(Spool()))
-
-            def replay(
-                observe: Observe, block: Any = block, own: Any = own, outputs: Any = outputs
-            ) -> None:
-                for index, batch in enumerate(data):
-                    earlier = {holder: spool[index] for holder, spool in stored.items()}
-                    stubs = [(b, _returning(earlier[holder])) for b, holder in done.items()]
-                    origin = Origin(index, token_masks(named_inputs(model, batch)))
-                    with patched("forward", stubs), _observing(own, observe, lambda o=origin: o):
-                        output = _run(model, batch, index, block, stubbed=bool(stubs))
-                    if block is not None and layers and len(outputs) == index:
-                        outputs.append(output)
-                    tick()
-
+            modules = [m for m in (model if block is None else block).modules() if m not in seen]
+            seen.update(modules)
+            own = [layer for layer in layers if layer.module in seen]
+            layers = [layer for layer in layers if layer.module not in seen]
+            outputs = spools.enter_context(closing(Spool())) if layers else None
             if own:
-                yield own, replay
+                yield Block(
+                    own, partial(replay, block, own, outputs), modules, partial(probe, block)
+                )
             else:
-                replay(lambda *_: None)
-            if block is None or not layers:
+                replay(block, own, outputs, lambda *_: None)
+            if block is None or outputs is None:
                 return
             if chain[block] in stored:
                 stored[chain[block]].close()

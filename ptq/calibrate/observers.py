@@ -1,26 +1,99 @@
 """Streaming statistics of a layer's input. Each is bounded in size, and two can be merged."""
 
+from math import isqrt
 from typing import Self
 
 import torch
 from torch import Tensor
 
 
-class ChannelMax:
-    """The largest magnitude in each channel, and how many rows were seen."""
+class Extremes:
+    """Each channel's highest and lowest value, in each of several folds of the rows.
+
+    A search can then set a range by all folds but one, and see what that range does to the fold
+    it held out. Neighbouring tokens are alike, so a fold takes runs of rows. The runs lengthen as
+    rows arrive, which fills every fold early, and they do not depend on the size of a batch.
+    """
+
+    FOLDS = 8
 
     def __init__(self, channels: int, device: torch.device) -> None:
-        self.amax = torch.zeros(channels, dtype=torch.float32, device=device)
+        self.high = torch.full(
+            (self.FOLDS, channels), -torch.inf, dtype=torch.float32, device=device
+        )
+        self.low = -self.high
         self.rows = 0
 
     def update(self, rows: Tensor) -> None:
-        if len(rows):
-            self.amax = torch.maximum(self.amax, rows.abs().amax(dim=0).float())
-            self.rows += len(rows)
+        while len(rows):
+            run = isqrt(self.rows) // 2
+            count, fold = (2 * run + 2) ** 2 - self.rows, run % self.FOLDS
+            part, rows = rows[:count], rows[count:]
+            self.high[fold] = torch.maximum(self.high[fold], part.amax(dim=0))
+            self.low[fold] = torch.minimum(self.low[fold], part.amin(dim=0))
+            self.rows += len(part)
 
     def merge(self, other: Self) -> None:
-        self.amax = torch.maximum(self.amax, other.amax)
+        self.high, self.low = (
+            torch.maximum(self.high, other.high),
+            torch.minimum(self.low, other.low),
+        )
         self.rows += other.rows
+
+    @property
+    def amax(self) -> Tensor:
+        return torch.maximum(self.high, -self.low).amax(dim=0).clamp(min=0)
+
+
+class Reservoir:
+    """An even sample of the rows, which does not depend on the size of a batch."""
+
+    SIZE = 1024
+
+    def __init__(self, channels: int, device: torch.device) -> None:
+        self.sample = torch.empty(0, channels, dtype=torch.float32, device=device)
+        self.keys = torch.empty(0, dtype=torch.float64)
+        self.rows = 0
+
+    def update(self, rows: Tensor) -> None:
+        self._offer(rows, spread_keys(self.rows, len(rows)))
+        self.rows += len(rows)
+
+    def merge(self, other: Self) -> None:
+        self._offer(other.sample, other.keys)
+        self.rows += other.rows
+
+    def _offer(self, rows: Tensor, keys: Tensor) -> None:
+        """Keep the rows with the smallest keys, and copy only those that are new."""
+        held, keys = len(self.keys), torch.cat([self.keys, keys])
+        kept = torch.zeros(len(keys), dtype=torch.bool)
+        kept[keys.topk(min(self.SIZE, len(keys)), largest=False).indices] = True
+        new, free = kept[held:].nonzero()[:, 0], (~kept[:held]).nonzero()[:, 0]
+        replacing, added = new[: len(free)], new[len(free) :]
+        self.sample[free], self.keys[free] = rows[replacing].float(), keys[held + replacing]
+        if len(added):
+            self.sample = torch.cat([self.sample, rows[added].float()])
+            self.keys = torch.cat([self.keys, keys[held + added]])
+
+
+def spread_keys(start: int, count: int) -> Tensor:
+    """Numbers in [0, 1) whose smallest ones lie evenly, and in step with no period of the data."""
+    golden = (5**0.5 - 1) / 2
+    return (torch.arange(start + 1, start + count + 1, dtype=torch.float64) * golden).frac()
+
+
+class Hessian:
+    """For each group of a layer, the sum of x xᵀ over what its weight rows multiply."""
+
+    def __init__(self, groups: int, columns: int, device: torch.device) -> None:
+        self.sum = torch.zeros(groups, columns, columns, dtype=torch.float32, device=device)
+
+    def update(self, rows: Tensor) -> None:
+        grouped = rows.unflatten(1, (len(self.sum), -1)).transpose(0, 1)
+        self.sum.baddbmm_(grouped.mT, grouped)
+
+    def merge(self, other: Self) -> None:
+        self.sum += other.sum
 
 
 class Histogram:

@@ -12,14 +12,21 @@ from ptq.recipe import InputSpec, Spec, WeightSpec
 # The fractions of the maximum that the MSE search tries. Inputs have the longer tails.
 _WEIGHT_FRACTIONS = [2 ** (-step / 16) for step in range(33)]
 _INPUT_FRACTIONS = [2 ** (-step / 16) for step in range(161)]
+_INTEGER_FRACTIONS = [1.0, 0.98, 0.96, 0.93, 0.9, 0.85, 0.8, 0.7]
+# FP8 loses nothing to a wider range, so its scale may go wherever in the octave puts the weights
+# that matter most nearest to codes.
+_PHASES = [2 ** (step / 8) for step in range(8)]
 
 
 def spec_scale(amax: Tensor, spec: Spec) -> Tensor:
     return scale_for(amax, FORMATS[spec.format], spec.power_of_two, spec.margin)
 
 
-def weight_scale(weight: Tensor, spec: WeightSpec) -> Tensor:
-    """One scale for each output channel, or a scalar."""
+def weight_scale(weight: Tensor, spec: WeightSpec, power: Tensor | None = None) -> Tensor:
+    """One scale for each output channel, or a scalar.
+
+    `power` is that of the input which each weight multiplies. The range `weighted` needs it.
+    """
     rows = weight.flatten(1) if spec.granularity == "channel" else weight.reshape(1, -1)
     amax = rows.abs().amax(dim=1)
     if spec.range == "percentile":
@@ -28,6 +35,10 @@ def weight_scale(weight: Tensor, spec: WeightSpec) -> Tensor:
         amax = torch.where(clipped > 0, clipped, amax)  # a sparse row would lose everything
     elif spec.range == "mse":
         amax = _least_error_range(rows, 1.0, amax, spec, _WEIGHT_FRACTIONS)
+    elif spec.range == "weighted" and power is not None:
+        counts = (power / power.max().clamp(min=1e-30)).expand_as(weight).reshape(rows.shape)
+        fractions = _INTEGER_FRACTIONS if spec.format == "int8" else _PHASES
+        amax = _least_error_range(rows, counts, amax, spec, fractions)
     scale = spec_scale(amax, spec)
     return scale if spec.granularity == "channel" else scale.reshape(())
 
@@ -58,5 +69,5 @@ def _least_error_range(
         rounded = fake_quantize(
             rows, spec_scale(amax * fraction, spec)[:, None], FORMATS[spec.format]
         )
-        errors.append((((rounded - rows) / unit).square() * counts).sum(dim=1))
+        errors.append(rounded.sub_(rows).div_(unit).square_().mul_(counts).sum(dim=1))
     return amax * amax.new_tensor(fractions)[torch.stack(errors).argmin(dim=0)]

@@ -1,11 +1,37 @@
 """SmoothQuant multipliers: the input is multiplied by them and the weight divided."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
+from ptq.calibrate.observers import Extremes
+
+
+@dataclass(frozen=True)
+class Transform:
+    """What is done to a layer's input before it is quantized: (x - shift) * mul."""
+
+    shift: Tensor | None = None
+    mul: Tensor | None = None
+    alpha: float | None = None
+    cap: float = 1.0
+    headroom: float = 1.0
+    folded_into: str | None = None
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        rows = rows.float() if self.shift is None else rows - self.shift
+        return rows if self.mul is None else rows * self.mul
+
+    def largest(self, extremes: Extremes) -> Tensor:
+        return self(torch.stack([extremes.high.amax(dim=0), extremes.low.amin(dim=0)])).abs().max()
+
 
 def multiplier(input_max: Tensor, column_max: Tensor, alpha: float) -> Tensor:
-    """w^(1 - alpha) / a^alpha for each input channel, finite and positive for any a and w."""
+    """w^(1 - alpha) / a^alpha for each input channel, finite and positive for any a and w.
+
+    `input_max` may have a leading axis, for several sets of maxima at once.
+    """
     # A channel that was silent in calibration may wake later, so it is taken for a typical one.
     # A weight column of zeros ignores its channel, so that channel should not set the scale.
     a = _filled(input_max, quantile=0.5)
@@ -17,6 +43,7 @@ def _filled(maxima: Tensor, quantile: float) -> Tensor:
     """In float64, with zeros replaced by a quantile of the others."""
     maxima = maxima.double()
     live = maxima > 0
-    if not live.any():
-        return torch.ones_like(maxima)
-    return torch.where(live, maxima, maxima[live].quantile(quantile))
+    if live.all():
+        return maxima
+    typical = maxima.where(live, torch.nan).nanquantile(quantile, dim=-1, keepdim=True)
+    return torch.where(live, maxima, typical.nan_to_num(1.0))

@@ -45,6 +45,7 @@ def load(
             layers[old] = build_layer(record, own, dtype_named(stored.dtype))
         except PtqError as error:
             raise PtqError(f"{folder} is damaged: in {name}, {error}") from None
+    layers |= {_norm(model, name, folder): nn.Identity() for name in manifest.folded_norms}
     assignments = _match_the_rest(model, layers, tensors, folder)
 
     parameters: dict[int, nn.Parameter] = {}  # so that tied names get one Parameter
@@ -93,6 +94,14 @@ def _float_layer(model: nn.Module, name: str, stored: StoredLayer, folder: Path)
             raise PtqError(
                 f"the model does not match {folder}: {name} has {key} {found}, not {expected}"
             )
+    return module
+
+
+def _norm(model: nn.Module, name: str, folder: Path) -> nn.Module:
+    with explained(f"the model does not match {folder}"):
+        module = model.get_submodule(name)
+    if not isinstance(module, nn.BatchNorm2d):
+        raise PtqError(f"the model does not match {folder}: {name!r} is no BatchNorm2d")
     return module
 
 

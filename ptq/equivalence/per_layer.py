@@ -55,9 +55,10 @@ def _check_layer(name: str, layer: QuantLayer, x: Tensor, findings: Findings) ->
     if layer.weight_zero_point is not None:
         weight = weight - geometry.on_rows(layer.weight_zero_point.double())
     rescale = scale.double() * geometry.on_channels(layer.weight_scale.double())
-    bias = (
-        rescale.new_zeros(()) if layer.bias is None else geometry.on_channels(layer.bias.double())
-    )
+    parts = [
+        geometry.on_channels(t.double()) for t in (layer.bias, layer.bias_offset) if t is not None
+    ]
+    bias = sum(parts, rescale.new_zeros(()))
     reference = geometry.apply(codes, weight) * rescale + bias
     # Rounding error grows with the terms' magnitudes, however much the terms then cancel.
     magnitude = geometry.apply(codes.abs().float(), weight.abs().float()) * rescale + bias.abs()

@@ -51,10 +51,10 @@ def _fuses_exactly(layer: QuantLayer) -> bool:
     record = layer.record
     if {record.weights.format, record.inputs.format} != {"int8"} or record.output_format:
         return False
-    if layer.bias is None or layer.input_scale is None:
+    if (bias := layer._total_bias()) is None or layer.input_scale is None:
         return True
-    steps = layer.bias.double() / (layer.input_scale * layer.weight_scale).double()
-    on_grid = (steps - steps.round()).abs() <= 2**-22 * steps.abs()
+    steps = bias.double() / (layer.input_scale * layer.weight_scale).double()
+    on_grid = (steps - steps.round()).abs() <= 2**-22 * steps.abs() + 0.01
     return bool((on_grid & (steps.abs() < 2**31)).all())
 
 
@@ -151,7 +151,7 @@ def _product(nodes: _Nodes, layer: QuantLayer, x: ir.Value, rescale: ir.Value | 
         nodes.constant("weight_zero_point", _stored(zero)),
         axis=1 if linear else 0,
     )
-    bias = None if layer.bias is None else layer.bias.float()
+    bias = layer._total_bias()
     if linear:
         y = nodes.op("MatMul", x, weight)
     else:

@@ -32,6 +32,8 @@ class QuantLayer(nn.Module):
     input_mul: Tensor | None
     input_scale: Tensor | None
     output_scale: Tensor | None
+    bias_offset: Tensor | None
+    """What a shift and bias correction add to the bias. Half precision would lose too much of it."""
 
     def __init__(
         self, record: LayerRecord, tensors: Mapping[str, Tensor | None], dtype: torch.dtype
@@ -121,6 +123,12 @@ class QuantLayer(nn.Module):
     def _dequantized_weight(self) -> Tensor:
         return self._centered_codes() * self.geometry.on_rows(self.weight_scale)
 
+    def _total_bias(self) -> Tensor | None:
+        if self.bias is None:
+            return self.bias_offset
+        bias = self.bias.detach().float()
+        return bias if self.bias_offset is None else bias + self.bias_offset
+
     def _native(self) -> bool:
         """Whether QOp runs on FP8 hardware."""
         codes = self.weight_codes
@@ -133,8 +141,8 @@ class QuantLayer(nn.Module):
         raise NotImplementedError
 
     def _finish(self, y: Tensor, x: Tensor) -> Tensor:
-        if self.bias is not None:
-            y = y + self.geometry.on_channels(self.bias)
+        if (bias := self._total_bias()) is not None:
+            y = y + self.geometry.on_channels(bias)
         y = self._quantize_output(y)
         device = x.device.type
         autocast = torch.is_autocast_enabled(device)

@@ -28,11 +28,8 @@ class QuantConv2d(QuantLayer):
     def _native_product(self, codes: Tensor) -> Tensor:
         # Lay each receptive field out as a row. FP8 tensors cannot be padded, so their bytes
         # go through float16, which holds 0 to 255 exactly.
-        patches = self.geometry.pad(codes.view(torch.uint8).half()).to(torch.uint8)
-        for size, step, gap in zip(self.kernel_size, self.stride, self.dilation, strict=True):
-            # Each unfold appends an axis, so the next spatial axis is second to last again.
-            patches = patches.unfold(-2, gap * (size - 1) + 1, step)[..., ::gap]
-        patches = patches.movedim(-5, -3)  # [..., height, width, channel, *kernel]
+        padded = self.geometry.pad(codes.view(torch.uint8).half()).to(torch.uint8)
+        patches = self.geometry.patches(padded)
         rows = patches.reshape(-1, self.geometry.reduction).view(codes.dtype)
         product = kernels.matmul_codes(rows, self.weight_codes.flatten(1))
         product = product.reshape(*patches.shape[:-3], self.out_channels)

@@ -54,10 +54,28 @@ class Geometry(Strict):
             return columns
         return columns.repeat_interleave(self.shape[0] // self.groups, dim=0)
 
+    def grouped(self, weight: Tensor) -> Tensor:
+        """The weight as [groups, a group's outputs, a group's inputs, kernel taps]."""
+        return weight.reshape(self.groups, self.shape[0] // self.groups, self.shape[1], -1)
+
     def column_max(self, weight: Tensor) -> Tensor:
         """For each input channel, the largest magnitude among the weights that it meets."""
-        grouped = weight.abs().reshape(self.groups, self.shape[0] // self.groups, self.shape[1], -1)
-        return grouped.amax(dim=1).amax(dim=-1).flatten()
+        return self.grouped(weight.abs()).amax(dim=1).amax(dim=-1).flatten()
+
+    def column_energy(self, weight: Tensor) -> Tensor:
+        """For each input channel, the sum of squares of the weights that it meets."""
+        return self.grouped(weight.square()).sum(dim=1).sum(dim=-1).flatten()
+
+    @property
+    def pads_with_zeros(self) -> bool:
+        return self.padding_mode == "zeros" and any(map(any, self.padding))
+
+    def patches(self, padded: Tensor) -> Tensor:
+        """A view of each output's receptive field: [..., *positions, channel, *kernel]."""
+        for size, step, gap in zip(self.shape[2:], self.stride, self.dilation, strict=True):
+            # Each unfold appends an axis, so the next spatial axis moves to the same place.
+            padded = padded.unfold(-self.spatial, gap * (size - 1) + 1, step)[..., ::gap]
+        return padded.movedim(-1 - 2 * self.spatial, -1 - self.spatial)
 
     def channels_last(self, x: Tensor) -> Tensor:
         return x.movedim(-1 - self.spatial, -1)

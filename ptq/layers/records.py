@@ -21,6 +21,7 @@ TENSORS = (
     "input_mul",
     "input_scale",
     "output_scale",
+    "bias_offset",
 )
 
 
@@ -32,6 +33,12 @@ class Statistics(Strict):
     alpha: float | None
     input_max: float
     smoothed_max: float
+    cap: float = 1.0
+    """The quantile of the smoothed channels' maxima that larger ones were lowered to."""
+    headroom: float = 1.0
+    """The range that the search chose, as a multiple of `smoothed_max`."""
+    folded_into: str | None = None
+    """The module that applies this layer's multiplier, if the layer does not."""
 
 
 class LayerRecord(Strict):
@@ -64,6 +71,8 @@ class Provenance(Strict):
 class ModelRecord(Strict):
     recipe: dict[str, Any] | None = None
     skipped: tuple[Skipped, ...] = ()
+    folded_norms: tuple[str, ...] = ()
+    """The BatchNorm modules that were merged into their convolutions."""
     signature: Argument | None = None
     provenance: Provenance = Provenance()
 
@@ -91,6 +100,7 @@ def check_tensors(record: LayerRecord, tensors: Mapping[str, Tensor | None]) -> 
         "input_mul": (channels, torch.float32, None),
         "input_scale": ((), torch.float32, static),
         "output_scale": ((), torch.float32, record.output_format is not None),
+        "bias_offset": (out, torch.float32, None),
         "bias": (out, None, None),
     }
     for name, (shape, dtype, wanted) in expected.items():

@@ -26,12 +26,24 @@ def _alpha(value: Any) -> Any:
     word = str(value).lower()
     if word in ("none", "no", "off", "false", "null"):
         return "none"
+    if word == "auto":
+        return word
     try:
         if 0 <= float(word) <= 1:
             return float(word)
     except ValueError:
         pass
-    raise ValueError(f"expected a number from 0 to 1, or none; got {value!r}")
+    raise ValueError(f"expected a number from 0 to 1, auto or none; got {value!r}")
+
+
+def _fold(value: Any) -> Any:
+    words: dict[str, Any] = {"only": "only"}
+    words |= dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(
+        ("false", "no", "off"), False
+    )
+    if str(value).lower() not in words:
+        raise ValueError(f"expected false, true or only; got {value!r}")
+    return words[str(value).lower()]
 
 
 def _one_or_many(value: Any) -> Any:
@@ -45,7 +57,9 @@ Patterns = Annotated[
     BeforeValidator(_one_or_many),
     WithJsonSchema({"type": ["array", "string", "null"], "items": {"type": "string"}}),
 ]
-Alpha = Annotated[Annotated[float, Field(ge=0, le=1)] | Literal["none"], BeforeValidator(_alpha)]
+Alpha = Annotated[
+    Annotated[float, Field(ge=0, le=1)] | Literal["auto", "none"], BeforeValidator(_alpha)
+]
 
 
 class Strict(BaseModel):
@@ -61,8 +75,6 @@ class Spec(Strict):
 
     format: FormatName = "e4m3fnuz"
     """The 8-bit format of the codes."""
-    range: Literal["max", "percentile", "mse"] = "max"
-    """How the magnitude that maps to the format's largest value is chosen."""
     percentile: Annotated[float, Field(ge=50, le=100), BeforeValidator(_not_a_boolean)] = 99.99
     """With range: percentile, the percentage of magnitudes that stay unclipped."""
     power_of_two: bool = False
@@ -76,8 +88,10 @@ class WeightSpec(Spec):
 
     granularity: Literal["channel", "tensor"] = "channel"
     """One scale for each output channel, or one for the whole weight."""
-    rounding: Literal["nearest"] = "nearest"
-    """How a weight is given its code."""
+    rounding: Literal["nearest", "gptq"] = "nearest"
+    """gptq makes up for each column's rounding error in the columns still to be rounded."""
+    range: Literal["max", "percentile", "mse", "weighted"] = "max"
+    """How the scale is chosen. weighted is mse, with each column counted by its input's power."""
 
 
 class InputSpec(Spec):
@@ -87,15 +101,19 @@ class InputSpec(Spec):
     """One scale for the whole input, or one for each token (for a convolution, each image)."""
     scaling: Literal["static", "dynamic"] = "static"
     """Static scales come from calibration; dynamic ones from each input as it arrives."""
+    range: Literal["max", "percentile", "mse"] = "max"
+    """How a static scale is chosen. With smoothing.alpha: auto, the search adjusts max."""
+    shift: bool = False
+    """Centre each channel before quantizing it. Not applied across zero padding."""
 
 
 class Smoothing(Strict):
     """SmoothQuant: moves range from a layer's input channels into its weight columns."""
 
     alpha: Alpha = 0.5
-    """How much of the range moves, from 0 to 1, or none for no multiplier."""
-    fold: Literal[False] = False
-    """Multipliers stay in the layer that they belong to."""
+    """How much of the range moves, from 0 to 1; auto to search each layer; or none."""
+    fold: Annotated[bool | Literal["only"], BeforeValidator(_fold)] = False
+    """Fold multipliers into the layer before. With only, what cannot fold goes unsmoothed."""
 
 
 class LayerSettings(Strict):
@@ -104,6 +122,10 @@ class LayerSettings(Strict):
     weights: WeightSpec = WeightSpec()
     inputs: InputSpec = InputSpec()
     smoothing: Smoothing = Smoothing()
+    bias_correction: bool = False
+    """Cancel the mean error that quantization adds to each output channel."""
+    fold_batchnorm: bool = False
+    """Merge a BatchNorm2d into the convolution that feeds it. smoothing.fold does so too."""
 
     def conflict(self) -> str | None:
         """Why these settings cannot be used together, if they cannot."""

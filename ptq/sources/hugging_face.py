@@ -13,6 +13,7 @@ from torch import nn
 from ptq.errors import PtqError, cause, explained, listing
 from ptq.layers import QuantLayer
 from ptq.layers.geometry import stock_class
+from ptq.layers.records import record_of
 from ptq.recipe.settings import Strict
 
 
@@ -146,7 +147,8 @@ def describe(model: Any) -> Architecture | None:
     config = type(model.config).from_dict(model.config.to_dict())
     with _quiet(), torch.device("meta"):
         stock = type(model)._from_config(config, attn_implementation=architecture.attention)
-    return architecture if _structure(stock) == _structure(model) else None
+    merged = dict.fromkeys(record_of(model).folded_norms)
+    return architecture if _structure(stock) | merged == _structure(model) | merged else None
 
 
 def _structure(model: nn.Module) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 import torch
 
-from ptq.calibrate.observers import ChannelMax, Histogram
+from ptq.calibrate.observers import Extremes, Histogram
 
 
 def test_merging_two_halves_equals_observing_the_whole():
     rows = torch.randn(100, 6)
     for make, result in (
-        (lambda: ChannelMax(6, rows.device), lambda seen: (seen.amax, seen.rows)),
+        (lambda: Extremes(6, rows.device), lambda seen: (seen.amax, seen.rows)),
         (lambda: Histogram(rows.abs().max()), lambda seen: seen.counts),
     ):
         whole, first, second = make(), make(), make()

@@ -1,0 +1,100 @@
+"""Merging a BatchNorm2d into the convolution that feeds it and nothing else."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ptq.calibrate.proof import Edits, edited, unchanged
+from ptq.calibrate.selection import Candidate
+from ptq.errors import PtqError
+from ptq.running.patching import patched
+
+Pairs = Mapping[nn.Module, nn.BatchNorm2d]
+"""Convolutions, each with its norm."""
+
+
+@contextmanager
+def norms_merged(
+    model: nn.Module, layers: Sequence[Candidate], run: Callable[[], Any]
+) -> Iterator[set[nn.Module]]:
+    """While this is open, the norms that it yields do nothing and their convolutions do it all."""
+    asked = [c for c in layers if c.settings.fold_batchnorm or c.settings.smoothing.fold]
+    pairs = _find_pairs(model, [c.module for c in asked if c.geometry.op == "conv2d"], run)
+    expected = run() if pairs else None
+    with edited(_merged(pairs)), patched("forward", [(n, lambda x: x) for n in pairs.values()]):
+        if pairs and not unchanged(run(), expected, slack=10):
+            raise PtqError(
+                "merging BatchNorm into the convolutions changes the float model's output. "
+                "Calibrate this model with smoothing.fold and fold_batchnorm set to false."
+            )
+        yield set(pairs.values())
+
+
+def _find_pairs(model: nn.Module, convs: Sequence[nn.Module], run: Callable[[], Any]) -> Pairs:
+    norms = [m for m in model.modules() if type(m) is nn.BatchNorm2d and _is_plain(m)]
+    if not convs or not norms:
+        return {}
+    pairs: dict[nn.Module, Any] = {}
+    calls: Counter[nn.Module] = Counter()
+    latest: dict[nn.Module, Tensor] = {}
+
+    def after_conv(conv: nn.Module, args: Any, output: Tensor) -> None:
+        calls[conv] += 1
+        latest[conv] = output
+
+    def before_norm(norm: nn.Module, args: Any) -> None:
+        calls[norm] += 1
+        for conv in [conv for conv, output in latest.items() if args and args[0] is output]:
+            pairs[conv] = norm
+            del latest[conv]
+
+    with ExitStack() as hooks:
+        for conv in convs:
+            hooks.enter_context(conv.register_forward_hook(after_conv))
+        for norm in norms:
+            hooks.enter_context(norm.register_forward_pre_hook(before_norm))
+        expected = run()
+    pairs = {conv: norm for conv, norm in pairs.items() if calls[conv] == calls[norm] == 1}
+    if _exclusive(pairs, run, expected):
+        return pairs
+    return {conv: norm for conv, norm in pairs.items() if _exclusive({conv: norm}, run, expected)}
+
+
+def _merged(pairs: Pairs) -> Edits:
+    """The convolutions' parameters with their norms applied."""
+    edits: Edits = {}
+    module: Any
+    norm: Any
+    for module, norm in pairs.items():
+        gain = (norm.running_var.double() + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
+        bias = ((0 if module.bias is None else module.bias) - norm.running_mean.double()) * gain
+        edits[module, "weight"] = module.weight * gain.reshape(-1, 1, 1, 1)
+        edits[module, "bias"] = bias if norm.bias is None else bias + norm.bias
+    return edits
+
+
+def _is_plain(norm: nn.BatchNorm2d) -> bool:
+    hooked = norm._forward_hooks or norm._forward_pre_hooks or "forward" in vars(norm)
+    return norm.running_var is not None and not hooked
+
+
+def _exclusive(pairs: Pairs, run: Callable[[], Any], expected: Any) -> bool:
+    """Hand each norm its convolution's output, and everything else NaN in its place."""
+    kept: dict[nn.Module, Tensor] = {}
+
+    def withhold(conv: nn.Module, args: Any, output: Tensor) -> Tensor:
+        kept[pairs[conv]] = output
+        return torch.full_like(output, torch.nan)
+
+    with ExitStack() as hooks:
+        for conv, norm in pairs.items():
+            hooks.enter_context(conv.register_forward_hook(withhold))
+            hooks.enter_context(norm.register_forward_pre_hook(lambda n, _: (kept.pop(n),)))
+        try:
+            return unchanged(run(), expected, slack=0.01)
+        except PtqError:
+            return False

@@ -1,0 +1,191 @@
+"""Folding multipliers into the module before, with no knowledge of the architecture.
+
+Each module with a weight for every output channel is tried as a producer. Its channels are scaled
+by random powers of two, and the block is run. A layer whose input changes by just those factors is
+a consumer, and gets its old input back, as dividing its weight would do. If the block's output is
+then unchanged, nothing else depends on the producer, and the fold is sound. Last, the block runs
+with the real multipliers in its weights.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ptq.calibrate.blocks import Block
+from ptq.calibrate.proof import Edits, edited, tolerance, unchanged
+from ptq.errors import PtqError
+from ptq.layers.geometry import geometry_of, obstacle, stock_class
+from ptq.running.patching import inputs_hooked
+
+
+@dataclass(frozen=True)
+class Producer:
+    module: Any
+    channels: range
+    adds_one: bool = False
+    """It multiplies by 1 + weight, as Gemma's norms do."""
+
+    def gain(self, mul: Tensor) -> Tensor:
+        """The factor of each of the module's outputs."""
+        gain = mul.new_ones(_outputs(self.module))
+        gain[self.channels.start : self.channels.stop] = mul
+        return gain
+
+    def scaled(self, gain: Tensor, edits: Edits) -> Edits:
+        """Its parameters with `gain` applied, on top of `edits`."""
+        module, changes = self.module, {}
+        weight = edits.get((module, "weight"), module.weight).float()
+        if not stock_class(module):
+            changes["weight"] = (weight + 1) * gain - 1 if self.adds_one else weight * gain
+        else:
+            geometry = geometry_of(module)
+            changes["weight"] = weight * (gain if geometry.transposed else geometry.on_rows(gain))
+        if isinstance(getattr(module, "bias", None), nn.Parameter):
+            changes["bias"] = edits.get((module, "bias"), module.bias).float() * gain
+        return {(module, name): tensor for name, tensor in changes.items()}
+
+
+@dataclass(frozen=True)
+class Fold:
+    producer: Producer
+    consumers: Mapping[Any, Tensor]
+    """Each layer that reads the producer, with the producer's channel behind each of its own."""
+
+    def edits(self, mul: Tensor, earlier: Edits, skip: Any = ()) -> Edits:
+        """The parameters that carry out the fold, but for those of the modules in `skip`."""
+        edits: Edits = {}
+        if self.producer.module not in skip:
+            edits |= self.producer.scaled(self.producer.gain(mul), earlier)
+        for module, index in self.consumers.items():
+            if module not in skip:
+                geometry, own = geometry_of(module), mul[index]
+                weight = earlier.get((module, "weight"), module.weight).float()
+                columns = own[:, None] if geometry.transposed else geometry.on_columns(own)
+                edits[module, "weight"] = weight / columns
+        return edits
+
+
+class _NotAFold(BaseException):
+    """Stops a trial early. Not an Exception, so that the model cannot catch it."""
+
+
+class Prover:
+    """One block's behaviour on the probe, for trials to be compared with."""
+
+    def __init__(self, block: Block, tied: set[nn.Module]) -> None:
+        """`tied` are the modules that share a parameter with another, and must not change."""
+        self.block, self.tied = block, tied
+        self.layers = [module for module in block.modules if stock_class(module)]
+        self.inputs: dict[nn.Module, list[Tensor]] = defaultdict(list)
+        self.order: list[nn.Module] = []
+        with ExitStack() as hooks:
+            for module in filter(_outputs, block.modules):
+                hooks.enter_context(
+                    module.register_forward_hook(lambda m, *_: self.order.append(m))
+                )
+            with inputs_hooked(self.layers, lambda m, x: self.inputs[m].append(x.clone())):
+                self.output = block.probe()
+
+    def folds(self) -> Iterator[Fold]:
+        """The sound folds, latest producer first. No layer is a consumer in two."""
+        taken: set[nn.Module] = set(self.tied)
+        unseen = {geometry_of(m).in_channels for m in self.layers if m not in self.inputs}
+        for module in reversed(dict.fromkeys(self.order)):
+            for producer in self._readings(module):
+                # A layer that the probe missed, such as an expert, could be a consumer too.
+                if len(producer.channels) in unseen or module in self.tied:
+                    continue
+                consumers = self._trial(producer)
+                if consumers and not any(m in taken or obstacle(m) for m in consumers):
+                    taken.update(consumers)
+                    yield Fold(producer, consumers)
+                    break
+
+    def holds(self, edits: Edits) -> bool:
+        with edited(edits):
+            return unchanged(self.block.probe(), self.output)
+
+    def _readings(self, module: Any) -> Iterator[Producer]:
+        later = self.order[self.order.index(module) + 1 :]
+        if not (widths := [geometry_of(m).in_channels for m in later if stock_class(m)]):
+            return
+        size = _outputs(module)
+        yield Producer(module, range(size))
+        if not stock_class(module):
+            yield Producer(module, range(size), adds_one=True)
+        elif widths[0] < size:  # a fused projection: the values in qkv, or the up in gate_up
+            yield Producer(module, range(size - widths[0], size))
+            yield Producer(module, range(widths[0]))
+
+    def _trial(self, producer: Producer) -> dict[nn.Module, Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        exponents = torch.tensor([-2.0, -1.0, 1.0, 2.0, 4.0])
+        draws = torch.randint(len(exponents), (len(producer.channels),), generator=generator)
+        factors = exponents[draws].exp2().to(producer.module.weight.device)
+        found: dict[nn.Module, list[Tensor | None]] = defaultdict(list)
+
+        def restore(module: nn.Module, x: Tensor) -> Tensor:
+            calls = self.inputs.get(module, [])[len(found[module]) :]
+            if (
+                not calls
+                or calls[0].shape != x.shape
+                or (module is producer.module and found[module])
+            ):
+                raise _NotAFold
+            found[module].append(_source_channels(module, x, calls[0], factors))
+            return calls[0].clone()
+
+        try:
+            with (
+                edited(producer.scaled(producer.gain(factors), {})),
+                inputs_hooked(self.layers, restore),
+            ):
+                sound = unchanged(self.block.probe(), self.output)
+        except (_NotAFold, PtqError):
+            return {}
+        consumers = {m: calls for m, calls in found.items() if any(i is not None for i in calls)}
+        agreed = {
+            m: index for m, calls in consumers.items() if (index := _agreed(calls)) is not None
+        }
+        return agreed if sound and len(agreed) == len(consumers) else {}
+
+
+def _outputs(module: Any) -> int:
+    """How many output channels the module's weight scales one by one."""
+    if stock_class(module):
+        return 0 if obstacle(module) else geometry_of(module).shape[0]
+    weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
+    if weight is None or weight.dim() != 1 or (bias is not None and bias.shape != weight.shape):
+        return 0
+    return len(weight)
+
+
+def _source_channels(
+    module: nn.Module, x: Tensor, before: Tensor, factors: Tensor
+) -> Tensor | None:
+    """Which factor each of the layer's channels got, or None if its input did not change."""
+    if torch.equal(x, before):
+        return None
+    geometry = geometry_of(module)
+    x, before = (geometry.channels_last(t).reshape(-1, geometry.in_channels) for t in (x, before))
+    size, channels = len(factors), torch.arange(len(factors), device=x.device)
+    repeats, rest = divmod(geometry.in_channels, size)
+    # Grouped-query attention repeats each head, of a size that is not known here.
+    heads = [size] if repeats == 1 else [d for d in range(size, 0, -1) if size % d == 0]
+    for head in () if rest else heads:
+        index = channels.reshape(-1, 1, head).expand(-1, repeats, -1).flatten()
+        error = (x / factors[index] - before).norm(dim=0)
+        if (error <= tolerance(x.dtype) * before.float().norm(dim=0)).all():
+            return index
+    raise _NotAFold
+
+
+def _agreed(calls: Sequence[Tensor | None]) -> Tensor | None:
+    first = calls[0]
+    same = first is not None and all(i is not None and torch.equal(i, first) for i in calls)
+    return first if same else None

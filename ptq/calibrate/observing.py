@@ -1,0 +1,155 @@
+"""The passes over a block's data, and what they tell of each layer's input."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from math import prod
+
+import torch
+from torch import Tensor
+
+from ptq.calibrate.blocks import Block, Origin
+from ptq.calibrate.observers import Extremes, Hessian, Histogram, Reservoir, spread_keys
+from ptq.calibrate.selection import Candidate
+from ptq.calibrate.smoothing import Transform
+from ptq.errors import PtqError
+from ptq.running.padding import real_rows
+
+# Neighbouring patches overlap, so more of them add more time than knowledge.
+_MOST_PATCHES_OF_AN_IMAGE = 1024
+_LOUDEST = 1.0
+
+
+class Observed:
+    """What the first pass saw of one layer's input."""
+
+    def __init__(self, layer: Candidate) -> None:
+        self.layer, settings = layer, layer.settings
+        size = layer.geometry.in_channels, layer.module.weight.device
+        self.extremes, self.reservoir = Extremes(*size), Reservoir(*size)
+        self.image_size: tuple[int, ...] = ()
+        self.wants_sample = (
+            settings.smoothing.alpha == "auto"
+            or settings.bias_correction
+            or settings.inputs.shift
+            or settings.weights.range == "weighted"
+            or settings.weights.rounding == "gptq"
+        )
+
+    def update(self, x: Tensor, origin: Origin) -> None:
+        rows = _rows(self.layer, x, origin)
+        if not len(rows):
+            return
+        self.extremes.update(rows)
+        self.image_size = tuple(x.shape[x.dim() - self.layer.geometry.spatial :])
+        if self.wants_sample:
+            self.reservoir.update(rows)
+        if not self.extremes.amax.isfinite().all():
+            raise PtqError(
+                f"the input of {self.layer.name} holds NaN or infinity in batch {origin.batch} "
+                f"(counting from 0). Check that data"
+                + (", or calibrate in bfloat16 or float32." if x.dtype == torch.float16 else ".")
+            )
+
+    @cached_property
+    def sample(self) -> Tensor:
+        """The reservoir's rows, in an order that makes any first few an even sample too."""
+        return self.reservoir.sample[self.reservoir.keys.argsort(stable=True)]
+
+    def damping(self, rows: Tensor, taps: int = 1) -> Tensor:
+        """Factors that scale loud rows down to a typical norm.
+
+        A sequence's first token can have a million times the energy of the others, and would be
+        all that a mean or a Hessian saw.
+        """
+        norms = torch.linalg.vector_norm(rows, dim=1)
+        return (self._typical_norm * taps**0.5 / norms).nan_to_num_(1.0).clamp_(max=1)
+
+    @cached_property
+    def _typical_norm(self) -> Tensor:
+        norms = torch.linalg.vector_norm(self.sample, dim=1)
+        return _LOUDEST * norms.where(norms > 0, torch.nan).nanmedian()
+
+    @cached_property
+    def shares(self) -> Tensor:
+        """What each row of the sample counts for in an average."""
+        weights = self.damping(self.sample).square()
+        return weights / weights.sum()
+
+    @cached_property
+    def mean(self) -> Tensor:
+        return self.shares @ self.sample
+
+    def power(self, shift: Tensor | None) -> Tensor:
+        """Each channel's mean square, as far as it carries the weights' errors into the output."""
+        centre = self.centre(shift)
+        return self.shares @ (self.sample if centre is None else self.sample - centre).square()
+
+    def centre(self, shift: Tensor | None) -> Tensor | None:
+        """The input at which the bias cancels the weights' errors."""
+        return self.mean if self.layer.settings.bias_correction else shift
+
+    def coverage(self) -> Tensor:
+        """For each tap of the kernel, the share of outputs where it meets data, not zero padding."""
+        geometry = self.layer.geometry
+        if not geometry.pads_with_zeros:
+            return self.mean.new_ones(geometry.shape[2:])
+        patches = geometry.patches(geometry.pad(self.mean.new_ones(1, *self.image_size)))
+        return patches.reshape(-1, *geometry.shape[2:]).mean(dim=0)
+
+
+def observe_inputs(block: Block) -> dict[str, Observed]:
+    """The first pass. Layers that got no input are left out."""
+    seen = {layer.name: Observed(layer) for layer in block.layers}
+    block.replay(lambda layer, x, origin: seen[layer.name].update(x, origin))
+    return {name: observed for name, observed in seen.items() if observed.extremes.rows}
+
+
+def observe_smoothed(
+    block: Block, seen: Mapping[str, Observed], transforms: Mapping[str, Transform]
+) -> tuple[dict[str, Histogram], dict[str, Hessian]]:
+    """A second pass, only for the ranges and the rounding that need the smoothed input."""
+    histograms, hessians = {}, {}
+    for name, observed in seen.items():
+        settings, geometry = observed.layer.settings, observed.layer.geometry
+        largest = transforms[name].largest(observed.extremes)
+        if settings.inputs.range != "max" and largest > 0:
+            histograms[name] = Histogram(largest)
+        if settings.weights.rounding == "gptq":
+            hessians[name] = Hessian(geometry.groups, geometry.reduction, largest.device)
+
+    def observe(layer: Candidate, x: Tensor, origin: Origin) -> None:
+        if layer.name in histograms:
+            histograms[layer.name].update(transforms[layer.name](_rows(layer, x, origin)))
+        if layer.name in hessians and x.numel():
+            rows = _operands(seen[layer.name], transforms[layer.name], x, origin)
+            hessians[layer.name].update(rows)
+
+    if histograms or hessians:
+        block.replay(observe)
+    return histograms, hessians
+
+
+def _rows(layer: Candidate, x: Tensor, origin: Origin) -> Tensor:
+    """A layer's input as [tokens or pixels, channels], without the padding."""
+    masks = origin.masks if layer.geometry.op == "linear" else []
+    return real_rows(layer.geometry.channels_last(x), masks)
+
+
+def _operands(seen: Observed, transform: Transform, x: Tensor, origin: Origin) -> Tensor:
+    """What the weight rows multiply, centred, smoothed and damped: one row for each output."""
+    geometry = seen.layer.geometry
+    taps = prod(geometry.shape[2:])
+    if geometry.spatial:
+        images = x.reshape(-1, *x.shape[-1 - geometry.spatial :])
+        patches = geometry.patches(geometry.pad(images))
+        positions = patches.shape[1 : 1 + geometry.spatial]
+        chosen = spread_keys(0, prod(positions)).argsort()[:_MOST_PATCHES_OF_AN_IMAGE]
+        rows = patches[:, *torch.unravel_index(chosen, positions)].flatten(0, 1).flatten(1).float()
+    else:
+        rows = _rows(seen.layer, x, origin).float()
+    damping = seen.damping(rows, taps)
+    if (centre := seen.centre(transform.shift)) is not None:
+        rows = rows - (centre[:, None] * seen.coverage().flatten()).flatten()
+    if transform.mul is not None:
+        rows = rows * transform.mul.repeat_interleave(taps)
+    return rows * damping[:, None]

@@ -1,0 +1,106 @@
+"""Deciding what is done to each layer's input, and which module applies its multiplier."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from ptq.calibrate.blocks import Block
+from ptq.calibrate.folding import Fold, Prover
+from ptq.calibrate.observing import Observed
+from ptq.calibrate.proof import Edits, edited, tied_modules, unchanged
+from ptq.calibrate.search import Consumer, choose
+from ptq.calibrate.smoothing import Transform
+from ptq.errors import PtqError
+from ptq.layers.geometry import geometry_of
+from ptq.running.patching import inputs_hooked
+
+
+@dataclass
+class Folded:
+    """What the folds so far do to the model. It is carried out when calibration has succeeded."""
+
+    edits: Edits = field(default_factory=dict)
+    """The new parameters of modules that stay in float."""
+    gains: dict[nn.Module, Tensor] = field(default_factory=dict)
+    """For a quantized layer, the multiplier of a later one, which it applies to its outputs."""
+    divisors: dict[nn.Module, Tensor] = field(default_factory=dict)
+    """For a quantized layer, the multiplier that its input arrives with."""
+
+    def add(self, fold: Fold, mul: Tensor, quantized: Iterable[nn.Module]) -> None:
+        quantized = set(quantized)
+        self.edits |= fold.edits(mul, self.edits, skip=quantized)
+        self.divisors |= {m: mul[index] for m, index in fold.consumers.items() if m in quantized}
+        if fold.producer.module in quantized:
+            self.gains[fold.producer.module] = fold.producer.gain(mul)
+
+    def check(self, run: Callable[[], Any]) -> None:
+        """Blocks may pass values to each other on the side, which no block's own proof sees."""
+        if not self.divisors:
+            return
+
+        def times(module: nn.Module, x: Tensor, factors: Tensor) -> Tensor:
+            return (x * geometry_of(module).on_channels(factors)).to(x.dtype)
+
+        expected = run()
+        with ExitStack() as stack:
+            stack.enter_context(edited(self.edits))
+            divide = inputs_hooked(self.divisors, lambda m, x: times(m, x, 1 / self.divisors[m]))
+            stack.enter_context(divide)
+            for module in self.gains:
+                hook = module.register_forward_hook(lambda m, _, y: times(m, y, self.gains[m]))
+                stack.enter_context(hook)
+            if not unchanged(run(), expected, slack=10):
+                raise PtqError(
+                    "folding keeps each block's output, but changes the float model's. "
+                    "Calibrate this model with smoothing.fold: false."
+                )
+
+
+def plan(
+    model: nn.Module, block: Block, seen: Mapping[str, Observed], folded: Folded
+) -> dict[str, Transform]:
+    """Each layer's transform. The folds among them are added to `folded`."""
+    transforms: dict[str, Transform] = {}
+    smoothings = [observed.layer.settings.smoothing for observed in seen.values()]
+    if any(smoothing.fold and smoothing.alpha != "none" for smoothing in smoothings):
+        transforms = _fold(model, block, seen, folded)
+    for name, observed in seen.items():
+        if name not in transforms:
+            explicit = observed.layer.settings.smoothing.fold != "only"
+            (transforms[name],) = choose([Consumer(observed)], smooth=explicit)
+    return transforms
+
+
+def _fold(
+    model: nn.Module, block: Block, seen: Mapping[str, Observed], folded: Folded
+) -> dict[str, Transform]:
+    names = {module: name for name, module in model.named_modules()}
+    quantized = {observed.layer.module: observed for observed in seen.values()}
+    prover, proven, transforms = Prover(block, tied_modules(model)), Edits(), {}
+    for fold in prover.folds():
+        group = [Consumer(quantized[m], i) for m, i in fold.consumers.items() if m in quantized]
+        if len({c.settings.smoothing for c in group}) != 1 or not group[0].settings.smoothing.fold:
+            continue
+        chosen = choose(group)
+        first = chosen[0].mul
+        if first is None:
+            continue
+        mul = first.new_ones(len(fold.producer.channels))
+        mul[group[0].index] = first * _normaliser(first, group[0].seen.extremes.amax)
+        edits = proven | fold.edits(mul, proven)
+        if not prover.holds(edits):
+            continue
+        proven, producer = edits, names[fold.producer.module]
+        folded.add(fold, mul, quantized)
+        for consumer, transform in zip(group, chosen, strict=True):
+            own = replace(transform, mul=mul[consumer.index], folded_into=producer)
+            transforms[consumer.seen.layer.name] = own
+    return transforms
+
+
+def _normaliser(mul: Tensor, amax: Tensor) -> Tensor:
+    """A folded multiplier acts in the model's dtype, so it centres on 1 and raises no maximum."""
+    return (-mul.log().mean()).exp().fmin(amax.max() / (amax * mul).max())

@@ -1,0 +1,67 @@
+"""Changing a float model's parameters, and checking that its outputs stay as they were."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ptq.running.batches import named_tensors
+
+Edits = dict[tuple[nn.Module, str], Tensor]
+"""New values of parameters, by module and name."""
+
+
+def apply(edits: Edits) -> None:
+    """Replace the parameters. Their old tensors, which a copy of the model may share, are intact."""
+    for (module, name), tensor in edits.items():
+        weight: Any = module.weight
+        module._parameters[name] = nn.Parameter(tensor.to(weight.dtype), weight.requires_grad)
+
+
+@contextmanager
+def edited(edits: Edits) -> Iterator[None]:
+    saved = [(module, name, module._parameters[name]) for module, name in edits]
+    try:
+        apply(edits)
+        yield
+    finally:
+        for module, name, parameter in saved:
+            module._parameters[name] = parameter
+
+
+def tied_modules(model: nn.Module) -> set[nn.Module]:
+    """The modules that hold a parameter which another module holds too."""
+    held = [(m, id(p)) for m in model.modules() for p in m.parameters(recurse=False)]
+    holders = Counter(parameter for _, parameter in held)
+    return {module for module, parameter in held if holders[parameter] > 1}
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    return max(1e-4, 4 * torch.finfo(dtype).eps)
+
+
+def unchanged(found: Any, expected: Any, slack: float = 1.0) -> bool:
+    """Whether two results differ by no more than float rounding.
+
+    Every token is measured on its own, since one huge token would hide a change in all the others.
+    """
+    new, old = named_tensors(found), named_tensors(expected)
+    if not old or {k: t.shape for k, t in new.items()} != {k: t.shape for k, t in old.items()}:
+        return False
+    for name, before in old.items():
+        if not before.is_floating_point() or not before.numel():
+            if not torch.equal(new[name], before):
+                return False
+            continue
+        a, b = (
+            t.float().flatten(1) if t.dim() > 3 else torch.atleast_1d(t.float())
+            for t in (new[name], before)
+        )
+        error = torch.where(a == b, 0, a - b).norm(dim=-1)
+        size = b.nan_to_num(0, 0, 0).norm(dim=-1)
+        if not (error <= slack * tolerance(before.dtype) * size.clamp(min=size.median())).all():
+            return False
+    return True

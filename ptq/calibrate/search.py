@@ -1,0 +1,216 @@
+"""Choosing each layer's shift, multiplier and range.
+
+A candidate is scored by the squared error that it adds to the layer's output, in three parts:
+rounding the input, clipping it, and rounding the weight. Errors in different channels are taken to
+be independent, so each part is a sum over channels, and no candidate costs a matmul.
+
+Clipping is scored on held-out rows. By the rows that set the range nothing is ever clipped, and
+the tightest fit would always win.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from math import prod
+
+import torch
+from torch import Tensor
+
+from ptq.calibrate.observing import Observed
+from ptq.calibrate.smoothing import Transform, multiplier
+from ptq.formats import FORMATS, Format
+from ptq.layers.geometry import float_weight
+
+# Each list is in order of preference, which settles near ties.
+_ALPHAS = (0.5, 0.65, 0.8, 0.35, 0.95)
+_CAPS = (1.0, 0.99, 0.9)
+_INTEGER_HEADROOMS = (1.0, 1.25, 1.6, 2.0, 2.5, 0.8, 0.63, 0.5)
+_FLOAT_HEADROOMS = (2.0, 4.0, 1.0)  # FP8's error is relative, so headroom is nearly free
+_NEAR_TIE = 1.02
+# A clipped value is one large error in one token, which costs a model more than as much energy
+# spread thinly; and new data strays farther than a held-out fold does.
+_CLIPPING_WEIGHT = 5.0
+_BLEND = 0.3
+_MOST_ROWS = 512  # of a weight, for estimating its rounding error
+_TYPICAL_ROWS = 32
+_SPARSE = True
+
+
+class Consumer:
+    """A layer that a multiplier is chosen for. Its channel c takes the multiplier's `index[c]`."""
+
+    def __init__(self, seen: Observed, index: Tensor | None = None) -> None:
+        self.seen, self.geometry, self.settings = seen, seen.layer.geometry, seen.layer.settings
+        high, low = seen.extremes.high, seen.extremes.low
+        self.index = torch.arange(high.shape[1], device=high.device) if index is None else index
+        # Row f of these leaves fold f out. The last row is of all the data.
+        top, bottom = _others_max(high), -_others_max(-low)
+        inputs, centres = self.settings.inputs, torch.zeros_like(top)
+        # A shift would turn zero padding into other values than the bias makes up for.
+        shifts = inputs.shift and not self.geometry.pads_with_zeros
+        if shifts:
+            # Even steps want the narrowest range. Relative error wants the smallest values.
+            even = inputs.format == "int8" and inputs.scaling == "static" and inputs.range == "max"
+            centres = (top + bottom) / 2 if even else seen.mean.expand_as(top)
+        self.shift = centres[-1].clone() if shifts else None
+        self.amax = torch.maximum(top - centres, centres - bottom)
+        self.held_out = torch.stack([high - centres[:-1], centres[:-1] - low])
+
+    @cached_property
+    def weight(self) -> Tensor:
+        return float_weight(self.seen.layer.module, self.geometry)
+
+    @cached_property
+    def energy(self) -> Tensor:
+        return self.geometry.column_energy(self.weight)
+
+    @cached_property
+    def power(self) -> Tensor:
+        return self.seen.power(self.shift)
+
+    @property
+    def headrooms(self) -> tuple[float, ...]:
+        inputs = self.settings.inputs
+        if inputs.scaling == "dynamic" or inputs.range != "max":
+            return (1.0,)
+        return _INTEGER_HEADROOMS if inputs.format == "int8" else _FLOAT_HEADROOMS
+
+    def error(self, mul: Tensor, headroom: Tensor) -> Tensor:
+        """For each headroom. `mul` has a row for each row of `amax`."""
+        mul = mul[:, self.index]
+        inputs = (
+            self._static_error if self.settings.inputs.scaling == "static" else self._dynamic_error
+        )
+        return inputs(mul, headroom) + self._weight_error(mul[-1]) + self._relative_error
+
+    def _static_error(self, mul: Tensor, headroom: Tensor) -> Tensor:
+        # Each channel's range, in its own units: [headroom, fold, channel].
+        limits = headroom[:, None, None] * ((self.amax * mul).amax(dim=1, keepdim=True) / mul)
+        held_out = (self.held_out - limits[:, None, :-1]).clamp_(min=0).square_().sum(dim=(1, 2))
+        # A fold shows only its most extreme value, which understates what a narrow range clips.
+        sampled = (self._tails - limits[:, -1:]).clamp_(min=0).square_().sum(dim=1)
+        clipped = torch.maximum(held_out / self.seen.extremes.rows, sampled / len(self.seen.sample))
+        return (self._rounding(limits[:, -1:]) + _CLIPPING_WEIGHT * clipped) @ self.energy
+
+    def _dynamic_error(self, mul: Tensor, headroom: Tensor) -> Tensor:
+        rows = self._centred[:_TYPICAL_ROWS]
+        if self.settings.inputs.granularity == "tensor" or self.geometry.spatial:
+            rows = self.amax[-1:]
+        limits = (rows * mul[-1]).amax(dim=1, keepdim=True) / mul[-1]
+        return (self._rounding(limits[None]) @ self.energy).expand_as(headroom)
+
+    def _rounding(self, limits: Tensor) -> Tensor:
+        """Each channel's noise from the even steps near zero. Tiny values lose only themselves."""
+        noise = _even_noise(limits, FORMATS[self.settings.inputs.format])
+        if not _SPARSE:
+            return noise.mean(dim=1)
+        return torch.minimum(self.seen.sample[:_TYPICAL_ROWS].square(), noise).mean(dim=1)
+
+    def _weight_error(self, mul: Tensor) -> Tensor:
+        spec, (groups, rows, _) = self.settings.weights, self._magnitudes.shape
+        limits = (self._magnitudes / mul.reshape(groups, 1, -1)).amax(dim=2)
+        if spec.granularity == "tensor":
+            limits = limits.max().expand(groups, rows)
+        noise = _even_noise(limits, FORMATS[spec.format]).mean(dim=1)
+        weights_per_column = prod(self.geometry.shape) / self.geometry.in_channels
+        return (
+            noise @ (self.power * mul.square()).reshape(groups, -1).sum(dim=1) * weights_per_column
+        )
+
+    @cached_property
+    def _relative_error(self) -> Tensor:
+        """FP8's error on normal values, which no candidate changes, but which decides a near tie."""
+        inputs, weights = (FORMATS[s.format] for s in (self.settings.inputs, self.settings.weights))
+        power = self.seen.shares @ self._centred.square()
+        return (
+            _relative_noise(inputs) * power + _relative_noise(weights) * self.power
+        ) @ self.energy
+
+    @cached_property
+    def _centred(self) -> Tensor:
+        return Transform(self.shift)(self.seen.sample).abs()
+
+    @cached_property
+    def _tails(self) -> Tensor:
+        return torch.stack([part.amax(dim=0) for part in self._centred.chunk(16)])
+
+    @cached_property
+    def _magnitudes(self) -> Tensor:
+        grouped = self.geometry.grouped(self.weight)
+        return grouped[:, :: -(-grouped.shape[1] // _MOST_ROWS)].abs().amax(dim=3)
+
+
+def choose(consumers: Sequence[Consumer], smooth: bool = True) -> list[Transform]:
+    """One multiplier and headroom for layers that have to share them. Usually there is one layer."""
+    alpha = consumers[0].settings.smoothing.alpha
+    amax = _shared(consumers, [c.amax for c in consumers], "amax")
+    mul, cap, headroom, chosen = None, 1.0, 1.0, None
+    if alpha == "auto":
+        mul, chosen, cap, headroom = _search(consumers, amax, smooth)
+    elif alpha != "none" and smooth:
+        columns = _shared(consumers, [c.geometry.column_max(c.weight) for c in consumers], "amax")
+        mul, chosen = multiplier(amax[-1], columns, alpha), alpha
+    return [
+        Transform(c.shift, None if mul is None else mul[c.index], chosen, cap, headroom)
+        for c in consumers
+    ]
+
+
+def _search(
+    consumers: Sequence[Consumer], amax: Tensor, smooth: bool
+) -> tuple[Tensor | None, float | None, float, float]:
+    options = {c.headrooms for c in consumers}
+    headrooms = options.pop() if len(options) == 1 else (1.0,)
+    candidates = [
+        (torch.ones_like(amax), None, 1.0),
+        *(_smoothed(consumers, amax) if smooth else ()),
+    ]
+    errors = torch.stack(
+        [
+            sum(c.error(mul, amax.new_tensor(headrooms)) for c in consumers)
+            for mul, _, _ in candidates
+        ]  # type: ignore[misc]
+    ).nan_to_num(torch.inf)
+    good = errors.flatten() <= errors.min() * _NEAR_TIE
+    candidate, headroom = divmod(int(good.int().argmax()), len(headrooms))
+    mul, alpha, cap = candidates[candidate]
+    return None if alpha is None else mul[-1], alpha, cap, headrooms[headroom]
+
+
+def _smoothed(
+    consumers: Sequence[Consumer], amax: Tensor
+) -> Iterator[tuple[Tensor, float | None, float]]:
+    """Each alpha and cap, with its multipliers."""
+    # Rounding noise meets a whole column, so the column's norm matters and not its maximum. And a
+    # channel's maximum is one noisy number, which its typical size steadies.
+    columns = _shared(consumers, [c.energy for c in consumers], "sum").sqrt()
+    typical = _shared(consumers, [c.power for c in consumers], "amax").sqrt()
+    size = amax ** (1 - _BLEND) * torch.maximum(typical, amax / 1000) ** _BLEND
+    for alpha in _ALPHAS:
+        mul = multiplier(size, columns, alpha)
+        tops = (amax * mul).quantile(amax.new_tensor(_CAPS), dim=1, keepdim=True)
+        for cap, top in zip(_CAPS, tops, strict=True):
+            yield torch.where((amax * mul > top) & (top > 0), top / amax, mul), alpha, cap
+
+
+def _shared(consumers: Sequence[Consumer], values: Sequence[Tensor], reduce: str) -> Tensor:
+    """The layers' per-channel values, none negative, reduced to the multiplier's channels."""
+    size = max(int(c.index.max()) for c in consumers) + 1
+    total = values[0].new_zeros(*values[0].shape[:-1], size)
+    for consumer, value in zip(consumers, values, strict=True):
+        total.scatter_reduce_(-1, consumer.index.expand_as(value), value, reduce)
+    return total
+
+
+def _others_max(folds: Tensor) -> Tensor:
+    first, second = folds.topk(2, dim=0).values
+    second = second.where(second.isfinite(), first)  # so few rows that they fill only one fold
+    return torch.cat([torch.where(folds == first, second, first), first[None]])
+
+
+def _even_noise(limits: Tensor, fmt: Format) -> Tensor:
+    return (limits * (fmt.smallest_step / fmt.largest)).square() / 12
+
+
+def _relative_noise(fmt: Format) -> float:
+    """The variance of rounding a normal FP8 value, over its square, averaged across an octave."""
+    return 0.0 if fmt.is_integer else 0.045 * 4.0**-fmt.mantissa_bits
