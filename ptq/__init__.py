@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from ptq.checkpoint import load, save
     from ptq.equivalence import verify
     from ptq.errors import PtqError, VerificationError
+    from ptq.evaluation import evaluate
     from ptq.export import export_onnx
     from ptq.layers import QuantConv2d, QuantLinear, set_mode
     from ptq.recipe import Recipe
+    from ptq.tuning import tune
 
 __version__ = "0.1.0"
 
@@ -24,11 +26,13 @@ __all__ = [
     "QuantLinear",
     "Recipe",
     "VerificationError",
+    "evaluate",
     "export_onnx",
     "load",
     "quantize",
     "save",
     "set_mode",
+    "tune",
     "verify",
 ]
 
@@ -38,11 +42,13 @@ _HOMES = {
     "QuantLinear": "layers",
     "Recipe": "recipe",
     "VerificationError": "errors",
+    "evaluate": "evaluation",
     "export_onnx": "export",
     "load": "checkpoint",
     "quantize": "calibrate",
     "save": "checkpoint",
     "set_mode": "layers",
+    "tune": "tuning",
     "verify": "equivalence",
 }
 

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ptq.errors import PtqError
+from ptq.errors import PtqError, warn
 from ptq.files import PathLike
 from ptq.progress import bar
 from ptq.running.batches import Batch, Batches, call, collected, named_inputs, named_outputs
+from ptq.running.labels import UNLABELLED, labelled
 from ptq.running.padding import token_masks
 from ptq.running.patching import inference
 from ptq.sources.hugging_face import is_causal_language_model
 
-IGNORED_LABEL = -100
 _RESAMPLES = 2000
 
 Terms = Iterator[tuple[str, Tensor, Tensor]]
@@ -59,18 +58,14 @@ def evaluate(
 
     Class labels come from `labels`, one tensor for each batch, or from a batch's "labels" key.
     `logits` names the output that holds class scores: by default the one called `logits`, or
-    the first if there are labels. Padding is left out.
+    an unnamed one if there are labels. Padding is left out.
     """
     terms: dict[str, list[Tensor]] = defaultdict(list)
     with ExitStack() as stack:
         stack.enter_context(inference(reference))
         run = _runner(model, reference, stack)
-        given: Iterator[Any] = repeat(None) if labels is None else iter(labels)
-        for batch in bar("Comparing with float", collected(reference, batches)):
-            targets = batch.kwargs.get("labels") if labels is None else next(given, None)
-            if targets is None and labels is not None:
-                raise PtqError("labels has fewer items than batches")
-            batch = Batch(batch.args, {k: v for k, v in batch.kwargs.items() if k != "labels"})
+        pairs = labelled(reference, bar("Comparing", collected(reference, batches)), labels)
+        for batch, targets in pairs:
             for name, top, bottom in _terms(reference, batch, run(batch), targets, logits):
                 terms[name].append(torch.stack([top.double(), bottom.double()], dim=1).cpu())
     if not terms:
@@ -92,12 +87,16 @@ def _runner(
     return lambda batch: session.run(named_inputs(reference, batch))
 
 
-def scores_name(outputs: dict[str, Tensor], asked: str | None, labelled: bool) -> str | None:
+def scores_name(outputs: dict[str, Tensor], asked: str | None, expected: bool) -> str | None:
     """The output that holds class scores, if any does."""
     if asked is not None and asked not in outputs:
         raise PtqError(f"the model has no output {asked!r}. Its outputs: {', '.join(outputs)}")
-    name = asked or ("logits" if "logits" in outputs or not labelled else next(iter(outputs)))
+    # Where scores are expected, an output with no name of its own is taken for them.
+    unnamed = [name for name in outputs if expected and name.partition(".")[0] == "output"]
+    name = asked or next(iter(unnamed), "logits")
     found = name in outputs and outputs[name].dim() > 1 and class_last(outputs[name]).shape[-1] > 1
+    if asked is not None and not found:
+        raise PtqError(f"the output {asked!r} is not [samples, ..., classes] with several classes")
     return name if found else None
 
 
@@ -134,6 +133,8 @@ def _terms(
             yield from _perplexities(p, q, real, inputs["input_ids"].to(p.device))
         elif labels is not None:
             yield from _accuracies(p, q, real, torch.as_tensor(labels, device=p.device))
+    elif labels is not None:
+        warn("no accuracy: the data has labels, but no output is known to hold class scores")
     if expected:
         yield from _similarity(expected, found, masks)
 
@@ -153,7 +154,7 @@ def _perplexities(p: Tensor, q: Tensor, real: Tensor, ids: Tensor) -> Terms:
     if ids.shape != real.shape:
         return
     predicted = real[:, :-1] & real[:, 1:]
-    targets = ids[:, 1:].masked_fill(~predicted, IGNORED_LABEL)
+    targets = ids[:, 1:].masked_fill(~predicted, UNLABELLED)
     for name, scores in (("float_perplexity", p), ("perplexity", q)):
         pairs = zip(scores, targets, strict=True)
         losses = [F.cross_entropy(s[:-1].float(), t, reduction="sum") for s, t in pairs]
@@ -178,10 +179,7 @@ def _similarity(
     expected: dict[str, Tensor], found: dict[str, Tensor], masks: list[Tensor]
 ) -> Terms:
     """Cosine and SQNR, with each sample's outputs taken together as one vector."""
-    sizes = {
-        len(t) if t.dim() > 1 or t.shape == (len(t),) else 1
-        for t in map(torch.atleast_1d, expected.values())
-    }
+    sizes = {len(t) for t in map(torch.atleast_1d, expected.values())}
     samples = sizes.pop() if len(sizes) == 1 else 1
 
     def flat(tensor: Tensor) -> Tensor:
@@ -199,29 +197,25 @@ def _estimates(terms: dict[str, Tensor]) -> Evaluation:
     values: dict[str, Any] = {}
     intervals = {}
     for name, pairs in terms.items():
-
-        def metric(totals: Tensor, name: str = name) -> Tensor:
-            ratio = totals[..., 0] / totals[..., 1]
-            return (
-                ratio.exp()
-                if "perplexity" in name
-                else 10 * ratio.log10()
-                if "db" in name
-                else ratio
-            )
-
         if name != "sqnr_db" and not pairs[:, 1].any():
             continue  # no labelled sample, or no token to predict
-        values[name] = metric(pairs.sum(dim=0)).item()
+        values[name] = _metric(name, pairs.sum(dim=0)).item()
         if len(pairs) > 1:
             generator = torch.Generator().manual_seed(0)
             draws = (
                 torch.randint(len(pairs), (len(pairs),), generator=generator)
                 for _ in range(_RESAMPLES)
             )
-            resampled = metric(torch.stack([pairs[draw].sum(dim=0) for draw in draws]))
+            resampled = _metric(name, torch.stack([pairs[draw].sum(dim=0) for draw in draws]))
             low, high = resampled.nanquantile(
                 pairs.new_tensor([0.025, 0.975]), interpolation="nearest"
             ).tolist()
             intervals[name] = (low, high)
     return Evaluation(samples=max(map(len, terms.values())), intervals=intervals, **values)
+
+
+def _metric(name: str, totals: Tensor) -> Tensor:
+    ratio = totals[..., 0] / totals[..., 1]
+    if name == "sqnr_db":
+        return 10 * ratio.log10()
+    return ratio.exp() if name.endswith("perplexity") else ratio

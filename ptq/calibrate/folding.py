@@ -121,6 +121,8 @@ class Prover:
         elif widths[0] < size:  # a fused projection: the values in qkv, or the up in gate_up
             yield Producer(module, range(size - widths[0], size))
             yield Producer(module, range(widths[0]))
+            if 0 < (grouped := (size - widths[0]) // 2) < widths[0]:  # fewer values than queries
+                yield Producer(module, range(size - grouped, size))
 
     def _trial(self, producer: Producer) -> dict[nn.Module, Tensor]:
         generator = torch.Generator().manual_seed(0)

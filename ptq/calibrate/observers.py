@@ -87,13 +87,16 @@ class Hessian:
 
     def __init__(self, groups: int, columns: int, device: torch.device) -> None:
         self.sum = torch.zeros(groups, columns, columns, dtype=torch.float32, device=device)
+        self.rows = 0
 
     def update(self, rows: Tensor) -> None:
         grouped = rows.unflatten(1, (len(self.sum), -1)).transpose(0, 1)
         self.sum.baddbmm_(grouped.mT, grouped)
+        self.rows += len(rows)
 
     def merge(self, other: Self) -> None:
         self.sum += other.sum
+        self.rows += other.rows
 
 
 class Histogram:

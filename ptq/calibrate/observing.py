@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import cached_property
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from ptq.running.padding import real_rows
 
 # Neighbouring patches overlap, so more of them add more time than knowledge.
 _MOST_PATCHES_OF_AN_IMAGE = 1024
-_LOUDEST = 1.0
+_LOUDEST = 8.0  # times the typical row's norm
 
 
 class Observed:
@@ -56,16 +57,16 @@ class Observed:
         return self.reservoir.sample[self.reservoir.keys.argsort(stable=True)]
 
     def damping(self, rows: Tensor, taps: int = 1) -> Tensor:
-        """Factors that scale loud rows down to a typical norm.
+        """Factors that scale loud rows down to a few times the typical norm.
 
         A sequence's first token can have a million times the energy of the others, and would be
         all that a mean or a Hessian saw.
         """
         norms = torch.linalg.vector_norm(rows, dim=1)
-        return (self._typical_norm * taps**0.5 / norms).nan_to_num_(1.0).clamp_(max=1)
+        return (self._loudest_norm * taps**0.5 / norms).nan_to_num_(1.0).clamp_(max=1)
 
     @cached_property
-    def _typical_norm(self) -> Tensor:
+    def _loudest_norm(self) -> Tensor:
         norms = torch.linalg.vector_norm(self.sample, dim=1)
         return _LOUDEST * norms.where(norms > 0, torch.nan).nanmedian()
 
@@ -84,12 +85,20 @@ class Observed:
         centre = self.centre(shift)
         return self.shares @ (self.sample if centre is None else self.sample - centre).square()
 
+    def peak_power(self) -> Tensor:
+        """The power that each channel's largest value alone gives it, undamped.
+
+        Weights are fitted to typical rows. This floor keeps that fit from spending the accuracy
+        of a rare, huge token, which the sample may not even hold and which all others attend to.
+        """
+        return self.extremes.amax.square() / self.extremes.rows
+
     def centre(self, shift: Tensor | None) -> Tensor | None:
         """The input at which the bias cancels the weights' errors."""
         return self.mean if self.layer.settings.bias_correction else shift
 
     def coverage(self) -> Tensor:
-        """For each tap of the kernel, the share of outputs where it meets data, not zero padding."""
+        """For each tap of the kernel, the share of outputs where it meets data, not padding."""
         geometry = self.layer.geometry
         if not geometry.pads_with_zeros:
             return self.mean.new_ones(geometry.shape[2:])
@@ -144,7 +153,8 @@ def _operands(seen: Observed, transform: Transform, x: Tensor, origin: Origin) -
         patches = geometry.patches(geometry.pad(images))
         positions = patches.shape[1 : 1 + geometry.spatial]
         chosen = spread_keys(0, prod(positions)).argsort()[:_MOST_PATCHES_OF_AN_IMAGE]
-        rows = patches[:, *torch.unravel_index(chosen, positions)].flatten(0, 1).flatten(1).float()
+        index: Any = (slice(None), *torch.unravel_index(chosen, positions))
+        rows = patches[index].flatten(0, 1).flatten(1).float()
     else:
         rows = _rows(seen.layer, x, origin).float()
     damping = seen.damping(rows, taps)

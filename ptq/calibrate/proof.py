@@ -15,7 +15,7 @@ Edits = dict[tuple[nn.Module, str], Tensor]
 
 
 def apply(edits: Edits) -> None:
-    """Replace the parameters. Their old tensors, which a copy of the model may share, are intact."""
+    """Replace the parameters. The old tensors, which a copy may share, stay intact."""
     for (module, name), tensor in edits.items():
         weight: Any = module.weight
         module._parameters[name] = nn.Parameter(tensor.to(weight.dtype), weight.requires_grad)

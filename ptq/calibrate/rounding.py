@@ -6,7 +6,7 @@ from torch import Tensor
 from ptq.formats import Format, round_
 
 # The share of the Hessian's diagonal that is added to it. A few thousand rows overfit with less.
-_DAMPING = 0.1
+_DAMPING = 0.2
 _COLUMNS_AT_ONCE = 64
 
 

@@ -28,8 +28,7 @@ _FLOAT_HEADROOMS = (2.0, 4.0, 1.0)  # FP8's error is relative, so headroom is ne
 _NEAR_TIE = 1.02
 # A clipped value is one large error in one token, which costs a model more than as much energy
 # spread thinly; and new data strays farther than a held-out fold does.
-_CLIPPING_WEIGHT = 5.0
-_BLEND = 0.3
+_CLIPPING_WEIGHT = 15.0
 _MOST_ROWS = 512  # of a weight, for estimating its rounding error
 _TYPICAL_ROWS = 32
 _SPARSE = True
@@ -118,7 +117,7 @@ class Consumer:
 
     @cached_property
     def _relative_error(self) -> Tensor:
-        """FP8's error on normal values, which no candidate changes, but which decides a near tie."""
+        """FP8's error on normal values. No candidate changes it, but it decides a near tie."""
         inputs, weights = (FORMATS[s.format] for s in (self.settings.inputs, self.settings.weights))
         power = self.seen.shares @ self._centred.square()
         return (
@@ -140,7 +139,7 @@ class Consumer:
 
 
 def choose(consumers: Sequence[Consumer], smooth: bool = True) -> list[Transform]:
-    """One multiplier and headroom for layers that have to share them. Usually there is one layer."""
+    """One multiplier and headroom for layers that have to share them, or for one layer."""
     alpha = consumers[0].settings.smoothing.alpha
     amax = _shared(consumers, [c.amax for c in consumers], "amax")
     mul, cap, headroom, chosen = None, 1.0, 1.0, None
@@ -164,12 +163,9 @@ def _search(
         (torch.ones_like(amax), None, 1.0),
         *(_smoothed(consumers, amax) if smooth else ()),
     ]
-    errors = torch.stack(
-        [
-            sum(c.error(mul, amax.new_tensor(headrooms)) for c in consumers)
-            for mul, _, _ in candidates
-        ]  # type: ignore[misc]
-    ).nan_to_num(torch.inf)
+    factors = amax.new_tensor(headrooms)
+    scores = [torch.stack([c.error(mul, factors) for c in consumers]) for mul, _, _ in candidates]
+    errors = torch.stack(scores).sum(dim=1).nan_to_num(torch.inf)
     good = errors.flatten() <= errors.min() * _NEAR_TIE
     candidate, headroom = divmod(int(good.int().argmax()), len(headrooms))
     mul, alpha, cap = candidates[candidate]
@@ -180,13 +176,10 @@ def _smoothed(
     consumers: Sequence[Consumer], amax: Tensor
 ) -> Iterator[tuple[Tensor, float | None, float]]:
     """Each alpha and cap, with its multipliers."""
-    # Rounding noise meets a whole column, so the column's norm matters and not its maximum. And a
-    # channel's maximum is one noisy number, which its typical size steadies.
+    # Rounding noise meets a whole column, so the column's norm matters and not its maximum.
     columns = _shared(consumers, [c.energy for c in consumers], "sum").sqrt()
-    typical = _shared(consumers, [c.power for c in consumers], "amax").sqrt()
-    size = amax ** (1 - _BLEND) * torch.maximum(typical, amax / 1000) ** _BLEND
     for alpha in _ALPHAS:
-        mul = multiplier(size, columns, alpha)
+        mul = multiplier(amax, columns, alpha)
         tops = (amax * mul).quantile(amax.new_tensor(_CAPS), dim=1, keepdim=True)
         for cap, top in zip(_CAPS, tops, strict=True):
             yield torch.where((amax * mul > top) & (top > 0), top / amax, mul), alpha, cap

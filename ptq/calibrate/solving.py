@@ -1,6 +1,7 @@
 """From what was observed and chosen to one quantized layer: scales, codes and bias."""
 
 from dataclasses import replace
+from math import prod
 
 import torch
 from torch import Tensor
@@ -35,9 +36,9 @@ def solve(
     bias = None if layer.module.bias is None else layer.module.bias.detach().float().clone()
     if gain is not None:
         weight, bias = weight * geometry.on_rows(gain), None if bias is None else bias * gain
-    power = None
+    peaks, power = seen.peak_power() * mul.square(), None
     if weights.range == "weighted":
-        power = geometry.on_columns(seen.power(transform.shift) * mul.square())
+        power = geometry.on_columns((seen.power(transform.shift) * mul.square()).maximum(peaks))
     w_scale = weight_scale(weight, weights, power)
 
     # Integer runtimes hold the bias as an int32 count of input_scale * weight_scale. It has to
@@ -53,6 +54,9 @@ def solve(
     if hessian is None:
         codes = round_(scaled, fmt)
     else:
+        diagonal = hessian.sum.diagonal(dim1=1, dim2=2)
+        floor = peaks.repeat_interleave(prod(geometry.shape[2:])) * hessian.rows
+        diagonal.clamp_(min=floor.reshape(geometry.groups, -1))
         codes = gptq(geometry.grouped(scaled).flatten(2), hessian.sum, fmt).reshape(weight.shape)
     rounded = codes * geometry.on_rows(w_scale)
     offset = _bias_offset(seen, transform, weight, rounded, inputs, x_scale)

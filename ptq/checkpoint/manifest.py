@@ -52,7 +52,7 @@ class Manifest(ModelRecord):
     """Tensors that are stored under another name: alias to stored name."""
     tensor_files: dict[FileName, StoredFile]
     other_files: tuple[FileName, ...]
-    """The config and the tokenizer or processor. Users may edit these, so they have no checksum."""
+    """The config, the tokenizer and the like. Users may edit these, so they have no checksum."""
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -28,6 +29,7 @@ from ptq.sources import hugging_face
 
 # Not model.safetensors: transformers would load that, and give the quantized layers random weights.
 TENSOR_FILE = "ptq.safetensors"
+RECIPE_FILE = "recipe.yaml"
 
 
 def save(model: nn.Module, folder: PathLike, *, processor: Any = None) -> None:
@@ -48,6 +50,8 @@ def save(model: nn.Module, folder: PathLike, *, processor: Any = None) -> None:
     with staged(folder) as new, explained(f"cannot write {folder}"):
         new.mkdir()
         hugging_face.save_companions(model, processor, new)
+        if record.recipe is not None:
+            (new / RECIPE_FILE).write_text(yaml.safe_dump(record.recipe, sort_keys=False), "utf-8")
         others = sorted(p.relative_to(new).as_posix() for p in new.rglob("*") if p.is_file())
         save_file(tensors, new / TENSOR_FILE)
         manifest = Manifest(

@@ -47,7 +47,8 @@ def _data_options(given: dict[str, Any]) -> Any:
     if given["data"] is None:
         return None
     keys = ("data", "samples", "seq_len", "batch_size", "column", "seed")
-    return DataOptions(**{key: given[key] for key in keys}, shuffle=not given["no_shuffle"])
+    shuffle, labels = not given["no_shuffle"], given.get("label_column")
+    return DataOptions(**{key: given[key] for key in keys}, shuffle=shuffle, label_column=labels)
 
 
 def _default_out(model: str, recipe: str) -> Path:
@@ -145,6 +146,77 @@ def _verify(
         return verify_checkpoint(folder.expanduser(), onnx, *sources, seed)
 
     report(work, text.verdict, as_json)
+
+
+@app.command("eval")
+def _eval(
+    context: typer.Context,
+    folder: o.Checkpoint,
+    data: o.Data,
+    onnx: o.Onnx = None,
+    samples: o.Samples = 128,
+    seq_len: o.SeqLen = None,
+    batch_size: o.BatchSize = None,
+    column: o.Column = None,
+    label_column: o.LabelColumn = None,
+    seed: o.Seed = 0,
+    no_shuffle: o.NoShuffle = False,
+    model: o.OptionalModel = None,
+    logits: o.Logits = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    trust_remote_code: o.Trust = False,
+    as_json: o.Json = False,
+) -> None:
+    """Compare a checkpoint, or its ONNX export, with the float model."""
+
+    def work() -> Result:
+        from ptq.workflows.accuracy import evaluate_checkpoint
+
+        sources = _model_options(context.params), _data_options(context.params)
+        return evaluate_checkpoint(folder.expanduser(), onnx, *sources, logits)
+
+    report(work, text.evaluation, as_json)
+
+
+@app.command("tune")
+def _tune(
+    context: typer.Context,
+    model: o.Model,
+    data: o.Data,
+    max_kl: Annotated[float | None, typer.Option(help="The budget, as KL from float")] = None,
+    max_drop: Annotated[
+        float | None, typer.Option(help="Or as a fraction of float's accuracy or perplexity")
+    ] = None,
+    recipe: o.RecipeName = DEFAULT_RECIPE,
+    changes: o.Changes = None,
+    out: o.Out = None,
+    samples: o.Samples = 128,
+    held_out: o.HeldOut = None,
+    seq_len: o.SeqLen = None,
+    batch_size: o.BatchSize = None,
+    column: o.Column = None,
+    label_column: o.LabelColumn = None,
+    seed: o.Seed = 0,
+    no_shuffle: o.NoShuffle = False,
+    logits: o.Logits = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    trust_remote_code: o.Trust = False,
+    as_json: o.Json = False,
+) -> None:
+    """Move the fewest weights to dynamic scales or float that meet a budget. Exits 1 if none do."""
+
+    def work() -> Result:
+        resolved = ptq.Recipe.load(recipe, changes or ())
+        from ptq.workflows.accuracy import tune_model
+
+        given = context.params
+        folder = (out or _default_out(model, f"{Path(recipe).stem}-tuned.yaml")).expanduser()
+        asked = {key: given[key] for key in ("max_kl", "max_drop", "held_out", "logits")}
+        return tune_model(_model_options(given), _data_options(given), resolved, folder, **asked)
+
+    report(work, text.tuning, as_json)
 
 
 @app.command("inspect")

@@ -51,3 +51,17 @@ Seed = Annotated[
     int, _option("Decides which samples are drawn", panel="Data", min=0, max=2**63 - 1)
 ]
 NoShuffle = Annotated[bool, _option("Take the first samples", "--no-shuffle", panel="Data")]
+LabelColumn = Annotated[
+    str | None, _option("The column that holds class labels. Default: label", panel="Data")
+]
+Logits = Annotated[
+    str | None, _option("The output that holds class scores. Default: logits", panel="Model")
+]
+HeldOut = Annotated[
+    int | None,
+    _option(
+        "Samples on top of --samples, to rank and measure on. Default: 24 windows or 384 samples",
+        panel="Data",
+        min=2,
+    ),
+]

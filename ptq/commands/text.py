@@ -18,6 +18,16 @@ _CHECKS = {
     "operators": "Optimized operators",
     "end-to-end": "End to end as deployed",
 }
+_METRICS = {
+    "kl": ("KL from float", ".4g"),
+    "top1_agreement": ("Top-1 agreement", ".2%"),
+    "perplexity": ("Perplexity", ".2f"),
+    "float_perplexity": ("Float perplexity", ".2f"),
+    "accuracy": ("Accuracy", ".2%"),
+    "float_accuracy": ("Float accuracy", ".2%"),
+    "cosine": ("Cosine", ".5f"),
+    "sqnr_db": ("SQNR in dB", ".1f"),
+}
 _MOST_FAILURES = 20
 
 
@@ -39,6 +49,9 @@ def _coverage(result: Result, verb: str = "Quantized", most: int = 3) -> list[li
     for layer in result["skipped"]:
         by_reason[layer["reason"]].append(layer["name"])
     rows += [["In float", f"{listing(names, most)}: {why}"] for why, names in by_reason.items()]
+    if folding := result.get("folding"):
+        counts = f"{folding['folded']} multipliers, and {folding['explicit']} stay explicit"
+        rows.append(["Folded", f"{counts}; {folding['batchnorms']} BatchNorms"])
     if before := result.get("float_bytes"):
         rows.append(["Size", f"{_size(before)} -> {_size(result['quantized_bytes'])}"])
     return rows
@@ -64,6 +77,39 @@ def calibration(result: Result) -> str:
             ["From float", _distance(result["distance"])],
             ["Checkpoint", result["checkpoint"]],
         ]
+    )
+
+
+def _metrics(result: Result) -> str:
+    rows = [["Metric", "Value", "95% interval"]]
+    for key, (label, style) in _METRICS.items():
+        if result[key] is not None:
+            ends = (format(end, style) for end in result["intervals"].get(key, ()))
+            rows.append([label, format(result[key], style), " to ".join(ends)])
+    return _table(rows)
+
+
+def evaluation(result: Result) -> str:
+    tokens = f", {result['tokens']:,} tokens" if result["tokens"] else ""
+    subject = result["onnx"] or result["checkpoint"]
+    return f"{subject} against float, on {result['samples']} samples{tokens}\n{_metrics(result)}"
+
+
+def tuning(result: Result) -> str:
+    rows = [["Calibrated on", f"{result['samples']} samples"]]
+    for place, label in (("dynamic", "Moved to dynamic"), ("float", "Moved to float")):
+        names = result[f"{place}_layers"]
+        some = f": {listing(names, 3)}" if names else ""
+        share = f"{result[f'{place}_share']:.1%} of the recipe's weights"
+        rows.append([label, f"{len(names)} layers, {share}{some}"])
+    rows += [*_coverage(result), ["Checkpoint", result["checkpoint"]]]
+    rows.append(["Recipe", result["recipe_file"]])
+    what, key = ("KL", "max_kl") if result["max_drop"] is None else ("drop", "max_drop")
+    outcome = "Within the budget:" if result["ok"] else "Budget NOT met. The closest result has"
+    return (
+        f"{_table(rows)}\n\n{_metrics(result['evaluation'])}\n\n"
+        f"{outcome} {what} {result['measured']:.4g} against {result[key]:g}, "
+        f"on {result['evaluation']['samples']} held-out samples."
     )
 
 
@@ -96,7 +142,7 @@ def export(result: Result) -> str:
 
 
 def inspection(result: Result) -> str:
-    rows = [["Layer", "Operator", "Shape", "Weights", "Inputs", "Alpha"]]
+    rows = [["Layer", "Operator", "Shape", "Weights", "Inputs", "Alpha", "Folded into"]]
     for layer in result["layers"]:
         weights, inputs, alpha = layer["weights"], layer["inputs"], layer["alpha"]
         rows.append(
@@ -107,8 +153,11 @@ def inspection(result: Result) -> str:
                 f"{weights['format']} per {weights['granularity']}",
                 f"{inputs['format']} per {inputs['granularity']}, {inputs['scaling']}",
                 "none" if alpha is None else str(alpha),
+                layer["folded_into"] or "",
             ]
         )
+    if not any(row[-1] for row in rows[1:]):
+        rows = [row[:-1] for row in rows]
     verb = "Quantized" if "checkpoint" in result else "Would quantize"
     source = [["Float model", result["source"]]] if result["source"] else []
     return f"{_table(rows)}\n\n{_table(source + _coverage(result, verb, most=10**6))}"

@@ -33,7 +33,7 @@ class QuantLayer(nn.Module):
     input_scale: Tensor | None
     output_scale: Tensor | None
     bias_offset: Tensor | None
-    """What a shift and bias correction add to the bias. Half precision would lose too much of it."""
+    """What a shift and bias correction add to the bias. Half precision would round it away."""
 
     def __init__(
         self, record: LayerRecord, tensors: Mapping[str, Tensor | None], dtype: torch.dtype

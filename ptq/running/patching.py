@@ -1,5 +1,6 @@
 """Temporary changes to a model, undone whatever happens."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,6 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ptq.errors import PtqError
+
+
+def twin_of(model: nn.Module) -> nn.Module:
+    """A copy that shares the model's tensors, and stays float when the model is quantized."""
+    return copy.deepcopy(model, {id(t): t for t in (*model.parameters(), *model.buffers())})
 
 
 @contextmanager

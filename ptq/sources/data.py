@@ -4,7 +4,8 @@ import inspect
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ptq.errors import PtqError
 from ptq.running.batches import Batch, float_dtype_of
-from ptq.sources import images, tables, tensors, text
+from ptq.running.labels import LABELS, UNLABELLED
+from ptq.sources import images, labels, tables, tensors, text
 from ptq.sources.hugging_face import is_causal_language_model
 from ptq.sources.sampling import DataOptions, draw
 
@@ -49,14 +51,14 @@ class Samples:
             group = self.items[start : start + self.batch_size]
             inputs = {name: self._stack(name, [s[name] for s in group]) for name in group[0]}
             inputs = {k: t.to(dtype) if t.is_floating_point() else t for k, t in inputs.items()}
-            batches.append(Batch((inputs[""],), {}) if "" in inputs else Batch((), inputs))
+            batches.append(Batch((inputs.pop(""),) if "" in inputs else (), inputs))
         return batches
 
     def _stack(self, name: str, values: list[Tensor]) -> Tensor:
         if values[0].dim() != 1:
             return torch.stack(values)
         # On the right, so that positions are those of the sample alone.
-        padding = self.pad_id if name == "input_ids" else 0
+        padding = {"input_ids": self.pad_id, LABELS: UNLABELLED}.get(name, 0)
         return pad_sequence(values, batch_first=True, padding_value=padding)
 
 
@@ -102,7 +104,15 @@ def _is_text_file(path: Path) -> bool:
 def _column(path: Path, options: DataOptions, count: int, of_images: bool) -> Any:
     # A Path drops a trailing slash and the like, which a data set's name has to keep.
     data = str(path) if path.exists() else options.data
-    return tables.read_column(data, options.column, of_images, count)
+    wanted = options.labelled, options.label_column
+    return draw(tables.read_column(data, options.column, of_images, count, *wanted), count, options)
+
+
+def _with_labels(items: list[Sample], rows: Any, model: nn.Module, origin: str) -> list[Sample]:
+    indices = labels.class_indices([label for _, label in rows], model, origin)
+    if indices is None:
+        return items
+    return [item | {LABELS: index} for item, index in zip(items, indices, strict=True)]
 
 
 def _image_samples(
@@ -111,13 +121,14 @@ def _image_samples(
     if _is_text_file(path):
         raise PtqError(f"the model takes images, and {path} is text. Pass a folder of images.")
     if path.is_dir() and not any(path.rglob("*.parquet")):
-        found = images.image_files(path)
+        files = draw(images.image_files(path), count, options)
+        named = options.labelled and labels.image_labels(path, files, model, options.label_column)
+        rows = list(zip_longest(files, named or ()))
     else:
-        found = _column(path, options, count, of_images=True)
+        rows = _column(path, options, count, of_images=True)
     channels = getattr(model.config, "num_channels", 3)
-    items = [
-        images.pixels(i, processor, channels, options.data) for i in draw(found, count, options)
-    ]
+    items = [images.pixels(image, processor, channels, options.data) for image, _ in rows]
+    items = _with_labels(items, rows, model, options.data)
     one_size = len({item["pixel_values"].shape for item in items}) == 1
     return Samples(items, (options.batch_size or 8) if one_size else 1)
 
@@ -129,14 +140,22 @@ def _text_samples(
         raise PtqError(f"the model takes text, and {path} is a folder of images")
     length = text.sequence_length(model, tokenizer, options.seq_len)
     causal = is_causal_language_model(model)
+    if _is_text_file(path) and options.label_column:
+        raise PtqError(f"{path} is plain text, so it has no column {options.label_column!r}")
+    # Only a model that gives one class for a whole text can be held to a row's label.
+    classifies = not causal and "ForMaskedLM" not in type(model).__name__
+    options = replace(options, labelled=options.labelled and classifies)
     if _is_text_file(path) and causal:
         items = text.windows(path, tokenizer, length, count, options)
+    elif _is_text_file(path):
+        items = text.tokenized(draw(text.lines_of(path), count, options), tokenizer, length)
     else:
-        rows = text.lines_of(path) if _is_text_file(path) else _column(path, options, count, False)
-        items = text.tokenized(draw(rows, count, options), tokenizer, length)
+        rows = _column(path, options, count, of_images=False)
+        items = text.tokenized((row for row, _ in rows), tokenizer, length)
+        items = _with_labels(items, rows, model, options.data)
     # A tokenizer may add inputs, such as token types, that this model does not have.
-    parameters = inspect.signature(model.forward).parameters
-    items = [{name: t for name, t in item.items() if name in parameters} for item in items]
+    names = {LABELS, *inspect.signature(model.forward).parameters}
+    items = [{k: t for k, t in s.items() if k in names} for s in items if len(s["input_ids"])]
     pad_id = getattr(model.config, "pad_token_id", None)
     # A causal model's logits are large, and a classifier with no pad token takes no batch.
     default = 1 if causal or pad_id is None else 8

@@ -11,7 +11,7 @@ from torch import Tensor
 from ptq.errors import explained, listing, warn
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-_METADATA = ("metadata.csv", "metadata.jsonl")
+METADATA = ("metadata.csv", "metadata.jsonl")
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -23,11 +23,11 @@ def image_files(folder: Path) -> list[Path]:
             # macOS leaves a ._name.jpg beside each image on a foreign disk.
             if name.lower().endswith(SUFFIXES) and not name.startswith("."):
                 images.append(Path(parent, name))
-            elif name not in _METADATA:
+            elif name not in METADATA:
                 strays.append(name)
     if strays and images:
-        names = listing(sorted(strays), 3)
-        warn(f"skipped {len(strays)} files in {folder} that are not images: {names}")
+        some = listing(sorted(strays), 3)
+        warn(f"skipped {len(strays)} files in {folder} that are not images: {some}")
     return sorted(images)
 
 

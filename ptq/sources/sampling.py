@@ -1,5 +1,6 @@
 """Drawing samples from a stream, in bounded memory."""
 
+import heapq
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,16 +21,18 @@ class DataOptions:
     column: str | None = None
     seed: int = 0
     shuffle: bool = True
+    labelled: bool = False
+    """Read class labels too, if the data has them."""
+    label_column: str | None = None
 
 
 def draw(items: Iterable[Item], count: int, options: DataOptions) -> list[Item]:
-    """Up to `count` items: the first ones, or a seeded draw across all of them, in random order."""
-    stream = iter(items)
-    chosen = list(islice(stream, count))
-    if options.shuffle:
-        generator = random.Random(options.seed)
-        for seen, item in enumerate(stream, start=count + 1):
-            if (slot := generator.randrange(seen)) < count:
-                chosen[slot] = item
-        generator.shuffle(chosen)
-    return chosen
+    """Up to `count` items: the first ones, or a seeded draw across all of them, in random order.
+
+    A larger count only adds items at the end, so holding more out leaves calibration as it was.
+    """
+    if not options.shuffle:
+        return list(islice(items, count))
+    generator = random.Random(options.seed)
+    keyed = ((generator.random(), index, item) for index, item in enumerate(items))
+    return [item for _, _, item in heapq.nsmallest(count, keyed)]

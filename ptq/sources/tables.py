@@ -14,6 +14,7 @@ from ptq.files import open_text
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
 _TEXT_NAMES = ("text", "sentence", "content", "prompt", "document")
 _IMAGE_NAMES = ("image", "img")
+_LABEL_NAMES = ("label", "labels")
 _PREVIEW_ROWS = 50
 _MOST_LINES_IN_A_FIELD = 1000
 # A data set is streamed, and drawing across all of it could take days.
@@ -22,8 +23,15 @@ MOST_STREAMED_ROWS = 10_000
 Row = Mapping[str, Any]
 
 
-def read_column(data: str, column: str | None, images: bool, at_least: int) -> Iterator[Any]:
-    """The non-empty values of the text or image column, streamed."""
+def read_column(
+    data: str,
+    column: str | None,
+    images: bool,
+    at_least: int,
+    labelled: bool = False,
+    label_column: str | None = None,
+) -> Iterator[tuple[Any, Any]]:
+    """The non-empty values of the text or image column, streamed, each with its label or None."""
     path = Path(data)
     if not path.is_file():
         rows: Iterator[Row] = islice(_dataset_rows(data), max(MOST_STREAMED_ROWS, at_least))
@@ -37,6 +45,7 @@ def read_column(data: str, column: str | None, images: bool, at_least: int) -> I
     if not preview:
         return
     name = _choose_column(preview, column, images, data)
+    label = _choose_labels(preview, label_column, data) if labelled else None
     for number, row in enumerate(chain(preview, rows), start=1):
         if name not in row:
             raise PtqError(f"{data}, row {number}: there is no {name!r}")
@@ -47,7 +56,7 @@ def read_column(data: str, column: str | None, images: bool, at_least: int) -> I
                 f"not {'an image' if images else 'text'}. Choose the column with --column."
             )
         if value is not None and (images or value.strip()):
-            yield value if images else value.strip()
+            yield value if images else value.strip(), label and row.get(label)
 
 
 def _is_image(value: Any) -> bool:
@@ -78,6 +87,12 @@ def _choose_column(rows: list[Row], column: str | None, images: bool, data: str)
             f"Choose one with --column: {listing(found or names, 20)}"
         )
     return found[0]
+
+
+def _choose_labels(rows: list[Row], column: str | None, data: str) -> str | None:
+    if column is not None:
+        return _choose_column(rows, column, False, data)
+    return next((name for row in rows for name in row if _plain(name) in _LABEL_NAMES), None)
 
 
 def _delimited_rows(path: Path, column: str | None) -> Iterator[Row]:

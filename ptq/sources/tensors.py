@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ptq.errors import PtqError, explained, listing
+from ptq.running.labels import LABELS, needs_labels
 from ptq.sources.sampling import DataOptions, draw
 
 SUFFIXES = (".safetensors", ".npz", ".npy", ".pt", ".pth")
@@ -22,6 +23,10 @@ def tensor_samples(
     """Samples keyed by the forward's argument names, or by "" for a lone positional one."""
     with explained(f"cannot read {path}"):
         tensors = _read(path)
+    label = options.label_column or (LABELS if not needs_labels(model) else None)
+    if options.label_column and options.label_column not in tensors:
+        raise PtqError(f"{path} has no tensor {label!r}. It has: {listing(list(tensors))}")
+    labels = {LABELS: tensors.pop(label)} if label in tensors else {}
     if options.column is not None:
         wanted = [name.strip() for name in options.column.split(",")]
         if missing := [name for name in wanted if name not in tensors]:
@@ -38,6 +43,7 @@ def tensor_samples(
             f"{path} holds {listing(unknown)}, but the model's forward takes "
             f"{listing(list(parameters))}. Rename the tensors, or choose with --column a,b"
         )
+    tensors |= labels if options.labelled else {}
     sizes = {len(tensor) if tensor.dim() else -1 for tensor in tensors.values()}
     if len(sizes) > 1 or -1 in sizes:
         shapes = listing([f"{name} {list(t.shape)}" for name, t in tensors.items()])

@@ -1,6 +1,7 @@
 """Text as token ids: windows of running text, or one sample for each row."""
 
 from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -37,19 +38,22 @@ def lines_of(path: Path) -> Iterator[str]:
 def windows(
     path: Path, tokenizer: Any, length: int, count: int, options: DataOptions
 ) -> list[dict[str, Tensor]]:
-    """Windows of the file, tokenized as one string with no special tokens."""
+    """Windows of running text, with no special tokens. Unshuffled, they follow each other."""
     # Only `count` passages are tokenized, each long enough for a window, however long the file.
-    passages = draw(
-        enumerate(_passages(path, length * _MOST_CHARACTERS_PER_TOKEN)), count + 1, options
-    )
-    text = "".join(passage for _, passage in sorted(passages))
-    if not text.strip():
+    passages = draw(_passages(path, length * _MOST_CHARACTERS_PER_TOKEN), count + 1, options)
+    texts = [
+        text for text in (passages if options.shuffle else ["".join(passages)]) if text.strip()
+    ]
+    if not texts:
         return []
-    ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-    pieces = ids.split(length)
-    whole = draw((piece for piece in pieces if len(piece) == length), count, options)
-    rest = [piece for piece in pieces if 0 < len(piece) < length]
-    return [{"input_ids": p, "attention_mask": torch.ones_like(p)} for p in (whole + rest)[:count]]
+    encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    cuts = [torch.tensor(ids, dtype=torch.int64).split(length) for ids in encoded]
+    # One window of each passage before a second of any, and last their ends, joined.
+    pieces = [piece for turn in zip_longest(*cuts) for piece in turn if piece is not None]
+    ends = [piece for piece in pieces if 0 < len(piece) < length]
+    whole = [piece for piece in pieces if len(piece) == length]
+    chosen = [*whole, *(torch.cat(ends).split(length) if ends else ())][:count]
+    return [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in chosen]
 
 
 def _passages(path: Path, size: int) -> Iterator[str]:
@@ -64,7 +68,6 @@ def tokenized(texts: Iterable[str], tokenizer: Any, length: int) -> list[dict[st
         for text in texts
     )
     return [
-        {name: torch.tensor(values) for name, values in sample.items()}
+        {name: torch.tensor(values, dtype=torch.int64) for name, values in sample.items()}
         for sample in encoded
-        if sample["input_ids"]
     ]

@@ -16,12 +16,13 @@ from ptq.layers import quant_layers
 from ptq.layers.records import attach_record, record_of
 from ptq.progress import log
 from ptq.recipe import Recipe
+from ptq.running.patching import twin_of
 from ptq.sources.data import Samples, check_data, read_samples
 from ptq.sources.models import ModelOptions, load_float_model
 from ptq.sources.provenance import size_in_bytes
 from ptq.sources.sampling import DataOptions
-from ptq.workflows.inspection import coverage
-from ptq.workflows.opening import processor_loader, twin_of
+from ptq.workflows.inspection import coverage, folding
+from ptq.workflows.opening import processor_loader
 
 HELD_OUT = 8
 LARGE_KL = 0.1
@@ -31,7 +32,8 @@ LOW_SQNR_DB = 15.0
 def calibrate(
     options: ModelOptions, data: DataOptions, recipe: Recipe, out: Path
 ) -> dict[str, Any]:
-    model, processor, used, held = prepare(options, data, out, HELD_OUT)
+    model = open_float_model(options, data, out)
+    processor, used, held = split_samples(model, options, data, HELD_OUT, share=8)
     reference = twin_of(model)
     quantize(model, used.batches(model), recipe)
     distance = None
@@ -45,23 +47,33 @@ def calibrate(
     }
 
 
-def prepare(
-    options: ModelOptions, data: DataOptions, out: Path, held_out: int, share: int = 8
-) -> tuple[nn.Module, Any, Samples, Samples]:
-    """The float model, its processor if it has one, and the samples to use and to hold out.
-
-    The held-out samples come on top of --samples. If the data is too short for that, one in
-    `share` of what there is is held out.
-    """
+def open_float_model(options: ModelOptions, data: DataOptions, out: Path) -> nn.Module:
+    """Load the model, unless the work would fail later over a path."""
     check_destination(out)
     check_data(data.data)
     log.info(f"Loading {options.model}")
-    model = load_float_model(options)
+    return load_float_model(options)
+
+
+def split_samples(
+    model: nn.Module,
+    options: ModelOptions,
+    data: DataOptions,
+    held_out: int,
+    share: int,
+    insist: bool = False,
+) -> tuple[Any, Samples, Samples]:
+    """The model's processor if it has one, and the samples to use and to hold out.
+
+    The held-out samples come on top of --samples. If that leaves none, or with `insist` too few,
+    one in `share` of what there is is held out.
+    """
     loader = processor_loader(model, getattr(model, "name_or_path", None), options)
     samples = read_samples(model, loader, data, data.samples + held_out)
     count = data.samples
-    if len(samples) <= count:
-        count = len(samples) - min(held_out, math.ceil((len(samples) - 1) / share))
+    spare = min(held_out, math.ceil((len(samples) - 1) / share))
+    if len(samples) <= count or (insist and len(samples) - spare < count):
+        count = len(samples) - spare
         tokens = f" ({samples[:count].tokens():,} tokens)" if samples.tokens() else ""
         warn(
             f"{data.data} has {len(samples)} samples, and --samples is {data.samples}: "
@@ -70,7 +82,7 @@ def prepare(
     processor = None
     with suppress(PtqError):  # the data did not need one
         processor = loader()
-    return model, processor, samples[:count], samples[count:]
+    return processor, samples[:count], samples[count:]
 
 
 def finish(
@@ -83,12 +95,13 @@ def finish(
         attach_record(model, record.model_copy(update={"provenance": provenance}))
     log.info(f"Writing {out}")
     save(model, out, processor=processor)
-    geometries = [layer.geometry for layer in quant_layers(model).values()]
+    layers = [layer.record for layer in quant_layers(model).values()]
     return {
         "checkpoint": str(out),
         "samples": len(used),
         "tokens": used.tokens(),
-        **coverage(geometries, record.skipped),
+        **coverage([layer.geometry for layer in layers], record.skipped),
+        "folding": folding(layers, record.folded_norms),
         "float_bytes": record.provenance.float_bytes,
         "quantized_bytes": size_in_bytes(model),
     }
@@ -104,5 +117,5 @@ def _warn_if_far(distance: Evaluation) -> None:
         return
     warn(
         f"the quantized model is far from float ({measured}). Check it on your task before you "
-        "deploy it, or try more samples, another recipe or --set inputs.scaling=dynamic."
+        "deploy it, or try more samples, a -best recipe, or ptq tune."
     )

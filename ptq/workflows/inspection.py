@@ -1,6 +1,6 @@
 """`ptq inspect`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from ptq.calibrate.selection import select_layers
 from ptq.checkpoint.manifest import check_files, read_manifest
 from ptq.layers.geometry import Geometry
-from ptq.layers.records import Skipped
+from ptq.layers.records import LayerRecord, Skipped
 from ptq.recipe import InputSpec, Recipe, WeightSpec
 from ptq.sources.models import ModelOptions, load_float_model
 
@@ -23,9 +23,11 @@ def inspect_checkpoint(folder: Path) -> dict[str, Any]:
         "recipe": manifest.recipe,
         "layers": [
             _layer(name, r.geometry, r.weights, r.inputs, r.statistics and r.statistics.alpha)
+            | {"folded_into": r.statistics and r.statistics.folded_into}
             for name, r in manifest.layers.items()
         ],
         **coverage([record.geometry for record in manifest.layers.values()], manifest.skipped),
+        "folding": folding(manifest.layers.values(), manifest.folded_norms),
         "float_bytes": manifest.provenance.float_bytes,
         "quantized_bytes": sum(file.bytes for file in manifest.tensor_files.values()),
     }
@@ -60,6 +62,13 @@ def coverage(quantized: Sequence[Geometry], skipped: Sequence[Skipped]) -> dict[
     }
 
 
+def folding(layers: Iterable[LayerRecord], norms: Sequence[str]) -> dict[str, int] | None:
+    smoothed = [r.statistics for r in layers if r.statistics and r.statistics.alpha is not None]
+    folded = sum(statistics.folded_into is not None for statistics in smoothed)
+    counts = {"folded": folded, "explicit": len(smoothed) - folded, "batchnorms": len(norms)}
+    return counts if folded or norms else None
+
+
 def _layer(
     name: str, geometry: Geometry, weights: WeightSpec, inputs: InputSpec, alpha: Any
 ) -> dict[str, Any]:
@@ -70,4 +79,5 @@ def _layer(
         "weights": weights.model_dump(),
         "inputs": inputs.model_dump(),
         "alpha": None if alpha == "none" else alpha,
+        "folded_into": None,
     }

@@ -1,7 +1,7 @@
 """Opening what a command names: a float model with its data, or a checkpoint."""
 
-import copy
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,8 @@ from typing import Any
 from torch import nn
 
 from ptq.checkpoint import load
-from ptq.errors import PtqError
+from ptq.checkpoint.manifest import read_manifest
+from ptq.errors import PtqError, warn
 from ptq.layers.records import record_of
 from ptq.progress import log
 from ptq.running.batches import Batch, float_dtype_of
@@ -18,7 +19,8 @@ from ptq.running.resizing import accepts, with_samples
 from ptq.running.signature import make_inputs
 from ptq.sources import hugging_face
 from ptq.sources.data import read_samples
-from ptq.sources.models import ModelOptions, load_float_model
+from ptq.sources.models import DTYPES, ModelOptions, load_float_model
+from ptq.sources.provenance import fingerprint
 from ptq.sources.sampling import DataOptions
 
 
@@ -39,16 +41,30 @@ def processor_loader(
     return processor
 
 
-def twin_of(model: nn.Module) -> nn.Module:
-    """A copy that shares the model's tensors, and stays float when the model is quantized."""
-    return copy.deepcopy(model, {id(t): t for t in (*model.parameters(), *model.buffers())})
-
-
 def open_checkpoint(folder: Path, options: ModelOptions) -> nn.Module:
     log.info(f"Loading {folder}")
     device, dtype = options.torch_device(), options.torch_dtype()
     skeleton = load_float_model(options) if options.model else None
     model = load(folder, skeleton, trust_remote_code=options.trust_remote_code).to(device)
+    return model if dtype is None else model.to(dtype)
+
+
+def open_reference(folder: Path, options: ModelOptions) -> nn.Module:
+    """The float model that the checkpoint was made from, or the one that --model names."""
+    origin = read_manifest(folder).provenance
+    source = options.model or origin.source
+    own = replace(options, model=source, dtype=origin.dtype if origin.dtype in DTYPES else None)
+    # A checkpoint may come from anyone, so what it names is never taken for a function.
+    if source is None or (options.model is None and own.names_function):
+        raise PtqError(f"{folder} does not name a float model to load. Pass it with --model.")
+    log.info(f"Loading {source}")
+    model = load_float_model(own)
+    if origin.fingerprint not in (None, fingerprint(model)):
+        problem = f"the weights of {source} are not those that {folder} was made from"
+        if options.model is None:
+            raise PtqError(f"{problem}. Pass the float model to compare with as --model.")
+        warn(problem)
+    dtype = options.torch_dtype()
     return model if dtype is None else model.to(dtype)
 
 

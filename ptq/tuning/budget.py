@@ -1,0 +1,187 @@
+"""`tune`."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from ptq.calibrate import quantize
+from ptq.errors import PtqError
+from ptq.evaluation import Evaluation, evaluate, scores_name
+from ptq.layers import QuantLayer, quant_layers, swap_layers
+from ptq.progress import log
+from ptq.recipe import Recipe, RecipeLike
+from ptq.running.batches import Batch, Batches, call, collected, named_outputs
+from ptq.running.labels import labelled
+from ptq.running.patching import inference, twin_of
+from ptq.sources.hugging_face import is_causal_language_model
+from ptq.tuning.moves import DYNAMIC, Move, fewest, moved, ordered_moves, places
+from ptq.tuning.sensitivity import sensitivities
+
+
+@dataclass(frozen=True)
+class Tuning:
+    ok: bool
+    """Whether `measured` is within the budget. If not, this is the closest result."""
+    measured: float
+    """The KL or the drop, on held-out data that did not rank the layers."""
+    recipe: Recipe
+    """Gives the same model again, from the same calibration batches."""
+    evaluation: Evaluation
+    dynamic_layers: tuple[str, ...]
+    float_layers: tuple[str, ...]
+    dynamic_share: float
+    """Of the weights that the starting recipe quantizes."""
+    float_share: float
+
+
+def tune(
+    model: nn.Module,
+    batches: Batches,
+    recipe: RecipeLike = "fp8-mi300",
+    *,
+    max_kl: float | None = None,
+    max_drop: float | None = None,
+    held_out: Batches | None = None,
+    labels: Iterable[Tensor] | None = None,
+    logits: str | None = None,
+) -> Tuning:
+    """Quantize in place, with the fewest weights moved that keep the model within a budget.
+
+    `max_drop` is a fraction of float's accuracy or perplexity. A third of `held_out` ranks the
+    layers, and the rest measures the result; by default it is the second half of `batches`.
+    `labels` has one tensor for each held-out batch, and is otherwise as in `evaluate`.
+    """
+    budget, recipe = check_budget(max_kl, max_drop), Recipe.load(recipe)
+    with inference(model):
+        calibration, held = _split(model, batches, held_out, labels)
+        logits = _logits(model, held[0][0], logits)
+    cut = max(1, len(held) // 3)
+    checked, targets = zip(*held[cut:], strict=True)
+    has_labels = all(target is not None for target in targets)
+    if max_drop is not None and not (has_labels or is_causal_language_model(model)):
+        raise PtqError("a budget for the drop needs labelled data, or a causal language model")
+    reference = twin_of(model)
+    compare = partial(
+        evaluate,
+        reference=reference,
+        batches=checked,
+        labels=targets if has_labels else None,
+        logits=logits,
+    )
+    loss = _kl if max_drop is None else _drop
+
+    variants = _variants(reference, calibration, recipe)
+    weights = {name: layers[0].weight_codes.numel() for name, layers in variants.items()}
+    kls = sensitivities(reference, variants, [batch for batch, _ in held[:cut]], logits)
+    moves = ordered_moves(kls, weights)
+
+    def trial(build: Callable[[Sequence[Move]], nn.Module], count: int) -> float:
+        found = compare(build(moves[:count]))
+        log.info(f"With {len(places(moves[:count]))} layers moved: {loss(found)[0]:.4g}")
+        return loss(found)[1]
+
+    def calibrated(made: Sequence[Move]) -> nn.Module:
+        return quantize(twin_of(reference), calibration, moved(recipe, made))
+
+    count = fewest(moves, partial(trial, partial(_mixed, reference, variants)), budget)
+    if any(recipe.settings_for([name]).smoothing.fold for name in variants):
+        count = fewest(moves, partial(trial, calibrated), budget, start=count)
+    variants.clear()
+
+    final, where = moved(recipe, moves[:count]), places(moves[:count])
+    evaluation = compare(quantize(model, calibration, final))
+    dynamic, floats = ([n for n in weights if where.get(n) == to] for to in ("dynamic", "float"))
+    return Tuning(
+        ok=loss(evaluation)[0] <= budget,
+        measured=loss(evaluation)[0],
+        recipe=final,
+        evaluation=evaluation,
+        dynamic_layers=tuple(dynamic),
+        float_layers=tuple(floats),
+        dynamic_share=sum(weights[name] for name in dynamic) / sum(weights.values()),
+        float_share=sum(weights[name] for name in floats) / sum(weights.values()),
+    )
+
+
+def check_budget(max_kl: float | None, max_drop: float | None) -> float:
+    given = [budget for budget in (max_kl, max_drop) if budget is not None]
+    if len(given) != 1:
+        raise PtqError("give one budget: --max-kl or --max-drop (in Python, max_kl or max_drop)")
+    if not isinstance(given[0], int | float) or not 0 <= given[0] < math.inf:
+        raise PtqError(f"a budget is a number, 0 or more; got {given[0]!r}")
+    if max_drop is not None and max_drop >= 1:
+        raise PtqError(f"the drop is a fraction, such as 0.01 for 1%; got {max_drop:g}")
+    return given[0]
+
+
+def _split(
+    model: nn.Module, batches: Batches, held_out: Batches | None, labels: Any
+) -> tuple[list[Batch], list[tuple[Batch, Any]]]:
+    given = list(labelled(model, collected(model, batches)))
+    if held_out is not None:
+        held = list(labelled(model, collected(model, held_out), labels))
+    elif labels is not None:
+        raise PtqError("labels belong to held_out, so pass that too")
+    else:
+        given, held = given[: len(given) // 2], given[len(given) // 2 :]
+    if not given or len(held) < 2:
+        raise PtqError(
+            "tuning needs at least one batch to calibrate on and two to hold out; "
+            f"there are {len(given)} and {len(held)}"
+        )
+    return [batch for batch, _ in given], held
+
+
+def _logits(model: nn.Module, batch: Batch, asked: str | None) -> str:
+    outputs = named_outputs(call(model, batch))
+    if not outputs or (name := scores_name(outputs, asked, expected=True)) is None:
+        raise PtqError(
+            "tuning needs an output of class scores, named logits or chosen with --logits. "
+            f"The model's outputs: {', '.join(outputs) or 'none'}"
+        )
+    return name
+
+
+def _variants(
+    model: nn.Module, batches: list[Batch], recipe: Recipe
+) -> dict[str, list[QuantLayer]]:
+    """Each layer as the recipe has it, and with dynamic scales. Unfolded, so each stands alone."""
+    keys = recipe.model_dump(mode="json")
+    alone = {"match": "*", "smoothing": {"fold": False}, "fold_batchnorm": False}
+    recipes = (
+        keys | {"overrides": [*keys["overrides"], alone | change]}
+        for change in ({}, {"inputs": DYNAMIC})
+    )
+    static, dynamic = (quant_layers(quantize(twin_of(model), batches, r)) for r in recipes)
+    return {name: [layer, dynamic[name]] for name, layer in static.items()}
+
+
+def _mixed(
+    model: nn.Module, variants: Mapping[str, list[QuantLayer]], moves: Sequence[Move]
+) -> nn.Module:
+    """Each layer is solved on float inputs, so this is the model that `moved` calibrates to."""
+    twin, where = twin_of(model), places(moves)
+    kept = [name for name in variants if where.get(name) != "float"]
+    swap_layers(twin, {twin.get_submodule(name): variants[name][name in where] for name in kept})
+    return twin
+
+
+def _kl(found: Evaluation) -> tuple[float, float]:
+    """The KL, and what the search holds to the budget: the top of its interval."""
+    kl = math.nan if found.kl is None else found.kl
+    top = found.intervals.get("kl", (kl, kl))[1]
+    return kl, math.inf if math.isnan(top) else top
+
+
+def _drop(found: Evaluation) -> tuple[float, float]:
+    if found.perplexity and found.float_perplexity:
+        drop = found.perplexity / found.float_perplexity - 1
+    elif found.accuracy is not None and found.float_accuracy:
+        drop = 1 - found.accuracy / found.float_accuracy
+    else:
+        raise PtqError("the float model has no accuracy to drop: it gets no held-out label right")
+    return drop, math.inf if math.isnan(drop) else drop

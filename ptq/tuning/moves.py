@@ -1,0 +1,76 @@
+"""The order in which layers move, and how far down that order to go."""
+
+import glob
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from ptq.recipe import Recipe
+
+DYNAMIC = {"granularity": "token", "scaling": "dynamic", "range": "max"}
+_MOST_TRIALS = 6  # once one has passed
+_CLOSE_ENOUGH = 0.005  # of the weights
+
+Place = Literal["dynamic", "float"]
+
+
+class Move(NamedTuple):
+    layer: str
+    to: Place
+    gain: float
+    """The KL that it is expected to remove."""
+    cost: float
+    """The share of the weights that it moves. Dynamic scales count as half way to float."""
+
+
+def ordered_moves(kls: Mapping[str, Sequence[float]], weights: Mapping[str, int]) -> list[Move]:
+    """The best value first. `kls` has each layer's KL as it is, and with dynamic scales."""
+    moves, total = [], sum(weights.values())
+    for name, (static, dynamic) in kls.items():
+        share = weights[name] / total
+        if static - dynamic > dynamic:
+            moves.append(Move(name, "dynamic", static - dynamic, share / 2))
+            moves.append(Move(name, "float", dynamic, share / 2))
+        else:
+            moves.append(Move(name, "float", static, share))
+    return sorted(moves, key=lambda move: -move.gain / move.cost)
+
+
+def places(moves: Sequence[Move]) -> dict[str, Place]:
+    return {move.layer: move.to for move in moves}
+
+
+def moved(recipe: Recipe, moves: Sequence[Move]) -> Recipe:
+    keys = recipe.model_dump(mode="json")
+    for name, place in places(moves).items():
+        if place == "float":
+            keys["exclude"].append(glob.escape(name))
+        else:
+            keys["overrides"].append({"match": glob.escape(name), "inputs": DYNAMIC})
+    return Recipe(**keys)
+
+
+def fewest(
+    moves: Sequence[Move], measure: Callable[[int], float], budget: float, start: int = 0
+) -> int:
+    """How many moves bring `measure` within the budget, or else closest to it.
+
+    The last move is never made, since it would leave nothing quantized.
+    """
+    left = [sum(move.gain for move in moves[count:]) for count in range(len(moves) + 1)]
+    found = {len(moves): 0.0, start: measure(start)}
+    low, high = start, start if found[start] <= budget else len(moves)
+    while high - low > 1:
+        close = sum(move.cost for move in moves[low + 1 : high]) < _CLOSE_ENOUGH
+        if high < len(moves) and (close or len(found) > _MOST_TRIALS):
+            break
+        # What is measured is nearly linear in the expected KL that is left.
+        share = (budget - found[high]) / (found[low] - found[high])
+        target = left[high] + share * (left[low] - left[high])
+        count = next((c for c in range(low + 1, high) if left[c] <= target), high - 1)
+        if len(found) > _MOST_TRIALS - 2 and high == len(moves):  # or not, so move on faster
+            count = max(count, min(high - 1, low + 2 * (low - start)))
+        found[count] = measure(count)
+        low, high = (low, count) if found[count] <= budget else (count, high)
+    if high < len(moves):
+        return high
+    return min((count for count in found if count < high), key=lambda count: found[count])

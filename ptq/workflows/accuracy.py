@@ -1,0 +1,66 @@
+"""`ptq eval` and `ptq tune`."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from ptq.checkpoint.manifest import read_manifest
+from ptq.checkpoint.writing import RECIPE_FILE
+from ptq.errors import PtqError
+from ptq.evaluation import evaluate
+from ptq.recipe import Recipe
+from ptq.running.batches import float_dtype_of
+from ptq.sources.data import check_data, read_samples
+from ptq.sources.hugging_face import is_causal_language_model
+from ptq.sources.models import ModelOptions
+from ptq.sources.sampling import DataOptions
+from ptq.tuning import tune
+from ptq.tuning.budget import check_budget
+from ptq.workflows.calibration import finish, open_float_model, split_samples
+from ptq.workflows.opening import open_checkpoint, open_reference, processor_loader
+
+# A window of text is hundreds of predictions, and a classifier's sample is one.
+HELD_OUT_WINDOWS, HELD_OUT_SAMPLES = 24, 384
+
+
+def evaluate_checkpoint(
+    folder: Path, onnx: Path | None, options: ModelOptions, data: DataOptions, logits: str | None
+) -> dict[str, Any]:
+    check_data(data.data)
+    if onnx is not None and not onnx.expanduser().is_file():
+        raise PtqError(f"the ONNX file {onnx} does not exist")
+    reference = open_reference(folder, options)
+    rebuilds = read_manifest(folder).architecture is not None
+    model = onnx or open_checkpoint(folder, replace(options, model=None) if rebuilds else options)
+    if not isinstance(model, Path):
+        model = model.to(float_dtype_of(reference))
+    processor = processor_loader(reference, str(folder), options)
+    samples = read_samples(reference, processor, replace(data, labelled=True), data.samples)
+    evaluation = evaluate(model, reference, samples.batches(reference), logits=logits)
+    where = {"checkpoint": str(folder), "onnx": onnx and str(onnx), "tokens": samples.tokens()}
+    return where | asdict(evaluation)
+
+
+def tune_model(
+    options: ModelOptions,
+    data: DataOptions,
+    recipe: Recipe,
+    out: Path,
+    *,
+    max_kl: float | None,
+    max_drop: float | None,
+    held_out: int | None,
+    logits: str | None,
+) -> dict[str, Any]:
+    check_budget(max_kl, max_drop)
+    model = open_float_model(options, data, out)
+    count = held_out or (HELD_OUT_WINDOWS if is_causal_language_model(model) else HELD_OUT_SAMPLES)
+    data = replace(data, labelled=max_drop is not None)
+    processor, used, held = split_samples(model, options, data, count, share=2, insist=True)
+    held = replace(held, batch_size=max(1, min(held.batch_size, len(held) // 3)))
+    budget: dict[str, Any] = {"max_kl": max_kl, "max_drop": max_drop}
+    batches = used.batches(model)
+    tuning = tune(model, batches, recipe, held_out=held.batches(model), logits=logits, **budget)
+    fields = {key: value for key, value in asdict(tuning).items() if key != "recipe"}
+    saved = finish(model, processor, options, used, out)
+    return saved | budget | fields | {"recipe_file": str(out / RECIPE_FILE)}
