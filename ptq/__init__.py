@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ptq.export import export_onnx
     from ptq.layers import QuantConv2d, QuantLinear, set_mode
     from ptq.recipe import Recipe
+    from ptq.tensor import QuantizedTensor
     from ptq.tuning import tune
 
 __version__ = "0.1.0"
@@ -24,6 +25,7 @@ __all__ = [
     "PtqError",
     "QuantConv2d",
     "QuantLinear",
+    "QuantizedTensor",
     "Recipe",
     "VerificationError",
     "evaluate",
@@ -40,6 +42,7 @@ _HOMES = {
     "PtqError": "errors",
     "QuantConv2d": "layers",
     "QuantLinear": "layers",
+    "QuantizedTensor": "tensor",
     "Recipe": "recipe",
     "VerificationError": "errors",
     "evaluate": "evaluation",

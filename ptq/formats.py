@@ -3,6 +3,7 @@
 Scales are float32, rounding is to nearest even, and every cast is clamped first.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -35,6 +36,13 @@ FORMATS = {
     )
 }
 
+# A code's bits, shifted and masked, are a float16 that is smaller by a constant factor.
+_AS_FLOAT16 = {
+    torch.float8_e4m3fn: (7, ~0x4000, 256.0),
+    torch.float8_e4m3fnuz: (7, ~0x4000, 128.0),
+    torch.float8_e5m2: (8, ~0, 1.0),
+}
+
 # QOp multiplies two scales, and the product has to stay a normal float32.
 SMALLEST_SCALE = 2.0**-63
 
@@ -53,16 +61,55 @@ def decode(codes: Tensor) -> Tensor:
     return codes.float()
 
 
+def decode_finite(
+    codes: Tensor, scale: Tensor | None = None, scratch: Sequence[Tensor] = ()
+) -> Tensor:
+    """`decode(codes) * scale` for codes with no NaN, several times faster on a CPU.
+
+    `scratch` is a flat int16 and a flat float32 buffer to work in, and to hold the result.
+    """
+
+    def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        if not scratch:
+            return tensor.to(dtype, copy=True)
+        buffer = scratch[dtype.is_floating_point]
+        return buffer[: codes.numel()].view(codes.shape).copy_(tensor)
+
+    if not codes.is_cpu or codes.dtype not in _AS_FLOAT16:
+        values = converted(codes, torch.float32)
+        return values if scale is None else values.mul_(scale)
+    shift, mask, factor = _AS_FLOAT16[codes.dtype]
+    bits = converted(codes.view(torch.int8), torch.int16).bitwise_left_shift_(shift)
+    values = converted(bits.bitwise_and_(mask).view(torch.float16), torch.float32)
+    return values.mul_(factor if scale is None else scale * factor)
+
+
+def without_negative_zero(codes: Tensor) -> Tensor:
+    if codes.dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
+        return codes
+    bits = codes.view(torch.uint8)
+    return bits.masked_fill(bits == 0x80, 0).view(codes.dtype)
+
+
+def as_fnuz(codes: Tensor) -> Tensor:
+    """e4m3fn codes as e4m3fnuz codes of exactly half their value."""
+    bits = without_negative_zero(codes).view(torch.uint8)
+    return bits.masked_fill(bits & 0x7F == 0x7F, 0x80).view(torch.float8_e4m3fnuz)
+
+
 def round_(values: Tensor, fmt: Format) -> Tensor:
     """`decode(encode(values))` in place, and several times faster than the two casts on a CPU."""
     values.clamp_(fmt.lowest, fmt.largest)
     if fmt.is_integer:
         return values.round_().nan_to_num_(0.0)
-    if values.device.type != "cpu" or torch.compiler.is_compiling():
+    if not values.is_cpu and not torch.compiler.is_compiling():
         return values.to(fmt.dtype).float()
-    # Adding a number whose last bit is worth one step of the format rounds to that step.
     octave = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
     octave.clamp_(min=fmt.smallest_step * 2**fmt.mantissa_bits)
+    if torch.compiler.is_compiling():  # a compiler may lack the type, or cancel the sum below
+        step = octave * 2.0**-fmt.mantissa_bits
+        return (values / step).round() * step
+    # Adding a number whose last bit is worth one step of the format rounds to that step.
     large = 1.5 * 2 ** (23 - fmt.mantissa_bits)
     return values.add_(octave, alpha=large).sub_(octave, alpha=large)
 

@@ -28,10 +28,9 @@ _FLOAT_HEADROOMS = (2.0, 4.0, 1.0)  # FP8's error is relative, so headroom is ne
 _NEAR_TIE = 1.02
 # A clipped value is one large error in one token, which costs a model more than as much energy
 # spread thinly; and new data strays farther than a held-out fold does.
-_CLIPPING_WEIGHT = 15.0
+_CLIPPING_WEIGHT = 10.0
 _MOST_ROWS = 512  # of a weight, for estimating its rounding error
 _TYPICAL_ROWS = 32
-_SPARSE = True
 
 
 class Consumer:
@@ -100,8 +99,6 @@ class Consumer:
     def _rounding(self, limits: Tensor) -> Tensor:
         """Each channel's noise from the even steps near zero. Tiny values lose only themselves."""
         noise = _even_noise(limits, FORMATS[self.settings.inputs.format])
-        if not _SPARSE:
-            return noise.mean(dim=1)
         return torch.minimum(self.seen.sample[:_TYPICAL_ROWS].square(), noise).mean(dim=1)
 
     def _weight_error(self, mul: Tensor) -> Tensor:

@@ -59,6 +59,14 @@ def load(
     return model.eval()
 
 
+def tensor_names(folder: Path, manifest: Manifest) -> set[str]:
+    names = set(manifest.tied)
+    for name in manifest.tensor_files:
+        with explained(f"cannot read {folder / name}"), safe_open(folder / name, "pt") as file:
+            names.update(file.keys())
+    return names
+
+
 def _rebuild(folder: Path, manifest: Manifest, trust_remote_code: bool) -> nn.Module:
     if manifest.architecture is None:
         raise PtqError(

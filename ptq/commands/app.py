@@ -219,6 +219,38 @@ def _tune(
     report(work, text.tuning, as_json)
 
 
+@app.command("bench")
+def _bench(
+    context: typer.Context,
+    folder: o.Checkpoint,
+    batch_size: Annotated[
+        list[int] | None, typer.Option(help="Repeat it for several. Default: 1 and 8", min=1)
+    ] = None,
+    seq_len: Annotated[
+        int | None, typer.Option(help="Tokens in a prompt. Default: as calibrated", min=1)
+    ] = None,
+    no_compile: Annotated[bool, typer.Option("--no-compile", help="Time eager mode only")] = False,
+    fast_accum: Annotated[
+        bool, typer.Option("--fast-accum", help="Let FP8 hardware sum with fewer bits")
+    ] = False,
+    model: o.OptionalModel = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    trust_remote_code: o.Trust = False,
+    as_json: o.Json = False,
+) -> None:
+    """Time a checkpoint in QOp against float on this machine, eager and compiled."""
+
+    def work() -> Result:
+        from ptq.workflows.benchmarking import bench_checkpoint
+
+        path, options = folder.expanduser(), _model_options(context.params)
+        sizes = batch_size or (1, 8)
+        return bench_checkpoint(path, options, sizes, seq_len, not no_compile, fast_accum)
+
+    report(work, text.bench, as_json)
+
+
 @app.command("inspect")
 def _inspect(
     context: typer.Context,
@@ -243,7 +275,9 @@ def _inspect(
         from ptq.workflows.inspection import inspect_checkpoint, inspect_plan
 
         if folder is not None:
-            return inspect_checkpoint(folder.expanduser())
+            return inspect_checkpoint(
+                folder.expanduser(), _model_options(context.params).torch_device()
+            )
         resolved = ptq.Recipe.load(recipe or DEFAULT_RECIPE, changes or ())
         return inspect_plan(_model_options(context.params), resolved)
 

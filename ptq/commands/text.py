@@ -57,6 +57,11 @@ def _coverage(result: Result, verb: str = "Quantized", most: int = 3) -> list[li
     return rows
 
 
+def _kernels(result: Result) -> list[list[str]]:
+    paths = result["kernels"]
+    return [["QOp kernel", f"{p['kernel']} in {p['layers']} layers: {p['reason']}"] for p in paths]
+
+
 def _distance(distance: Result | None) -> str:
     if distance is None:
         return "not measured"
@@ -120,7 +125,7 @@ def verdict(result: Result) -> str:
             worst = max(records, key=lambda r: (not r["ok"], r["error"] / (r["tolerance"] or 1)))
             passed = f"{sum(record['ok'] for record in records)} of {len(records)}"
             rows.append([label, passed, f"{worst['error']:.1e}", f"{worst['tolerance']:.1e}"])
-    lines = [_table(rows)]
+    lines = [_table(rows), _table(_kernels(result))]
     failed = [record for record in result["layers"] if not record["ok"]]
     for record in failed[:_MOST_FAILURES]:
         measured = f"error {record['error']:.2g}, tolerance {record['tolerance']:.2g}"
@@ -141,8 +146,22 @@ def export(result: Result) -> str:
     return f"{verdict(result)}\nWrote {result['onnx']} ({_size(result['bytes'])})."
 
 
+def bench(result: Result) -> str:
+    rows = [["Work", "Batch", "Mode", "Float ms", "QOp ms", "Speed-up"]]
+    for row in result["timings"]:
+        work = "generation, per token" if row["work"] == "generation" else row["work"]
+        figures = (row[key] for key in ("float_ms", "qop_ms", "speedup"))
+        cells = ["failed" if figure is None else f"{figure:.2f}" for figure in figures]
+        rows.append(
+            [work, str(row["batch_size"]), "compiled" if row["compiled"] else "eager", *cells]
+        )
+    tokens = f", {result['seq_len']} tokens" if result["seq_len"] else ""
+    where = f"{result['device']}, {result['threads']} threads, {result['dtype']}{tokens}"
+    return f"{_table([['Timed on', where], *_kernels(result)])}\n\n{_table(rows)}"
+
+
 def inspection(result: Result) -> str:
-    rows = [["Layer", "Operator", "Shape", "Weights", "Inputs", "Alpha", "Folded into"]]
+    rows = [["Layer", "Operator", "Shape", "Weights", "Inputs", "Kernel", "Alpha", "Folded into"]]
     for layer in result["layers"]:
         weights, inputs, alpha = layer["weights"], layer["inputs"], layer["alpha"]
         rows.append(
@@ -152,6 +171,7 @@ def inspection(result: Result) -> str:
                 "x".join(map(str, layer["shape"])),
                 f"{weights['format']} per {weights['granularity']}",
                 f"{inputs['format']} per {inputs['granularity']}, {inputs['scaling']}",
+                layer["kernel"],
                 "none" if alpha is None else str(alpha),
                 layer["folded_into"] or "",
             ]
@@ -160,7 +180,8 @@ def inspection(result: Result) -> str:
         rows = [row[:-1] for row in rows]
     verb = "Quantized" if "checkpoint" in result else "Would quantize"
     source = [["Float model", result["source"]]] if result["source"] else []
-    return f"{_table(rows)}\n\n{_table(source + _coverage(result, verb, most=10**6))}"
+    summary = source + _coverage(result, verb, most=10**6) + _kernels(result)
+    return f"{_table(rows)}\n\n{_table(summary)}"
 
 
 def recipes(result: Result) -> str:

@@ -103,7 +103,7 @@ class Lockstep:
         error = self._beyond_rounding(decode(codes).to(exact), decode(own), exact)
         self.findings.add(name, "deployed", error, self.tolerance, "at its input")
         codes = codes.to(own.device) if codes.shape == own.shape else own
-        with patched("_quantize_input", [(layer, lambda _: (codes, scale))]):
+        with patched("_quantize_input", [(layer, lambda _: (decode(codes), scale))]):
             if layer.output_scale is None:
                 return layer.qdq_forward(x)
             return self._requantized(name, "deployed", site, lambda: layer.qdq_forward(x))

@@ -8,6 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from ptq import kernels
 from ptq.equivalence.verdict import Findings
 from ptq.errors import PtqError
 from ptq.formats import FORMATS, Format
@@ -15,7 +16,8 @@ from ptq.layers import QuantLayer
 from ptq.running.batches import Batch, call
 from ptq.running.patching import patched
 
-# FP8 tensor cores keep about 14 bits of a partial sum.
+# FP8 tensor cores keep about 14 bits of a partial sum. Without fast accumulation, they hand it
+# over to float32 every 128 terms.
 _HARDWARE_TOLERANCE = 2.0**-10
 
 
@@ -65,26 +67,38 @@ def _check_layer(name: str, layer: QuantLayer, x: Tensor, findings: Findings) ->
 
     for check, output in outputs.items():
         tolerance = (8 + 4 * math.sqrt(geometry.reduction)) * 2.0**-23
-        if check == "qop" and layer._native():
-            tolerance += _HARDWARE_TOLERANCE
-        error = _error(layer, output, reference, magnitude, tolerance)
-        findings.add(name, check, error, tolerance)
+        slack, detail = 0.0 * bias, ""
+        if check == "qop":
+            kernel, reason = layer._path()
+            detail = f"{kernel}: {reason}"
+            if kernel == kernels.SCALED_MM:
+                tolerance += _HARDWARE_TOLERANCE * max(
+                    1, layer.fast_accum * geometry.reduction / 128
+                )
+                slack = bias.abs() * torch.finfo(output.dtype).eps  # it takes the bias in that type
+        error = _error(layer, output, reference, magnitude, tolerance, slack)
+        findings.add(name, check, error, tolerance, detail)
     return outputs["qdq"]
 
 
 def _error(
-    layer: QuantLayer, output: Tensor, reference: Tensor, magnitude: Tensor, tolerance: float
+    layer: QuantLayer,
+    output: Tensor,
+    reference: Tensor,
+    magnitude: Tensor,
+    tolerance: float,
+    slack: Tensor,
 ) -> float:
     """The largest error as a share of the magnitude, beyond rounding to the output's type."""
     if output.shape != reference.shape or output.dtype != layer.float_dtype:
         return math.inf
     low = high = reference
     if layer.output_scale is not None:  # the result may lie on either side of a rounding tie
-        slack = magnitude * tolerance
-        low, high = (layer._quantize_output(reference + s).double() for s in (-slack, slack))
+        reach = magnitude * tolerance
+        low, high = (layer._quantize_output(reference + s).double() for s in (-reach, reach))
     info, found = torch.finfo(output.dtype), output.double()
     distance = (found - found.clamp(low, high)).abs()
-    excess = distance - info.eps * (reference.abs() + info.smallest_normal)
+    excess = distance - slack - info.eps * (reference.abs() + info.smallest_normal)
     return torch.where(excess <= 0, 0, excess / magnitude).max().item()
 
 
@@ -93,9 +107,9 @@ def _spied_on(layer: QuantLayer) -> Iterator[list[Tensor]]:
     """Collect the codes that the layer's forwards use."""
     used, quantize = [], layer._quantize_input
 
-    def spy(x: Tensor) -> tuple[Tensor, Tensor]:
-        codes, scale = quantize(x)
-        used.append(codes)
+    def spy(x: Tensor, encoded: bool = False) -> tuple[Tensor, Tensor]:
+        codes, scale = quantize(x, encoded)
+        used.append(codes.clone())
         return codes, scale
 
     with patched("_quantize_input", [(layer, spy)]):

@@ -9,6 +9,7 @@ same steps in the same order, which is why they get the same codes.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Self
 
 import torch
@@ -16,7 +17,16 @@ from torch import Tensor, nn
 
 from ptq import kernels
 from ptq.errors import PtqError
-from ptq.formats import FORMATS, decode, encode, fake_quantize, scale_for
+from ptq.formats import (
+    FORMATS,
+    decode,
+    decode_finite,
+    encode,
+    fake_quantize,
+    round_,
+    scale_for,
+    without_negative_zero,
+)
 from ptq.layers.quant_params import read_entry
 from ptq.layers.records import TENSORS, LayerRecord, check_tensors
 
@@ -43,9 +53,11 @@ class QuantLayer(nn.Module):
         self.record = record
         self.geometry = record.geometry
         self.float_dtype = dtype
-        self.qop = False
+        self.qop = self.fast_accum = False
+        self._demands = demands(record, tensors.get("weight_zero_point") is not None)
         for name in TENSORS:
             self.register_buffer(name, tensors.get(name))
+        self.weight_codes = without_negative_zero(self.weight_codes)  # it is NaN on MI300
         bias = tensors.get("bias")
         self.bias = None if bias is None else nn.Parameter(bias.to(dtype), requires_grad=False)
 
@@ -61,20 +73,22 @@ class QuantLayer(nn.Module):
 
     def qdq_forward(self, x: Tensor) -> Tensor:
         """Fake quantization: decode both operands, then run the float operator."""
-        codes, scale = self._quantize_input(x)
-        with torch.autocast(x.device.type, enabled=False):
-            y = self.geometry.apply(decode(codes) * scale, self._dequantized_weight())
-        return self._finish(y, x)
+        values, scale = self._quantize_input(x)
+        with _no_autocast(x):
+            y = self._float_product(values.mul_(scale))
+        return self._finish(self._biased(y), self._output_dtype(x))
 
     def qop_forward(self, x: Tensor) -> Tensor:
         """Real low precision: multiply the codes, then rescale."""
-        codes, scale = self._quantize_input(x)
-        with torch.autocast(x.device.type, enabled=False):
-            if self._native():
-                product = self._native_product(codes)
-            else:
-                product = self.geometry.apply(decode(codes), self._centered_codes())
-        return self._finish(product * (scale * self.geometry.on_channels(self.weight_scale)), x)
+        codes, dtype = self.weight_codes, self._output_dtype(x)
+        kernel = kernels.kernel_for(codes.device, *self._demands)
+        encoded = kernel == kernels.SCALED_MM or (kernel != kernels.FLOAT and not codes.is_cpu)
+        values, scale = self._quantize_input(x, encoded)
+        # A shift's bias can dwarf the result, so it has to be added before any rounding.
+        wide = self.input_shift is not None or self.output_scale is not None
+        with _no_autocast(x):
+            y = self._product(kernel, values, scale, torch.float32 if wide else dtype)
+        return self._finish(y, dtype)
 
     @property
     def weight(self) -> Tensor:
@@ -109,19 +123,19 @@ class QuantLayer(nn.Module):
             amax = smoothed.abs().amax()
         return scale_for(amax, FORMATS[spec.format], spec.power_of_two, spec.margin)
 
-    def _quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _quantize_input(self, x: Tensor, encoded: bool = False) -> tuple[Tensor, Tensor]:
+        """The codes, in 8 bits if `encoded` and otherwise as float32 values, and their scale."""
         smoothed = self._smooth(x)
-        scale = self._scale_of(smoothed)
-        return encode(smoothed / scale, FORMATS[self.record.inputs.format]), scale
+        scale, fmt = self._scale_of(smoothed), FORMATS[self._demands[0]]
+        return (encode if encoded else round_)(smoothed / scale, fmt), scale
 
     def _centered_codes(self) -> Tensor:
-        values = decode(self.weight_codes)
         if self.weight_zero_point is None:
-            return values
-        return values - self.geometry.on_rows(self.weight_zero_point)
+            return self.weight_codes
+        return decode(self.weight_codes) - self.geometry.on_rows(self.weight_zero_point)
 
     def _dequantized_weight(self) -> Tensor:
-        return self._centered_codes() * self.geometry.on_rows(self.weight_scale)
+        return decode_finite(self._centered_codes(), self.geometry.on_rows(self.weight_scale))
 
     def _total_bias(self) -> Tensor | None:
         if self.bias is None:
@@ -129,24 +143,31 @@ class QuantLayer(nn.Module):
         bias = self.bias.detach().float()
         return bias if self.bias_offset is None else bias + self.bias_offset
 
-    def _native(self) -> bool:
-        """Whether QOp runs on FP8 hardware."""
-        codes = self.weight_codes
-        input_dtype = FORMATS[self.record.inputs.format].dtype
-        native = kernels.has_fp8_matmul(codes.device, input_dtype, codes.dtype)
-        return native and self.geometry.groups == 1
+    def _biased(self, y: Tensor) -> Tensor:
+        bias = self._total_bias()
+        return y if bias is None else y.add_(self.geometry.on_channels(bias))
 
-    def _native_product(self, codes: Tensor) -> Tensor:
-        """op(codes, weight_codes) in float32, as a matmul."""
+    def _path(self) -> kernels.Path:
+        """The kernel that QOp takes on the layer's device, and why."""
+        return kernels.path_for(self.weight_codes.device, *self._demands)
+
+    def _float_product(self, x: Tensor) -> Tensor:
+        return self.geometry.apply(x, self._dequantized_weight())
+
+    def _product(self, kernel: str, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+        """op(codes, weight_codes), rescaled and with the bias."""
         raise NotImplementedError
 
-    def _finish(self, y: Tensor, x: Tensor) -> Tensor:
-        if (bias := self._total_bias()) is not None:
-            y = y + self.geometry.on_channels(bias)
-        y = self._quantize_output(y)
-        device = x.device.type
-        autocast = torch.is_autocast_enabled(device)
-        return y.to(torch.get_autocast_dtype(device) if autocast else self.float_dtype)
+    def _matmul(self, kernel: str, rows: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+        weight = kernels.Operand(self._centered_codes().flatten(1), self.weight_scale)
+        x, bias = kernels.Operand(rows, scale), self._total_bias()
+        return kernels.linear(kernel, x, weight, bias, dtype, self.fast_accum)
+
+    def _output_dtype(self, x: Tensor) -> torch.dtype:
+        return torch.get_autocast_dtype(x.device.type) if _autocasts(x) else self.float_dtype
+
+    def _finish(self, y: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._quantize_output(y).to(dtype)
 
     def _quantize_output(self, y: Tensor) -> Tensor:
         if self.output_scale is None or self.record.output_format is None:
@@ -179,3 +200,21 @@ class QuantLayer(nn.Module):
             f"inputs={inputs.format}/{inputs.granularity}/{inputs.scaling}, "
             f"mode={'qop' if self.qop else 'qdq'}"
         )
+
+
+def demands(record: LayerRecord, has_zero_point: bool) -> tuple[str, str, int, str]:
+    """What `kernels.path_for` has to know of a layer."""
+    geometry, obstacle = record.geometry, ""
+    if geometry.groups > 1:
+        obstacle = "a grouped convolution is not one matmul"
+    elif has_zero_point:
+        obstacle = "its weights have a zero point"
+    return record.inputs.format, record.weights.format, geometry.reduction, obstacle
+
+
+def _autocasts(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def _no_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(x.device.type, enabled=False) if _autocasts(x) else nullcontext()

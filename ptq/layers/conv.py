@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ptq import kernels
+from ptq.formats import FORMATS, decode_finite
 from ptq.layers.base import QuantLayer
 
 
@@ -25,12 +26,21 @@ class QuantConv2d(QuantLayer):
         sides = self.geometry.padding
         return tuple(a for a, _ in sides) if all(a == b for a, b in sides) else "same"
 
-    def _native_product(self, codes: Tensor) -> Tensor:
+    def _product(self, kernel: str, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+        geometry = self.geometry
+        if kernel == kernels.FLOAT:
+            y = geometry.apply(codes, decode_finite(self._centered_codes()))
+            return self._biased(y.mul_(scale * geometry.on_channels(self.weight_scale)))
         # Lay each receptive field out as a row. FP8 tensors cannot be padded, so their bytes
         # go through float16, which holds 0 to 255 exactly.
-        padded = self.geometry.pad(codes.view(torch.uint8).half()).to(torch.uint8)
-        patches = self.geometry.patches(padded)
-        rows = patches.reshape(-1, self.geometry.reduction).view(codes.dtype)
-        product = kernels.matmul_codes(rows, self.weight_codes.flatten(1))
-        product = product.reshape(*patches.shape[:-3], self.out_channels)
-        return product.movedim(-1, -3).contiguous()
+        bits = codes.to(FORMATS[self._demands[0]].dtype)
+        padded = bits.view(torch.uint8)
+        if any(map(any, geometry.padding)):
+            padded = geometry.pad(padded.half()).to(torch.uint8)
+        patches = geometry.patches(padded)
+        positions = patches.shape[:-3]
+        rows = patches.reshape(-1, geometry.reduction).view(bits.dtype)
+        if scale.dim():
+            scale = scale.squeeze(-1).expand(positions).flatten()
+        y = self._matmul(kernel, rows, scale, dtype)
+        return y.reshape(*positions, geometry.shape[0]).movedim(-1, -3).contiguous()

@@ -2,6 +2,7 @@
 
 from math import prod
 
+import torch
 from torch import Tensor
 
 from ptq import kernels
@@ -23,7 +24,14 @@ class QuantLinear(QuantLayer):
 
     nx, nf = in_features, out_features  # Conv1D's names for them
 
-    def _native_product(self, codes: Tensor) -> Tensor:
-        leading = codes.shape[:-1]
-        rows = codes.reshape(prod(leading), self.in_features)
-        return kernels.matmul_codes(rows, self.weight_codes).reshape(*leading, self.out_features)
+    def _float_product(self, x: Tensor) -> Tensor:
+        *leading, terms = x.shape
+        rows = x.reshape(prod(leading), terms)
+        y = kernels.float_mm(rows, self._centered_codes(), self.weight_scale)
+        return y.reshape(*leading, y.shape[1])
+
+    def _product(self, kernel: str, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+        *leading, terms = codes.shape
+        rows = codes.reshape(prod(leading), terms)
+        y = self._matmul(kernel, rows, scale.flatten() if scale.dim() else scale, dtype)
+        return y.reshape(*leading, y.shape[1])

@@ -116,5 +116,16 @@ def check_tensors(record: LayerRecord, tensors: Mapping[str, Tensor | None]) -> 
             )
         if dtype == torch.float32 and not tensor.isfinite().all():
             raise PtqError(f"{name} holds NaN or infinity")
+        if name == "weight_codes" and not _all_finite(tensor):
+            raise PtqError(f"{name} holds NaN or infinity")
         if name.endswith("_scale") and not (tensor > 0).all():
             raise PtqError(f"{name} has to be positive")
+
+
+def _all_finite(codes: Tensor) -> bool:
+    if not codes.is_floating_point() or not codes.numel():
+        return True
+    # With the sign cleared, NaN and infinity are the largest bytes, or in the fnuz types 0x80.
+    bits = codes.view(torch.uint8)
+    suspects = torch.stack([(bits & 0x7F).max(), bits.view(torch.int8).min().view(torch.uint8)])
+    return bool(suspects.view(codes.dtype).float().isfinite().all())

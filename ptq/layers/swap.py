@@ -45,10 +45,13 @@ def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
     return layers
 
 
-def set_mode(model: Model, mode: str) -> Model:
-    """Make every quantized layer run as `"qdq"` (fake quantization) or `"qop"` (real codes)."""
+def set_mode(model: Model, mode: str, *, fast_accum: bool = False) -> Model:
+    """Make every quantized layer run as `"qdq"` (fake quantization) or `"qop"` (real codes).
+
+    `fast_accum` lets FP8 hardware sum with fewer bits, which is faster and less exact.
+    """
     if mode not in ("qdq", "qop"):
         raise PtqError(f"the mode is 'qdq' or 'qop', not {mode!r}")
     for layer in quant_layers(model).values():
-        layer.qop = mode == "qop"
+        layer.qop, layer.fast_accum = mode == "qop", fast_accum
     return model

@@ -1,31 +1,35 @@
 """`ptq inspect`."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from ptq import kernels
 from ptq.calibrate.selection import select_layers
 from ptq.checkpoint.manifest import check_files, read_manifest
+from ptq.checkpoint.reading import tensor_names
+from ptq.layers.base import demands
 from ptq.layers.geometry import Geometry
 from ptq.layers.records import LayerRecord, Skipped
-from ptq.recipe import InputSpec, Recipe, WeightSpec
+from ptq.recipe import Recipe
 from ptq.sources.models import ModelOptions, load_float_model
 
 
-def inspect_checkpoint(folder: Path) -> dict[str, Any]:
+def inspect_checkpoint(folder: Path, device: torch.device) -> dict[str, Any]:
     manifest = read_manifest(folder)
     check_files(folder, manifest)
+    tensors = tensor_names(folder, manifest)
+    asymmetric = [name for name in manifest.layers if f"{name}.weight_zero_point" in tensors]
     return {
         "checkpoint": str(folder),
         "format_version": manifest.format_version,
         "source": manifest.provenance.source,
         "recipe": manifest.recipe,
-        "layers": [
-            _layer(name, r.geometry, r.weights, r.inputs, r.statistics and r.statistics.alpha)
-            | {"folded_into": r.statistics and r.statistics.folded_into}
-            for name, r in manifest.layers.items()
-        ],
+        **_layers(manifest.layers, device, asymmetric),
         **coverage([record.geometry for record in manifest.layers.values()], manifest.skipped),
         "folding": folding(manifest.layers.values(), manifest.folded_norms),
         "float_bytes": manifest.provenance.float_bytes,
@@ -36,19 +40,19 @@ def inspect_checkpoint(folder: Path) -> dict[str, Any]:
 def inspect_plan(options: ModelOptions, recipe: Recipe) -> dict[str, Any]:
     """What the recipe would do to the model."""
     layers, skipped = select_layers(load_float_model(options), recipe)
+    records = {
+        c.name: LayerRecord(
+            geometry=c.geometry, weights=c.settings.weights, inputs=c.settings.inputs
+        )
+        for c in layers
+    }
+    listed = _layers(records, options.torch_device(), asymmetric=())
+    for row, layer in zip(listed["layers"], layers, strict=True):
+        row["alpha"] = None if (alpha := layer.settings.smoothing.alpha) == "none" else alpha
     return {
         "source": options.model,
         "recipe": recipe.model_dump(mode="json"),
-        "layers": [
-            _layer(
-                c.name,
-                c.geometry,
-                c.settings.weights,
-                c.settings.inputs,
-                c.settings.smoothing.alpha,
-            )
-            for c in layers
-        ],
+        **listed,
         **coverage([layer.geometry for layer in layers], skipped),
     }
 
@@ -69,15 +73,26 @@ def folding(layers: Iterable[LayerRecord], norms: Sequence[str]) -> dict[str, in
     return counts if folded or norms else None
 
 
-def _layer(
-    name: str, geometry: Geometry, weights: WeightSpec, inputs: InputSpec, alpha: Any
+def kernel_summary(paths: Iterable[kernels.Path]) -> list[dict[str, Any]]:
+    return [path._asdict() | {"layers": count} for path, count in Counter(paths).items()]
+
+
+def _layers(
+    records: Mapping[str, LayerRecord], device: torch.device, asymmetric: Sequence[str]
 ) -> dict[str, Any]:
-    return {
-        "name": name,
-        "op": geometry.op,
-        "shape": list(geometry.shape),
-        "weights": weights.model_dump(),
-        "inputs": inputs.model_dump(),
-        "alpha": None if alpha == "none" else alpha,
-        "folded_into": None,
-    }
+    paths = {n: kernels.path_for(device, *demands(r, n in asymmetric)) for n, r in records.items()}
+    rows = [
+        {
+            "name": name,
+            "op": record.geometry.op,
+            "shape": list(record.geometry.shape),
+            "weights": record.weights.model_dump(),
+            "inputs": record.inputs.model_dump(),
+            "alpha": record.statistics and record.statistics.alpha,
+            "folded_into": record.statistics and record.statistics.folded_into,
+            "kernel": paths[name].kernel,
+            "kernel_reason": paths[name].reason,
+        }
+        for name, record in records.items()
+    ]
+    return {"layers": rows, "kernels": kernel_summary(paths.values())}

@@ -9,7 +9,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tests import models
-from tests.commands.test_commands import assert_refused, here  # noqa: F401
+from tests.commands.refusals import assert_refused
 
 pytestmark = pytest.mark.usefixtures("here")
 

@@ -13,32 +13,9 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import ptq
+from tests.commands.refusals import assert_refused
 
 ROOT = Path(__file__).parents[2]
-CUSTOM = """
-import torch
-def build():
-    print("a model may print")
-    return torch.nn.Sequential(torch.nn.Linear(6, 16), torch.nn.ReLU(), torch.nn.Linear(16, 3))
-def nothing():
-    return None
-"""
-
-
-@pytest.fixture
-def here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    (tmp_path / "net.py").write_text(CUSTOM)
-    save_file({"x": torch.randn(200, 6)}, "x.safetensors")
-    return tmp_path
-
-
-def assert_refused(result, message, code=2):
-    errors = [line for line in result.err.splitlines() if "error:" in line]
-    assert (result.code, result.out, len(errors)) == (code, "", 1), result.err
-    assert message in errors[0]
-    assert "Traceback" not in result.err
 
 
 def test_calibrate_inspect_export_and_verify_a_language_model(cli, folders, here):

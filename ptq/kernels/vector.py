@@ -1,0 +1,103 @@
+"""A few rows times a matrix of codes, on a CPU, decoding each weight in a register.
+
+Generating a token reads every weight once, so this is bound by memory, and reads a quarter of
+float32's bytes. numba compiles it for the processor at first use, and keeps the result on disk.
+"""
+
+import threading
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numba.extending import intrinsic
+from torch import Tensor
+
+from ptq.formats import FORMATS, Format
+
+_RUNNING = threading.Lock()  # numba's default thread pool takes one caller at a time
+_LAST = threading.local()
+_NO_BIAS = np.zeros(0, np.float32)
+
+
+def few_rows(
+    x: Tensor, scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None
+) -> Tensor:
+    values = np.ascontiguousarray(x.float().numpy())
+    codes = np.ascontiguousarray(weight.view(torch.int8).numpy())
+    out = np.empty((len(values), len(codes)), np.float32)
+    scales = scale.numpy().ravel(), weight_scale.numpy().ravel()
+    added = _NO_BIAS if bias is None else bias.detach().numpy().ravel()
+    with _RUNNING:
+        if getattr(_LAST, "threads", None) != (threads := torch.get_num_threads()):
+            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+            torch.set_num_threads(threads)  # starting numba's threads resets OpenMP's count
+            _LAST.threads = threads
+        _multiply(values, codes, *scales, added, *_LAYOUTS[weight.dtype], out)
+    return torch.from_numpy(out)
+
+
+def _layout(fmt: Format) -> tuple[np.int32, np.float32]:
+    """The mantissa's bits, and what `_dot`'s reading of a code has to be multiplied by."""
+    smallest_normal = fmt.smallest_step * 2**fmt.mantissa_bits
+    return np.int32(fmt.mantissa_bits), np.float32(1 if fmt.is_integer else smallest_normal * 2**30)
+
+
+_LAYOUTS = {fmt.dtype: _layout(fmt) for fmt in FORMATS.values()}
+
+
+@intrinsic
+def _fp8(_: Any, byte: Any, mantissa_bits: Any) -> Any:
+    """An FP8 code's value, scaled so that its smallest normal is 2^-30.
+
+    Its bits go into a float32 with the exponent raised by 96, which keeps clear of float32's slow
+    subnormals. That reads a subnormal code v with a leading 1 too many, and the true value is
+    2v - 2^-30. For a normal code that is at least v, so the smaller of the two is always right.
+    In LLVM's own terms, because numba widens integers to 64 bits, and halves the vectors.
+    """
+
+    def build(context: Any, ir: Any, signature: Any, arguments: Any) -> Any:
+        integer, real = (context.get_value_type(t) for t in (numba.int32, numba.float32))
+        wide, shift = ir.sext(arguments[0], integer), ir.sub(integer(23), arguments[1])
+        bits = ir.or_(ir.shl(ir.and_(wide, integer(0x7F)), shift), integer(96 << 23))
+        value = ir.bitcast(bits, real)
+        subnormal = ir.fsub(ir.fadd(value, value), real(2.0**-30))
+        size = ir.select(ir.fcmp_ordered("<", subnormal, value), subnormal, value)
+        return ir.bitcast(ir.or_(ir.bitcast(size, integer), ir.and_(wide, integer(-(2**31)))), real)
+
+    return numba.float32(numba.int8, numba.int32), build
+
+
+@numba.njit(fastmath={"reassoc", "contract"})
+def _dot(values: Any, codes: Any, mantissa_bits: Any) -> Any:
+    total = np.float32(0)
+    if mantissa_bits:
+        for k in range(len(codes)):
+            total += values[k] * _fp8(codes[k], mantissa_bits)  # type: ignore[call-arg]
+    else:
+        for k in range(len(codes)):
+            total += values[k] * np.float32(codes[k])
+    return total
+
+
+def _rows_by_codes(
+    values: Any,
+    codes: Any,
+    scale: Any,
+    weight_scale: Any,
+    bias: Any,
+    bits: Any,
+    unit: Any,
+    out: Any,
+) -> None:
+    for n in numba.prange(len(codes)):
+        own = weight_scale[n] if len(weight_scale) > 1 else weight_scale[0]
+        for m in range(len(values)):
+            y = _dot(values[m], codes[n], bits) * unit * (scale[m if len(scale) > 1 else 0] * own)
+            out[m, n] = y + bias[n] if len(bias) else y
+
+
+try:
+    _multiply = numba.njit(_rows_by_codes, parallel=True, nogil=True, cache=True)
+except RuntimeError:  # there is no folder to keep it in, so each process compiles it anew
+    _multiply = numba.njit(_rows_by_codes, parallel=True, nogil=True)
