@@ -6,6 +6,7 @@ python benchmarks/calibration_cost.py DATA    (DATA holds wikitext-2/valid.txt; 
 import argparse
 import multiprocessing
 import re
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import protocol
@@ -31,17 +32,12 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--recipe", help="default: e4m3fnuz with alpha 0.5")
     arguments = parser.parse_args()
-    print(
-        protocol.machine(),
-        "",
-        "| Windows | Float passes | Peak memory |",
-        "|---|---|---|",
-        sep="\n",
-    )
+    print(protocol.machine(), end="\n\n")
+    protocol.row("Windows", "Float passes", "Peak memory")
     for count in (protocol.WINDOWS, 10 * protocol.WINDOWS):
-        with multiprocessing.get_context("spawn").Pool(1) as fresh:
-            passes, peak = fresh.apply(measure, (arguments.data, arguments.recipe, count))
-        print(f"| {count} | {passes:.2f} | {peak:.0f} MB |", flush=True)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            passes, peak = fresh.submit(measure, arguments.data, arguments.recipe, count).result()
+        protocol.row(count, f"{passes:.2f}", f"{peak:.0f} MB")
 
 
 if __name__ == "__main__":

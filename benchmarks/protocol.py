@@ -1,6 +1,9 @@
 """The benchmark protocol: SmolLM2-135M-Instruct on WikiText-2, in float32, on one thread."""
 
+import copy
+import math
 import platform
+import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -47,6 +50,40 @@ def float_pass(model: Any, batches: list[Batch]) -> float:
     return cpu_seconds(lambda: run(batches))
 
 
+def accuracy(quantize: Callable[..., Any], data: Path) -> tuple[float, float, float, float]:
+    """KL, perplexity, float's perplexity and calibration time, all measured without ptq."""
+    reference, batches = load_model(), windows(data, "valid")
+    model, one_pass = copy.deepcopy(reference), float_pass(reference, batches)
+    passes = cpu_seconds(lambda: quantize(model, batches)) / one_pass
+    totals = torch.zeros(3, dtype=torch.float64)
+    with torch.no_grad():
+        for batch in windows(data, "test"):
+            p, q = (
+                m(**batch, use_cache=False).logits[0].log_softmax(-1) for m in (reference, model)
+            )
+            losses = [-s[:-1].gather(1, batch["input_ids"].T[1:]).mean() for s in (q, p)]
+            totals += torch.stack([(p.exp() * (p - q)).sum(-1).mean(), *losses])
+    kl, loss, float_loss = (totals / WINDOWS).tolist()
+    return kl, math.exp(loss), math.exp(float_loss), passes
+
+
+def prompt_timer(model: Any, batch: Batch) -> Callable[[], float]:
+    return lambda: cpu_seconds(lambda: model(**batch, use_cache=False))
+
+
+def ratios(timer_of: Any, reference: Any, models: dict[str, Any], batch: Any) -> dict[str, float]:
+    """Each model's time over the reference's: the median of seven turns, after a warm-up."""
+    timers = [timer_of(model, batch) for model in (reference, *models.values())]
+    with torch.no_grad():
+        turns = [[timer() for timer in timers] for _ in range(8)][1:]
+    return {n: statistics.median(t[i] / t[0] for t in turns) for i, n in enumerate(models, 1)}
+
+
+def row(*cells: Any) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
 def machine() -> str:
+    torch.set_num_threads(1)
     isa = torch.backends.cpu.get_cpu_capability()
     return f"{platform.machine()} {isa}, one thread, torch {torch.__version__}"

@@ -44,7 +44,7 @@ def _has_exact_int8() -> bool:
     """Without VNNI, `_int_mm` on a CPU is a slow loop, or else it saturates at 16 bits."""
     cpu: Any = torch.cpu
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and cpu._is_vnni_supported()
-    if not (wide and torch.backends.mkldnn.is_available()):
+    if not (wide and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False
     # oneDNN can be told to use less than the processor has.
     codes = torch.full((64, 64), 127, dtype=torch.int8, device="cpu")
