@@ -45,8 +45,8 @@ def classifiers(arguments: Any) -> None:
     protocol.row("Model", "Recipe", "KL", "Correct", "Float correct")
     for name, (calibration, evaluation) in CLASSIFIERS.items():
         reference = load_float_model(ModelOptions(name, "cpu"))
-        fitted = _batches(reference, arguments.data / calibration, 128, labelled=False)
-        scored = _batches(reference, arguments.data / evaluation, 10**4, labelled=True)
+        fitted = batches_of(reference, arguments.data / calibration, 128, labelled=False)
+        scored = batches_of(reference, arguments.data / evaluation, 10**4, labelled=True)
         for recipe in arguments.recipe:
             model = ptq.quantize(copy.deepcopy(reference), fitted, recipe)
             found: Any = ptq.evaluate(model, reference, scored)
@@ -54,7 +54,7 @@ def classifiers(arguments: Any) -> None:
             protocol.row(name.partition("/")[2], recipe, f"{found.kl:.4f}", *right)
 
 
-def _batches(model: Any, path: Path, count: int, labelled: bool) -> Any:
+def batches_of(model: Any, path: Path, count: int, labelled: bool) -> Any:
     processor = processor_loader(model, model.name_or_path, ModelOptions())
     options = DataOptions(str(path), shuffle=False, labelled=labelled)
     return read_samples(model, processor, options, count).batches(model)

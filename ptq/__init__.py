@@ -13,7 +13,13 @@ if TYPE_CHECKING:
     from ptq.equivalence import verify
     from ptq.errors import PtqError, VerificationError
     from ptq.evaluation import evaluate
-    from ptq.export import export_onnx
+    from ptq.export import (
+        export_comfyui,
+        export_compressed_tensors,
+        export_onnx,
+        export_quant_params,
+    )
+    from ptq.importing import import_quant_params
     from ptq.layers import QuantConv2d, QuantLinear, set_mode
     from ptq.recipe import Recipe
     from ptq.tensor import QuantizedTensor
@@ -29,7 +35,11 @@ __all__ = [
     "Recipe",
     "VerificationError",
     "evaluate",
+    "export_comfyui",
+    "export_compressed_tensors",
     "export_onnx",
+    "export_quant_params",
+    "import_quant_params",
     "load",
     "quantize",
     "save",
@@ -46,7 +56,11 @@ _HOMES = {
     "Recipe": "recipe",
     "VerificationError": "errors",
     "evaluate": "evaluation",
+    "export_comfyui": "export",
+    "export_compressed_tensors": "export",
     "export_onnx": "export",
+    "export_quant_params": "export",
+    "import_quant_params": "importing",
     "load": "checkpoint",
     "quantize": "calibrate",
     "save": "checkpoint",

@@ -20,6 +20,7 @@ from ptq.running.batches import Batch, Batches, call, collected, named_inputs, n
 from ptq.running.labels import UNLABELLED, labelled
 from ptq.running.padding import token_masks
 from ptq.running.patching import inference
+from ptq.sources import past
 from ptq.sources.hugging_face import is_causal_language_model
 
 _RESAMPLES = 2000
@@ -79,11 +80,16 @@ def _runner(
     if not isinstance(model, str | os.PathLike):
         stack.enter_context(inference(model))
         return lambda batch: named_outputs(call(model, batch))
-    from ptq.running.onnx_session import Session
+    from ptq.running.onnx_session import Runtime, Session
 
     if not (path := Path(model).expanduser()).is_file():
         raise PtqError(f"the ONNX file {path} does not exist")
-    session = Session(path)
+    session = Session(Runtime(path))
+    # Signed codes are for another runtime, and can saturate this one's integer kernels.
+    if session.metadata.get("ptq.target", "onnxruntime") != "onnxruntime":
+        session = Session(Runtime(path, integer_kernels=False))
+    if any(name.startswith(f"{past.PAST}.") for name in session.inputs):
+        return lambda batch: session.run(past.first_step(reference, batch, session.inputs))
     return lambda batch: session.run(named_inputs(reference, batch))
 
 

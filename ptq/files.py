@@ -78,6 +78,18 @@ def check_writable(destination: Path) -> None:
         os.rmdir(tempfile.mkdtemp(prefix=".ptq-partial-", dir=parent))
 
 
+def check_file_destination(path: Path) -> None:
+    if path.is_dir():
+        raise PtqError(f"{path} is a folder. Name the file to write.")
+    if (
+        (path.parent / "ptq.json").exists()
+        and path.exists()
+        and path.suffix not in (".onnx", ".html")
+    ):
+        raise PtqError(f"will not overwrite {path}, which belongs to a checkpoint")
+    check_writable(path)
+
+
 def _flush(path: Path) -> None:
     if os.name != "posix" or path.is_symlink():
         return

@@ -70,8 +70,20 @@ def plan(
     for name, observed in seen.items():
         if name not in transforms:
             explicit = observed.layer.settings.smoothing.fold != "only"
-            (transforms[name],) = choose([Consumer(observed)], smooth=explicit)
+            group = {name: observed} if explicit else _siblings(observed, seen)
+            chosen = choose([Consumer(each) for each in group.values()], smooth=explicit)
+            transforms = dict(zip(group, chosen, strict=True)) | transforms
     return transforms
+
+
+def _siblings(one: Observed, seen: Mapping[str, Observed]) -> dict[str, Observed]:
+    """The layers that read the same input with the same settings. A runtime may fuse them."""
+    return {
+        name: other
+        for name, other in seen.items()
+        if other.layer.settings == one.layer.settings
+        and other.extremes.high.equal(one.extremes.high)
+    }
 
 
 def _fold(

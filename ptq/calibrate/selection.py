@@ -51,6 +51,8 @@ def select_layers(model: nn.Module, recipe: Recipe) -> tuple[list[Candidate], li
             reason = "excluded by the recipe"
         elif not any(matches(pattern, aliases) for pattern in recipe.include):
             reason = "not included by the recipe"
+        elif stock_class(module) and geometry_of(module).op not in recipe.operators:
+            reason = "not one of the recipe's operators"
         elif module in heads:
             reason = "the language model's output head (see quantize_head)"
         elif not (reason := _unfit(module, tied)):

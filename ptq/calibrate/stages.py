@@ -11,6 +11,7 @@ from torch import nn
 from ptq.calibrate.batchnorm import norms_merged
 from ptq.calibrate.blocks import Block, over_blocks
 from ptq.calibrate.observing import observe_inputs, observe_smoothed
+from ptq.calibrate.outputs import quantize_outputs
 from ptq.calibrate.planning import Folded, plan
 from ptq.calibrate.proof import apply
 from ptq.calibrate.selection import Candidate, nothing_to_quantize, select_layers
@@ -74,7 +75,7 @@ def _calibrate_block(model: nn.Module, folded: Folded, block: Block) -> dict[str
     seen = observe_inputs(block)
     transforms = plan(model, block, seen, folded)
     histograms, hessians = observe_smoothed(block, seen, transforms)
-    return {
+    layers = {
         name: solve(
             observed,
             transforms[name],
@@ -84,6 +85,8 @@ def _calibrate_block(model: nn.Module, folded: Folded, block: Block) -> dict[str
         )
         for name, observed in seen.items()
     }
+    quantize_outputs(block, seen, layers, folded.gains)
+    return layers
 
 
 def _replayable(

@@ -1,6 +1,7 @@
 """`load`. Everything is read and checked before the model is touched."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -74,7 +75,9 @@ def _rebuild(folder: Path, manifest: Manifest, trust_remote_code: bool) -> nn.Mo
             "model: --model file.py:function, or in Python, ptq.load(folder, model)."
         )
     dtype = next((dtype_named(layer.dtype) for layer in manifest.layers.values()), None)
-    return hugging_face.rebuild(folder, manifest.architecture, dtype, trust_remote_code)
+    model: Any = hugging_face.rebuild(folder, manifest.architecture, dtype, trust_remote_code)
+    model.name_or_path = str(folder)  # where its tokenizer is
+    return model
 
 
 def _read_tensors(

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +42,7 @@ def save(model: nn.Module, folder: PathLike, *, processor: Any = None) -> None:
     check_destination(folder)
     tensors, tied = _tensors(model)
     architecture = None if record.provenance.from_function else hugging_face.describe(model)
-    if processor is None and (source := getattr(model, "name_or_path", None)):
-        with suppress(PtqError):  # a model built from a config has none
-            processor = hugging_face.load_processor(source, model, False, offline=True)
+    processor = hugging_face.own_processor(model) if processor is None else processor
 
     with staged(folder) as new, explained(f"cannot write {folder}"):
         new.mkdir()

@@ -90,9 +90,20 @@ def _calibrate(
 def _export(
     context: typer.Context,
     folder: o.Checkpoint,
-    out: Annotated[Path, typer.Option(help="The file to write", metavar="PATH")],
-    format: Annotated[str, typer.Option(help="What to write")] = "onnx",
-    target: Annotated[str, typer.Option(help="The runtime to write it for")] = "onnxruntime",
+    out: Annotated[Path, typer.Option(help="The file or folder to write", metavar="PATH")],
+    format: Annotated[
+        str, typer.Option(help="onnx, compressed-tensors, quant-params or comfyui")
+    ] = "onnx",
+    target: Annotated[
+        str | None, typer.Option(help="For ONNX: onnxruntime (default), migraphx or tensorrt")
+    ] = None,
+    with_past: Annotated[
+        bool, typer.Option("--with-past", help="For ONNX: take and return past keys and values")
+    ] = False,
+    kv_cache: Annotated[
+        bool,
+        typer.Option("--kv-cache", help="For compressed-tensors: scale an FP8 cache on --data"),
+    ] = False,
     data: o.OptionalData = None,
     samples: o.Samples = CHECK_SAMPLES,
     seq_len: o.SeqLen = None,
@@ -106,15 +117,14 @@ def _export(
     trust_remote_code: o.Trust = False,
     as_json: o.Json = False,
 ) -> None:
-    """Export a checkpoint as a QDQ ONNX graph. The file appears only if it verifies."""
+    """Export a checkpoint for a runtime. The result appears only if it verifies."""
 
     def work() -> Result:
-        if format != "onnx":
-            raise PtqError(f"the format {format!r} is not one of: onnx")
-        from ptq.workflows.deployment import export_checkpoint
+        from ptq.workflows.deployment import ExportOptions, export_checkpoint
 
+        asked = ExportOptions(format, target, with_past, kv_cache)
         sources = _model_options(context.params), _data_options(context.params)
-        return export_checkpoint(folder.expanduser(), out.expanduser(), target, *sources, seed)
+        return export_checkpoint(folder.expanduser(), out.expanduser(), asked, *sources, seed)
 
     report(work, text.export, as_json)
 
@@ -124,6 +134,9 @@ def _verify(
     context: typer.Context,
     folder: o.Checkpoint,
     onnx: o.Onnx = None,
+    provider: Annotated[
+        str | None, typer.Option(help="ONNX Runtime's execution provider. Default: cpu")
+    ] = None,
     data: o.OptionalData = None,
     samples: o.Samples = CHECK_SAMPLES,
     seq_len: o.SeqLen = None,
@@ -143,9 +156,42 @@ def _verify(
         from ptq.workflows.deployment import verify_checkpoint
 
         sources = _model_options(context.params), _data_options(context.params)
-        return verify_checkpoint(folder.expanduser(), onnx, *sources, seed)
+        return verify_checkpoint(folder.expanduser(), onnx, provider, *sources, seed)
 
     report(work, text.verdict, as_json)
+
+
+@app.command("import")
+def _import(
+    context: typer.Context,
+    source: Annotated[
+        Path, typer.Argument(metavar="QUANT_PARAMS_DIR", help="Its folder, or the JSON file")
+    ],
+    model: o.Model,
+    out: Annotated[Path, typer.Option(help="The checkpoint to write", metavar="DIR")],
+    skip_unsupported: Annotated[
+        bool, typer.Option("--skip-unsupported", help="Leave in float what ptq cannot honour")
+    ] = False,
+    data: Annotated[
+        str | None, typer.Option(help="Example inputs, whose shapes are recorded for export")
+    ] = None,
+    column: o.Column = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    trust_remote_code: o.Trust = False,
+    as_json: o.Json = False,
+) -> None:
+    """Make a checkpoint from quant_params.json and params.safetensors."""
+
+    def work() -> Result:
+        from ptq.sources.sampling import DataOptions
+        from ptq.workflows.deployment import import_checkpoint
+
+        example = None if data is None else DataOptions(data, column=column, shuffle=False)
+        options = _model_options(context.params)
+        return import_checkpoint(source, out.expanduser(), options, example, skip_unsupported)
+
+    report(work, text.imported, as_json)
 
 
 @app.command("eval")

@@ -12,11 +12,14 @@ _CHECKS = {
     "qdq": "QDQ against float64",
     "qop": "QOp against float64",
     "onnx": "ONNX checker",
+    "target": "The target's rules",
     "weights": "Weights in the graph",
     "lockstep": "Lockstep",
     "deployed": "Lockstep as deployed",
     "operators": "Optimized operators",
     "end-to-end": "End to end as deployed",
+    "read-back": "Tensors read back",
+    "consumer": "The consumer's own code",
 }
 _METRICS = {
     "kl": ("KL from float", ".4g"),
@@ -85,6 +88,10 @@ def calibration(result: Result) -> str:
     )
 
 
+def imported(result: Result) -> str:
+    return _table([*_coverage(result), ["Checkpoint", result["checkpoint"]]])
+
+
 def _metrics(result: Result) -> str:
     rows = [["Metric", "Value", "95% interval"]]
     for key, (label, style) in _METRICS.items():
@@ -125,7 +132,8 @@ def verdict(result: Result) -> str:
             worst = max(records, key=lambda r: (not r["ok"], r["error"] / (r["tolerance"] or 1)))
             passed = f"{sum(record['ok'] for record in records)} of {len(records)}"
             rows.append([label, passed, f"{worst['error']:.1e}", f"{worst['tolerance']:.1e}"])
-    lines = [_table(rows), _table(_kernels(result))]
+    tensors_only = result.get("format", "onnx") != "onnx"
+    lines = [_table(rows)] if tensors_only else [_table(rows), _table(_kernels(result))]
     failed = [record for record in result["layers"] if not record["ok"]]
     for record in failed[:_MOST_FAILURES]:
         measured = f"error {record['error']:.2g}, tolerance {record['tolerance']:.2g}"
@@ -135,7 +143,7 @@ def verdict(result: Result) -> str:
         )
     if failed:
         lines.append(f"Not equivalent: {len(failed)} checks failed.")
-    else:
+    elif not tensors_only:
         lines.append(
             f"Equivalent: QDQ{', QOp and the ONNX graph' if result['onnx'] else ' and QOp'} agree."
         )
@@ -143,7 +151,7 @@ def verdict(result: Result) -> str:
 
 
 def export(result: Result) -> str:
-    return f"{verdict(result)}\nWrote {result['onnx']} ({_size(result['bytes'])})."
+    return f"{verdict(result)}\nWrote {result['out']} ({_size(result['bytes'])})."
 
 
 def bench(result: Result) -> str:

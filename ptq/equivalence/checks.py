@@ -11,17 +11,18 @@ import onnx.checker
 import torch
 from torch import Tensor, nn
 
-from ptq.equivalence.graph import Graph, dequantized_weight, graph_outputs
+from ptq.equivalence.graph import Graph, dequantized_weight, graph_outputs, layer_of
 from ptq.equivalence.lockstep import Lockstep
 from ptq.equivalence.per_layer import check_layers
-from ptq.equivalence.shapes import check_inputs, other_shapes
+from ptq.equivalence.shapes import calls_for
+from ptq.equivalence.targets import broken_rules
 from ptq.equivalence.verdict import Findings, Verdict, relative_l2
 from ptq.errors import PtqError, cause, listing, warn
 from ptq.files import PathLike
 from ptq.layers import QuantLayer, quant_layers
 from ptq.progress import bar
 from ptq.running.batches import Batch, Batches, call, collected, named_inputs
-from ptq.running.onnx_session import RuntimeFailure, Session
+from ptq.running.onnx_session import CPU, Runtime, RuntimeFailure, Session, provider_named
 from ptq.running.patching import inference, patched
 
 Layers = Mapping[str, QuantLayer]
@@ -37,12 +38,18 @@ _MOST_FLOOR_RUNS = 30
 _MAY_DIFFER = {"QuantizeLinear", "DequantizeLinear", "Identity", "Transpose"}
 
 
-def verify(model: nn.Module, batches: Batches, onnx: PathLike | None = None) -> Verdict:
+def verify(
+    model: nn.Module, batches: Batches, onnx: PathLike | None = None, *, provider: str | None = None
+) -> Verdict:
     """Check that QDQ and QOp agree in every layer and, given `onnx`, that the graph does too.
 
-    A failed check is reported in the verdict, not raised. The model is left as it was.
+    `provider` is the execution provider of ONNX Runtime to run it on; by default the CPU. A failed
+    check is reported in the verdict, not raised. The model is left as it was.
     """
     layers, findings = quant_layers(model), Findings()
+    if provider is not None and onnx is None:
+        raise PtqError("a provider runs an ONNX file, so name that too: --onnx FILE")
+    provider = provider_named(provider)
     graph = None if onnx is None else Graph(Path(onnx).expanduser())
     with inference(model), _full_precision():
         data = list(collected(model, batches))
@@ -58,7 +65,8 @@ def verify(model: nn.Module, batches: Batches, onnx: PathLike | None = None) -> 
                 f"the data did not reach these layers, so they are unchecked: {listing(unreached)}"
             )
         if graph is not None:
-            _check_graph(model, layers, graph, data, findings)
+            with calls_for(model, graph, data) as calls:
+                _check_graph(model, layers, graph, calls, provider, findings)
     return findings.verdict()
 
 
@@ -78,21 +86,28 @@ def _full_precision() -> Iterator[None]:
 
 
 def _check_graph(
-    model: nn.Module, layers: Layers, graph: Graph, data: list[Batch], findings: Findings
+    model: nn.Module,
+    layers: Layers,
+    graph: Graph,
+    data: list[Batch],
+    provider: str,
+    findings: Findings,
 ) -> None:
-    for batch in data:
-        check_inputs(model, graph, batch)
     outputs = list(graph_outputs(call(model, data[0]), named_inputs(model, data[0])))
     if set(outputs) != set(graph.outputs):
         findings.fail(GRAPH, "onnx", f"its outputs are {graph.outputs}, the model's {outputs}")
         return
-    data = data + other_shapes(model, graph, data[0])
     try:
         onnx.checker.check_model(graph.path, full_check=True)
         findings.add(GRAPH, "onnx", 0.0, 0.0)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         findings.fail(GRAPH, "onnx", f"the ONNX checker rejects it: {cause(error)}")
+    findings.add(GRAPH, "target", 0.0, 0.0, graph.target.name)
+    for node, problem in broken_rules(graph.nodes, graph.target):
+        findings.fail(layer_of(node), "target", f"{node.op_type}: {problem}")
     _check_weights(layers, graph, findings)
+    runtime = Runtime(graph.path, provider, provider != CPU or "uint8" in graph.target.types)
+    count = provider == CPU  # other providers compile their parts, and cannot show them
 
     def in_step(session: Session, label: str) -> Iterator[Lockstep]:
         for batch in bar(label, data):
@@ -103,21 +118,27 @@ def _check_graph(
     try:
         inputs = {value.name for value in graph.inputs}
         points = [name for _, site in sites for name in (site.input, site.output)]
-        session = Session(graph.exposing(p for p in points if p not in inputs), optimize=False)
+        session = Session(
+            runtime, graph.exposing(p for p in points if p not in inputs), optimize=False
+        )
         for step in in_step(session, "Checking in lockstep"):
             step.on_values()
         if not findings.verdict().ok:
             return  # the later checks would see the same fault one layer late, and blame that one
 
         check = "deployed"
+        del session
         rounding = {name for name, layer in layers.items() if layer.output_scale is not None}
         points = [s.codes for _, s in sites] + [s.output for c, s in sites if c.layer in rounding]
-        session = Session(graph.exposing(points), count=True)
+        session = Session(runtime, graph.exposing(points), count=count)
         for step in in_step(session, "Checking as deployed"):
             step.on_codes()
 
-        exposed, session = session.operators, Session(graph.path, count=True)
-        _check_operators(exposed, session.operators, findings)
+        exposed = session.operators
+        del session
+        session = Session(runtime, count=count)
+        if count:
+            _check_operators(exposed, session.operators, findings)
         for step in in_step(session, "Checking end to end"):
             _check_end_to_end(step)
     except RuntimeFailure as failure:
@@ -163,12 +184,12 @@ def _check_end_to_end(step: Lockstep) -> None:
         return graph_outputs(call(step.model, step.batch), step.inputs)
 
     expected = outputs()
-    errors = {name: step.distance(step.values[name], output) for name, output in expected.items()}
+    errors = {name: step.distance(step.values[name], output, name) for name, output in expected.items()}
     allowed = dict.fromkeys(expected, step.tolerance)
     with patched("_smooth", [(layer, partial(jittered, layer)) for layer in step.layers.values()]):
         for run in range(1, _MOST_FLOOR_RUNS + 1):
             for name, moved in outputs().items():
-                allowed[name] = max(allowed[name], 3 * step.distance(moved, expected[name]))
+                allowed[name] = max(allowed[name], 3 * step.distance(moved, expected[name], name))
             if run >= 3 and all(errors[name] <= allowed[name] for name in errors):
                 break
     for name, error in errors.items():

@@ -1,6 +1,7 @@
 """Finding the quantized layers in an ONNX file, by the tags that the exporter puts on its nodes."""
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
@@ -14,10 +15,11 @@ import onnx_ir.passes.common as passes
 import torch
 from torch import Tensor
 
+from ptq.equivalence.targets import Target, target_named
 from ptq.errors import PtqError, explained
 from ptq.running.batches import named_outputs
 
-_LAYER, _CALL, _UNUSED = "ptq.layer", "ptq.call", "ptq.unused_calls"
+_LAYER, _CALL, _TARGET, _UNUSED = "ptq.layer", "ptq.call", "ptq.target", "ptq.unused_calls"
 
 
 class Call(NamedTuple):
@@ -34,9 +36,14 @@ class Call(NamedTuple):
         return {_LAYER: self.layer, _CALL: str(self.number)}
 
 
-def mark_unused(model: ir.Model, calls: Iterable[Call]) -> None:
-    """Record the calls that no output depends on, which the graph is right to lack."""
-    model.metadata_props[_UNUSED] = json.dumps(sorted(calls))
+def mark(model: ir.Model, target: Target, unused: Iterable[Call]) -> None:
+    """`unused` are the calls that no output depends on, which the graph is right to lack."""
+    model.metadata_props[_TARGET] = target.name
+    model.metadata_props[_UNUSED] = json.dumps(sorted(unused))
+
+
+def layer_of(node: ir.Node) -> str:
+    return node.metadata_props.get(_LAYER, str(node.name))
 
 
 def graph_outputs(result: Any, input_names: Container[str]) -> dict[str, Tensor]:
@@ -63,8 +70,11 @@ class Graph:
             raise PtqError(f"the ONNX file {path} does not exist")
         self.path = path
         with explained(f"{path} is truncated, or is not an ONNX file"):
-            self.proto = onnx.load(path, format="protobuf")
+            self.proto = onnx.load(path, format="protobuf", load_external_data=False)
             model = ir.from_proto(self.proto)
+            ir.external_data.set_base_dir(model.graph, path.parent)
+            self.nodes = model.graph
+            self.target = target_named(model.metadata_props.get(_TARGET, "onnxruntime"))
             self.unused = {
                 Call(*call) for call in json.loads(model.metadata_props.get(_UNUSED, "[]"))
             }
@@ -81,6 +91,14 @@ class Graph:
                 f"{path} has no nodes tagged by ptq, so its layers cannot be checked. "
                 "Verify the file that ptq exported, before other tools rewrite it."
             )
+        for value in model.graph.initializers.values():
+            tensor = value.const_value
+            if isinstance(tensor, ir.ExternalTensor):
+                end = (tensor.offset or 0) + tensor.nbytes
+                if not os.path.isfile(tensor.path) or os.path.getsize(tensor.path) < end:
+                    raise PtqError(
+                        f"{tensor.path}, which holds its weights, is missing or truncated"
+                    )
         self.sites = {call: site for call, nodes in tagged.items() if (site := _site(nodes))}
 
     def exposing(self, names: Iterable[str]) -> bytes:

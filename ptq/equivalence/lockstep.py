@@ -20,6 +20,7 @@ from ptq.layers import QuantLayer
 from ptq.running.batches import Batch, call, named_inputs
 from ptq.running.padding import real_rows, token_masks
 from ptq.running.patching import patched
+from ptq.sources.past import PAST
 
 
 def tolerance_for(layers: Mapping[str, QuantLayer]) -> float:
@@ -43,6 +44,8 @@ class Lockstep:
         self.values, self.findings = values, findings
         self.inputs = named_inputs(model, batch)
         self.masks = token_masks(self.inputs)
+        if any(name.startswith(f"{PAST}.") for name in self.inputs):  # a mask covers those too
+            self.masks += [mask[:, -self.inputs["input_ids"].shape[1] :] for mask in self.masks]
         self.tolerance = tolerance_for(layers)
 
     def on_values(self) -> None:
@@ -72,12 +75,14 @@ class Lockstep:
         for extra in self.graph.sites.keys() - made:
             self.findings.fail(extra.layer, check, "the graph calls it, and the model does not")
         for name, output in outputs.items():
-            error = self.distance(self.values[name], output)
+            error = self.distance(self.values[name], output, name)
             self.findings.add(name, check, error, self.tolerance, "model output")
 
-    def distance(self, found: Tensor, expected: Tensor) -> float:
+    def distance(self, found: Tensor, expected: Tensor, name: str = "") -> float:
         """Relative L2 over real tokens. What attention gives a padded position is undefined."""
         if found.shape == expected.shape and self.masks:
+            if name.startswith("present."):  # tokens come after the heads there
+                found, expected = found.transpose(1, 2), expected.transpose(1, 2)
             found, expected = real_rows(found, self.masks), real_rows(expected, self.masks)
         return relative_l2(found, expected)
 

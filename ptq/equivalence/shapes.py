@@ -1,25 +1,51 @@
-"""Batches of other shapes than the given ones, along the axes that a graph declares dynamic."""
+"""The calls that a graph is checked on: the given ones, and others along its dynamic axes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import onnx_ir as ir
 from torch import Tensor, nn
 
 from ptq.equivalence.graph import Graph
-from ptq.errors import PtqError
+from ptq.errors import PtqError, listing
 from ptq.running.batches import Batch, named_inputs, with_tensors
 from ptq.running.padding import mask_polarity
 from ptq.running.resizing import accepts, resized
+from ptq.sources import past
 
 
-def check_inputs(model: nn.Module, graph: Graph, batch: Batch) -> None:
-    given, wanted = list(named_inputs(model, batch)), [value.name for value in graph.inputs]
+@contextmanager
+def calls_for(model: nn.Module, graph: Graph, data: list[Batch]) -> Iterator[list[Batch]]:
+    """While this is open, the model takes what the graph takes."""
+    if not any(str(value.name).startswith(f"{past.PAST}.") for value in graph.inputs):
+        for batch in data:
+            _check_inputs(model, graph, batch)
+        yield data + _other_shapes(model, graph, data[0])
+        return
+    others = _other_shapes(model, graph, data[0])
+    tokens = [past.tokens_of(model, batch) for batch in (*data, *others)]
+    with past.with_past(model):
+        calls = []
+        for index, (ids, mask) in enumerate(tokens):
+            end, present = ids.shape[1], past.present_of(model, ids, mask)
+            # A prompt, and then either one token, as in generation, or several at once.
+            later = end - 1 if index != len(data) else end // 2
+            spans = {(0, max(1, later)), (later, end)}
+            calls += [past.step(ids, mask, *span, present) for span in sorted(spans)]
+        _check_inputs(model, graph, calls[0])
+        yield calls
+
+
+def _check_inputs(model: nn.Module, graph: Graph, batch: Batch) -> None:
+    given, wanted = list(named_inputs(model, batch)), [str(value.name) for value in graph.inputs]
     if set(given) != set(wanted):
         raise PtqError(
-            f"{graph.path.name} takes {wanted}, but the batch has {given}. "
+            f"{graph.path.name} takes {listing(wanted)}, but the batch has {listing(given)}. "
             "Is it the export of this model, and are these the inputs it was exported with?"
         )
 
 
-def other_shapes(model: nn.Module, graph: Graph, batch: Batch) -> list[Batch]:
+def _other_shapes(model: nn.Module, graph: Graph, batch: Batch) -> list[Batch]:
     """A larger batch of shorter sequences with one of them padded, and a single short sample.
 
     Between them they differ from any traced shape, and they take the paths that an example of

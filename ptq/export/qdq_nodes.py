@@ -3,14 +3,16 @@
     [Cast] [Sub shift] [Mul multiplier] [Pad] Q DQ ─┐
                                weight codes ─── DQ ─┴ MatMul or Conv, bias, [Q DQ] [Cast]
 
-Three rules keep ONNX Runtime's default optimizer from changing the result:
+Four rules keep ONNX Runtime's default optimizer from changing the result:
 
-- INT8 codes are stored as uint8 with zero point 128. Its fused kernels saturate on int8 weights
-  on x86 processors without VNNI.
+- For it, INT8 codes are stored as uint8 with zero point 128. Its fused kernels saturate on int8
+  weights on x86 processors without VNNI.
 - It deletes a Relu in front of an FP8 Q, and fuses FP8 chains into integer-only operators that
   then fail to load. A Max with the lowest float changes nothing, and hides the Q from both.
 - Fusing an INT8 layer with the Q after it rounds the bias to an integer grid. Calibration puts
   biases on that grid; if any is off it, every Q gets the Max.
+- It merges two Q and DQ pairs in a row into one, with a scale of its own. So a quantized output
+  gets the Max after it, unless a Relu or an Add stands there already.
 """
 
 from collections.abc import Mapping
@@ -22,23 +24,29 @@ from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 from torch import Tensor
 
 from ptq.equivalence.graph import Call
+from ptq.equivalence.targets import Target
 from ptq.export.tracing import PLACEHOLDER_DOMAIN
-from ptq.formats import FORMATS, SMALLEST_SCALE, Format
+from ptq.formats import FORMATS, SMALLEST_SCALE, Format, as_fnuz
 from ptq.layers import QuantLayer
 
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-def expand_placeholders(model: ir.Model, layers: Mapping[str, QuantLayer]) -> set[Call]:
+def expand_placeholders(
+    model: ir.Model, layers: Mapping[str, QuantLayer], target: Target
+) -> set[Call]:
     """Replace each placeholder with its layer's nodes. Returns the calls that the graph has."""
     may_fuse = all(_fuses_exactly(layer) for layer in layers.values())
     graph, calls = model.graph, set()
     for node in [node for node in graph if node.domain == PLACEHOLDER_DOMAIN]:
         attribute = {name: value.value for name, value in node.attributes.items()}
         call = Call(attribute["layer"], attribute["call"])
-        nodes = _Nodes(graph, call)
-        y = _layer(nodes, layers[call.layer], node.inputs[0], attribute["rank"], may_fuse)
+        nodes = _Nodes(graph, call, target)
         old = node.outputs[0]
+        next_to_q = any(user.op_type not in ("Relu", "Add") for user in old.consumers())
+        y = _layer(
+            nodes, layers[call.layer], node.inputs[0], attribute["rank"], may_fuse, next_to_q
+        )
         if not old.is_graph_output():
             old.name = f"{call.prefix}/output"
         ir.convenience.replace_nodes_and_values(graph, node, [node], nodes.made, [old], [y])
@@ -49,7 +57,10 @@ def expand_placeholders(model: ir.Model, layers: Mapping[str, QuantLayer]) -> se
 
 def _fuses_exactly(layer: QuantLayer) -> bool:
     record = layer.record
-    if {record.weights.format, record.inputs.format} != {"int8"} or record.output_format:
+    if {record.weights.format, record.inputs.format} != {"int8"} or record.output_format not in (
+        None,
+        "int8",
+    ):
         return False
     if (bias := layer._total_bias()) is None or layer.input_scale is None:
         return True
@@ -61,8 +72,8 @@ def _fuses_exactly(layer: QuantLayer) -> bool:
 class _Nodes:
     """Builds the nodes of one call, each tagged with the layer's name and the call's number."""
 
-    def __init__(self, graph: ir.Graph, call: Call) -> None:
-        self.graph, self.call = graph, call
+    def __init__(self, graph: ir.Graph, call: Call, target: Target) -> None:
+        self.graph, self.call, self.target = graph, call, target
         self.made: list[ir.Node] = []
 
     def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
@@ -82,8 +93,16 @@ class _Nodes:
             )
         return self.graph.initializers[name]
 
+    def stored(self, codes: Tensor, format: str) -> tuple[Tensor, int]:
+        """The codes in the target's type, and what their scale is multiplied by to match."""
+        if self.target.stored_as(format) == "uint8":
+            return codes.view(torch.uint8) ^ 0x80, 1
+        return (codes, 1) if self.target.stored_as(format) == format else (as_fnuz(codes), 2)
 
-def _layer(nodes: _Nodes, layer: QuantLayer, x: Any, rank: int, may_fuse: bool) -> ir.Value:
+
+def _layer(
+    nodes: _Nodes, layer: QuantLayer, x: Any, rank: int, may_fuse: bool, next_to_q: bool
+) -> ir.Value:
     geometry, fmt = layer.geometry, FORMATS[layer.record.inputs.format]
     unbatched = geometry.op == "conv2d" and rank == 3
     if x.dtype != ir.DataType.FLOAT:
@@ -112,10 +131,9 @@ def _layer(nodes: _Nodes, layer: QuantLayer, x: Any, rank: int, may_fuse: bool) 
 
     if layer.output_scale is not None and layer.record.output_format is not None:
         output_format = FORMATS[layer.record.output_format]
-        y = _quantize_dequantize(
-            nodes, "output", _barrier(nodes, y), layer.output_scale, output_format
-        )
-        y = _barrier(nodes, y)
+        y = y if may_fuse else _barrier(nodes, y)
+        y = _quantize_dequantize(nodes, "output", y, layer.output_scale, output_format)
+        y = y if may_fuse and not next_to_q else _barrier(nodes, y)
     if unbatched:
         y = nodes.op("Squeeze", y, nodes.constant("batch_axis", [0]))
     if layer.float_dtype != torch.float32:
@@ -127,15 +145,18 @@ def _barrier(nodes: _Nodes, x: ir.Value) -> ir.Value:
     return nodes.op("Max", x, nodes.constant("lowest_float", torch.finfo(torch.float32).min))
 
 
-def _stored(codes: Tensor) -> Tensor:
-    return codes.view(torch.uint8) ^ 0x80 if codes.dtype == torch.int8 else codes
-
-
 def _quantize_dequantize(
     nodes: _Nodes, side: str, x: ir.Value, scale: Tensor, fmt: Format
 ) -> ir.Value:
-    step = nodes.constant(f"{side}_scale", scale)
-    zero = nodes.constant(f"{side}_zero_point", _stored(torch.zeros((), dtype=fmt.dtype)))
+    zero_code, factor = nodes.stored(torch.zeros((), dtype=fmt.dtype), fmt.name)
+    if factor != 1:  # e4m3fnuz reaches 240, and e4m3fn's largest code is its 224
+        ends = (
+            nodes.constant(f"{side}_{end}", scale * getattr(fmt, end))
+            for end in ("lowest", "largest")
+        )
+        x = _barrier(nodes, nodes.op("Clip", x, *ends))
+    step = nodes.constant(f"{side}_scale", scale * factor)
+    zero = nodes.constant(f"{side}_zero_point", zero_code)
     return nodes.op("DequantizeLinear", nodes.op("QuantizeLinear", x, step, zero), step, zero)
 
 
@@ -144,11 +165,12 @@ def _product(nodes: _Nodes, layer: QuantLayer, x: ir.Value, rescale: ir.Value | 
     linear = geometry.op == "linear"
     if zero is None:
         zero = torch.zeros(layer.weight_scale.shape, dtype=codes.dtype)
+    codes, factor = nodes.stored(codes.T if linear else codes, layer.record.weights.format)
     weight = nodes.op(
         "DequantizeLinear",
-        nodes.constant("weight_codes", _stored(codes.T if linear else codes)),
-        nodes.constant("weight_scale", layer.weight_scale),
-        nodes.constant("weight_zero_point", _stored(zero)),
+        nodes.constant("weight_codes", codes),
+        nodes.constant("weight_scale", layer.weight_scale * factor),
+        nodes.constant("weight_zero_point", nodes.stored(zero, layer.record.weights.format)[0]),
         axis=1 if linear else 0,
     )
     bias = layer._total_bias()

@@ -25,6 +25,7 @@ from ptq.layers import QuantLayer
 from ptq.running.batches import Batch, call, device_of, forward, named_inputs, with_tensors
 from ptq.running.patching import patched
 from ptq.running.resizing import accepts, batch_size, resized, with_samples
+from ptq.sources.past import PAST
 
 OPSET = 19  # the first with FP8, and the one that ONNX Runtime, TensorRT and MIGraphX all take
 PLACEHOLDER_DOMAIN = "ptq"
@@ -55,7 +56,7 @@ def trace(
     outputs = graph_outputs(call(model, batch), inputs)
     if not inputs or not outputs:
         raise PtqError(f"the model has no tensor {'outputs' if inputs else 'inputs'} to export")
-    axes = [_axes_that_may_vary(tensor) for tensor in inputs.values()]
+    axes = [_axes_that_may_vary(name, tensor) for name, tensor in inputs.items()]
     calls: Counter[str] = Counter()
     placeholders = [(m, partial(_placeholder, m, name, calls)) for name, m in layers.items()]
     with patched("forward", placeholders), _tracer_silenced():
@@ -79,8 +80,10 @@ def trace(
     return onnx_model, [Call(name, i) for name, count in calls.items() for i in range(count)]
 
 
-def _axes_that_may_vary(tensor: Tensor) -> range:
+def _axes_that_may_vary(name: str, tensor: Tensor) -> range:
     """Batch and sequence; not an image's size. The tracer fixes any that the model constrains."""
+    if name.startswith(f"{PAST}."):
+        return range(0, 3, 2)
     return range(2 if tensor.dim() in (2, 3) else min(tensor.dim(), 1))
 
 
@@ -172,7 +175,7 @@ def _name_interface(graph: ir.Graph, inputs: Mapping[str, Tensor], outputs: list
     for value, tensor in zip(graph.inputs, inputs.values(), strict=True):
         for axis, dim in enumerate(value.shape or ()):
             if isinstance(dim, ir.SymbolicDim) and dim.value not in symbols:
-                name = "sequence" if axis else "batch"
+                name = ("batch", "sequence", "past_sequence")[axis]
                 name = f"{value.name}_{name}" if name in by_size.values() else name
                 symbols[dim.value] = by_size.setdefault((axis, tensor.shape[axis]), name)
     if "batch" not in symbols.values():

@@ -27,7 +27,7 @@ from ptq.formats import (
     scale_for,
     without_negative_zero,
 )
-from ptq.layers.quant_params import read_entry
+from ptq.layers.quant_params import read_layer
 from ptq.layers.records import TENSORS, LayerRecord, check_tensors
 
 
@@ -64,7 +64,7 @@ class QuantLayer(nn.Module):
     @classmethod
     def from_quant_param(cls, layer: nn.Module, entry: Mapping[str, Any]) -> Self:
         """Build from a float layer with smoothed weights and its entry in quant_params.json."""
-        return cls(*read_entry(layer, entry, cls._op))
+        return cls(*read_layer(layer, entry, cls._op))
 
     def forward(self, input: Tensor, qop: bool | None = None) -> Tensor:
         """QOp if `qop` is true, QDQ if it is false, and the layer's mode if it is None."""

@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ptq.errors import PtqError, explained, listing
 from ptq.formats import FORMATS, encode
 from ptq.layers.geometry import Geometry, float_weight, geometry_of, obstacle
 from ptq.layers.records import LayerRecord
 from ptq.recipe import InputSpec, WeightSpec
+
+ENTRIES_FILE, WEIGHTS_FILE = "quant_params.json", "params.safetensors"
 
 _VALUES = (
     "smoothquant_mul",
@@ -26,8 +28,8 @@ _KEYS = {*_VALUES, *(f"{key}_shape" for key in _VALUES)} | {
 }
 
 
-def read_entry(
-    layer: nn.Module, entry: Mapping[str, Any], op: str
+def read_layer(
+    layer: Any, entry: Mapping[str, Any], op: str
 ) -> tuple[LayerRecord, dict[str, Tensor | None], torch.dtype]:
     """The record, tensors and float dtype of the quantized layer that the entry describes."""
     if reason := obstacle(layer):
@@ -35,9 +37,24 @@ def read_entry(
     geometry = geometry_of(layer)
     if geometry.op != op:
         raise PtqError(f"expected a {op} layer, not {type(layer).__name__}")
+    record, tensors = read_entry(geometry, float_weight(layer, geometry), entry)
+    tensors["bias"] = None if layer.bias is None else layer.bias.detach().clone()
+    return record, tensors, layer.weight.dtype
+
+
+def read_multiplier(geometry: Geometry, entry: Mapping[str, Any]) -> Tensor:
+    mul = _value(entry, "smoothquant_mul", geometry)
+    if not mul.isfinite().all():
+        raise PtqError("smoothquant_mul holds NaN or infinity")
+    return mul
+
+
+def read_entry(
+    geometry: Geometry, weight: Tensor, entry: Mapping[str, Any]
+) -> tuple[LayerRecord, dict[str, Tensor | None]]:
+    """Everything but the bias. `weight` is smoothed, in float32 and in ptq's layout."""
     values = _values(entry, geometry)
     name = _format(entry, "input_zp_dtype")
-    weight = float_weight(layer, geometry)
     if not weight.isfinite().all():
         raise PtqError("the layer's weight holds NaN or infinity")
     values = {key: value.to(weight.device) for key, value in values.items()}
@@ -62,17 +79,15 @@ def read_entry(
         inputs=InputSpec(format=name),
         output_format=output_format,
     )
-    source: Any = layer
     tensors = {
-        "weight_codes": encode(scaled, FORMATS[name]),
+        "weight_codes": encode(scaled, FORMATS[name]).contiguous(),
         "weight_scale": scale,
         "weight_zero_point": zero_point,
         "input_mul": values.get("smoothquant_mul"),
         "input_scale": values["input_scale"],
         "output_scale": values.get("output_scale"),
-        "bias": None if source.bias is None else source.bias.detach().clone(),
     }
-    return record, tensors, source.weight.dtype
+    return record, tensors
 
 
 def _values(entry: Mapping[str, Any], geometry: Geometry) -> dict[str, Tensor]:
@@ -83,24 +98,23 @@ def _values(entry: Mapping[str, Any], geometry: Geometry) -> dict[str, Tensor]:
         raise PtqError(f"the entry has keys that a layer cannot honour: {listing(unknown)}")
     if missing := [key for key in ("input_scale", "weight_scale") if entry.get(key) is None]:
         raise PtqError(f"the entry has no {' and no '.join(missing)}, so it quantizes nothing")
-    values = {}
-    for key in (key for key in _VALUES if entry.get(key) is not None):
-        with explained(f"{key} is not a number or a list of numbers"):
-            value = torch.as_tensor(entry[key]).detach().to(torch.float32, copy=True).flatten()
-            shape = [int(size) for size in entry.get(f"{key}_shape", ())]
-        sizes = {1, geometry.shape[0]} if key.startswith("weight") else {1}
-        if key == "smoothquant_mul":
-            sizes = {geometry.in_channels}
-        if len(value) not in sizes:
-            raise PtqError(f"{key} has {len(value)} values; this layer takes {max(sizes)}")
-        if key.startswith("weight") and any(size != 1 for size in shape[1:]):
-            raise PtqError(
-                f"{key}_shape is {shape}; only one value per output channel is supported"
-            )
-        if key in ("input_zp", "output_zp") and value.any():
-            raise PtqError(f"{key} is {value.item():g}; only a zero point of 0 is supported")
-        values[key] = value if len(value) > 1 or key == "smoothquant_mul" else value.reshape(())
-    return values
+    return {key: _value(entry, key, geometry) for key in _VALUES if entry.get(key) is not None}
+
+
+def _value(entry: Mapping[str, Any], key: str, geometry: Geometry) -> Tensor:
+    with explained(f"{key} is not a number or a list of numbers"):
+        value = torch.as_tensor(entry[key]).detach().to(torch.float32, copy=True).flatten()
+        shape = [int(size) for size in entry.get(f"{key}_shape", ())]
+    sizes = {1, geometry.shape[0]} if key.startswith("weight") else {1}
+    if key == "smoothquant_mul":
+        sizes = {geometry.in_channels}
+    if len(value) not in sizes:
+        raise PtqError(f"{key} has {len(value)} values; this layer takes {max(sizes)}")
+    if key.startswith("weight") and any(size != 1 for size in shape[1:]):
+        raise PtqError(f"{key}_shape is {shape}; only one value per output channel is supported")
+    if key in ("input_zp", "output_zp") and value.any():
+        raise PtqError(f"{key} is {value.item():g}; only a zero point of 0 is supported")
+    return value if len(value) > 1 or key == "smoothquant_mul" else value.reshape(())
 
 
 def _format(entry: Mapping[str, Any], key: str) -> Any:

@@ -113,7 +113,8 @@ class Smoothing(Strict):
     alpha: Alpha = 0.5
     """How much of the range moves, from 0 to 1; auto to search each layer; or none."""
     fold: Annotated[bool | Literal["only"], BeforeValidator(_fold)] = False
-    """Fold multipliers into the layer before. With only, what cannot fold goes unsmoothed."""
+    """Fold multipliers into the layer before. With only, what cannot fold goes unsmoothed,
+    and layers that read the same input share its scale."""
 
 
 class LayerSettings(Strict):
@@ -126,6 +127,8 @@ class LayerSettings(Strict):
     """Cancel the mean error that quantization adds to each output channel."""
     fold_batchnorm: bool = False
     """Merge a BatchNorm2d into the convolution that feeds it. smoothing.fold does so too."""
+    quantize_conv_outputs: bool = False
+    """Round a convolution's output too, in its input's format. Integer runtimes fuse only those."""
 
     def conflict(self) -> str | None:
         """Why these settings cannot be used together, if they cannot."""
@@ -154,6 +157,8 @@ class RecipeKeys(LayerSettings):
     """The layers to quantize."""
     exclude: Patterns = ()
     """Layers to leave in float, even if included."""
+    operators: tuple[Literal["linear", "conv2d"], ...] = ("linear", "conv2d")
+    """The kinds of layer to quantize."""
     quantize_head: bool = False
     """Whether a language model's output head may be quantized."""
     overrides: Annotated[tuple[Override, ...], BeforeValidator(_one_or_many)] = ()

@@ -4,6 +4,7 @@ import ctypes
 import tempfile
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from ptq.errors import PtqError, cause
 
+CPU = "CPUExecutionProvider"
 _SILENT = 4  # errors are raised, so the runtime need not print them too
 
 
@@ -21,29 +23,64 @@ class RuntimeFailure(PtqError):
     """ONNX Runtime refused to load or to run the graph."""
 
 
-class Session:
-    """A CPU session with default options, or with optimization off."""
+def provider_named(name: str | None) -> str:
+    """An installed execution provider, by its full name or by one like `cuda`."""
+    available = onnxruntime.get_available_providers()
+    for provider in available:
+        if (name or CPU).lower() in (
+            provider.lower(),
+            provider.lower().removesuffix("executionprovider"),
+        ):
+            return provider
+    raise PtqError(f"this ONNX Runtime has no provider {name!r}. It has: {', '.join(available)}")
 
-    def __init__(self, graph: Path | bytes, optimize: bool = True, count: bool = False) -> None:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = _SILENT
-        if not optimize:
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where a file's graph runs."""
+
+    file: Path
+    provider: str = CPU
+    integer_kernels: bool = True
+    """Off for signed INT8 on a CPU, where they saturate. Such a graph is for another runtime."""
+
+
+class Session:
+    """A session with default options, or with optimization off."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        edited: bytes | None = None,
+        optimize: bool = True,
+        count: bool = False,
+    ) -> None:
+        """`edited` is a changed copy of the file's graph, to run in its place."""
         self.operators: Counter[str] = Counter()
         """With `count`, how many of each operator the optimized graph has."""
+        options = _options(runtime, optimize)
+        # TF32 would cost a GPU 13 of float32's 24 bits.
+        exact = {"use_tf32": "0"} if runtime.provider == "CUDAExecutionProvider" else {}
+        providers = {runtime.provider: exact} | {CPU: {}}
         with tempfile.TemporaryDirectory(prefix="ptq-") as scratch:
             optimized = Path(scratch, "optimized.onnx")
             options.optimized_model_filepath = str(optimized) if count else ""
             try:
                 self._session = onnxruntime.InferenceSession(
-                    graph, options, ["CPUExecutionProvider"]
+                    edited or runtime.file, options, list(providers.items()), enable_fallback=False
                 )
             except Exception as error:
-                raise RuntimeFailure(
-                    f"ONNX Runtime cannot load the graph: {cause(error)}"
-                ) from error
+                message = f"ONNX Runtime cannot load the graph: {cause(error)}"
+                raise RuntimeFailure(message) from error
             if count:
-                self.operators.update(node.op_type for node in onnx.load(optimized).graph.node)
+                nodes = onnx.load(optimized, load_external_data=False).graph.node
+                self.operators.update(node.op_type.removeprefix("Nhwc") for node in nodes)
+        self.inputs = {value.name: value.shape for value in self._session.get_inputs()}
+        self.metadata = self._session.get_modelmeta().custom_metadata_map
+        if runtime.provider != CPU:
+            parts = self._session.get_provider_graph_assignment_info()
+            if runtime.provider not in {part.ep_name for part in parts}:
+                raise RuntimeFailure(f"{runtime.provider} left the whole graph to the CPU")
 
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Every output, with FP8 ones as their bytes."""
@@ -55,10 +92,28 @@ class Session:
             feed = {name: onnxruntime.OrtValue.ortvalue_from_numpy(a) for name, a in arrays.items()}
             values = self._session.run_with_ort_values(names, feed, options)
         except Exception as error:
-            shapes = ", ".join(f"{name} {list(t.shape)}" for name, t in inputs.items())
+            shapes = ", ".join(f"{name} {list(t.shape)}" for name, t in list(inputs.items())[:6])
             message = f"ONNX Runtime cannot run the graph on {shapes}: {cause(error)}"
             raise RuntimeFailure(message) from error
         return {name: _tensor(value) for name, value in zip(names, values, strict=True)}
+
+
+def _options(runtime: Runtime, optimize: bool) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _SILENT
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Only the first of these changes what is computed.
+    entries = {
+        "disable_quant_qdq": int(not runtime.integer_kernels),
+        "intra_op.allow_spinning": 0,  # PyTorch needs the cores between runs
+        "model_external_initializers_file_folder_path": runtime.file.resolve().parent,
+        "optimized_model_external_initializers_file_name": "optimized.data",
+        "record_ep_graph_assignment_info": int(runtime.provider != CPU),
+    }
+    for key, value in entries.items():
+        options.add_session_config_entry(f"session.{key}", str(value))
+    return options
 
 
 def _tensor(value: Any) -> Tensor:

@@ -1,9 +1,10 @@
 """Loading, describing and rebuilding transformers models, with their tokenizers and processors."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -118,6 +119,22 @@ def load_processor(source: str, model: Any, trust_remote_code: bool, offline: bo
     if not images and len(processor) <= len(set(processor.all_special_ids)):
         raise PtqError(f"{source} has no tokenizer files. Add them, or pass a file of tensors.")
     return processor
+
+
+def own_processor(model: nn.Module) -> Any:
+    """The one that the model was loaded beside, if it is on this machine."""
+    with suppress(PtqError):  # a model built from a config has none
+        if source := getattr(model, "name_or_path", None):
+            return load_processor(source, model, False, offline=True)
+    return None
+
+
+def load_compressed(folder: Path, like: Any) -> nn.Module:
+    """A compressed-tensors export, as transformers loads it, with its weights unpacked."""
+    with _quiet(), redirect_stderr(io.StringIO()), explained("transformers cannot load the export"):
+        loaded = type(like).from_pretrained(folder, dtype="auto")
+        loaded.hf_quantizer.compressor.decompress_model(loaded)
+    return loaded
 
 
 def is_transformers_model(model: nn.Module) -> bool:

@@ -62,5 +62,5 @@ def tune_model(
     batches = used.batches(model)
     tuning = tune(model, batches, recipe, held_out=held.batches(model), logits=logits, **budget)
     fields = {key: value for key, value in asdict(tuning).items() if key != "recipe"}
-    saved = finish(model, processor, options, used, out)
+    saved = finish(model, processor, options, out) | {"samples": len(used), "tokens": used.tokens()}
     return saved | budget | fields | {"recipe_file": str(out / RECIPE_FILE)}

@@ -42,8 +42,10 @@ def calibrate(
         _warn_if_far(distance)
     else:
         warn("there is no sample to spare, so the distance from float was not measured")
-    return finish(model, processor, options, used, out) | {
-        "distance": distance and asdict(distance)
+    return finish(model, processor, options, out) | {
+        "samples": len(used),
+        "tokens": used.tokens(),
+        "distance": distance and asdict(distance),
     }
 
 
@@ -85,9 +87,7 @@ def split_samples(
     return processor, samples[:count], samples[count:]
 
 
-def finish(
-    model: nn.Module, processor: Any, options: ModelOptions, used: Samples, out: Path
-) -> dict[str, Any]:
+def finish(model: nn.Module, processor: Any, options: ModelOptions, out: Path) -> dict[str, Any]:
     """Save the model, and summarise it."""
     record = record_of(model)
     if options.names_function:
@@ -98,8 +98,6 @@ def finish(
     layers = [layer.record for layer in quant_layers(model).values()]
     return {
         "checkpoint": str(out),
-        "samples": len(used),
-        "tokens": used.tokens(),
         **coverage([layer.geometry for layer in layers], record.skipped),
         "folding": folding(layers, record.folded_norms),
         "float_bytes": record.provenance.float_bytes,

@@ -1,36 +1,113 @@
-"""`ptq verify` and `ptq export`."""
+"""`ptq verify`, `ptq export` and `ptq import`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from ptq import export
+from ptq.checkpoint import check_destination
 from ptq.equivalence import Verdict, verify
-from ptq.export.onnx_file import check_request, export_verified
+from ptq.equivalence.targets import target_named
+from ptq.errors import PtqError
+from ptq.export.onnx_file import export_verified
+from ptq.files import check_file_destination
+from ptq.importing import import_quant_params
 from ptq.layers import quant_layers
-from ptq.sources.models import ModelOptions
+from ptq.layers.records import attach_record, record_of
+from ptq.running.batches import as_batch
+from ptq.running.signature import record_signature
+from ptq.sources.data import read_samples
+from ptq.sources.models import ModelOptions, load_float_model
 from ptq.sources.sampling import DataOptions
+from ptq.workflows.calibration import finish
 from ptq.workflows.inspection import kernel_summary
-from ptq.workflows.opening import check_batches, open_checkpoint
+from ptq.workflows.opening import check_batches, open_checkpoint, processor_loader
+
+FORMATS = ("onnx", "compressed-tensors", "quant-params", "comfyui")
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    format: str
+    target: str | None
+    with_past: bool
+    kv_cache: bool
+
+    def check(self, has_data: bool) -> None:
+        if self.format not in FORMATS:
+            raise PtqError(f"the format {self.format!r} is not one of: {', '.join(FORMATS)}")
+        if self.format != "onnx" and (self.target or self.with_past):
+            raise PtqError("--target and --with-past go with --format onnx")
+        if self.kv_cache and not (self.format == "compressed-tensors" and has_data):
+            raise PtqError("--kv-cache goes with --format compressed-tensors and --data")
+        target_named(self.target or "onnxruntime")
 
 
 def verify_checkpoint(
-    folder: Path, onnx: Path | None, options: ModelOptions, data: DataOptions | None, seed: int
+    folder: Path,
+    onnx: Path | None,
+    provider: str | None,
+    options: ModelOptions,
+    data: DataOptions | None,
+    seed: int,
 ) -> dict[str, Any]:
     model = open_checkpoint(folder, options)
-    verdict = verify(model, check_batches(model, folder, options, data, seed), onnx)
+    batches = check_batches(model, folder, options, data, seed)
+    verdict = verify(model, batches, onnx, provider=provider)
     return {"checkpoint": str(folder), "onnx": onnx and str(onnx), **_fields(model, verdict)}
 
 
 def export_checkpoint(
-    folder: Path, out: Path, target: str, options: ModelOptions, data: DataOptions | None, seed: int
+    folder: Path,
+    out: Path,
+    asked: ExportOptions,
+    options: ModelOptions,
+    data: DataOptions | None,
+    seed: int,
 ) -> dict[str, Any]:
-    check_request(out, target)
-    model = open_checkpoint(folder, options)
-    verdict = export_verified(model, check_batches(model, folder, options, data, seed), out, target)
-    written = {"onnx": str(out), "target": target, "bytes": out.stat().st_size}
-    return {"checkpoint": str(folder), **written, **_fields(model, verdict)}
+    asked.check(data is not None)
+    if asked.format in ("onnx", "comfyui"):
+        check_file_destination(out)
+    model, target = open_checkpoint(folder, options), None
+    if asked.format == "onnx":
+        batches, target = (
+            check_batches(model, folder, options, data, seed),
+            asked.target or "onnxruntime",
+        )
+        verdict = export_verified(model, batches, out, target, asked.with_past)
+    elif asked.format == "compressed-tensors":
+        kv_cache = check_batches(model, folder, options, data, seed) if asked.kv_cache else None
+        verdict = export.export_compressed_tensors(model, out, kv_cache=kv_cache)
+    else:
+        write = export.export_comfyui if asked.format == "comfyui" else export.export_quant_params
+        verdict = write(model, out)
+    files = [*out.iterdir()] if out.is_dir() else [out, out.with_name(f"{out.name}.data")]
+    return {
+        "checkpoint": str(folder),
+        "format": asked.format,
+        "out": str(out),
+        "onnx": target and str(out),
+        "target": target,
+        "bytes": sum(file.stat().st_size for file in files if file.is_file()),
+        **_fields(model, verdict),
+    }
+
+
+def import_checkpoint(
+    source: Path, out: Path, options: ModelOptions, data: DataOptions | None, skip: bool
+) -> dict[str, Any]:
+    check_destination(out)
+    model = import_quant_params(source, load_float_model(options), skip_unsupported=skip)
+    example = getattr(model, "dummy_inputs", None)
+    if data is not None:
+        processor = processor_loader(model, getattr(model, "name_or_path", None), options)
+        example = read_samples(model, processor, data, 2).batches(model)[0]
+    if example and (data or getattr(model, "main_input_name", None) in example):
+        signature = record_signature(model, as_batch(example))
+        attach_record(model, record_of(model).model_copy(update={"signature": signature}))
+    return finish(model, None, options, out)
 
 
 def _fields(model: nn.Module, verdict: Verdict) -> dict[str, Any]:

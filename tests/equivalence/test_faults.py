@@ -165,13 +165,13 @@ def test_wrong_rounding_is_caught_though_both_forwards_share_it(exported, monkey
 def optimizer_breaks(monkeypatch, fault, layer, untouched_only):
     """Plant a fault in optimized sessions only, as a bug in the runtime's optimizer would."""
 
-    def session(graph, optimize=True, count=False):
+    def session(runtime, graph=None, optimize=True, count=False):
         exposed = isinstance(graph, bytes)
         if optimize and not (exposed and untouched_only):
             proto = onnx.load_from_string(graph) if exposed else onnx.load(graph)
             fault(proto.graph, layer)
             graph = proto.SerializeToString()
-        return Session(graph, optimize, count)
+        return Session(runtime, graph, optimize, count)
 
     monkeypatch.setattr(checks, "Session", session)
 

@@ -150,7 +150,9 @@ def test_float16_exports_and_bfloat16_is_refused_with_the_fix(tmp_path):
 
 def test_an_export_that_fails_its_checks_does_not_replace_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        qdq_nodes, "_stored", lambda codes: codes.flip(-1) if codes.dim() else codes
+        qdq_nodes._Nodes,
+        "stored",
+        lambda _, codes, format: (codes.flip(-1) if codes.dim() else codes, 1),
     )
     (tmp_path / "m.onnx").write_text("old")
     model = ptq.quantize(models.mlp(), models.mlp_batches(), "int8")

@@ -1,0 +1,70 @@
+"""Scales for the outputs of convolutions, which integer runtimes need in order to fuse them."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ptq.calibrate.blocks import Block
+from ptq.calibrate.observing import Observed
+from ptq.calibrate.proof import unchanged
+from ptq.calibrate.ranges import spec_scale
+from ptq.layers import QuantLayer
+
+
+def quantize_outputs(
+    block: Block,
+    seen: Mapping[str, Observed],
+    layers: Mapping[str, QuantLayer],
+    gains: Mapping[nn.Module, Tensor],
+) -> None:
+    """Give an output scale to each of `layers` whose settings ask for one."""
+    wanted = {
+        observed.layer.module: layers[name]
+        for name, observed in seen.items()
+        if observed.layer.settings.quantize_conv_outputs and observed.layer.geometry.spatial
+    }
+    if not wanted:
+        return
+    expected = block.probe()
+    for module, (low, high) in _extremes(block, wanted, gains).items():
+        # Before a ReLU, the negative values may be clipped at no cost.
+        with module.register_forward_hook(lambda _, args, y: y.relu()):
+            amax = high if unchanged(block.probe(), expected) else torch.maximum(high, -low)
+        layer, spec = wanted[module], wanted[module].record.inputs
+        if amax > 0:
+            scale = _next_input_scale(amax, spec.format, layers)
+            layer.output_scale = spec_scale(amax, spec) if scale is None else scale.clone()
+            layer.record = layer.record.model_copy(update={"output_format": spec.format})
+
+
+def _extremes(
+    block: Block, layers: Mapping[nn.Module, QuantLayer], gains: Mapping[nn.Module, Tensor]
+) -> dict[nn.Module, tuple[Tensor, Tensor]]:
+    found: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    def observe(module: nn.Module, args: Any, y: Tensor) -> None:
+        if y.numel():
+            gain = layers[module].geometry.on_channels(gains[module]) if module in gains else 1
+            low, high = (y.float() * gain).aminmax()
+            before = found.get(module, (low, high))
+            found[module] = torch.minimum(low, before[0]), torch.maximum(high, before[1])
+
+    with ExitStack() as hooks:
+        for module in layers:
+            hooks.enter_context(module.register_forward_hook(observe))
+        block.replay(lambda *_: None)
+    return found
+
+
+def _next_input_scale(amax: Tensor, format: str, layers: Mapping[str, QuantLayer]) -> Tensor | None:
+    """If a layer takes this output as it is, sharing its scale spares a second rounding."""
+    for layer in layers.values():
+        plain = layer.input_mul is None and layer.input_shift is None
+        statistics = layer.record.statistics
+        same = statistics and abs(statistics.smoothed_max / amax.item() - 1) < 1e-5
+        if plain and same and layer.record.inputs.format == format:
+            return layer.input_scale
+    return None

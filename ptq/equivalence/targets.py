@@ -1,0 +1,112 @@
+"""The runtimes that a graph can be written for, and their rules, checked on the finished graph."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ptq.errors import PtqError
+from ptq.formats import FORMATS
+
+_TYPES = {
+    ir.DataType.FLOAT8E4M3FNUZ: "e4m3fnuz",
+    ir.DataType.FLOAT8E4M3FN: "e4m3fn",
+    ir.DataType.FLOAT8E5M2: "e5m2",
+    ir.DataType.FLOAT8E5M2FNUZ: "e5m2fnuz",
+    ir.DataType.INT8: "int8",
+    ir.DataType.UINT8: "uint8",
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    types: frozenset[str]
+    """Of the codes in the graph."""
+    recipe: str
+    """One that it can run."""
+    zero_points: bool = True
+    """Whether a zero point may be other than 0."""
+    mixes_in_a_layer: bool = False
+    mixes_in_a_graph: bool = True
+
+    def stored_as(self, format: str) -> str | None:
+        """The type that holds a format's codes exactly, if the target has one."""
+        choices = {"int8": ("uint8", "int8"), "e4m3fn": ("e4m3fn", "e4m3fnuz")}.get(format)
+        return next((name for name in choices or (format,) if name in self.types), None)
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("onnxruntime", frozenset({*FORMATS, "uint8"}), "int8", mixes_in_a_layer=True),
+        Target("migraphx", frozenset({"e4m3fnuz", "int8"}), "fp8-mi300"),
+        Target(
+            "tensorrt",
+            frozenset({"e4m3fn", "int8"}),
+            "fp8-h100",
+            zero_points=False,
+            mixes_in_a_graph=False,
+        ),
+    )
+}
+
+
+def target_named(name: str) -> Target:
+    if name not in TARGETS:
+        raise PtqError(f"the target {name!r} is not one of: {', '.join(TARGETS)}")
+    return TARGETS[name]
+
+
+def broken_rules(graph: ir.Graph, target: Target) -> Iterator[tuple[ir.Node, str]]:
+    first_type = None
+    for node in graph:
+        if node.domain:
+            yield node, "it is not a standard operator"
+        elif node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            if problem := _quantizer_problem(node, target):
+                yield node, problem
+            first_type = first_type or _type_of(node)
+            if not target.mixes_in_a_graph and _type_of(node) != first_type:
+                yield node, f"it is {_type_of(node)} in a graph of {first_type}"
+        elif node.op_type in ("MatMul", "Conv") and (problem := _product_problem(node, target)):
+            yield node, problem
+
+
+def _type_of(node: ir.Node) -> str | None:
+    zero = node.inputs[2] if len(node.inputs) > 2 else None
+    return None if zero is None or zero.const_value is None else _TYPES.get(zero.const_value.dtype)
+
+
+def _quantizer_problem(node: ir.Node, target: Target) -> str | None:
+    constants = [v.const_value for v in node.inputs[1:] if v and v.const_value is not None]
+    if len(constants) != 2:
+        return "its scale and zero point have to be explicit constants"
+    scale, zero = (constant.numpy().astype("float32") for constant in constants)
+    if _type_of(node) not in target.types:
+        return f"{target.name} has no {_type_of(node) or constants[1].dtype}"
+    if not (scale > 0).all():
+        return "its scale has to be positive"
+    if zero.any() and not target.zero_points:
+        return "its zero point has to be 0"
+    x = node.inputs[0]
+    if scale.ndim and not (x and x.is_initializer()):
+        return "an activation has one scale"
+    return None
+
+
+def _product_problem(node: ir.Node, target: Target) -> str | None:
+    x, weight = (value and value.producer() for value in node.inputs[:2])
+    if not (weight and weight.op_type == "DequantizeLinear"):
+        return None
+    codes, scale = weight.inputs[:2]
+    if not (codes and codes.is_initializer()):
+        return None
+    if not (x and x.op_type == "DequantizeLinear"):
+        return "both operands have to come from a DequantizeLinear"
+    if _type_of(x) != _type_of(weight) and not target.mixes_in_a_layer:
+        return "its operands have to be of one type"
+    per_channel = scale and scale.const_value is not None and len(scale.const_value.shape) > 0
+    if per_channel and weight.attributes.get_int("axis", 1) != int(node.op_type == "MatMul"):
+        return "a weight's scales have to lie along its output channels"
+    return None

@@ -1,0 +1,77 @@
+"""One safetensors file, with FP8 linear layers as ComfyUI reads them."""
+
+import json
+from collections.abc import Iterator, Mapping
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from ptq.equivalence import Verdict
+from ptq.equivalence.readback import check_consumer, check_equal
+from ptq.equivalence.verdict import Findings
+from ptq.errors import warn
+from ptq.export import limits, state
+from ptq.files import PathLike, check_file_destination, staged
+from ptq.layers import QuantLayer, quant_layers
+
+
+def export_comfyui(model: nn.Module, path: PathLike) -> Verdict:
+    """Write the model's state dict, under its own names, and check it by reading it back."""
+    path = Path(path).expanduser()
+    problems = limits.by_problem(model, _problems) | limits.merged_norms(model)
+    limits.refuse_any("ComfyUI", "fp8-comfyui", problems)
+    check_file_destination(path)
+    with staged(path) as new:
+        modules = state.tensors_by_module(model, _layer_tensors, repeat_tied=True)
+        state.write_tensors({name: t for tensors in modules for name, t in tensors.items()}, new)
+        return state.require(_check(quant_layers(model), load_file(new)), path)
+
+
+def _problems(layer: QuantLayer) -> Iterator[str]:
+    yield from limits.format_problems(layer, ("e4m3fn", "e5m2"))
+    yield from limits.stock_layer_problems(layer)
+    if layer.weight_scale.dim():
+        yield "per-channel weight scales"
+    if layer.input_scale is None:
+        yield "a dynamic input scale"
+
+
+def _layer_tensors(layer: QuantLayer) -> dict[str, Tensor | None]:
+    description = json.dumps({"format": f"float8_{layer.record.weights.format}"})
+    return {
+        "weight": layer.weight_codes,
+        "weight_scale": layer.weight_scale,
+        "input_scale": layer.input_scale,
+        "bias": state.stock_bias(layer),
+        "comfy_quant": torch.tensor(list(description.encode()), dtype=torch.uint8),
+    }
+
+
+def _check(layers: Mapping[str, QuantLayer], stored: Mapping[str, Tensor]) -> Verdict:
+    findings, installed = Findings(), find_spec("comfy_kitchen")
+    if not installed:
+        warn("comfy-kitchen is not installed, so its arithmetic did not check the export")
+    for name, layer in layers.items():
+        for key, expected in _layer_tensors(layer).items():
+            check_equal(findings, name, stored.get(f"{name}.{key}"), expected, key)
+        if installed:
+            check_consumer(findings, name, layer, partial(_comfy_linear, stored, name))
+    return findings.verdict()
+
+
+def _comfy_linear(stored: Mapping[str, Tensor], name: str, x: Tensor) -> Tensor:
+    import comfy_kitchen as kitchen
+
+    dtype = getattr(torch, json.loads(bytes(stored[f"{name}.comfy_quant"].tolist()))["format"])
+    scale, bias = stored[f"{name}.input_scale"], stored.get(f"{name}.bias")
+    operands = (
+        (kitchen.quantize_per_tensor_fp8(x.float(), scale, dtype), scale),
+        (stored[f"{name}.weight"], stored[f"{name}.weight_scale"]),
+    )
+    x, weight = (kitchen.dequantize_per_tensor_fp8(*pair, torch.float32) for pair in operands)
+    return F.linear(x, weight, None if bias is None else bias.float())

@@ -1,0 +1,46 @@
+"""Scales for an FP8 cache of keys and values."""
+
+from torch import Tensor, nn
+
+from ptq.errors import PtqError
+from ptq.formats import FORMATS, scale_for
+from ptq.progress import bar
+from ptq.running.batches import Batches, collected
+from ptq.running.patching import inference
+from ptq.sources.past import present_of, tokens_of, with_past
+
+KV_SCHEME = {
+    "num_bits": 8,
+    "type": "float",
+    "strategy": "tensor",
+    "symmetric": True,
+    "dynamic": False,
+}
+
+
+def kv_scales(model: nn.Module, batches: Batches) -> dict[str, Tensor]:
+    """`k_scale` and `v_scale` of each attention, from what the quantized model caches.
+
+    Keys are cached after their rotation, and a fold rescales the values, so neither is simply a
+    float layer's output. The scales have a factor of two to spare, which costs FP8 nothing.
+    """
+    attentions = {
+        module.layer_idx: name
+        for name, module in model.named_modules()
+        if hasattr(module, "layer_idx") and any(hasattr(module, n) for n in ("k_proj", "qkv_proj"))
+    }
+    largest: dict[str, Tensor] = {}
+    with inference(model):
+        tokens = [tokens_of(model, batch) for batch in collected(model, batches)]
+        with with_past(model):
+            for ids, mask in bar("Calibrating the cache", tokens):
+                for index, pair in present_of(model, ids, mask).items():
+                    if int(index) not in attentions:  # type: ignore[comparison-overlap]
+                        raise PtqError(f"cannot find the attention module of layer {index}")
+                    for kind, cached in pair.items():
+                        name = f"{attentions[int(index)]}.{kind[0]}_scale"  # type: ignore[index]
+                        amax = cached.transpose(1, 2)[mask != 0].abs().max().float().cpu()
+                        largest[name] = largest.get(name, amax).maximum(amax)
+    if not largest or not all(amax.isfinite() for amax in largest.values()):
+        raise PtqError("cannot scale the cache: there is no data, or it gives NaN or infinity")
+    return {n: scale_for(a, FORMATS["e4m3fn"], margin=1).reshape(1) for n, a in largest.items()}

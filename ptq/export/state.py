@@ -1,0 +1,70 @@
+"""What the exporters of tensor files share: the model's tensors, and the place to write them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from ptq.equivalence import Verdict
+from ptq.errors import PtqError, VerificationError, explained, listing
+from ptq.files import check_writable, staged
+from ptq.layers import QuantLayer
+
+LayerTensors = Callable[[QuantLayer], Mapping[str, Tensor | None]]
+
+
+def tensors_by_module(
+    model: nn.Module, of_layer: LayerTensors, repeat_tied: bool
+) -> Iterator[dict[str, Tensor]]:
+    """The state dict, a module at a time, with each quantized layer as `of_layer` has it."""
+    seen: set[int] = set()
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        derived = module._non_persistent_buffers_set
+        own = {k: t for k, t in (module._parameters | module._buffers).items() if k not in derived}
+        if not repeat_tied and not isinstance(module, QuantLayer):
+            own = {key: tensor for key, tensor in own.items() if id(tensor) not in seen}
+            seen.update(map(id, own.values()))
+        tensors = of_layer(module) if isinstance(module, QuantLayer) else own
+        yield {
+            f"{prefix}.{key}".lstrip("."): tensor.detach().to("cpu", copy=True).contiguous()
+            for key, tensor in tensors.items()
+            if tensor is not None
+        }
+
+
+def stock_bias(layer: QuantLayer) -> Tensor | None:
+    bias = layer._total_bias()
+    return None if bias is None else bias.to(layer.float_dtype)
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    path.touch()
+    mode = path.stat().st_mode
+    with explained(f"cannot write {path.name}"):
+        save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(mode)  # safetensors ignores the umask
+
+
+@contextmanager
+def staged_export(folder: Path, is_export: Callable[[Path], bool]) -> Iterator[Path]:
+    """A new folder, which replaces an earlier export only if that loses no other file."""
+    check_writable(folder)
+    if folder.exists() and not (
+        folder.is_dir() and (not any(folder.iterdir()) or is_export(folder))
+    ):
+        raise PtqError(f"will not replace {folder}, which is not such an export. Choose another.")
+    with staged(folder) as new:
+        new.mkdir()
+        yield new
+        old = [path.name for path in folder.glob("*") if not (new / path.name).exists()]
+        if lost := [name for name in old if not name.startswith(("model-", "model.safetensors"))]:
+            raise PtqError(f"will not replace {folder}: that would lose {listing(lost)}")
+
+
+def require(verdict: Verdict, path: Path) -> Verdict:
+    if not verdict.ok:
+        message = f"the export is not equivalent to the model, so {path} was not written"
+        raise VerificationError(f"{message}: {verdict}", verdict)
+    return verdict
