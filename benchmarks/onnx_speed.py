@@ -62,7 +62,10 @@ def measure(name: str, data: Path, folder: Path) -> None:
         prepared, paths["onnxruntime"], Reader(fitted), per_channel=True, op_types_to_quantize=kinds
     )
 
-    one = {key: t[:1] if t.dim() > 2 else resized(t[:1], 1, TOKENS) for key, t in fitted[0].kwargs.items()}
+    one = {
+        key: t[:1] if t.dim() > 2 else resized(t[:1], 1, TOKENS)
+        for key, t in fitted[0].kwargs.items()
+    }
     feed = {key: t.numpy() for key, t in one.items()}
     for kind, ratio in protocol.ratios(timer, paths.pop("float"), paths, feed).items():
         kl = ptq.evaluate(paths[kind], reference, scored).kl

@@ -13,6 +13,9 @@ from ptq.calibrate.proof import unchanged
 from ptq.calibrate.ranges import spec_scale
 from ptq.layers import QuantLayer
 
+# One channel's maximum rests on few values, and a quiet channel may wake.
+_HEADROOM, _NARROWEST = 1.5, 1 / 32
+
 
 def quantize_outputs(
     block: Block,
@@ -34,9 +37,10 @@ def quantize_outputs(
         with module.register_forward_hook(lambda _, args, y: y.relu()):
             amax = high if unchanged(block.probe(), expected) else torch.maximum(high, -low)
         layer, spec = wanted[module], wanted[module].record.inputs
-        if amax > 0:
-            scale = _next_input_scale(amax, spec.format, layers)
-            layer.output_scale = spec_scale(amax, spec) if scale is None else scale.clone()
+        if amax.max() > 0:
+            shared = _next_input_scale(amax.max(), spec.format, layers)
+            ranges = _HEADROOM * amax.clamp(min=_NARROWEST * amax.max())
+            layer.output_scale = spec_scale(ranges, spec) if shared is None else shared.clone()
             layer.record = layer.record.model_copy(update={"output_format": spec.format})
 
 
@@ -48,7 +52,8 @@ def _extremes(
     def observe(module: nn.Module, args: Any, y: Tensor) -> None:
         if y.numel():
             gain = layers[module].geometry.on_channels(gains[module]) if module in gains else 1
-            low, high = (y.float() * gain).aminmax()
+            channels = layers[module].geometry.channels_last(y.float() * gain).flatten(0, -2)
+            low, high = channels.amin(dim=0), channels.amax(dim=0)
             before = found.get(module, (low, high))
             found[module] = torch.minimum(low, before[0]), torch.maximum(high, before[1])
 

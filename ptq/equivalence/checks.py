@@ -11,7 +11,7 @@ import onnx.checker
 import torch
 from torch import Tensor, nn
 
-from ptq.equivalence.graph import Graph, dequantized_weight, graph_outputs, layer_of
+from ptq.equivalence.graph import Graph, dequantized_weight, graph_outputs, layer_of, output_units
 from ptq.equivalence.lockstep import Lockstep
 from ptq.equivalence.per_layer import check_layers
 from ptq.equivalence.shapes import calls_for
@@ -150,7 +150,9 @@ def _check_weights(layers: Layers, graph: Graph, findings: Findings) -> None:
     for site_call, site in graph.sites.items():
         if (layer := layers.get(site_call.layer)) is None:
             continue  # lockstep reports it
-        expected, found = layer._dequantized_weight().cpu(), dequantized_weight(site.weight)
+        scale = layer.geometry.on_rows(layer.weight_scale / output_units(layer))
+        expected = (layer._centered_codes().float() * scale).cpu()
+        found = dequantized_weight(site.weight)
         expected = expected.T if layer.geometry.op == "linear" else expected
         if found is None:
             findings.fail(site_call.layer, "weights", "its scales do not fit its codes")
@@ -184,7 +186,9 @@ def _check_end_to_end(step: Lockstep) -> None:
         return graph_outputs(call(step.model, step.batch), step.inputs)
 
     expected = outputs()
-    errors = {name: step.distance(step.values[name], output, name) for name, output in expected.items()}
+    errors = {
+        name: step.distance(step.values[name], output, name) for name, output in expected.items()
+    }
     allowed = dict.fromkeys(expected, step.tolerance)
     with patched("_smooth", [(layer, partial(jittered, layer)) for layer in step.layers.values()]):
         for run in range(1, _MOST_FLOOR_RUNS + 1):

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ptq.equivalence.targets import Target, target_named
 from ptq.errors import PtqError, explained
+from ptq.layers import QuantLayer
 from ptq.running.batches import named_outputs
 
 _LAYER, _CALL, _TARGET, _UNUSED = "ptq.layer", "ptq.call", "ptq.target", "ptq.unused_calls"
@@ -42,6 +43,13 @@ def mark(model: ir.Model, target: Target, unused: Iterable[Call]) -> None:
     model.metadata_props[_UNUSED] = json.dumps(sorted(unused))
 
 
+def output_units(layer: QuantLayer) -> Tensor | float:
+    """A Q node has one scale. So with one for each channel, the operator computes in codes: its
+    weight and bias are divided by these, and a Mul after the DQ restores them."""
+    scale = layer.output_scale
+    return scale if scale is not None and scale.dim() else 1.0
+
+
 def layer_of(node: ir.Node) -> str:
     return node.metadata_props.get(_LAYER, str(node.name))
 
@@ -60,6 +68,8 @@ class Site:
     codes: str
     output: str
     weight: ir.Node
+    offset: bool
+    """Whether the codes are stored with 128 added."""
 
 
 class Graph:
@@ -123,7 +133,10 @@ def _site(nodes: list[ir.Node]) -> Site | None:
     x, quantizer, weight = next(entering, None), next(quantizers, None), next(weights, None)
     if x is None or quantizer is None or weight is None:
         return None
-    return Site(str(x.name), str(quantizer.outputs[0].name), str(nodes[-1].outputs[0].name), weight)
+    zero = quantizer.inputs[2] if len(quantizer.inputs) > 2 else None
+    offset = bool(zero and zero.const_value is not None and zero.const_value.tobytes() == b"\x80")
+    codes, output = (str(node.outputs[0].name) for node in (quantizer, nodes[-1]))
+    return Site(str(x.name), codes, output, weight, offset)
 
 
 def dequantized_weight(node: ir.Node) -> Tensor | None:

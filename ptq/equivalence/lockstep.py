@@ -104,7 +104,7 @@ class Lockstep:
         smoothed = layer._smooth(x)
         scale = layer._scale_of(smoothed)
         exact = (smoothed / scale).clamp(fmt.lowest, fmt.largest)
-        own, codes = encode(exact, fmt), _layer_codes(self.values[site.codes], layer, x.dim())
+        own, codes = encode(exact, fmt), _layer_codes(self.values[site.codes], site, layer, x.dim())
         error = self._beyond_rounding(decode(codes).to(exact), decode(own), exact)
         self.findings.add(name, "deployed", error, self.tolerance, "at its input")
         codes = codes.to(own.device) if codes.shape == own.shape else own
@@ -119,7 +119,8 @@ class Lockstep:
         with patched("_quantize_output", [(layer, lambda y: y)]):
             exact = run()
         fmt, theirs = FORMATS[layer.record.output_format], self.values[site.output].to(exact)
-        exact = exact.clamp(fmt.lowest * layer.output_scale, fmt.largest * layer.output_scale)
+        scale = layer.geometry.on_channels(layer.output_scale)
+        exact = exact.clamp(fmt.lowest * scale, fmt.largest * scale)
         own = layer._quantize_output(exact).to(exact)
         error = self._beyond_rounding(theirs, own, exact)
         self.findings.add(name, check, error, self.tolerance, "at its output")
@@ -132,10 +133,10 @@ class Lockstep:
         return self.distance(exact + ((theirs - exact).abs() - (own - exact).abs()), exact)
 
 
-def _layer_codes(stored: Tensor, layer: QuantLayer, rank: int) -> Tensor:
+def _layer_codes(stored: Tensor, site: Site, layer: QuantLayer, rank: int) -> Tensor:
     """A Q node's output as the layer's own codes: signed, unpadded, and of the input's rank."""
     fmt, geometry = FORMATS[layer.record.inputs.format], layer.geometry
-    if fmt.is_integer and stored.dtype == torch.uint8:
+    if fmt.is_integer and site.offset:
         stored = stored ^ 0x80
     if geometry.padding_mode != "zeros":
         (top, bottom), (left, right) = geometry.padding

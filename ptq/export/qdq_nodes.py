@@ -6,7 +6,8 @@
 Four rules keep ONNX Runtime's default optimizer from changing the result:
 
 - For it, INT8 codes are stored as uint8 with zero point 128. Its fused kernels saturate on int8
-  weights on x86 processors without VNNI.
+  weights on x86 processors without VNNI. Inputs from 0 to 127 cannot saturate, so a fusable
+  layer after a Relu keeps int8 weights, whose kernels are up to three times as fast.
 - It deletes a Relu in front of an FP8 Q, and fuses FP8 chains into integer-only operators that
   then fail to load. A Max with the lowest float changes nothing, and hides the Q from both.
 - Fusing an INT8 layer with the Q after it rounds the bias to an integer grid. Calibration puts
@@ -15,6 +16,7 @@ Four rules keep ONNX Runtime's default optimizer from changing the result:
   gets the Max after it, unless a Relu or an Add stands there already.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +25,7 @@ import torch
 from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 from torch import Tensor
 
-from ptq.equivalence.graph import Call
+from ptq.equivalence.graph import Call, output_units
 from ptq.equivalence.targets import Target
 from ptq.export.tracing import PLACEHOLDER_DOMAIN
 from ptq.formats import FORMATS, SMALLEST_SCALE, Format, as_fnuz
@@ -38,10 +40,14 @@ def expand_placeholders(
     """Replace each placeholder with its layer's nodes. Returns the calls that the graph has."""
     may_fuse = all(_fuses_exactly(layer) for layer in layers.values())
     graph, calls = model.graph, set()
-    for node in [node for node in graph if node.domain == PLACEHOLDER_DOMAIN]:
+    placeholders = [node for node in graph if node.domain == PLACEHOLDER_DOMAIN]
+    uses = Counter(node.attributes["layer"].value for node in placeholders)
+    for node in placeholders:
         attribute = {name: value.value for name, value in node.attributes.items()}
         call = Call(attribute["layer"], attribute["call"])
         nodes = _Nodes(graph, call, target)
+        alone = may_fuse and uses[call.layer] == 1  # a layer's calls share its constants
+        nodes.narrow = alone and _is_narrow(target, layers[call.layer], node.inputs[0])
         old = node.outputs[0]
         next_to_q = any(user.op_type not in ("Relu", "Add") for user in old.consumers())
         y = _layer(
@@ -75,6 +81,8 @@ class _Nodes:
     def __init__(self, graph: ir.Graph, call: Call, target: Target) -> None:
         self.graph, self.call, self.target = graph, call, target
         self.made: list[ir.Node] = []
+        self.narrow = False
+        """Input codes are 0 to 127 as they are, and weights are signed."""
 
     def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         name = f"{self.call.prefix}/{op_type}_{len(self.made)}"
@@ -93,8 +101,10 @@ class _Nodes:
             )
         return self.graph.initializers[name]
 
-    def stored(self, codes: Tensor, format: str) -> tuple[Tensor, int]:
+    def stored(self, codes: Tensor, format: str, side: str) -> tuple[Tensor, int]:
         """The codes in the target's type, and what their scale is multiplied by to match."""
+        if self.narrow and side != "output":
+            return codes.view(torch.uint8) if side == "input" else codes, 1
         if self.target.stored_as(format) == "uint8":
             return codes.view(torch.uint8) ^ 0x80, 1
         return (codes, 1) if self.target.stored_as(format) == format else (as_fnuz(codes), 2)
@@ -132,13 +142,29 @@ def _layer(
     if layer.output_scale is not None and layer.record.output_format is not None:
         output_format = FORMATS[layer.record.output_format]
         y = y if may_fuse else _barrier(nodes, y)
-        y = _quantize_dequantize(nodes, "output", y, layer.output_scale, output_format)
+        if layer.output_scale.dim():
+            y = _quantize_dequantize(nodes, "output", y, torch.tensor(1.0), output_format)
+            units = nodes.constant("output_units", geometry.on_channels(layer.output_scale))
+            y = nodes.op("Mul", y, units)
+        else:
+            y = _quantize_dequantize(nodes, "output", y, layer.output_scale, output_format)
         y = y if may_fuse and not next_to_q else _barrier(nodes, y)
     if unbatched:
         y = nodes.op("Squeeze", y, nodes.constant("batch_axis", [0]))
     if layer.float_dtype != torch.float32:
         y = nodes.op("Cast", y, to=from_torch_dtype(layer.float_dtype))
     return y
+
+
+def _is_narrow(target: Target, layer: QuantLayer, x: Any) -> bool:
+    """Whether the graph itself shows that a fusable layer's input is never negative."""
+    fusable = "uint8" in target.types and layer.output_scale is not None
+    plain = layer.input_shift is None and layer.weight_zero_point is None
+    if not (fusable and plain) or (layer.input_mul is not None and layer.input_mul.min() <= 0):
+        return False
+    while (source := x.producer()) and source.op_type == "MaxPool":
+        x = source.inputs[0]
+    return source is not None and source.op_type == "Relu"
 
 
 def _barrier(nodes: _Nodes, x: ir.Value) -> ir.Value:
@@ -148,13 +174,15 @@ def _barrier(nodes: _Nodes, x: ir.Value) -> ir.Value:
 def _quantize_dequantize(
     nodes: _Nodes, side: str, x: ir.Value, scale: Tensor, fmt: Format
 ) -> ir.Value:
-    zero_code, factor = nodes.stored(torch.zeros((), dtype=fmt.dtype), fmt.name)
+    zero_code, factor = nodes.stored(torch.zeros((), dtype=fmt.dtype), fmt.name, side)
     if factor != 1:  # e4m3fnuz reaches 240, and e4m3fn's largest code is its 224
         ends = (
             nodes.constant(f"{side}_{end}", scale * getattr(fmt, end))
             for end in ("lowest", "largest")
         )
         x = _barrier(nodes, nodes.op("Clip", x, *ends))
+    elif nodes.narrow and side == "input":
+        x = nodes.op("Clip", x, None, nodes.constant("input_largest", scale * fmt.largest))
     step = nodes.constant(f"{side}_scale", scale * factor)
     zero = nodes.constant(f"{side}_zero_point", zero_code)
     return nodes.op("DequantizeLinear", nodes.op("QuantizeLinear", x, step, zero), step, zero)
@@ -165,15 +193,20 @@ def _product(nodes: _Nodes, layer: QuantLayer, x: ir.Value, rescale: ir.Value | 
     linear = geometry.op == "linear"
     if zero is None:
         zero = torch.zeros(layer.weight_scale.shape, dtype=codes.dtype)
-    codes, factor = nodes.stored(codes.T if linear else codes, layer.record.weights.format)
+    codes, factor = nodes.stored(
+        codes.T if linear else codes, layer.record.weights.format, "weight"
+    )
     weight = nodes.op(
         "DequantizeLinear",
         nodes.constant("weight_codes", codes),
-        nodes.constant("weight_scale", layer.weight_scale * factor),
-        nodes.constant("weight_zero_point", nodes.stored(zero, layer.record.weights.format)[0]),
+        nodes.constant("weight_scale", layer.weight_scale / output_units(layer) * factor),
+        nodes.constant(
+            "weight_zero_point", nodes.stored(zero, layer.record.weights.format, "weight")[0]
+        ),
         axis=1 if linear else 0,
     )
     bias = layer._total_bias()
+    bias = None if bias is None else bias / output_units(layer)
     if linear:
         y = nodes.op("MatMul", x, weight)
     else:

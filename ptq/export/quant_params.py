@@ -39,6 +39,8 @@ def _problems(layer: QuantLayer) -> Iterator[str]:
         yield "a shift"
     if layer.input_scale is None:
         yield "a dynamic input scale"
+    if layer.output_scale is not None and layer.output_scale.dim():
+        yield "an output scale for each channel"
 
 
 def _layer_tensors(layer: QuantLayer) -> dict[str, Tensor | None]:

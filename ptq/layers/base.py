@@ -172,7 +172,8 @@ class QuantLayer(nn.Module):
     def _quantize_output(self, y: Tensor) -> Tensor:
         if self.output_scale is None or self.record.output_format is None:
             return y
-        return fake_quantize(y.float(), self.output_scale, FORMATS[self.record.output_format])
+        scale = self.geometry.on_channels(self.output_scale)
+        return fake_quantize(y.float(), scale, FORMATS[self.record.output_format])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Let `.to()` and `.half()` move codes and scales, but never convert them."""

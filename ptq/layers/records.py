@@ -92,6 +92,7 @@ def check_tensors(record: LayerRecord, tensors: Mapping[str, Tensor | None]) -> 
     out, channels = geometry.shape[:1], (geometry.in_channels,)
     scales = out if record.weights.granularity == "channel" else ()
     static, integer = record.inputs.scaling == "static", record.weights.format == "int8"
+    by_channel = getattr(tensors.get("output_scale"), "ndim", 0) > 0
     expected = {  # shape, dtype, and whether it is required (True), forbidden (False) or optional
         "weight_codes": (geometry.shape, FORMATS[record.weights.format].dtype, True),
         "weight_scale": (scales, torch.float32, True),
@@ -99,7 +100,11 @@ def check_tensors(record: LayerRecord, tensors: Mapping[str, Tensor | None]) -> 
         "input_shift": (channels, torch.float32, None),
         "input_mul": (channels, torch.float32, None),
         "input_scale": ((), torch.float32, static),
-        "output_scale": ((), torch.float32, record.output_format is not None),
+        "output_scale": (
+            out if by_channel else (),
+            torch.float32,
+            record.output_format is not None,
+        ),
         "bias_offset": (out, torch.float32, None),
         "bias": (out, None, None),
     }

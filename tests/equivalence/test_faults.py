@@ -168,7 +168,7 @@ def optimizer_breaks(monkeypatch, fault, layer, untouched_only):
     def session(runtime, graph=None, optimize=True, count=False):
         exposed = isinstance(graph, bytes)
         if optimize and not (exposed and untouched_only):
-            proto = onnx.load_from_string(graph) if exposed else onnx.load(graph)
+            proto = onnx.load_from_string(graph) if exposed else onnx.load(runtime.file)
             fault(proto.graph, layer)
             graph = proto.SerializeToString()
         return Session(runtime, graph, optimize, count)

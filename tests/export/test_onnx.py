@@ -152,7 +152,7 @@ def test_an_export_that_fails_its_checks_does_not_replace_the_file(tmp_path, mon
     monkeypatch.setattr(
         qdq_nodes._Nodes,
         "stored",
-        lambda _, codes, format: (codes.flip(-1) if codes.dim() else codes, 1),
+        lambda _, codes, *rest: (codes.flip(-1) if codes.dim() else codes, 1),
     )
     (tmp_path / "m.onnx").write_text("old")
     model = ptq.quantize(models.mlp(), models.mlp_batches(), "int8")

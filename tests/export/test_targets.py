@@ -103,6 +103,12 @@ def test_every_layer_of_int8_onnxruntime_runs_on_an_integer_kernel(tmp_path):
     ptq.export_onnx(model, batches[0], path)
     kinds = Counter(layer.geometry.op for layer in quant_layers(model).values())
     assert Session(Runtime(path), count=True).operators["QLinearConv"] == kinds["conv2d"]
+    signed = [
+        t for t in onnx.load(path).graph.initializer if t.data_type == T.INT8 and len(t.dims) == 4
+    ]
+    assert len(signed) == kinds["conv2d"] - 1, "every one but the first follows a Relu"
+    louder = {"pixel_values": 3 * batches[0]["pixel_values"]}
+    assert (verdict := ptq.verify(model, [louder], path)).ok, verdict
 
 
 def test_convolutions_in_a_row_keep_their_own_scales(tmp_path):
