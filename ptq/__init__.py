@@ -20,8 +20,9 @@ if TYPE_CHECKING:
         export_quant_params,
     )
     from ptq.importing import import_quant_params
-    from ptq.layers import QuantConv2d, QuantLinear, set_mode
+    from ptq.layers import QuantConv1d, QuantConv2d, QuantLinear, set_mode
     from ptq.recipe import Recipe
+    from ptq.report import write_report
     from ptq.tensor import QuantizedTensor
     from ptq.tuning import tune
 
@@ -29,6 +30,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "PtqError",
+    "QuantConv1d",
     "QuantConv2d",
     "QuantLinear",
     "QuantizedTensor",
@@ -46,10 +48,12 @@ __all__ = [
     "set_mode",
     "tune",
     "verify",
+    "write_report",
 ]
 
 _HOMES = {
     "PtqError": "errors",
+    "QuantConv1d": "layers",
     "QuantConv2d": "layers",
     "QuantLinear": "layers",
     "QuantizedTensor": "tensor",
@@ -67,6 +71,7 @@ _HOMES = {
     "set_mode": "layers",
     "tune": "tuning",
     "verify": "equivalence",
+    "write_report": "report",
 }
 
 

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 
@@ -24,7 +25,23 @@ class PtqWarning(UserWarning):
     """The work went on, but its result may not be what the user expects."""
 
 
+_KEEPERS: ContextVar[tuple[list[str], ...]] = ContextVar("keepers", default=())
+
+
+@contextmanager
+def warnings_kept() -> Iterator[list[str]]:
+    """Collect ptq's warnings, which are still shown."""
+    told: list[str] = []
+    token = _KEEPERS.set((*_KEEPERS.get(), told))
+    try:
+        yield told
+    finally:
+        _KEEPERS.reset(token)
+
+
 def warn(message: str) -> None:
+    for told in _KEEPERS.get():
+        told += [] if message in told else [message]
     warnings.warn(message, PtqWarning, stacklevel=2)
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +23,7 @@ from ptq.running.patching import inference
 from ptq.sources import past
 from ptq.sources.hugging_face import is_causal_language_model
 
+LARGE_KL, LOW_SQNR_DB = 0.1, 15.0
 _RESAMPLES = 2000
 
 Terms = Iterator[tuple[str, Tensor, Tensor]]
@@ -45,6 +46,20 @@ class Evaluation:
     sqnr_db: float | None = None
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     """95% bootstrap intervals over samples. Empty for a single sample."""
+
+    def figures(self) -> dict[str, float]:
+        """The metrics that apply and are finite."""
+        numbers = {k: v for k, v in vars(self).items() if isinstance(v, int | float)}
+        return {name: value for name, value in numbers.items() if math.isfinite(value)}
+
+
+def far_from_float(figures: Mapping[str, float]) -> str | None:
+    """In words, the figure that is too far, if one is."""
+    if "top1_agreement" in figures and (kl := figures.get("kl", math.inf)) > LARGE_KL:
+        return f"KL {kl:.3g}, above {LARGE_KL}"
+    if (sqnr := figures.get("sqnr_db", math.inf)) < LOW_SQNR_DB:
+        return f"SQNR {sqnr:.1f} dB, below {LOW_SQNR_DB:g}"
+    return None if figures.keys() & {"kl", "cosine"} else "its outputs are not finite"
 
 
 def evaluate(
@@ -131,6 +146,8 @@ def _terms(
             raise PtqError(f"the two models differ in their output {name!r}: are they a pair?")
         found[name] = found[name].to(tensor.device)
     masks = token_masks(inputs)
+    if scores_name(expected, logits, labels is not None) and "decoder_input_ids" in inputs:
+        expected = {name: t for name, t in expected.items() if not name.startswith("encoder_")}
     if scores := scores_name(expected, logits, labels is not None):
         p, q = class_last(expected.pop(scores)), class_last(found[scores])
         real = real_positions(p, masks)

@@ -3,16 +3,19 @@
 import codecs
 import ctypes
 import errno
+import gzip
+import io
 import os
 import shutil
 import sys
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
-from ptq.errors import PtqError, explained
+from ptq.errors import PtqError, cause, explained
 
 PathLike = str | os.PathLike[str]
 
@@ -20,12 +23,10 @@ PathLike = str | os.PathLike[str]
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """Open UTF-8, UTF-16 or UTF-32 text, with any byte-order mark dropped and newlines unified."""
-    with explained(f"cannot read {path}", OSError):
-        with path.open("rb") as raw:
-            encoding = _encoding(raw.read(4096), path)
+    encoding = text_encoding(path)
+    with _reading(path) as raw:
         try:
-            with path.open(encoding=encoding) as text:
-                yield text
+            yield io.TextIOWrapper(raw, encoding=encoding)
         except UnicodeError as error:
             raise PtqError(
                 f"{path} is not valid {encoding.removesuffix('-sig').upper()} text. "
@@ -33,7 +34,18 @@ def open_text(path: Path) -> Iterator[TextIO]:
             ) from error
 
 
-def _encoding(head: bytes, path: Path) -> str:
+@contextmanager
+def _reading(path: Path) -> Iterator[Any]:
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
+            yield raw
+    except (OSError, EOFError, zlib.error) as error:
+        raise PtqError(f"cannot read {path}: {cause(error)}") from error
+
+
+def text_encoding(path: Path) -> str:
+    with _reading(path) as raw:
+        head = raw.read(4096)
     if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

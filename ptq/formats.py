@@ -75,7 +75,7 @@ def decode_finite(
         buffer = scratch[dtype.is_floating_point]
         return buffer[: codes.numel()].view(codes.shape).copy_(tensor)
 
-    if not codes.is_cpu or codes.dtype not in _AS_FLOAT16:
+    if not codes.is_cpu or codes.dtype not in _AS_FLOAT16 or torch.compiler.is_exporting():
         values = converted(codes, torch.float32)
         return values if scale is None else values.mul_(scale)
     shift, mask, factor = _AS_FLOAT16[codes.dtype]

@@ -34,7 +34,9 @@ def _float_layer(layer: Any) -> nn.Module:
     else:
         names = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation")
         options = {name: getattr(layer, name) for name in (*names, "groups", "padding_mode")}
-        plain = nn.Conv2d(**options, bias=False, device="meta")
+        plain = (nn.Conv1d if layer.geometry.op == "conv1d" else nn.Conv2d)(
+            **options, bias=False, device="meta"
+        )
     plain.weight = nn.Parameter(_stock_layout(layer), requires_grad=False)
     plain.bias = layer.bias
     return plain

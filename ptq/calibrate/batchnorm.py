@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.proof import Edits, edited, unchanged
+from ptq.calibrate.proof import Edits, edited, tied_modules, unchanged
 from ptq.calibrate.selection import Candidate
 from ptq.errors import PtqError
 from ptq.running.patching import patched
@@ -23,7 +23,10 @@ def norms_merged(
 ) -> Iterator[set[nn.Module]]:
     """While this is open, the norms that it yields do nothing and their convolutions do it all."""
     asked = [c for c in layers if c.settings.fold_batchnorm or c.settings.smoothing.fold]
-    pairs = _find_pairs(model, [c.module for c in asked if c.geometry.op == "conv2d"], run)
+    tied = tied_modules(model) if asked else set()
+    pairs = _find_pairs(
+        model, [c.module for c in asked if c.geometry.op == "conv2d" and c.module not in tied], run
+    )
     expected = run() if pairs else None
     with edited(_merged(pairs)), patched("forward", [(n, lambda x: x) for n in pairs.values()]):
         if pairs and not unchanged(run(), expected, slack=10):

@@ -1,6 +1,7 @@
 """The passes over a block's data, and what they tell of each layer's input."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -12,11 +13,14 @@ from ptq.calibrate.blocks import Block, Origin
 from ptq.calibrate.observers import Extremes, Hessian, Histogram, Reservoir, spread_keys
 from ptq.calibrate.selection import Candidate
 from ptq.calibrate.smoothing import Transform
-from ptq.errors import PtqError
+from ptq.diagnosis import excerpt
+from ptq.errors import PtqError, warn
+from ptq.recipe.settings import Override
 from ptq.running.padding import real_rows
 
 # Neighbouring patches overlap, so more of them add more time than knowledge.
 _MOST_PATCHES_OF_AN_IMAGE = 1024
+_FEWEST_ROUTED_ROWS = 32
 _LOUDEST = 8.0  # times the typical row's norm
 
 
@@ -28,6 +32,7 @@ class Observed:
         size = layer.geometry.in_channels, layer.module.weight.device
         self.extremes, self.reservoir = Extremes(*size), Reservoir(*size)
         self.image_size: tuple[int, ...] = ()
+        self.example: Tensor | None = None
         self.wants_sample = (
             settings.smoothing.alpha == "auto"
             or settings.bias_correction
@@ -41,6 +46,8 @@ class Observed:
         if not len(rows):
             return
         self.extremes.update(rows)
+        if self.example is None:
+            self.example = excerpt(x, self.layer.geometry.spatial, origin.masks)
         self.image_size = tuple(x.shape[x.dim() - self.layer.geometry.spatial :])
         if self.wants_sample:
             self.reservoir.update(rows)
@@ -110,7 +117,18 @@ def observe_inputs(block: Block) -> dict[str, Observed]:
     """The first pass. Layers that got no input are left out."""
     seen = {layer.name: Observed(layer) for layer in block.layers}
     block.replay(lambda layer, x, origin: seen[layer.name].update(x, origin))
+    for observed in seen.values():
+        if observed.layer.routed and 0 < observed.extremes.rows < _FEWEST_ROUTED_ROWS:
+            observed.layer = _made_dynamic(observed.layer)
     return {name: observed for name, observed in seen.items() if observed.extremes.rows}
+
+
+def _made_dynamic(layer: Candidate) -> Candidate:
+    warn(f"experts that got under {_FEWEST_ROUTED_ROWS} tokens in calibration have dynamic scales")
+    inputs = {"granularity": "token", "scaling": "dynamic", "range": "max", "shift": False}
+    keys = {"inputs": inputs, "weights": {"rounding": "nearest", "range": "max"}}
+    unfitted = Override(match="*", smoothing={"alpha": "none"}, bias_correction=False, **keys)  # type: ignore[arg-type]
+    return replace(layer, settings=layer.settings.overridden(unfitted))
 
 
 def observe_smoothed(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from ptq.running.batches import named_tensors
 
@@ -33,10 +34,11 @@ def edited(edits: Edits) -> Iterator[None]:
 
 
 def tied_modules(model: nn.Module) -> set[nn.Module]:
-    """The modules that hold a parameter which another module holds too."""
+    """The modules that hold a parameter which another module holds too, or that is computed."""
     held = [(m, id(p)) for m in model.modules() for p in m.parameters(recurse=False)]
     holders = Counter(parameter for _, parameter in held)
-    return {module for module, parameter in held if holders[parameter] > 1}
+    computed = {module for module in model.modules() if is_parametrized(module)}
+    return computed | {module for module, parameter in held if holders[parameter] > 1}
 
 
 def tolerance(dtype: torch.dtype) -> float:

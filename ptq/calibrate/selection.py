@@ -9,6 +9,7 @@ from torch import nn
 from ptq.errors import PtqError, listing, warn
 from ptq.formats import FORMATS
 from ptq.layers import QuantLayer
+from ptq.layers.experts import Experts
 from ptq.layers.geometry import Geometry, geometry_of, obstacle, stock_class
 from ptq.layers.records import Skipped
 from ptq.recipe import LayerSettings, Recipe
@@ -21,6 +22,8 @@ class Candidate:
     module: Any
     geometry: Geometry
     settings: LayerSettings
+    routed: bool = False
+    """It is an expert, and sees only the tokens that are sent to it."""
 
     def skipped(self, reason: str) -> Skipped:
         return Skipped(name=self.name, reason=reason, weights=self.module.weight.numel())
@@ -30,11 +33,13 @@ def select_layers(model: nn.Module, recipe: Recipe) -> tuple[list[Candidate], li
     """Every module that holds a weight matrix ends up in one of the two lists."""
     _refuse_unfit(model)
     names: dict[nn.Module, list[str]] = defaultdict(list)
+    # A parametrization, such as weight norm, keeps a layer's weight in a module inside it.
+    inner = {m for layer in model.modules() if stock_class(layer) for m in [*layer.modules()][1:]}
     for name, module in model.named_modules(remove_duplicate=False):
-        if stock_class(module) or _matrices(module):
+        if stock_class(module) or (_matrices(module) and module not in inner):
             names[module].append(name)
     if not names:
-        raise PtqError("nothing to quantize: the model has no linear or Conv2d layer")
+        raise PtqError("nothing to quantize: the model has no linear or convolution layer")
     _check_patterns(recipe, [name for aliases in names.values() for name in aliases])
 
     holders: dict[int, list[str]] = defaultdict(list)
@@ -42,6 +47,7 @@ def select_layers(model: nn.Module, recipe: Recipe) -> tuple[list[Candidate], li
         for matrix in _matrices(module):
             holders[id(matrix)].append(aliases[0])
     heads = set() if recipe.quantize_head else _output_heads(model)
+    routed = {m for e in model.modules() if isinstance(e, Experts) for m in e.modules()}
 
     candidates, skipped = [], []
     for module, aliases in names.items():
@@ -57,7 +63,9 @@ def select_layers(model: nn.Module, recipe: Recipe) -> tuple[list[Candidate], li
             reason = "the language model's output head (see quantize_head)"
         elif not (reason := _unfit(module, tied)):
             settings = recipe.settings_for(aliases)
-            candidates.append(Candidate(name, module, geometry_of(module), settings))
+            candidates.append(
+                Candidate(name, module, geometry_of(module), settings, module in routed)
+            )
             continue
         elif stock_class(module):  # the recipe asked for it, so the list alone is too quiet
             warn(f"{name} stays in float: {reason}")

@@ -23,8 +23,13 @@ class Transform:
         rows = rows.float() if self.shift is None else rows - self.shift
         return rows if self.mul is None else rows * self.mul
 
+    def ranges(self, extremes: Extremes) -> Tensor:
+        """Each channel's largest magnitude afterwards."""
+        ends = torch.stack([extremes.high.amax(dim=0), extremes.low.amin(dim=0)])
+        return self(ends).abs().amax(dim=0)
+
     def largest(self, extremes: Extremes) -> Tensor:
-        return self(torch.stack([extremes.high.amax(dim=0), extremes.low.amin(dim=0)])).abs().max()
+        return self.ranges(extremes).max()
 
 
 def multiplier(input_max: Tensor, column_max: Tensor, alpha: float) -> Tensor:

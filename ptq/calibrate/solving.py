@@ -11,6 +11,7 @@ from ptq.calibrate.observing import Observed
 from ptq.calibrate.ranges import input_scale, spec_scale, weight_scale
 from ptq.calibrate.rounding import gptq
 from ptq.calibrate.smoothing import Transform
+from ptq.diagnosis import can_take, input_figures, note, relative_error
 from ptq.errors import warn
 from ptq.formats import FORMATS, encode, fake_quantize, round_
 from ptq.layers import QuantLayer, build_layer
@@ -67,6 +68,8 @@ def solve(
     statistics = Statistics(
         rows=seen.extremes.rows,
         input_max=seen.extremes.amax.max().item(),
+        ranges_before=_quantiles(seen.extremes.amax),
+        ranges_after=_quantiles(transform.ranges(seen.extremes)),
         smoothed_max=transform.largest(seen.extremes).item(),
         **{key: getattr(transform, key) for key in ("alpha", "cap", "headroom", "folded_into")},
     )
@@ -81,7 +84,27 @@ def solve(
         "bias_offset": offset,
     }
     record = LayerRecord(geometry=geometry, weights=weights, inputs=inputs, statistics=statistics)
-    return build_layer(record, tensors, layer.module.weight.dtype)
+    solved = build_layer(record, tensors, layer.module.weight.dtype)
+    if seen.example is not None and can_take(solved, seen.example):
+        x = seen.example * geometry.on_channels(mul) if folded else seen.example
+        _diagnose(solved, x, rounded.sub_(weight), seen.centre(shift), transform)
+    return solved
+
+
+def _diagnose(
+    layer: QuantLayer, x: Tensor, weight_error: Tensor, centre: Tensor | None, transform: Transform
+) -> None:
+    """At `centre`, the bias cancels the weight's error."""
+    smoothed = centred = layer._smooth(x)
+    if centre is not None:
+        centred = smoothed - layer.geometry.on_channels(transform(centre))
+    error = relative_error(layer, layer.geometry.apply(centred, weight_error), smoothed)
+    note(layer, weight_error=error, **input_figures(layer, x, x))
+
+
+def _quantiles(ranges: Tensor) -> tuple[float, ...]:
+    values = ranges.quantile(torch.linspace(0, 1, 13, device=ranges.device)).tolist()
+    return tuple(float(f"{value:.3g}") for value in values)
 
 
 def _input_scale(

@@ -16,10 +16,11 @@ from ptq.calibrate.planning import Folded, plan
 from ptq.calibrate.proof import apply
 from ptq.calibrate.selection import Candidate, nothing_to_quantize, select_layers
 from ptq.calibrate.solving import solve
-from ptq.errors import PtqError, listing, warn
+from ptq.errors import PtqError, listing, warn, warnings_kept
 from ptq.layers import QuantLayer, swap_layers
-from ptq.layers.records import ModelRecord, attach_record
-from ptq.layers.swap import Model
+from ptq.layers.experts import settle, unstacked
+from ptq.layers.records import ModelRecord, amend_record, attach_record
+from ptq.layers.swap import Model, swapped
 from ptq.recipe import Recipe, RecipeLike
 from ptq.running.batches import Batch, Batches, as_batches, call, calls_recorded
 from ptq.running.patching import inference
@@ -40,6 +41,15 @@ def quantize(model: Model, batches: Batches, recipe: RecipeLike = "fp8-mi300") -
     If this raises, the model is as it was.
     """
     recipe = Recipe.load(recipe)
+    with inference(model):
+        experts = unstacked(model)
+    with swapped(model, experts), warnings_kept() as told:
+        _quantize(model, batches, recipe)
+    amend_record(model, warnings=tuple(told), unstacked_experts=settle(model, experts))
+    return model
+
+
+def _quantize(model: nn.Module, batches: Batches, recipe: Recipe) -> None:
     with inference(model), ExitStack() as stack:
         candidates, skipped = select_layers(model, recipe)
         _check_weights(candidates)
@@ -68,7 +78,6 @@ def quantize(model: Model, batches: Batches, recipe: RecipeLike = "fp8-mi300") -
     apply(folded.edits)
     swap_layers(model, layers | {norm: nn.Identity() for norm in norms})
     attach_record(model, record)
-    return model
 
 
 def _calibrate_block(model: nn.Module, folded: Folded, block: Block) -> dict[str, QuantLayer]:

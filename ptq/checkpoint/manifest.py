@@ -10,7 +10,7 @@ from pydantic import AfterValidator, ValidationError
 from ptq.errors import PtqError, explained
 from ptq.layers.records import LayerRecord, ModelRecord
 from ptq.recipe.settings import Strict
-from ptq.sources.hugging_face import Architecture
+from ptq.sources.architecture import Architecture
 
 MANIFEST = "ptq.json"
 FORMAT_VERSION = 1
@@ -59,6 +59,7 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not folder.exists():
         raise PtqError(f"the checkpoint {folder} does not exist")
+    _refuse_links_out(folder, MANIFEST)
     if not path.is_file():
         raise PtqError(f"{folder} is not a ptq checkpoint: it has no {MANIFEST}")
     with explained(f"{path} is damaged or truncated"):
@@ -79,9 +80,21 @@ def read_manifest(folder: Path) -> Manifest:
         raise PtqError(f"{path} is damaged: {place}: {problem['msg']}") from None
 
 
+def _refuse_links_out(folder: Path, name: str) -> None:
+    with explained(f"cannot read {folder / name}"):
+        inside = (folder / name).resolve().is_relative_to(folder.resolve())
+        (folder / name).exists()
+    if not inside:
+        raise PtqError(f"{folder / name} is a link out of the checkpoint. Copy the files: cp -rL")
+
+
 def check_files(folder: Path, manifest: Manifest, contents: bool = True) -> None:
     """Refuse a checkpoint with a file missing, cut short or, if `contents`, altered."""
+    for path in folder.iterdir():  # a config or a tokenizer is read whether it is listed or not
+        if path.suffix in (".json", ".txt", ".model", ".jinja", ".py"):
+            _refuse_links_out(folder, path.name)
     for name in (*manifest.tensor_files, *manifest.other_files):
+        _refuse_links_out(folder, name)
         if not (folder / name).is_file():
             raise PtqError(f"the checkpoint is incomplete: {folder / name} is missing")
     for name, stored in manifest.tensor_files.items():

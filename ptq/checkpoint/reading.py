@@ -1,5 +1,6 @@
 """`load`. Everything is read and checked before the model is touched."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,13 @@ from ptq.checkpoint.manifest import Manifest, StoredLayer, check_files, read_man
 from ptq.errors import PtqError, explained, listing
 from ptq.files import PathLike
 from ptq.layers import QuantLayer, build_layer, swap_layers
+from ptq.layers.experts import Experts, is_stacked
 from ptq.layers.geometry import geometry_of, stock_class
 from ptq.layers.records import TENSORS, LayerRecord, ModelRecord, attach_record
+from ptq.layers.swap import swapped
 from ptq.running.batches import device_of
 from ptq.running.signature import dtype_named
-from ptq.sources import hugging_face
+from ptq.sources.architecture import rebuild
 
 
 def load(
@@ -34,6 +37,16 @@ def load(
         model = _rebuild(folder, manifest, trust_remote_code)
     elif not isinstance(model, nn.Module):
         raise PtqError(f"the model has to be a torch.nn.Module, not {type(model).__name__}")
+    stacks = [
+        _module(model, name, is_stacked, "stack of experts", folder)
+        for name in manifest.unstacked_experts
+    ]
+    with swapped(model, {stack: Experts(stack) for stack in stacks}):
+        _fill(model, folder, manifest)
+    return model.eval()
+
+
+def _fill(model: nn.Module, folder: Path, manifest: Manifest) -> None:
     device = device_of(model)
     tensors = _read_tensors(folder, manifest, "cpu" if device.type == "meta" else device)
 
@@ -46,7 +59,9 @@ def load(
             layers[old] = build_layer(record, own, dtype_named(stored.dtype))
         except PtqError as error:
             raise PtqError(f"{folder} is damaged: in {name}, {error}") from None
-    layers |= {_norm(model, name, folder): nn.Identity() for name in manifest.folded_norms}
+    for name in manifest.folded_norms:
+        norm = _module(model, name, lambda m: isinstance(m, nn.BatchNorm2d), "BatchNorm2d", folder)
+        layers[norm] = nn.Identity()
     assignments = _match_the_rest(model, layers, tensors, folder)
 
     parameters: dict[int, nn.Parameter] = {}  # so that tied names get one Parameter
@@ -57,7 +72,6 @@ def load(
         setattr(module, key, tensor)
     swap_layers(model, layers)
     attach_record(model, ModelRecord(**{k: getattr(manifest, k) for k in ModelRecord.model_fields}))
-    return model.eval()
 
 
 def tensor_names(folder: Path, manifest: Manifest) -> set[str]:
@@ -75,8 +89,8 @@ def _rebuild(folder: Path, manifest: Manifest, trust_remote_code: bool) -> nn.Mo
             "model: --model file.py:function, or in Python, ptq.load(folder, model)."
         )
     dtype = next((dtype_named(layer.dtype) for layer in manifest.layers.values()), None)
-    model: Any = hugging_face.rebuild(folder, manifest.architecture, dtype, trust_remote_code)
-    model.name_or_path = str(folder)  # where its tokenizer is
+    model: Any = rebuild(folder, manifest.architecture, dtype, trust_remote_code)
+    vars(model)["name_or_path"] = str(folder)  # where its tokenizer is
     return model
 
 
@@ -108,11 +122,13 @@ def _float_layer(model: nn.Module, name: str, stored: StoredLayer, folder: Path)
     return module
 
 
-def _norm(model: nn.Module, name: str, folder: Path) -> nn.Module:
+def _module(
+    model: nn.Module, name: str, fits: Callable[[Any], bool], what: str, folder: Path
+) -> nn.Module:
     with explained(f"the model does not match {folder}"):
         module = model.get_submodule(name)
-    if not isinstance(module, nn.BatchNorm2d):
-        raise PtqError(f"the model does not match {folder}: {name!r} is no BatchNorm2d")
+    if not name or not fits(module):
+        raise PtqError(f"the model does not match {folder}: {name!r} is no {what}")
     return module
 
 

@@ -25,6 +25,7 @@ from ptq.layers import quant_layers
 from ptq.layers.records import record_of
 from ptq.running.signature import dtype_name
 from ptq.sources import hugging_face
+from ptq.sources.architecture import describe, save_companions
 
 # Not model.safetensors: transformers would load that, and give the quantized layers random weights.
 TENSOR_FILE = "ptq.safetensors"
@@ -41,12 +42,12 @@ def save(model: nn.Module, folder: PathLike, *, processor: Any = None) -> None:
     layers, record = quant_layers(model), record_of(model)
     check_destination(folder)
     tensors, tied = _tensors(model)
-    architecture = None if record.provenance.from_function else hugging_face.describe(model)
+    architecture = None if record.provenance.from_function else describe(model)
     processor = hugging_face.own_processor(model) if processor is None else processor
 
     with staged(folder) as new, explained(f"cannot write {folder}"):
         new.mkdir()
-        hugging_face.save_companions(model, processor, new)
+        save_companions(model, processor, new)
         if record.recipe is not None:
             (new / RECIPE_FILE).write_text(yaml.safe_dump(record.recipe, sort_keys=False), "utf-8")
         others = sorted(p.relative_to(new).as_posix() for p in new.rglob("*") if p.is_file())

@@ -46,7 +46,7 @@ def _data_options(given: dict[str, Any]) -> Any:
 
     if given["data"] is None:
         return None
-    keys = ("data", "samples", "seq_len", "batch_size", "column", "seed")
+    keys = ("data", "samples", "seq_len", "batch_size", "column", "seed", "steps")
     shuffle, labels = not given["no_shuffle"], given.get("label_column")
     return DataOptions(**{key: given[key] for key in keys}, shuffle=shuffle, label_column=labels)
 
@@ -69,6 +69,7 @@ def _calibrate(
     column: o.Column = None,
     seed: o.Seed = 0,
     no_shuffle: o.NoShuffle = False,
+    steps: o.Steps = None,
     device: o.Device = None,
     dtype: o.Dtype = None,
     trust_remote_code: o.Trust = False,
@@ -111,6 +112,7 @@ def _export(
     column: o.Column = None,
     seed: o.Seed = 0,
     no_shuffle: o.NoShuffle = False,
+    steps: o.Steps = None,
     model: o.OptionalModel = None,
     device: o.Device = None,
     dtype: o.Dtype = None,
@@ -144,6 +146,7 @@ def _verify(
     column: o.Column = None,
     seed: o.Seed = 0,
     no_shuffle: o.NoShuffle = False,
+    steps: o.Steps = None,
     model: o.OptionalModel = None,
     device: o.Device = None,
     dtype: o.Dtype = None,
@@ -207,6 +210,7 @@ def _eval(
     label_column: o.LabelColumn = None,
     seed: o.Seed = 0,
     no_shuffle: o.NoShuffle = False,
+    steps: o.Steps = None,
     model: o.OptionalModel = None,
     logits: o.Logits = None,
     device: o.Device = None,
@@ -245,6 +249,7 @@ def _tune(
     label_column: o.LabelColumn = None,
     seed: o.Seed = 0,
     no_shuffle: o.NoShuffle = False,
+    steps: o.Steps = None,
     logits: o.Logits = None,
     device: o.Device = None,
     dtype: o.Dtype = None,
@@ -295,6 +300,40 @@ def _bench(
         return bench_checkpoint(path, options, sizes, seq_len, not no_compile, fast_accum)
 
     report(work, text.bench, as_json)
+
+
+@app.command("report")
+def _report(
+    context: typer.Context,
+    folder: o.Checkpoint,
+    onnx: o.Onnx = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Default: DIR/report.html", metavar="FILE")
+    ] = None,
+    data: o.OptionalData = None,
+    samples: o.Samples = CHECK_SAMPLES,
+    seq_len: o.SeqLen = None,
+    batch_size: o.BatchSize = None,
+    column: o.Column = None,
+    seed: o.Seed = 0,
+    no_shuffle: o.NoShuffle = False,
+    steps: o.Steps = None,
+    model: o.OptionalModel = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    trust_remote_code: o.Trust = False,
+    as_json: o.Json = False,
+) -> None:
+    """Write one HTML page that shows where accuracy went. Exits 1 if a check in it fails."""
+
+    def work() -> Result:
+        from ptq.workflows.deployment import report_checkpoint
+
+        page = (out or folder / "report.html").expanduser()
+        sources = _model_options(context.params), _data_options(context.params)
+        return report_checkpoint(folder.expanduser(), page, onnx, *sources, seed)
+
+    report(work, text.report, as_json)
 
 
 @app.command("inspect")

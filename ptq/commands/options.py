@@ -12,7 +12,7 @@ def _option(help: str, *names: str, panel: str | None = None, **settings: Any) -
 
 _MODEL = "A hub id, a folder, or a function that builds the model: file.py:function"
 _DATA = (
-    "Text, CSV, TSV, JSON Lines, Parquet, a folder of images, a file of tensors, "
+    "A file, folder or glob of text, CSV, TSV, JSON, Parquet, images, sound or tensors; "
     "or a data set's NAME:CONFIG:SPLIT"
 )
 
@@ -46,9 +46,15 @@ SeqLen = Annotated[
 BatchSize = Annotated[
     int | None, _option("Default: 1 for a causal language model, else 8", panel="Data", min=1)
 ]
-Column = Annotated[str | None, _option("The column that holds the text or images", panel="Data")]
+Column = Annotated[
+    str | None, _option("The column that holds the input, or A,B for pairs", panel="Data")
+]
 Seed = Annotated[
     int, _option("Decides which samples are drawn", panel="Data", min=0, max=2**63 - 1)
+]
+Steps = Annotated[
+    int | None,
+    _option("Denoising steps for each prompt. Default: the pipeline's", panel="Data", min=1),
 ]
 NoShuffle = Annotated[bool, _option("Take the first samples", "--no-shuffle", panel="Data")]
 LabelColumn = Annotated[

@@ -168,6 +168,10 @@ def bench(result: Result) -> str:
     return f"{_table([['Timed on', where], *_kernels(result)])}\n\n{_table(rows)}"
 
 
+def report(result: Result) -> str:
+    return f"Wrote {result['report']}" + ("" if result["ok"] else ". An equivalence check FAILED.")
+
+
 def inspection(result: Result) -> str:
     rows = [["Layer", "Operator", "Shape", "Weights", "Inputs", "Kernel", "Alpha", "Folded into"]]
     for layer in result["layers"]:

@@ -139,6 +139,7 @@ def _layer_codes(stored: Tensor, site: Site, layer: QuantLayer, rank: int) -> Te
     if fmt.is_integer and site.offset:
         stored = stored ^ 0x80
     if geometry.padding_mode != "zeros":
-        (top, bottom), (left, right) = geometry.padding
-        stored = stored[..., top : stored.shape[-2] - bottom, left : stored.shape[-1] - right]
+        stored = stored[
+            (..., *(slice(before, -after or None) for before, after in geometry.padding))
+        ]
     return (stored[0] if stored.dim() > rank else stored).view(fmt.dtype)

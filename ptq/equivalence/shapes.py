@@ -59,6 +59,8 @@ def _other_shapes(model: nn.Module, graph: Graph, batch: Batch) -> list[Batch]:
         for value in graph.inputs
     }
 
+    waves = "input_values" in inputs  # a few samples of sound are too short for any model
+
     def reshaped(name: str, tensor: Tensor, single: bool, axes: list[int]) -> Tensor:
         for axis in set(dynamic[name]).intersection(axes):
             size = tensor.shape[axis]
@@ -66,6 +68,7 @@ def _other_shapes(model: nn.Module, graph: Graph, batch: Batch) -> list[Batch]:
                 tensor = resized(tensor, 0, 1 if single else 3 if size != 3 else 4)
             else:
                 shorter = min(size - 2, 7) if single else min(size - 1, 96) * 2 // 3
+                shorter = size * (1 + (not single)) // 3 if waves else shorter
                 tensor = resized(tensor, axis, shorter if size > 4 else size + 1 + single)
         return _repadded(name, tensor, single)
 

@@ -23,7 +23,7 @@ from ptq.layers import QuantLayer, quant_layers
 def export_comfyui(model: nn.Module, path: PathLike) -> Verdict:
     """Write the model's state dict, under its own names, and check it by reading it back."""
     path = Path(path).expanduser()
-    problems = limits.by_problem(model, _problems) | limits.merged_norms(model)
+    problems = limits.by_problem(model, _problems) | limits.restructured(model)
     limits.refuse_any("ComfyUI", "fp8-comfyui", problems)
     check_file_destination(path)
     with staged(path) as new:

@@ -28,8 +28,18 @@ def by_problem(model: nn.Module, problems: Problems) -> dict[str, list[str]]:
     return found
 
 
-def merged_norms(model: nn.Module) -> dict[str, list[str]]:
+def restructured(model: nn.Module) -> dict[str, list[str]]:
+    """For a format whose consumer builds the stock architecture."""
+    refuse_experts(model)
     return {"a BatchNorm merged into its convolution": list(record_of(model).folded_norms)}
+
+
+def refuse_experts(model: nn.Module) -> None:
+    if names := record_of(model).unstacked_experts:
+        raise PtqError(
+            f"quantized experts cannot be exported ({listing(names, 3)}). "
+            "Leave them in float, with --set 'exclude=*.experts.*'"
+        )
 
 
 def format_problems(layer: QuantLayer, formats: Container[str]) -> Iterator[str]:

@@ -76,6 +76,7 @@ def _write(model: ir.Model, path: Path) -> Path:
 
 def _check_model(model: nn.Module, target: Target) -> None:
     layers = quant_layers(model)
+    limits.refuse_experts(model)
     exportable = (torch.float32, torch.float16)
     if odd := [name for name, layer in layers.items() if layer.float_dtype not in exportable]:
         raise PtqError(

@@ -114,7 +114,7 @@ def _layer(
     nodes: _Nodes, layer: QuantLayer, x: Any, rank: int, may_fuse: bool, next_to_q: bool
 ) -> ir.Value:
     geometry, fmt = layer.geometry, FORMATS[layer.record.inputs.format]
-    unbatched = geometry.op == "conv2d" and rank == 3
+    unbatched = geometry.spatial > 0 and rank == geometry.spatial + 1
     if x.dtype != ir.DataType.FLOAT:
         x = nodes.op("Cast", x, to=ir.DataType.FLOAT)
     if unbatched:
@@ -213,7 +213,7 @@ def _product(nodes: _Nodes, layer: QuantLayer, x: ir.Value, rescale: ir.Value | 
         operands = [x, weight]
         if bias is not None and rescale is None:
             operands, bias = [x, weight, nodes.constant("bias", bias)], None
-        pads = geometry.padding if geometry.padding_mode == "zeros" else [(0, 0)] * 2
+        pads = geometry.padding if geometry.padding_mode == "zeros" else [(0, 0)] * geometry.spatial
         y = nodes.op(
             "Conv",
             *operands,

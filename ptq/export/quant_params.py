@@ -22,7 +22,7 @@ def export_quant_params(model: nn.Module, folder: PathLike) -> Verdict:
     """Write the two files, and check that they import to the same codes and scales."""
     folder, layers = Path(folder).expanduser(), quant_layers(model)
     integer = next(iter(layers.values())).record.weights.format == "int8"
-    problems = limits.by_problem(model, _problems) | limits.merged_norms(model)
+    problems = limits.by_problem(model, _problems) | limits.restructured(model)
     limits.refuse_any("quant_params.json", "int8" if integer else "fp8-mi300", problems)
     with state.staged_export(folder, lambda old: (old / ENTRIES_FILE).is_file()) as new:
         modules = state.tensors_by_module(model, _layer_tensors, repeat_tied=True)

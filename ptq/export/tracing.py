@@ -4,6 +4,7 @@ The tracer never sees the quantization. That makes it several times faster, and 
 of the Q and DQ nodes to plain graph code.
 """
 
+import gc
 import io
 import logging
 import warnings
@@ -59,7 +60,7 @@ def trace(
     axes = [_axes_that_may_vary(name, tensor) for name, tensor in inputs.items()]
     calls: Counter[str] = Counter()
     placeholders = [(m, partial(_placeholder, m, name, calls)) for name, m in layers.items()]
-    with patched("forward", placeholders), _tracer_silenced():
+    with patched("forward", placeholders), _tracer_silenced(), _tracer_unburdened():
         try:
             program: Any = torch.onnx.export(
                 _Flat(model, batch, calls).eval(),
@@ -138,6 +139,21 @@ def _tracer_silenced() -> Iterator[None]:
             yield
     finally:
         logging.disable(disabled)
+
+
+@contextmanager
+def _tracer_unburdened() -> Iterator[None]:
+    """Spare the tracer the garbage collector, and a stack trace for each node."""
+    config: Any = torch.fx.config
+    collecting, traces = gc.isenabled(), config.do_not_emit_stack_traces
+    gc.disable()
+    config.do_not_emit_stack_traces = True
+    try:
+        yield
+    finally:
+        config.do_not_emit_stack_traces = traces
+        if collecting:
+            gc.enable()
 
 
 def _tidy(model: ir.Model) -> None:

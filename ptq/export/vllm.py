@@ -23,6 +23,7 @@ from ptq.layers import QuantLayer, quant_layers
 from ptq.running.batches import Batches, float_dtype_of
 from ptq.running.signature import dtype_name
 from ptq.sources import hugging_face
+from ptq.sources.architecture import describe, save_companions
 
 # vLLM runs each of these sets of siblings as one layer.
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -40,7 +41,7 @@ def export_compressed_tensors(
     _check_model(model, layers)
     extra = {} if kv_cache is None else kv_scales(model, kv_cache)
     with state.staged_export(folder, _is_export) as new:
-        hugging_face.save_companions(model, processor or hugging_face.own_processor(model), new)
+        save_companions(model, processor or hugging_face.own_processor(model), new)
         config = json.loads((new / "config.json").read_text(encoding="utf-8"))
         config["architectures"] = [type(model).__name__]
         config["dtype"] = dtype_name(float_dtype_of(model))
@@ -56,11 +57,11 @@ def _is_export(folder: Path) -> bool:
 
 
 def _check_model(model: nn.Module, layers: Mapping[str, QuantLayer]) -> None:
-    if hugging_face.describe(model) is None:
+    if describe(model) is None:
         raise PtqError(
             "compressed-tensors holds only a model that transformers builds from a config"
         )
-    problems = limits.by_problem(model, _problems) | limits.merged_norms(model)
+    problems = limits.by_problem(model, _problems) | limits.restructured(model)
     formats = [layer.record.weights.format for layer in layers.values()]
     others = [name for name, format in zip(layers, formats, strict=True) if format != formats[0]]
     problems["layers in different formats"] = others

@@ -1,4 +1,4 @@
-"""The quantized convolution."""
+"""The quantized convolutions."""
 
 import torch
 from torch import Tensor
@@ -8,10 +8,8 @@ from ptq.formats import FORMATS, decode_finite
 from ptq.layers.base import QuantLayer
 
 
-class QuantConv2d(QuantLayer):
-    """Stands in for `nn.Conv2d`, with any stride, padding, padding mode, dilation and groups."""
-
-    _op = "conv2d"
+class QuantConv(QuantLayer):
+    """With any stride, padding, padding mode, dilation and groups."""
 
     in_channels = property(lambda self: self.geometry.in_channels)
     out_channels = property(lambda self: self.geometry.shape[0])
@@ -38,9 +36,23 @@ class QuantConv2d(QuantLayer):
         if any(map(any, geometry.padding)):
             padded = geometry.pad(padded.half()).to(torch.uint8)
         patches = geometry.patches(padded)
-        positions = patches.shape[:-3]
+        positions = patches.shape[: -1 - geometry.spatial]
         rows = patches.reshape(-1, geometry.reduction).view(bits.dtype)
         if scale.dim():
             scale = scale.squeeze(-1).expand(positions).flatten()
         y = self._matmul(kernel, rows, scale, dtype)
-        return y.reshape(*positions, geometry.shape[0]).movedim(-1, -3).contiguous()
+        return (
+            y.reshape(*positions, geometry.shape[0]).movedim(-1, -1 - geometry.spatial).contiguous()
+        )
+
+
+class QuantConv1d(QuantConv):
+    """Stands in for `nn.Conv1d`."""
+
+    _op = "conv1d"
+
+
+class QuantConv2d(QuantConv):
+    """Stands in for `nn.Conv2d`."""
+
+    _op = "conv2d"

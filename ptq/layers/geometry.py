@@ -4,18 +4,23 @@ Weights are always laid out [out, in / groups, *kernel], so that the rest of ptq
 operator alike.
 """
 
+import copy
+import inspect
 from math import prod
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
+import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from ptq.recipe.settings import Strict
+from ptq.recipe.settings import Operator, Strict
+
+_HOLDERS = ("_parameters", "_buffers", "_modules")
 
 
 class Geometry(Strict):
-    op: Literal["linear", "conv2d"]
+    op: Operator
     shape: tuple[NonNegativeInt, ...]
     transposed: bool = False
     """The float layer held its weight as [in, out], as Hugging Face's Conv1D does."""
@@ -25,6 +30,13 @@ class Geometry(Strict):
     """(before, after) for each spatial axis."""
     padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"
     groups: PositiveInt = 1
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        spatial = ("linear", "conv1d", "conv2d").index(self.op)
+        if {self.spatial, *map(len, (self.stride, self.dilation, self.padding))} != {spatial}:
+            raise ValueError(f"its sizes are not those of a {self.op} layer")
+        return self
 
     @property
     def spatial(self) -> int:
@@ -89,17 +101,18 @@ class Geometry(Strict):
         """The operator without its bias, in the dtype of its operands."""
         if self.op == "linear":
             return F.linear(x, weight)
+        conv = F.conv1d if self.op == "conv1d" else F.conv2d
         if self.padding_mode == "zeros" and all(a == b for a, b in self.padding):
             padding = [before for before, _ in self.padding]
-            return F.conv2d(x, weight, None, self.stride, padding, self.dilation, self.groups)
-        return F.conv2d(self.pad(x), weight, None, self.stride, 0, self.dilation, self.groups)
+            return conv(x, weight, None, self.stride, padding, self.dilation, self.groups)
+        return conv(self.pad(x), weight, None, self.stride, 0, self.dilation, self.groups)
 
 
 def stock_class(module: nn.Module) -> Any:
     """The quantizable class that the module is an instance of, or None."""
     for cls in type(module).__mro__:
         is_conv1d = cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
-        if cls in (nn.Linear, nn.Conv2d) or is_conv1d:
+        if cls in (nn.Linear, nn.Conv1d, nn.Conv2d) or is_conv1d:
             return cls
     return None
 
@@ -109,7 +122,7 @@ def geometry_of(module: Any) -> Geometry:
     shape = tuple(module.weight.shape)
     if isinstance(module, nn.Linear):
         return Geometry(op="linear", shape=shape)
-    if not isinstance(module, nn.Conv2d):
+    if not isinstance(module, nn.Conv1d | nn.Conv2d):
         return Geometry(op="linear", shape=shape[::-1], transposed=True)
     if isinstance(module.padding, str):
         spans = [d * (k - 1) for d, k in zip(module.dilation, module.kernel_size, strict=True)]
@@ -117,7 +130,7 @@ def geometry_of(module: Any) -> Geometry:
     else:
         padding = [(amount, amount) for amount in module.padding]
     return Geometry(
-        op="conv2d",
+        op="conv1d" if len(shape) == 3 else "conv2d",
         shape=shape,
         stride=module.stride,
         dilation=module.dilation,
@@ -137,12 +150,33 @@ def obstacle(module: nn.Module) -> str | None:
     """Why a quantized layer cannot stand in for this float one, if it cannot."""
     stock = stock_class(module)
     if stock is None:
-        return f"{type(module).__name__} is not a linear or Conv2d layer"
+        return f"{type(module).__name__} is not a linear, Conv1d or Conv2d layer"
     for method in ("forward", "_conv_forward"):
-        if method in vars(module) or getattr(type(module), method, 0) is not getattr(
-            stock, method, 0
-        ):
+        own = getattr(type(module), method, 0) is not getattr(stock, method, 0)
+        if method in vars(module) or (own and not _is_linear_in_other_words(module)):
             return f"{type(module).__name__} has a forward of its own, which would be lost"
     if module._forward_hooks or module._forward_pre_hooks:
         return "it has forward hooks, which would be lost"
     return None
+
+
+def _is_linear_in_other_words(module: Any) -> bool:
+    """A subclass that holds nothing of its own, and gives nn.Linear's results, as Falcon's does."""
+    stock = nn.Linear(3, 2, module.bias is not None, device="meta")
+    alike = all(vars(module)[k].keys() == vars(stock)[k].keys() for k in _HOLDERS)
+    extra = {
+        key for key in vars(module).keys() - vars(stock).keys() if not key.startswith("_is_hf")
+    }
+    if not (isinstance(module, nn.Linear) and alike) or extra:
+        return False
+    generator, probe = torch.Generator().manual_seed(0), copy.copy(module)
+    weight, bias, x = (torch.randn(s, generator=generator) for s in ((2, 3), (2,), (4, 5, 3)))
+    probe._parameters = {"weight": weight, "bias": None if module.bias is None else bias}
+    x = x * torch.logspace(-3, 6, 5)[:, None]
+    try:
+        one_argument = len(inspect.signature(probe.forward).parameters) == 1
+        return one_argument and torch.allclose(
+            probe.forward(x), F.linear(x, weight, probe.bias), 1e-4
+        )
+    except Exception:
+        return False

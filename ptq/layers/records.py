@@ -39,6 +39,16 @@ class Statistics(Strict):
     """The range that the search chose, as a multiple of `smoothed_max`."""
     folded_into: str | None = None
     """The module that applies this layer's multiplier, if the layer does not."""
+    ranges_before: tuple[float, ...] = ()
+    """Even quantiles of the input channels' largest magnitudes, from the least to the most."""
+    ranges_after: tuple[float, ...] = ()
+    weight_error: float | None = None
+    """What rounding the weight adds to the layer's output, as a share of it."""
+    input_error: float | None = None
+    clipped: float | None = None
+    flushed: float | None = None
+    held_out: bool = False
+    """Whether the last three come from data that did not calibrate the layer."""
 
 
 class LayerRecord(Strict):
@@ -73,6 +83,11 @@ class ModelRecord(Strict):
     skipped: tuple[Skipped, ...] = ()
     folded_norms: tuple[str, ...] = ()
     """The BatchNorm modules that were merged into their convolutions."""
+    unstacked_experts: tuple[str, ...] = ()
+    """The modules whose stacked weights became a pair of layers for each expert."""
+    distance: dict[str, float] | None = None
+    """From the float model, on held-out data."""
+    warnings: tuple[str, ...] = ()
     signature: Argument | None = None
     provenance: Provenance = Provenance()
 
@@ -84,6 +99,10 @@ def record_of(model: nn.Module) -> ModelRecord:
 
 def attach_record(model: nn.Module, record: ModelRecord) -> None:
     vars(model)["_ptq_record"] = record
+
+
+def amend_record(model: nn.Module, **changes: Any) -> None:
+    attach_record(model, record_of(model).model_copy(update=changes))
 
 
 def check_tensors(record: LayerRecord, tensors: Mapping[str, Tensor | None]) -> None:

@@ -1,6 +1,7 @@
 """Putting quantized layers into a model, and finding them again."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from ptq.errors import PtqError
 from ptq.layers.base import QuantLayer
-from ptq.layers.conv import QuantConv2d
+from ptq.layers.conv import QuantConv1d, QuantConv2d
 from ptq.layers.linear import QuantLinear
 from ptq.layers.records import LayerRecord
 
@@ -18,7 +19,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def build_layer(
     record: LayerRecord, tensors: Mapping[str, Tensor | None], dtype: torch.dtype
 ) -> QuantLayer:
-    cls = QuantLinear if record.geometry.op == "linear" else QuantConv2d
+    cls = (QuantLinear, QuantConv1d, QuantConv2d)[record.geometry.spatial]
     return cls(record, tensors, dtype)
 
 
@@ -33,6 +34,19 @@ def swap_layers(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -
             parent.activation_relu_or_gelu = 0
         elif isinstance(parent, nn.TransformerEncoder):
             parent.use_nested_tensor = False
+
+
+@contextmanager
+def swapped(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> Iterator[None]:
+    """`swap_layers`, undone if an exception follows."""
+    try:
+        if replacements:
+            swap_layers(model, replacements)
+        yield
+    except BaseException:
+        if replacements:
+            swap_layers(model, {new: old for old, new in replacements.items()})
+        raise
 
 
 def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:

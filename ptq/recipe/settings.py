@@ -51,6 +51,7 @@ def _one_or_many(value: Any) -> Any:
 
 
 FormatName = Literal["e4m3fnuz", "e4m3fn", "e5m2", "e5m2fnuz", "int8"]
+Operator = Literal["linear", "conv1d", "conv2d"]
 Pattern = Annotated[str, AfterValidator(valid_pattern)]
 Patterns = Annotated[
     tuple[Pattern, ...],
@@ -157,7 +158,7 @@ class RecipeKeys(LayerSettings):
     """The layers to quantize."""
     exclude: Patterns = ()
     """Layers to leave in float, even if included."""
-    operators: tuple[Literal["linear", "conv2d"], ...] = ("linear", "conv2d")
+    operators: tuple[Operator, ...] = ("linear", "conv1d", "conv2d")
     """The kinds of layer to quantize."""
     quantize_head: bool = False
     """Whether a language model's output head may be quantized."""

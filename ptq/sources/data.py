@@ -1,11 +1,11 @@
-"""`--data`: from a file, a folder or a data set's name to batches for one model."""
+"""`--data`: from files or a data set's name to batches for one model."""
 
 import inspect
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +16,18 @@ from torch.nn.utils.rnn import pad_sequence
 from ptq.errors import PtqError
 from ptq.running.batches import Batch, float_dtype_of
 from ptq.running.labels import LABELS, UNLABELLED
-from ptq.sources import images, labels, tables, tensors, text
-from ptq.sources.hugging_face import is_causal_language_model
+from ptq.sources import audio, columns, images, labels, rows, streams, tensors, text
+from ptq.sources.diffusion import Prompts
+from ptq.sources.hugging_face import decoder_inputs, input_kind, is_causal_language_model
 from ptq.sources.sampling import DataOptions, draw
 
-_TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw", ".tokens", "")
-_SUFFIXES = (*_TEXT_SUFFIXES, *tables.SUFFIXES, *tensors.SUFFIXES)
-
 Sample = dict[str, Tensor]
+Files = Sequence[Path] | None
+"""None for a data set."""
 
 
 @dataclass(frozen=True)
-class Samples:
+class Inputs:
     """Model inputs without their batch axis, and how to batch them."""
 
     items: list[Sample]
@@ -37,8 +37,8 @@ class Samples:
     def __len__(self) -> int:
         return len(self.items)
 
-    def __getitem__(self, part: slice) -> "Samples":
-        return Samples(self.items[part], self.batch_size, self.pad_id)
+    def __getitem__(self, part: slice) -> "Inputs":
+        return replace(self, items=self.items[part])
 
     def tokens(self) -> int | None:
         ids = [s.get("attention_mask", s["input_ids"] >= 0) for s in self.items if "input_ids" in s]
@@ -58,105 +58,137 @@ class Samples:
         if values[0].dim() != 1:
             return torch.stack(values)
         # On the right, so that positions are those of the sample alone.
-        padding = {"input_ids": self.pad_id, LABELS: UNLABELLED}.get(name, 0)
+        padding = self.pad_id if name.endswith("input_ids") else UNLABELLED if name == LABELS else 0
         return pad_sequence(values, batch_first=True, padding_value=padding)
 
 
-def check_data(data: str) -> None:
+Samples = Inputs | Prompts
+
+
+def check_data(data: str) -> Files:
     """Catch a wrong path before a model is loaded."""
-    path = Path(os.path.expanduser(data))
-    if path.is_file() and path.suffix.lower() not in _SUFFIXES:
-        known = ", ".join(filter(None, _SUFFIXES))
-        raise PtqError(
-            f"cannot read {data}: --data takes an image folder or a file ending in {known}"
-        )
-    name = data.partition(":")[0]
-    is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and path.suffix.lower() not in filter(
-        None, _SUFFIXES
+    files, name = streams.expand(data), os.path.expanduser(data.partition(":")[0])
+    if files and len(files) == 1 and streams.kind_of(files[0]) is None:
+        known = ", ".join(filter(None, chain(*streams.KINDS.values())))
+        raise PtqError(f"cannot read {files[0]}: --data takes files that end in {known}")
+    is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not (
+        streams.suffix_of(Path(name)) and streams.kind_of(Path(name))
     )
-    if not (path.exists() or is_hub_name or os.path.isdir(name)) or not data:
+    if files is None and not (is_hub_name or os.path.isdir(name)):
         raise PtqError(f"the data {data!r} does not exist")
+    return files
 
 
 def read_samples(
     model: nn.Module, processor: Callable[[], Any], options: DataOptions, count: int
 ) -> Samples:
     """Up to `count` samples, and at least one. `processor` is called only if the data needs it."""
-    check_data(options.data)
-    path = Path(os.path.expanduser(options.data))
-    if path.is_file() and path.suffix.lower() in tensors.SUFFIXES:
-        samples = Samples(
-            tensors.tensor_samples(path, model, count, options), options.batch_size or 8
+    files, wanted = check_data(options.data), input_kind(model)
+    if options.steps is not None and wanted != "prompts":
+        raise PtqError("--steps is for a diffusion pipeline")
+    kinds = {"images": ("images", "tables"), "audio": ("audio", "tables")}.get(
+        wanted, ("text", "tables")
+    )
+    kind = "tables"
+    if files is not None:
+        kind, files = streams.chosen(files, (*kinds, "tensors"), options.data)
+    # Only a model that gives one class for a whole sample can be held to a row's label.
+    classifies = re.search(r"(?<!Token)(?<!Frame)Classification", type(model).__name__)
+    options = replace(options, labelled=options.labelled and bool(kind == "tensors" or classifies))
+
+    samples: Samples
+    if kind == "tensors":
+        items = tensors.tensor_samples(files or (), model, count, options)
+        samples = Inputs(items, options.batch_size or 8)
+    elif wanted == "prompts":
+        drawn = draw(_texts(kind, files, options, count), count, options)
+        samples = Prompts(
+            [(options.seed + i, str(p)) for i, (p, _) in enumerate(drawn)],
+            processor(),
+            options.steps,
         )
-    elif getattr(model, "main_input_name", None) == "pixel_values":
-        samples = _image_samples(model, processor(), path, options, count)
+    elif wanted == "text":
+        samples = _text_samples(model, processor(), kind, files, options, count)
     else:
-        samples = _text_samples(model, processor(), path, options, count)
+        samples = _media_samples(model, processor(), kind, files, options, count)
     if not samples.items:
         raise PtqError(f"{options.data} is empty: it holds no samples for this model")
+    if isinstance(samples, Inputs) and kind != "tensors":
+        samples = replace(samples, items=[_fitted(item, model) for item in samples.items])
     return samples
 
 
-def _is_text_file(path: Path) -> bool:
-    return path.is_file() and path.suffix.lower() in _TEXT_SUFFIXES
+def _fitted(item: Sample, model: nn.Module) -> Sample:
+    """A processor may add inputs, such as token types, that this model does not have."""
+    names = inspect.signature(model.forward).parameters
+    own = {name: tensor for name, tensor in item.items() if name in names and name != LABELS}
+    return own | decoder_inputs(model, own) | ({LABELS: item[LABELS]} if LABELS in item else {})
 
 
-def _column(path: Path, options: DataOptions, count: int, of_images: bool) -> Any:
-    # A Path drops a trailing slash and the like, which a data set's name has to keep.
-    data = str(path) if path.exists() else options.data
-    wanted = options.labelled, options.label_column
-    return draw(tables.read_column(data, options.column, of_images, count, *wanted), count, options)
+def _table(files: Files, kind: str, options: DataOptions, count: int) -> Iterator[tuple[Any, Any]]:
+    if files is None:
+        yield from columns.values(
+            rows.dataset_rows(options.data, count), kind, options, options.data
+        )
+    for path, budget in streams.budgets(files or (), options):
+        yield from columns.values(rows.file_rows(path, budget, options), kind, options, str(path))
 
 
-def _with_labels(items: list[Sample], rows: Any, model: nn.Module, origin: str) -> list[Sample]:
-    indices = labels.class_indices([label for _, label in rows], model, origin)
+def _lines(files: Files, options: DataOptions) -> Iterator[str]:
+    if column := options.label_column or options.column:
+        raise PtqError(f"{options.data} is plain text, so it has no column {column!r}")
+    for path, budget in streams.budgets(files or (), options):
+        line = "\n"
+        for line in streams.lines(path, budget, options.seed, may_jump=True):
+            yield line
+        yield "" if line.endswith("\n") or len(files or ()) == 1 else "\n"
+
+
+def _texts(kind: str, files: Files, options: DataOptions, count: int) -> Iterator[tuple[Any, Any]]:
+    if kind == "tables":
+        return _table(files, "text", options, count)
+    return ((line, None) for line in map(str.strip, _lines(files, options)) if line)
+
+
+def _with_labels(items: list[Sample], drawn: Any, model: nn.Module, origin: str) -> list[Sample]:
+    indices = labels.class_indices([label for _, label in drawn], model, origin)
     if indices is None:
         return items
     return [item | {LABELS: index} for item, index in zip(items, indices, strict=True)]
 
 
-def _image_samples(
-    model: Any, processor: Any, path: Path, options: DataOptions, count: int
-) -> Samples:
-    if _is_text_file(path):
-        raise PtqError(f"the model takes images, and {path} is text. Pass a folder of images.")
-    if path.is_dir() and not any(path.rglob("*.parquet")):
-        files = draw(images.image_files(path), count, options)
-        named = options.labelled and labels.image_labels(path, files, model, options.label_column)
-        rows = list(zip_longest(files, named or ()))
+def _media_samples(
+    model: Any, processor: Any, kind: str, files: Files, options: DataOptions, count: int
+) -> Inputs:
+    if kind == "tables":
+        drawn = draw(_table(files, input_kind(model), options, count), count, options)
     else:
-        rows = _column(path, options, count, of_images=True)
-    channels = getattr(model.config, "num_channels", 3)
-    items = [images.pixels(image, processor, channels, options.data) for image, _ in rows]
-    items = _with_labels(items, rows, model, options.data)
-    one_size = len({item["pixel_values"].shape for item in items}) == 1
-    return Samples(items, (options.batch_size or 8) if one_size else 1)
+        paths = draw(files or (), count, options)
+        named = labels.file_labels(files or (), paths, model, options) if options.labelled else []
+        drawn = list(zip_longest(paths, named))
+    if input_kind(model) == "audio":
+        items = [audio.features(clip, processor, options.data) for clip, _ in drawn]
+    else:
+        channels = getattr(model.config, "num_channels", 3)
+        items = [images.pixels(image, processor, channels, options.data) for image, _ in drawn]
+    one_size = len({item[model.main_input_name].shape for item in items}) == 1
+    default = 1 if getattr(model.config, "is_encoder_decoder", False) else 8
+    batch_size = (options.batch_size or default) if one_size else 1
+    return Inputs(_with_labels(items, drawn, model, options.data), batch_size)
 
 
 def _text_samples(
-    model: Any, tokenizer: Any, path: Path, options: DataOptions, count: int
-) -> Samples:
-    if path.is_dir() and any(p.suffix.lower() in images.SUFFIXES for p in path.iterdir()):
-        raise PtqError(f"the model takes text, and {path} is a folder of images")
+    model: Any, tokenizer: Any, kind: str, files: Files, options: DataOptions, count: int
+) -> Inputs:
     length = text.sequence_length(model, tokenizer, options.seq_len)
     causal = is_causal_language_model(model)
-    if _is_text_file(path) and options.label_column:
-        raise PtqError(f"{path} is plain text, so it has no column {options.label_column!r}")
-    # Only a model that gives one class for a whole text can be held to a row's label.
-    classifies = not causal and "ForMaskedLM" not in type(model).__name__
-    options = replace(options, labelled=options.labelled and classifies)
-    if _is_text_file(path) and causal:
-        items = text.windows(path, tokenizer, length, count, options)
-    elif _is_text_file(path):
-        items = text.tokenized(draw(text.lines_of(path), count, options), tokenizer, length)
+    if kind == "text" and causal:
+        items = text.windows(_lines(files, options), tokenizer, length, count, options)
     else:
-        rows = _column(path, options, count, of_images=False)
-        items = text.tokenized((row for row, _ in rows), tokenizer, length)
-        items = _with_labels(items, rows, model, options.data)
-    # A tokenizer may add inputs, such as token types, that this model does not have.
-    names = {LABELS, *inspect.signature(model.forward).parameters}
-    items = [{k: t for k, t in s.items() if k in names} for s in items if len(s["input_ids"])]
+        drawn = draw(_texts(kind, files, options, count), count, options)
+        items = [text.tokenized(value, tokenizer, length) for value, _ in drawn]
+        items = [s for s in _with_labels(items, drawn, model, options.data) if len(s["input_ids"])]
     pad_id = getattr(model.config, "pad_token_id", None)
     # A causal model's logits are large, and a classifier with no pad token takes no batch.
     default = 1 if causal or pad_id is None else 8
-    return Samples(items, options.batch_size or default, max(pad_id or 0, 0))
+    return Inputs(items, options.batch_size or default, max(pad_id or 0, 0))

@@ -1,7 +1,9 @@
 """Class labels, from what data files call them to the model's class indices."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,10 @@ from torch import Tensor
 
 from ptq.errors import PtqError, listing, warn
 from ptq.running.labels import UNLABELLED
-from ptq.sources import images, tables
+from ptq.sources import columns
+from ptq.sources.rows import file_rows
+from ptq.sources.sampling import DataOptions
+from ptq.sources.streams import METADATA
 
 
 def class_indices(labels: Sequence[Any], model: Any, origin: str) -> list[Tensor] | None:
@@ -26,17 +31,23 @@ def class_indices(labels: Sequence[Any], model: Any, origin: str) -> list[Tensor
     return None if set(indices) <= {UNLABELLED} else [torch.tensor(index) for index in indices]
 
 
-def image_labels(folder: Path, files: Sequence[Path], model: Any, column: str | None) -> list[Any]:
+def file_labels(
+    everything: Sequence[Path], files: Sequence[Path], model: Any, options: DataOptions
+) -> list[Any]:
     """From the folder's metadata file, or else from the names of its subfolders."""
-    for name in images.METADATA:
+    folder = Path(options.data).expanduser()
+    if not folder.is_dir():
+        folder = Path(os.path.commonpath([file.parent for file in everything]))
+    for name in METADATA:
         if (path := folder / name).is_file():
-            rows = tables.read_column(str(path), "file_name", False, 0, True, column)
+            asked = replace(options, column="file_name")
+            rows = columns.values(file_rows(path, float("inf"), asked), "text", asked, str(path))
             known = {folder / file.replace("\\", "/"): label for file, label in rows}
             if missing := [file.name for file in files if file not in known]:
                 warn(f"{path} has no row for {listing(missing, 3)}, so accuracy leaves them out")
             return [known.get(file) for file in files]
-    if column is not None:
-        raise PtqError(f"--label-column needs a {' or '.join(images.METADATA)} in {folder}")
+    if options.label_column is not None:
+        raise PtqError(f"--label-column needs a {' or '.join(METADATA)} in {folder}")
     labels = [None if file.parent == folder else file.parent.name for file in files]
     names = _class_names(model)
     if unknown := sorted({str(label) for label in labels if _index(label, names) is None}):

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ptq.errors import PtqError, explained, nearest
-from ptq.sources import hugging_face
+from ptq.sources import diffusion, hugging_face
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -57,14 +57,19 @@ def load_float_model(options: ModelOptions) -> nn.Module:
             f"{spec} is a file. --model is a hub id, a folder, or a function that builds the "
             "model, such as model.py:build"
         )
-    if path.is_dir() and not (path / "config.json").is_file():
+    if path.is_dir() and not any((path / f).is_file() for f in ("config.json", "model_index.json")):
         raise PtqError(f"the folder {spec} has no config.json, so it is not a transformers model")
     if not path.is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", spec):
         raise PtqError(f"the model folder {spec!r} does not exist")
     # CPUs are slow in half precision, and widening is exact.
     default = torch.float32 if device.type == "cpu" else "auto"
     source = str(path) if path.is_dir() else spec
-    model = hugging_face.load_pretrained(source, dtype or default, options.trust_remote_code)
+    try:
+        model = hugging_face.load_pretrained(source, dtype or default, options.trust_remote_code)
+    except PtqError:
+        if (index := diffusion.pipeline_index(source)) is None:
+            raise
+        model = diffusion.load_denoiser(source, index, dtype)
     return model.to(device)
 
 

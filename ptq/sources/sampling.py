@@ -21,6 +21,7 @@ class DataOptions:
     column: str | None = None
     seed: int = 0
     shuffle: bool = True
+    steps: int | None = None
     labelled: bool = False
     """Read class labels too, if the data has them."""
     label_column: str | None = None

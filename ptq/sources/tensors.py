@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,16 @@ SUFFIXES = (".safetensors", ".npz", ".npy", ".pt", ".pth")
 
 
 def tensor_samples(
-    path: Path, model: nn.Module, count: int, options: DataOptions
+    files: Sequence[Path], model: nn.Module, count: int, options: DataOptions
 ) -> list[dict[str, Tensor]]:
     """Samples keyed by the forward's argument names, or by "" for a lone positional one."""
+    path = options.data
     with explained(f"cannot read {path}"):
-        tensors = _read(path)
+        parts = [_read(file) for file in files]
+        if any(part.keys() != parts[0].keys() for part in parts):
+            raise ValueError("its files do not all hold the same tensors")
+        joined = {name: [part[name] for part in parts] for name in parts[0]}
+        tensors = {name: torch.cat(each) if each[1:] else each[0] for name, each in joined.items()}
     label = options.label_column or (LABELS if not needs_labels(model) else None)
     if options.label_column and options.label_column not in tensors:
         raise PtqError(f"{path} has no tensor {label!r}. It has: {listing(list(tensors))}")
@@ -57,7 +63,7 @@ def _read(path: Path) -> dict[str, Tensor]:
     if suffix == ".safetensors":
         return load_file(path)
     if suffix in (".npy", ".npz"):
-        arrays = np.load(path, allow_pickle=False)
+        arrays = np.load(path, mmap_mode="c", allow_pickle=False)
         arrays = {"": arrays} if suffix == ".npy" else arrays
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
     try:

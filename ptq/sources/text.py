@@ -1,19 +1,18 @@
 """Text as token ids: windows of running text, or one sample for each row."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ptq.errors import PtqError
-from ptq.files import open_text
+from ptq.errors import PtqError, explained
 from ptq.sources.sampling import DataOptions, draw
 
 DEFAULT_SEQ_LEN = 512
 _MOST_CHARACTERS_PER_TOKEN = 16
+_ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT files have them
 
 
 def sequence_length(model: Any, tokenizer: Any, asked: int | None) -> int:
@@ -30,17 +29,12 @@ def sequence_length(model: Any, tokenizer: Any, asked: int | None) -> int:
     return asked or min(DEFAULT_SEQ_LEN, limit)
 
 
-def lines_of(path: Path) -> Iterator[str]:
-    with open_text(path) as file:
-        yield from filter(None, map(str.strip, file))
-
-
 def windows(
-    path: Path, tokenizer: Any, length: int, count: int, options: DataOptions
+    lines: Iterable[str], tokenizer: Any, length: int, count: int, options: DataOptions
 ) -> list[dict[str, Tensor]]:
     """Windows of running text, with no special tokens. Unshuffled, they follow each other."""
     # Only `count` passages are tokenized, each long enough for a window, however long the file.
-    passages = draw(_passages(path, length * _MOST_CHARACTERS_PER_TOKEN), count + 1, options)
+    passages = draw(_passages(lines, length * _MOST_CHARACTERS_PER_TOKEN), count + 1, options)
     texts = [
         text for text in (passages if options.shuffle else ["".join(passages)]) if text.strip()
     ]
@@ -56,18 +50,40 @@ def windows(
     return [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in chosen]
 
 
-def _passages(path: Path, size: int) -> Iterator[str]:
-    with open_text(path) as file:
-        while passage := file.read(size):
-            yield passage + file.readline(size)
+def _passages(lines: Iterable[str], size: int) -> Iterator[str]:
+    passage = ""
+    for line in lines:
+        for start in range(0, len(line), size):
+            passage += line[start : start + size]
+            if len(passage) >= size:
+                yield passage
+                passage = ""
+    yield passage
 
 
-def tokenized(texts: Iterable[str], tokenizer: Any, length: int) -> list[dict[str, Tensor]]:
-    encoded = (
-        tokenizer(text, truncation=True, max_length=length, return_attention_mask=True)
-        for text in texts
+def tokenized(value: Any, tokenizer: Any, length: int) -> dict[str, Tensor]:
+    """A text, a pair of texts, or a list of chat messages."""
+    is_chat = isinstance(value, list)
+    texts = (
+        (_chat(value, tokenizer),) if is_chat else value if isinstance(value, tuple) else (value,)
     )
-    return [
-        {name: torch.tensor(values, dtype=torch.int64) for name, values in sample.items()}
-        for sample in encoded
-    ]
+    with explained(f"cannot tokenize {str(value)[:60]!r}"):
+        encoded = tokenizer(
+            *texts,
+            truncation=True,
+            max_length=length,
+            return_attention_mask=True,
+            add_special_tokens=not is_chat,  # the template has put them in
+        )
+    return {name: torch.tensor(values, dtype=torch.int64) for name, values in encoded.items()}
+
+
+def _chat(turns: list[Mapping[str, Any]], tokenizer: Any) -> str:
+    if not getattr(tokenizer, "chat_template", None):
+        raise PtqError("the data holds chat messages, and the model's tokenizer has no template")
+    with explained(f"the model's chat template fails on {str(turns)[:80]}"):
+        messages = [
+            t if "role" in t else {"role": _ROLES.get(t["from"], t["from"]), "content": t["value"]}
+            for t in turns
+        ]
+        return tokenizer.apply_chat_template(messages, tokenize=False)

@@ -12,6 +12,7 @@ from ptq.calibrate import quantize
 from ptq.errors import PtqError
 from ptq.evaluation import Evaluation, evaluate, scores_name
 from ptq.layers import QuantLayer, quant_layers, swap_layers
+from ptq.layers.records import amend_record
 from ptq.progress import log
 from ptq.recipe import Recipe, RecipeLike
 from ptq.running.batches import Batch, Batches, call, collected, named_outputs
@@ -94,6 +95,7 @@ def tune(
 
     final, where = moved(recipe, moves[:count]), places(moves[:count])
     evaluation = compare(quantize(model, calibration, final))
+    amend_record(model, distance=evaluation.figures())
     dynamic, floats = ([n for n in weights if where.get(n) == to] for to in ("dynamic", "float"))
     return Tuning(
         ok=loss(evaluation)[0] <= budget,

@@ -10,14 +10,16 @@ from torch import nn
 
 from ptq.calibrate import quantize
 from ptq.checkpoint import check_destination, save
-from ptq.errors import PtqError, warn
-from ptq.evaluation import Evaluation, evaluate
+from ptq.diagnosis import inputs_measured
+from ptq.errors import PtqError, warn, warnings_kept
+from ptq.evaluation import Evaluation, evaluate, far_from_float
 from ptq.layers import quant_layers
-from ptq.layers.records import attach_record, record_of
+from ptq.layers.records import amend_record, record_of
 from ptq.progress import log
 from ptq.recipe import Recipe
 from ptq.running.patching import twin_of
 from ptq.sources.data import Samples, check_data, read_samples
+from ptq.sources.diffusion import is_denoiser
 from ptq.sources.models import ModelOptions, load_float_model
 from ptq.sources.provenance import size_in_bytes
 from ptq.sources.sampling import DataOptions
@@ -25,28 +27,41 @@ from ptq.workflows.inspection import coverage, folding
 from ptq.workflows.opening import processor_loader
 
 HELD_OUT = 8
-LARGE_KL = 0.1
-LOW_SQNR_DB = 15.0
 
 
 def calibrate(
     options: ModelOptions, data: DataOptions, recipe: Recipe, out: Path
 ) -> dict[str, Any]:
-    model = open_float_model(options, data, out)
-    processor, used, held = split_samples(model, options, data, HELD_OUT, share=8)
-    reference = twin_of(model)
-    quantize(model, used.batches(model), recipe)
-    distance = None
-    if len(held):
-        distance = evaluate(model, reference, held.batches(reference))
-        _warn_if_far(distance)
-    else:
+    with warnings_kept() as told:
+        model = open_float_model(options, data, out)
+        held_out = 1 if is_denoiser(model) else HELD_OUT  # a prompt is dozens of calls
+        processor, used, held = split_samples(model, options, data, held_out, share=8)
+        reference = twin_of(model)
+        quantize(model, used.batches(reference), recipe)
+        distance = _measure(model, reference, held)
+    amend_record(model, warnings=tuple(told))
+    counts = {"samples": len(used), "tokens": used.tokens()}
+    return (
+        finish(model, processor, options, out)
+        | counts
+        | {"distance": distance and asdict(distance)}
+    )
+
+
+def _measure(model: nn.Module, reference: nn.Module, held: Samples) -> Evaluation | None:
+    if not len(held):
         warn("there is no sample to spare, so the distance from float was not measured")
-    return finish(model, processor, options, out) | {
-        "samples": len(used),
-        "tokens": used.tokens(),
-        "distance": distance and asdict(distance),
-    }
+        return None
+    batches = list(held.batches(reference))
+    with inputs_measured(model):
+        distance = evaluate(model, reference, batches)
+    amend_record(model, distance=distance.figures())
+    if measured := far_from_float(distance.figures()):
+        warn(
+            f"the quantized model is far from float ({measured}). Check it on your task before "
+            "you deploy it, or try more samples, a -best recipe, or ptq tune."
+        )
+    return distance
 
 
 def open_float_model(options: ModelOptions, data: DataOptions, out: Path) -> nn.Module:
@@ -83,7 +98,7 @@ def split_samples(
         )
     processor = None
     with suppress(PtqError):  # the data did not need one
-        processor = loader()
+        processor = None if is_denoiser(model) else loader()
     return processor, samples[:count], samples[count:]
 
 
@@ -92,7 +107,7 @@ def finish(model: nn.Module, processor: Any, options: ModelOptions, out: Path) -
     record = record_of(model)
     if options.names_function:
         provenance = record.provenance.model_copy(update={"source": None, "from_function": True})
-        attach_record(model, record.model_copy(update={"provenance": provenance}))
+        amend_record(model, provenance=provenance)
     log.info(f"Writing {out}")
     save(model, out, processor=processor)
     layers = [layer.record for layer in quant_layers(model).values()]
@@ -103,17 +118,3 @@ def finish(model: nn.Module, processor: Any, options: ModelOptions, out: Path) -
         "float_bytes": record.provenance.float_bytes,
         "quantized_bytes": size_in_bytes(model),
     }
-
-
-def _warn_if_far(distance: Evaluation) -> None:
-    # Written with `not`, so that NaN warns too.
-    if distance.kl is not None and not distance.kl <= LARGE_KL:
-        measured = f"KL {distance.kl:.3g}, above {LARGE_KL}"
-    elif distance.sqnr_db is not None and not distance.sqnr_db >= LOW_SQNR_DB:
-        measured = f"SQNR {distance.sqnr_db:.1f} dB, below {LOW_SQNR_DB:g}"
-    else:
-        return
-    warn(
-        f"the quantized model is far from float ({measured}). Check it on your task before you "
-        "deploy it, or try more samples, a -best recipe, or ptq tune."
-    )

@@ -1,4 +1,4 @@
-"""`ptq verify`, `ptq export` and `ptq import`."""
+"""`ptq verify`, `ptq export`, `ptq import` and `ptq report`."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,6 +8,7 @@ from torch import nn
 
 from ptq import export
 from ptq.checkpoint import check_destination
+from ptq.diagnosis import inputs_measured
 from ptq.equivalence import Verdict, verify
 from ptq.equivalence.targets import target_named
 from ptq.errors import PtqError
@@ -15,8 +16,10 @@ from ptq.export.onnx_file import export_verified
 from ptq.files import check_file_destination
 from ptq.importing import import_quant_params
 from ptq.layers import quant_layers
-from ptq.layers.records import attach_record, record_of
-from ptq.running.batches import as_batch
+from ptq.layers.records import amend_record, record_of
+from ptq.report import write_report
+from ptq.running.batches import as_batch, call
+from ptq.running.patching import inference
 from ptq.running.signature import record_signature
 from ptq.sources.data import read_samples
 from ptq.sources.models import ModelOptions, load_float_model
@@ -95,6 +98,26 @@ def export_checkpoint(
     }
 
 
+def report_checkpoint(
+    folder: Path,
+    out: Path,
+    onnx: Path | None,
+    options: ModelOptions,
+    data: DataOptions | None,
+    seed: int,
+) -> dict[str, Any]:
+    check_file_destination(out)
+    model, batches = open_checkpoint(folder, options), None
+    if data is not None or record_of(model).signature is not None:
+        batches = check_batches(model, folder, options, data, seed)
+    if data is not None and batches:
+        with inference(model), inputs_measured(model):
+            for batch in batches:
+                call(model, batch)
+    verdict = write_report(model, out, batches, onnx)
+    return {"checkpoint": str(folder), "report": str(out), "ok": verdict is None or verdict.ok}
+
+
 def import_checkpoint(
     source: Path, out: Path, options: ModelOptions, data: DataOptions | None, skip: bool
 ) -> dict[str, Any]:
@@ -103,10 +126,10 @@ def import_checkpoint(
     example = getattr(model, "dummy_inputs", None)
     if data is not None:
         processor = processor_loader(model, getattr(model, "name_or_path", None), options)
-        example = read_samples(model, processor, data, 2).batches(model)[0]
+        example = next(iter(read_samples(model, processor, data, 2).batches(model)))
     if example and (data or getattr(model, "main_input_name", None) in example):
         signature = record_signature(model, as_batch(example))
-        attach_record(model, record_of(model).model_copy(update={"signature": signature}))
+        amend_record(model, signature=signature)
     return finish(model, None, options, out)
 
 

@@ -12,7 +12,9 @@ from ptq import kernels
 from ptq.calibrate.selection import select_layers
 from ptq.checkpoint.manifest import check_files, read_manifest
 from ptq.checkpoint.reading import tensor_names
+from ptq.layers import swap_layers
 from ptq.layers.base import demands
+from ptq.layers.experts import unstacked
 from ptq.layers.geometry import Geometry
 from ptq.layers.records import LayerRecord, Skipped
 from ptq.recipe import Recipe
@@ -39,7 +41,9 @@ def inspect_checkpoint(folder: Path, device: torch.device) -> dict[str, Any]:
 
 def inspect_plan(options: ModelOptions, recipe: Recipe) -> dict[str, Any]:
     """What the recipe would do to the model."""
-    layers, skipped = select_layers(load_float_model(options), recipe)
+    model = load_float_model(options)
+    swap_layers(model, unstacked(model))
+    layers, skipped = select_layers(model, recipe)
     records = {
         c.name: LayerRecord(
             geometry=c.geometry, weights=c.settings.weights, inputs=c.settings.inputs

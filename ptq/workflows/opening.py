@@ -15,10 +15,11 @@ from ptq.layers.records import record_of
 from ptq.progress import log
 from ptq.running.batches import Batch, float_dtype_of
 from ptq.running.patching import inference
-from ptq.running.resizing import accepts, with_samples
+from ptq.running.resizing import accepts, batch_size, with_samples
 from ptq.running.signature import make_inputs
 from ptq.sources import hugging_face
 from ptq.sources.data import read_samples
+from ptq.sources.diffusion import is_denoiser
 from ptq.sources.models import DTYPES, ModelOptions, load_float_model
 from ptq.sources.provenance import fingerprint
 from ptq.sources.sampling import DataOptions
@@ -31,6 +32,12 @@ def processor_loader(
 
     @cache
     def processor() -> Any:
+        if is_denoiser(model):  # a checkpoint does not hold the rest of its pipeline
+            origin = None if options.names_function else options.model
+            pipeline = (
+                origin or record_of(model).provenance.source or vars(model).get("name_or_path")
+            )
+            return hugging_face.load_processor(str(pipeline), model, False)
         if not source or not hugging_face.is_transformers_model(model):
             raise PtqError(
                 "this model has no tokenizer or image processor, so --data has to be a file of "
@@ -74,10 +81,13 @@ def check_batches(
     """Batches to verify on: the user's, or else seeded ones like those of calibration."""
     if data is not None:
         processor = processor_loader(model, str(folder), options)
-        return read_samples(model, processor, data, data.samples).batches(model)
+        batches = list(read_samples(model, processor, data, data.samples).batches(model))
+        return batches[:: -(-len(batches) // (4 * data.samples))]  # a few steps of each prompt
     signature = record_of(model).signature
     if signature is None:
         raise PtqError(f"{folder} does not record the model's inputs. Pass --data.")
     batch = make_inputs(signature, seed, float_dtype_of(model))
+    if batch_size(batch) <= 2:
+        return [batch]
     with inference(model):
         return [pair if accepts(model, pair := with_samples(batch, 2)) else batch]

@@ -81,7 +81,7 @@ def test_parquet_and_a_data_set_with_splits(tmp_path):
         ("a.jsonl", b'{"text": "kab"}\n{"text": \n', "line 2"),
         ("a.jsonl", b'{"text": "kab"}\n{"txet": "lod"}\n', "row 2: there is no 'text'"),
         ("a.parquet", b"PAR1", "as Parquet"),
-        ("a.xlsx", b"PK", "file ending in"),
+        ("a.xlsx", b"PK", "files that end in"),
         ("a.npz", b"PK", "cannot read"),
     ],
 )
@@ -140,7 +140,7 @@ def test_images_of_any_mode_and_orientation(tmp_path):
     grey.rotate(90).save(tmp_path / "turned.jpg", exif=exif, quality=100)
     for stray in ("Thumbs.db", "._a.png", "metadata.csv"):
         (tmp_path / stray).write_text("file_name\n")
-    with pytest.warns(UserWarning, match="skipped 2 files"):
+    with pytest.warns(UserWarning, match="skipped 1 files"):
         pixels = read(tmp_path, RESNET).batches(RESNET)[0].kwargs["pixel_values"]
     torch.testing.assert_close(pixels, pixels[:1].expand(6, 3, 32, 32), rtol=0, atol=0.03)
 

@@ -1,0 +1,74 @@
+"""`write_report`: gather the facts, and fill in the page."""
+
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+import ptq
+from ptq.equivalence import Verdict, verify
+from ptq.errors import explained
+from ptq.evaluation import far_from_float
+from ptq.files import PathLike, check_file_destination, staged
+from ptq.layers import quant_layers
+from ptq.layers.records import record_of
+from ptq.report.rows import Row, mending, rows_of
+from ptq.running.batches import Batches, float_dtype_of
+from ptq.running.signature import make_inputs
+from ptq.sources.provenance import size_in_bytes
+
+_WORST = 10
+
+
+def write_report(
+    model: nn.Module, path: PathLike, batches: Batches | None = None, onnx: PathLike | None = None
+) -> Verdict | None:
+    """Write a self-contained page, and return the verdict of the equivalence checks that it ran.
+
+    They run on `batches`, or on seeded inputs like those of calibration. With neither, the page
+    says that they did not run, and this returns None.
+    """
+    path, record = Path(path).expanduser(), record_of(model)
+    rows = rows_of(quant_layers(model))
+    check_file_destination(path)
+    if batches is None and record.signature is not None:
+        batches = [make_inputs(record.signature, 0, float_dtype_of(model))]
+    verdict = None if batches is None else verify(model, batches, onnx)
+    worst = sorted((row for row in rows if row.error), key=lambda row: -row.error)[:_WORST]
+    page = _template().render(
+        version=ptq.__version__,
+        record=record,
+        size=size_in_bytes(model),
+        share=_share(rows, record),
+        far=record.distance and far_from_float(record.distance),
+        verdict=verdict,
+        onnx=onnx and Path(onnx).name,
+        rows=rows,
+        worst=worst,
+        mending=mending(worst[:5]),
+    )
+    with staged(path) as new, explained(f"cannot write {path}", OSError):
+        new.write_text(page, encoding="utf-8", errors="backslashreplace")
+    return verdict
+
+
+def _share(rows: list[Row], record: Any) -> float:
+    weights = sum(row.weights for row in rows)
+    return weights / max(1, weights + sum(layer.weights for layer in record.skipped))
+
+
+def _template() -> Any:
+    import jinja2
+
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["percent"] = _percent
+    return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+
+
+def _percent(share: float | None) -> str:
+    if not share:
+        return "0" if share == 0 else ""
+    return "<0.01%" if share < 5e-5 else f"{share:.2%}" if share < 0.01 else f"{share:.1%}"
