@@ -24,7 +24,7 @@ def excerpt(layer_input: Tensor, spatial: int, masks: list[Tensor]) -> Tensor:
         return rows[:: len(rows) // _MOST_ROWS + 1].clone()
     image = layer_input.reshape(-1, *layer_input.shape[-1 - spatial :])[:1]
     side = _MOST_PIXELS ** (3 - spatial)
-    return image[(..., *[slice(side)] * spatial)].clone()
+    return (image[..., :side, :side] if spatial == 2 else image[..., :side]).clone()
 
 
 def can_take(layer: QuantLayer, x: Tensor) -> bool:

@@ -68,7 +68,7 @@ def staged(destination: Path) -> Iterator[Path]:
     with explained(f"cannot write {destination}", OSError):
         target = destination.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".ptq-partial-", dir=target.parent))
+        scratch = Path(tempfile.mkdtemp(prefix=partial_prefix(target), dir=target.parent))
         try:
             new = scratch / target.name
             yield new
@@ -81,6 +81,10 @@ def staged(destination: Path) -> Iterator[Path]:
             _flush(target.parent)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def partial_prefix(destination: Path) -> str:
+    return f".ptq-partial-{destination.name[:100]}-"
 
 
 def check_writable(destination: Path) -> None:

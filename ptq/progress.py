@@ -1,6 +1,7 @@
 """Progress bars on stderr, shown while the `ptq` logger is at INFO or below."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -20,3 +21,9 @@ def bar(label: str, items: Iterable[Any] | None = None, total: int | None = None
         mininterval=0.1 if sys.stderr.isatty() else 10,  # keep log files short
         disable=not log.isEnabledFor(logging.INFO),
     )
+
+
+def launched_rank() -> int | None:
+    """This process's rank, if torchrun started several."""
+    several = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
+    return int(os.environ.get("RANK", 0)) if several else None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ptq.calibrate.proof import Edits, edited, tied_modules, unchanged
 from ptq.calibrate.selection import Candidate
 from ptq.errors import PtqError
+from ptq.running.paging import own_tensors, resident
 from ptq.running.patching import patched
 
 Pairs = Mapping[nn.Module, nn.BatchNorm2d]
@@ -28,7 +29,9 @@ def norms_merged(
         model, [c.module for c in asked if c.geometry.op == "conv2d" and c.module not in tied], run
     )
     expected = run() if pairs else None
-    with edited(_merged(pairs)), patched("forward", [(n, lambda x: x) for n in pairs.values()]):
+    with resident(own_tensors(pairs)):
+        merged = _merged(pairs)
+    with edited(merged), patched("forward", [(n, lambda x: x) for n in pairs.values()]):
         if pairs and not unchanged(run(), expected, slack=10):
             raise PtqError(
                 "merging BatchNorm into the convolutions changes the float model's output. "

@@ -18,11 +18,14 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ptq.calibrate.journal import Journal
 from ptq.calibrate.selection import Candidate
-from ptq.errors import PtqError
+from ptq.calibrate.team import Team
+from ptq.errors import PtqError, warn
 from ptq.progress import bar, log
 from ptq.running.batches import Batch, call, named_inputs
 from ptq.running.padding import token_masks
+from ptq.running.paging import is_paged, release_memory
 from ptq.running.patching import inputs_hooked, patched
 from ptq.running.resizing import with_few_tokens, with_samples
 from ptq.running.spool import Spool
@@ -49,9 +52,11 @@ class Block(NamedTuple):
     """Everything in the block that no earlier block holds."""
     probe: Callable[[], Any]
     """Runs the block on the first batch, and returns its output."""
+    resident: list[nn.Module]
+    """Those of `modules` that a streamed model keeps in memory meanwhile."""
 
 
-Solve = Callable[[Block], dict[str, Result]]
+Solve = Callable[[Block], Result]
 Chain = dict[nn.Module, nn.Module]
 """The blocks in the order that they run, each with the list that holds it."""
 
@@ -70,17 +75,29 @@ def over_blocks(
     layers: list[Candidate],
     solve: Solve[Result],
     first: Callable[[], Batch],
-) -> dict[str, Result]:
-    """Call `solve` for each block, and gather what it returns. `first` gives the first batch."""
+    team: Team,
+    journal: Journal | None,
+) -> list[Result]:
+    """Call `solve` for each block. `data` is this rank's, and `first` gives rank 0's first."""
     if not isinstance(data, Spool):
-        replay = partial(_replay_function, model, data, layers)
-        return solve(Block(layers, replay, list(model.modules()), lambda: call(model, first())))
-    if chain := find_chain(model, data[0], layers):
+        replay, modules = partial(_replay_function, model, data, layers), list(model.modules())
+        return [solve(Block(layers, replay, modules, lambda: call(model, first()), modules))]
+    chain = find_chain(model, first(), layers)
+    if len(set(team.gather(len(chain)))) > 1:
+        raise PtqError("the ranks disagree on the model's blocks")
+    if chain:
         try:
-            return _loop(model, data, layers, chain, solve)
+            # A rank's outputs are on its own machine, so several ranks compute them again.
+            return _loop(model, data, layers, chain, solve, journal if team.size == 1 else None)
         except _ChainBroken:
+            if team.size > 1:
+                raise PtqError(
+                    "the blocks that run depend on the data, so use one process"
+                ) from None
             log.info("The blocks that run depend on the data; calibrating the model as one block")
-    return _loop(model, data, layers, {}, solve)
+    if is_paged(model):
+        warn("the model's blocks do not chain, so all its layers have to be in memory at once")
+    return _loop(model, data, layers, {}, solve, None)
 
 
 def find_chain(model: nn.Module, batch: Batch, layers: list[Candidate]) -> Chain:
@@ -98,6 +115,13 @@ def find_chain(model: nn.Module, batch: Batch, layers: list[Candidate]) -> Chain
                 expected = _input_ranges(model, probe, layers, {})
         except PtqError:  # the loop itself reports a batch that the model cannot take
             continue
+        if is_paged(model) and not all(
+            t.isfinite().all() for each in expected.values() for t in each
+        ):
+            raise PtqError(
+                "cannot stream this model: it gives NaN. Either its weights hold NaN, or it uses "
+                "a layer's weight without calling the layer."
+            )
         chain = {block: holders[block] for block in order}
         try:
             found = _input_ranges(model, probe, layers, chain)
@@ -139,22 +163,33 @@ def _input_ranges(
 
 
 def _loop(
-    model: nn.Module, data: Spool, layers: list[Candidate], chain: Chain, solve: Solve[Result]
-) -> dict[str, Result]:
-    results: dict[str, Result] = {}
+    model: nn.Module,
+    data: Spool,
+    layers: list[Candidate],
+    chain: Chain,
+    solve: Solve[Result],
+    journal: Journal | None,
+) -> list[Result]:
+    results = []
     with bar("Calibrating", total=len(layers)) as progress:
-        steps = _steps(model, data, layers, chain, lambda: progress.update(0))
+        steps = _steps(model, data, layers, chain, lambda: progress.update(0), journal)
         with closing(steps):
             for block in steps:
-                results |= solve(block)
+                results.append(solve(block))
                 progress.update(len(block.layers))
+                release_memory()
     return results
 
 
 def _steps(
-    model: nn.Module, data: Any, layers: list[Candidate], chain: Chain, tick: Callable[[], Any]
+    model: nn.Module,
+    data: Any,
+    layers: list[Candidate],
+    chain: Chain,
+    tick: Callable[[], Any],
+    journal: Journal | None = None,
 ) -> Generator[Block, None, None]:
-    """Yield each block. Its replay has to run before the next is asked for."""
+    """Yield each block. Its outputs come from its first replay, or from the journal."""
     stored: dict[nn.Module, Spool] = {}  # for each list of blocks, its latest block's outputs
     done: Chain = {}
 
@@ -178,24 +213,32 @@ def _steps(
         return call(model, data[0]) if block is None else run(block, 0, data[0])
 
     seen: set[nn.Module] = set()
+    resume_at, latest = journal.latest_outputs() if journal else -1, dict[nn.Module, int]()
     with ExitStack() as spools:
-        for block in [*chain, None]:
+        for index, block in enumerate([*chain, None]):
             modules = [m for m in (model if block is None else block).modules() if m not in seen]
             seen.update(modules)
             own = [layer for layer in layers if layer.module in seen]
             layers = [layer for layer in layers if layer.module not in seen]
             outputs = spools.enter_context(closing(Spool())) if layers else None
             if own:
-                yield Block(
-                    own, partial(replay, block, own, outputs), modules, partial(probe, block)
-                )
-            else:
-                replay(block, own, outputs, lambda *_: None)
+                # Outside the blocks lie the embedding and the head, which are large.
+                resident = [layer.module for layer in own] if block is None else modules
+                runs = partial(replay, block, own, outputs), modules, partial(probe, block)
+                yield Block(own, *runs, resident)
             if block is None or outputs is None:
                 return
-            if chain[block] in stored:
-                stored[chain[block]].close()
-            stored[chain[block]], done[block] = outputs, chain[block]
+            holder = chain[block]
+            if journal and index <= resume_at:
+                journal.read_outputs(index, outputs)
+            else:
+                if len(outputs) < len(data):
+                    replay(block, own, outputs, lambda *_: None)
+                if journal and not journal.write_outputs(index, outputs, latest.get(holder)):
+                    journal = None
+            if holder in stored:
+                stored[holder].close()
+            stored[holder], done[block], latest[holder] = outputs, holder, index
 
 
 def _returning(output: Any) -> Callable[..., Any]:

@@ -1,6 +1,6 @@
 """The passes over a block's data, and what they tell of each layer's input."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import prod
@@ -13,6 +13,7 @@ from ptq.calibrate.blocks import Block, Origin
 from ptq.calibrate.observers import Extremes, Hessian, Histogram, Reservoir, spread_keys
 from ptq.calibrate.selection import Candidate
 from ptq.calibrate.smoothing import Transform
+from ptq.calibrate.team import Team
 from ptq.diagnosis import excerpt
 from ptq.errors import PtqError, warn
 from ptq.recipe.settings import Override
@@ -21,6 +22,7 @@ from ptq.running.padding import real_rows
 # Neighbouring patches overlap, so more of them add more time than knowledge.
 _MOST_PATCHES_OF_AN_IMAGE = 1024
 _FEWEST_ROUTED_ROWS = 32
+_STATE = ("extremes", "reservoir", "image_size", "example")
 _LOUDEST = 8.0  # times the typical row's norm
 
 
@@ -57,6 +59,14 @@ class Observed:
                 f"(counting from 0). Check that data"
                 + (", or calibrate in bfloat16 or float32." if x.dtype == torch.float16 else ".")
             )
+
+    def merge(self, states: Sequence[Mapping[str, Any]]) -> None:
+        """Become all the ranks' observations together, and the same on each."""
+        first, *others = [state for state in states if state["extremes"].rows] or states
+        vars(self).update(first)
+        for other in others:
+            self.extremes.merge(other["extremes"])
+            self.reservoir.merge(other["reservoir"])
 
     @cached_property
     def sample(self) -> Tensor:
@@ -113,11 +123,13 @@ class Observed:
         return patches.reshape(-1, *geometry.shape[2:]).mean(dim=0)
 
 
-def observe_inputs(block: Block) -> dict[str, Observed]:
+def observe_inputs(block: Block, team: Team) -> dict[str, Observed]:
     """The first pass. Layers that got no input are left out."""
     seen = {layer.name: Observed(layer) for layer in block.layers}
     block.replay(lambda layer, x, origin: seen[layer.name].update(x, origin))
-    for observed in seen.values():
+    parts = team.gather({name: {k: vars(o)[k] for k in _STATE} for name, o in seen.items()})
+    for name, observed in seen.items():
+        observed.merge([part[name] for part in parts])
         if observed.layer.routed and 0 < observed.extremes.rows < _FEWEST_ROUTED_ROWS:
             observed.layer = _made_dynamic(observed.layer)
     return {name: observed for name, observed in seen.items() if observed.extremes.rows}
@@ -132,9 +144,16 @@ def _made_dynamic(layer: Candidate) -> Candidate:
 
 
 def observe_smoothed(
-    block: Block, seen: Mapping[str, Observed], transforms: Mapping[str, Transform]
+    block: Block,
+    seen: Mapping[str, Observed],
+    transforms: Mapping[str, Transform],
+    team: Team,
+    owners: Mapping[str, int],
 ) -> tuple[dict[str, Histogram], dict[str, Hessian]]:
-    """A second pass, only for the ranges and the rounding that need the smoothed input."""
+    """A second pass, only for the ranges and the rounding that need the smoothed input.
+
+    Each layer's results are complete on the rank that owns it.
+    """
     histograms, hessians = {}, {}
     for name, observed in seen.items():
         settings, geometry = observed.layer.settings, observed.layer.geometry
@@ -153,6 +172,12 @@ def observe_smoothed(
 
     if histograms or hessians:
         block.replay(observe)
+    for name, histogram in histograms.items():
+        team.add_up(histogram.counts, owners[name])
+    counts = team.gather({name: hessian.rows for name, hessian in hessians.items()})
+    for name, hessian in hessians.items():
+        team.add_up(hessian.sum, owners[name])
+        hessian.rows = sum(part[name] for part in counts)
     return histograms, hessians
 
 

@@ -11,6 +11,7 @@ from ptq.calibrate.blocks import Block
 from ptq.calibrate.observing import Observed
 from ptq.calibrate.proof import unchanged
 from ptq.calibrate.ranges import spec_scale
+from ptq.calibrate.team import Team
 from ptq.layers import QuantLayer
 
 # One channel's maximum rests on few values, and a quiet channel may wake.
@@ -22,6 +23,7 @@ def quantize_outputs(
     seen: Mapping[str, Observed],
     layers: Mapping[str, QuantLayer],
     gains: Mapping[nn.Module, Tensor],
+    team: Team,
 ) -> None:
     """Give an output scale to each of `layers` whose settings ask for one."""
     wanted = {
@@ -31,8 +33,13 @@ def quantize_outputs(
     }
     if not wanted:
         return
+    own = _extremes(block, wanted, gains)
+    parts = team.gather([own.get(module) for module in wanted])
+    if team.rank:
+        return
     expected = block.probe()
-    for module, (low, high) in _extremes(block, wanted, gains).items():
+    for module, *ends in zip(wanted, *parts, strict=True):
+        low, high = torch.stack([end for pair in ends if pair for end in pair]).aminmax(dim=0)
         # Before a ReLU, the negative values may be clipped at no cost.
         with module.register_forward_hook(lambda _, args, y: y.relu()):
             amax = high if unchanged(block.probe(), expected) else torch.maximum(high, -low)

@@ -13,6 +13,7 @@ from ptq.calibrate.observing import Observed
 from ptq.calibrate.proof import Edits, edited, tied_modules, unchanged
 from ptq.calibrate.search import Consumer, choose
 from ptq.calibrate.smoothing import Transform
+from ptq.calibrate.team import Team
 from ptq.errors import PtqError
 from ptq.layers.geometry import geometry_of
 from ptq.running.patching import inputs_hooked
@@ -20,7 +21,7 @@ from ptq.running.patching import inputs_hooked
 
 @dataclass
 class Folded:
-    """What the folds so far do to the model. It is carried out when calibration has succeeded."""
+    """What folds do to the model. It is carried out when calibration has succeeded."""
 
     edits: Edits = field(default_factory=dict)
     """The new parameters of modules that stay in float."""
@@ -35,6 +36,35 @@ class Folded:
         self.divisors |= {m: mul[index] for m, index in fold.consumers.items() if m in quantized}
         if fold.producer.module in quantized:
             self.gains[fold.producer.module] = fold.producer.gain(mul)
+
+    def named(self, model: nn.Module) -> dict[str, Tensor]:
+        """As plain tensors, for a file or another rank."""
+        names = {module: name for name, module in model.named_modules()}
+        tensors = {f"edit:{names[m]}:{key}": t for (m, key), t in self.edits.items()}
+        tensors |= {f"gain:{names[m]}:": t for m, t in self.gains.items()}
+        tensors |= {f"divisor:{names[m]}:": t for m, t in self.divisors.items()}
+        return {name: tensor.contiguous() for name, tensor in tensors.items()}
+
+    @classmethod
+    def from_named(cls, model: nn.Module, tensors: Mapping[str, Tensor]) -> "Folded":
+        folded = cls()
+        for name, tensor in tensors.items():
+            kind, _, rest = name.partition(":")
+            module, _, key = rest.rpartition(":")
+            if kind == "edit":
+                folded.edits[model.get_submodule(module), key] = tensor
+            elif kind in ("gain", "divisor"):
+                getattr(folded, f"{kind}s")[model.get_submodule(module)] = tensor
+        return folded
+
+    @classmethod
+    def merged(cls, parts: Iterable["Folded"]) -> "Folded":
+        whole = cls()
+        for part in parts:
+            whole.edits |= part.edits
+            whole.gains |= part.gains
+            whole.divisors |= part.divisors
+        return whole
 
     def check(self, run: Callable[[], Any]) -> None:
         """Blocks may pass values to each other on the side, which no block's own proof sees."""
@@ -60,20 +90,24 @@ class Folded:
 
 
 def plan(
-    model: nn.Module, block: Block, seen: Mapping[str, Observed], folded: Folded
-) -> dict[str, Transform]:
-    """Each layer's transform. The folds among them are added to `folded`."""
-    transforms: dict[str, Transform] = {}
+    model: nn.Module, block: Block, seen: Mapping[str, Observed], team: Team
+) -> tuple[dict[str, Transform], Folded]:
+    """Each layer's transform, and the folds among them."""
+    transforms, folded = dict[str, Transform](), Folded()
     smoothings = [observed.layer.settings.smoothing for observed in seen.values()]
     if any(smoothing.fold and smoothing.alpha != "none" for smoothing in smoothings):
-        transforms = _fold(model, block, seen, folded)
-    for name, observed in seen.items():
-        if name not in transforms:
+        transforms, tensors = team.from_first(lambda: _fold(model, block, seen))
+        folded = Folded.from_named(model, tensors)
+    rest = {name: observed for name, observed in seen.items() if name not in transforms}
+    own: dict[str, Transform] = {}
+    owners = team.owners({name: o.layer.geometry.in_channels for name, o in rest.items()})
+    for name, observed in rest.items():
+        if owners[name] == team.rank and name not in own:
             explicit = observed.layer.settings.smoothing.fold != "only"
-            group = {name: observed} if explicit else _siblings(observed, seen)
+            group = {name: observed} if explicit else _siblings(observed, rest)
             chosen = choose([Consumer(each) for each in group.values()], smooth=explicit)
-            transforms = dict(zip(group, chosen, strict=True)) | transforms
-    return transforms
+            own |= dict(zip(group, chosen, strict=True))
+    return transforms | team.joined(own), folded
 
 
 def _siblings(one: Observed, seen: Mapping[str, Observed]) -> dict[str, Observed]:
@@ -87,8 +121,9 @@ def _siblings(one: Observed, seen: Mapping[str, Observed]) -> dict[str, Observed
 
 
 def _fold(
-    model: nn.Module, block: Block, seen: Mapping[str, Observed], folded: Folded
-) -> dict[str, Transform]:
+    model: nn.Module, block: Block, seen: Mapping[str, Observed]
+) -> tuple[dict[str, Transform], dict[str, Tensor]]:
+    folded = Folded()
     names = {module: name for name, module in model.named_modules()}
     quantized = {observed.layer.module: observed for observed in seen.values()}
     prover, proven, transforms = Prover(block, tied_modules(model)), Edits(), {}
@@ -110,7 +145,7 @@ def _fold(
         for consumer, transform in zip(group, chosen, strict=True):
             own = replace(transform, mul=mul[consumer.index], folded_into=producer)
             transforms[consumer.seen.layer.name] = own
-    return transforms
+    return transforms, folded.named(model)
 
 
 def _normaliser(mul: Tensor, amax: Tensor) -> Tensor:

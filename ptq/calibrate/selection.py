@@ -1,6 +1,7 @@
 """Which layers a recipe quantizes, and why each of the others stays in float."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +30,16 @@ class Candidate:
         return Skipped(name=self.name, reason=reason, weights=self.module.weight.numel())
 
 
-def select_layers(model: nn.Module, recipe: Recipe) -> tuple[list[Candidate], list[Skipped]]:
-    """Every module that holds a weight matrix ends up in one of the two lists."""
+def select_layers(
+    model: nn.Module,
+    recipe: Recipe,
+    select: Callable[[nn.Module, str], bool] | None = None,
+    keeps_ties: bool = False,
+) -> tuple[list[Candidate], list[Skipped]]:
+    """Every module that holds a weight matrix ends up in one of the two lists.
+
+    `select` narrows the recipe's choice. With `keeps_ties`, a tied weight is no obstacle.
+    """
     _refuse_unfit(model)
     names: dict[nn.Module, list[str]] = defaultdict(list)
     # A parametrization, such as weight norm, keeps a layer's weight in a module inside it.
@@ -61,7 +70,9 @@ def select_layers(model: nn.Module, recipe: Recipe) -> tuple[list[Candidate], li
             reason = "not one of the recipe's operators"
         elif module in heads:
             reason = "the language model's output head (see quantize_head)"
-        elif not (reason := _unfit(module, tied)):
+        elif select and stock_class(module) and not any(select(module, a) for a in aliases):
+            reason = "not accepted by select"
+        elif not (reason := _unfit(module, [] if keeps_ties else tied)):
             settings = recipe.settings_for(aliases)
             candidates.append(
                 Candidate(name, module, geometry_of(module), settings, module in routed)

@@ -1,6 +1,6 @@
 """`load`. Everything is read and checked before the model is touched."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,12 @@ from ptq.layers.experts import Experts, is_stacked
 from ptq.layers.geometry import geometry_of, stock_class
 from ptq.layers.records import TENSORS, LayerRecord, ModelRecord, attach_record
 from ptq.layers.swap import swapped
+from ptq.running import paging
 from ptq.running.batches import device_of
 from ptq.running.signature import dtype_named
 from ptq.sources.architecture import rebuild
+from ptq.sources.hugging_face import needs_trust
+from ptq.sources.shards import large_weights
 
 
 def load(
@@ -30,7 +33,16 @@ def load(
     float instance of the same architecture, with any weights. It is changed in place, stays on
     its device, and is left as it was if this raises.
     """
-    folder = Path(folder).expanduser()
+    return read_checkpoint(Path(folder).expanduser(), model, trust_remote_code)
+
+
+def read_checkpoint(
+    folder: Path,
+    model: nn.Module | None,
+    trust_remote_code: bool,
+    paged_to: torch.device | None = None,
+) -> nn.Module:
+    """With `paged_to`, the model is for that device, and its large weights stay on disk."""
     manifest = read_manifest(folder)
     check_files(folder, manifest)
     if model is None:
@@ -42,23 +54,31 @@ def load(
         for name in manifest.unstacked_experts
     ]
     with swapped(model, {stack: Experts(stack) for stack in stacks}):
-        _fill(model, folder, manifest)
+        _fill(model, folder, manifest, paged_to)
     return model.eval()
 
 
-def _fill(model: nn.Module, folder: Path, manifest: Manifest) -> None:
-    device = device_of(model)
-    tensors = _read_tensors(folder, manifest, "cpu" if device.type == "meta" else device)
+def _fill(
+    model: nn.Module, folder: Path, manifest: Manifest, paged_to: torch.device | None
+) -> None:
+    device = paged_to or device_of(model)
+    device = torch.device("cpu") if device.type == "meta" else device
+    on_disk = _large_weights(model, manifest) if paged_to else set()
+    tensors, sources = _read_tensors(folder, manifest, device, on_disk)
 
     layers: dict[nn.Module, nn.Module] = {}
     for name, stored in manifest.layers.items():
         old = _float_layer(model, name, stored, folder)
         own = {key: tensors.get(f"{name}.{key}") for key in (*TENSORS, "bias")}
+        codes = sources.get(id(own["weight_codes"]))
+        own["weight_codes"] = codes().to(device) if codes else own["weight_codes"]
         try:
             record = LayerRecord(**{key: getattr(stored, key) for key in LayerRecord.model_fields})
-            layers[old] = build_layer(record, own, dtype_named(stored.dtype))
+            layers[old] = layer = build_layer(record, own, dtype_named(stored.dtype))
         except PtqError as error:
             raise PtqError(f"{folder} is damaged: in {name}, {error}") from None
+        if codes:
+            paging.page_out(layer.weight_codes, codes)
     for name in manifest.folded_norms:
         norm = _module(model, name, lambda m: isinstance(m, nn.BatchNorm2d), "BatchNorm2d", folder)
         layers[norm] = nn.Identity()
@@ -68,18 +88,32 @@ def _fill(model: nn.Module, folder: Path, manifest: Manifest) -> None:
     for module, key, tensor in assignments:
         if (old_parameter := module._parameters.get(key)) is not None:
             new = nn.Parameter(tensor, old_parameter.requires_grad)
+            if id(tensor) in sources:
+                paging.page_out(new, sources[id(tensor)])
             tensor = parameters.setdefault(id(tensor), new)
         setattr(module, key, tensor)
     swap_layers(model, layers)
+    for module in model.modules() if paged_to else ():  # `.to` would lose what is paged
+        for key in module._non_persistent_buffers_set:
+            if (buffer := module._buffers.get(key)) is not None:
+                module._buffers[key] = buffer.to(device)
     attach_record(model, ModelRecord(**{k: getattr(manifest, k) for k in ModelRecord.model_fields}))
 
 
 def tensor_names(folder: Path, manifest: Manifest) -> set[str]:
-    names = set(manifest.tied)
+    return {*manifest.tied, *(key for _, key, _ in _mapped(folder, manifest))}
+
+
+def _mapped(folder: Path, manifest: Manifest) -> Iterator[tuple[Path, str, Tensor]]:
     for name in manifest.tensor_files:
         with explained(f"cannot read {folder / name}"), safe_open(folder / name, "pt") as file:
-            names.update(file.keys())
-    return names
+            yield from ((folder / name, key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
+
+
+def _large_weights(model: nn.Module, manifest: Manifest) -> set[str]:
+    large = large_weights(model)
+    names = {name for name, p in model.named_parameters(remove_duplicate=False) if id(p) in large}
+    return names | {f"{name}.weight_codes" for name in manifest.layers}
 
 
 def _rebuild(folder: Path, manifest: Manifest, trust_remote_code: bool) -> nn.Module:
@@ -88,23 +122,28 @@ def _rebuild(folder: Path, manifest: Manifest, trust_remote_code: bool) -> nn.Mo
             f"{folder} holds a custom model, and a checkpoint never names code to run. Pass the "
             "model: --model file.py:function, or in Python, ptq.load(folder, model)."
         )
+    if manifest.architecture.remote_code and not trust_remote_code:
+        raise needs_trust(str(folder))
     dtype = next((dtype_named(layer.dtype) for layer in manifest.layers.values()), None)
-    model: Any = rebuild(folder, manifest.architecture, dtype, trust_remote_code)
+    model: Any = rebuild(str(folder), manifest.architecture, dtype)
     vars(model)["name_or_path"] = str(folder)  # where its tokenizer is
     return model
 
 
 def _read_tensors(
-    folder: Path, manifest: Manifest, device: torch.device | str
-) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for name in manifest.tensor_files:
-        with explained(f"cannot read {folder / name}"), safe_open(folder / name, "pt") as file:
-            # Copied out of the mapped file, which someone may overwrite while the model runs.
-            tensors |= {key: file.get_tensor(key).to(device, copy=True) for key in file.keys()}  # noqa: SIM118
+    folder: Path, manifest: Manifest, device: torch.device, on_disk: set[str]
+) -> tuple[dict[str, Tensor], dict[int, paging.Stored]]:
+    """The tensors, and where each of those that stay on disk is, by its placeholder's id."""
+    tensors, sources = {}, {}
+    for path, key, mapped in _mapped(folder, manifest):
+        if key in on_disk:
+            tensors[key] = paging.placeholder(mapped, device)
+            sources[id(tensors[key])] = paging.Stored(path, key)
+        else:  # a copy, since someone may overwrite the file while the model runs
+            tensors[key] = mapped.to(device, copy=True)
     if lost := [name for name in manifest.tied.values() if name not in tensors]:
         raise PtqError(f"{folder} is damaged: it lacks {listing(lost)}")
-    return tensors | {alias: tensors[name] for alias, name in manifest.tied.items()}
+    return tensors | {alias: tensors[name] for alias, name in manifest.tied.items()}, sources
 
 
 def _float_layer(model: nn.Module, name: str, stored: StoredLayer, folder: Path) -> nn.Module:

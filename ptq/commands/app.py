@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -38,7 +39,8 @@ def _root(
 def _model_options(given: dict[str, Any]) -> Any:
     from ptq.sources.models import ModelOptions
 
-    return ModelOptions(*(given[key] for key in ("model", "device", "dtype", "trust_remote_code")))
+    keys = ("model", "device", "dtype", "trust_remote_code", "low_memory")
+    return ModelOptions(**{key: given[key] for key in keys if key in given})
 
 
 def _data_options(given: dict[str, Any]) -> Any:
@@ -73,6 +75,7 @@ def _calibrate(
     device: o.Device = None,
     dtype: o.Dtype = None,
     trust_remote_code: o.Trust = False,
+    low_memory: o.LowMemory = False,
     as_json: o.Json = False,
 ) -> None:
     """Calibrate a model on some data, quantize it, and write a checkpoint."""
@@ -84,7 +87,13 @@ def _calibrate(
         given, folder = context.params, out or _default_out(model, recipe)
         return calibrate(_model_options(given), _data_options(given), resolved, folder.expanduser())
 
-    report(work, text.calibration, as_json)
+    from ptq.progress import launched_rank
+
+    if launched_rank():  # only rank 0 speaks, unless another fails
+        with warnings.catch_warnings(action="ignore"):
+            work()
+    else:
+        report(work, text.calibration, as_json)
 
 
 @app.command("export")
@@ -117,6 +126,7 @@ def _export(
     device: o.Device = None,
     dtype: o.Dtype = None,
     trust_remote_code: o.Trust = False,
+    low_memory: o.LowMemory = False,
     as_json: o.Json = False,
 ) -> None:
     """Export a checkpoint for a runtime. The result appears only if it verifies."""
@@ -151,6 +161,7 @@ def _verify(
     device: o.Device = None,
     dtype: o.Dtype = None,
     trust_remote_code: o.Trust = False,
+    low_memory: o.LowMemory = False,
     as_json: o.Json = False,
 ) -> None:
     """Check that QDQ, QOp and an ONNX export compute the same thing. Exits 1 if they do not."""

@@ -32,6 +32,14 @@ Model = Annotated[str, _option(_MODEL, panel="Model")]
 OptionalModel = Annotated[str | None, _option(_MODEL, panel="Model")]
 Device = Annotated[str | None, _option("Default: a GPU if there is one, else cpu", panel="Model")]
 Dtype = Annotated[str | None, _option("float32, float16 or bfloat16", panel="Model")]
+LowMemory = Annotated[
+    bool,
+    _option(
+        "Stream the weights from disk. Default: if they would not fit",
+        "--low-memory",
+        panel="Model",
+    ),
+]
 Trust = Annotated[
     bool, _option("Run code that comes with the model", "--trust-remote-code", panel="Model")
 ]

@@ -35,10 +35,10 @@ def kv_scales(model: nn.Module, batches: Batches) -> dict[str, Tensor]:
         with with_past(model):
             for ids, mask in bar("Calibrating the cache", tokens):
                 for index, pair in present_of(model, ids, mask).items():
-                    if int(index) not in attentions:  # type: ignore[comparison-overlap]
+                    if int(index) not in attentions:
                         raise PtqError(f"cannot find the attention module of layer {index}")
                     for kind, cached in pair.items():
-                        name = f"{attentions[int(index)]}.{kind[0]}_scale"  # type: ignore[index]
+                        name = f"{attentions[int(index)]}.{kind[0]}_scale"
                         amax = cached.transpose(1, 2)[mask != 0].abs().max().float().cpu()
                         largest[name] = largest.get(name, amax).maximum(amax)
     if not largest or not all(amax.isfinite() for amax in largest.values()):

@@ -11,6 +11,7 @@ from ptq.equivalence import Verdict
 from ptq.errors import PtqError, VerificationError, explained, listing
 from ptq.files import check_writable, staged
 from ptq.layers import QuantLayer
+from ptq.running.paging import resident, source_of
 
 LayerTensors = Callable[[QuantLayer], Mapping[str, Tensor | None]]
 
@@ -26,12 +27,16 @@ def tensors_by_module(
         if not repeat_tied and not isinstance(module, QuantLayer):
             own = {key: tensor for key, tensor in own.items() if id(tensor) not in seen}
             seen.update(map(id, own.values()))
-        tensors = of_layer(module) if isinstance(module, QuantLayer) else own
-        yield {
-            f"{prefix}.{key}".lstrip("."): tensor.detach().to("cpu", copy=True).contiguous()
-            for key, tensor in tensors.items()
-            if tensor is not None
-        }
+        with resident(tensor for tensor in own.values() if tensor is not None):
+            tensors = of_layer(module) if isinstance(module, QuantLayer) else own
+            copies = {
+                f"{prefix}.{key}".lstrip("."): tensor.detach()
+                .to("cpu", copy=not source_of(tensor))
+                .contiguous()
+                for key, tensor in tensors.items()
+                if tensor is not None
+            }
+        yield copies
 
 
 def stock_bias(layer: QuantLayer) -> Tensor | None:

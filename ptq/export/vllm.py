@@ -21,13 +21,14 @@ from ptq.export.kv_cache import KV_SCHEME, kv_scales
 from ptq.files import PathLike
 from ptq.layers import QuantLayer, quant_layers
 from ptq.running.batches import Batches, float_dtype_of
+from ptq.running.paging import is_paged, resident
 from ptq.running.signature import dtype_name
 from ptq.sources import hugging_face
 from ptq.sources.architecture import describe, save_companions
 
 # vLLM runs each of these sets of siblings as one layer.
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-_SHARD_BYTES = 2**29
+_SHARD_BYTES = 2**28
 
 
 def export_compressed_tensors(
@@ -143,7 +144,7 @@ def _write_shards(model: nn.Module, extra: dict[str, Tensor], folder: Path) -> d
         pending |= tensors
         total += sum(tensor.nbytes for tensor in tensors.values())
     flush()
-    files = {}
+    files: dict[str, str] = {}
     for index, names in enumerate(shards):
         part = f"-{index + 1:05}-of-{len(shards):05}" if len(shards) > 1 else ""
         files |= dict.fromkeys(names, f"model{part}.safetensors")
@@ -163,10 +164,12 @@ def _check(
 ) -> Verdict:
     findings = Findings()
     for name, layer in layers.items():
-        for key, expected in _layer_tensors(layer).items():
-            check_equal(findings, name, _read(folder, files, f"{name}.{key}"), expected, key)
-    if not find_spec("compressed_tensors"):
-        warn("compressed-tensors is not installed, so its own loader did not check the export")
+        with resident([layer.weight_codes]):
+            for key, expected in _layer_tensors(layer).items():
+                check_equal(findings, name, _read(folder, files, f"{name}.{key}"), expected, key)
+    if is_paged(model) or not find_spec("compressed_tensors"):
+        why = "the model is streamed" if is_paged(model) else "compressed-tensors is not installed"
+        warn(f"{why}, so the export was read back, but not loaded by transformers")
         return findings.verdict()
     loaded = hugging_face.load_compressed(folder, model)
     theirs = loaded.state_dict()

@@ -74,7 +74,7 @@ class QuantLayer(nn.Module):
     def qdq_forward(self, x: Tensor) -> Tensor:
         """Fake quantization: decode both operands, then run the float operator."""
         values, scale = self._quantize_input(x)
-        with _no_autocast(x):
+        with no_autocast(x):
             y = self._float_product(values.mul_(scale))
         return self._finish(self._biased(y), self._output_dtype(x))
 
@@ -86,7 +86,7 @@ class QuantLayer(nn.Module):
         values, scale = self._quantize_input(x, encoded)
         # A shift's bias can dwarf the result, so it has to be added before any rounding.
         wide = self.input_shift is not None or self.output_scale is not None
-        with _no_autocast(x):
+        with no_autocast(x):
             y = self._product(kernel, values, scale, torch.float32 if wide else dtype)
         return self._finish(y, dtype)
 
@@ -164,7 +164,7 @@ class QuantLayer(nn.Module):
         return kernels.linear(kernel, x, weight, bias, dtype, self.fast_accum)
 
     def _output_dtype(self, x: Tensor) -> torch.dtype:
-        return torch.get_autocast_dtype(x.device.type) if _autocasts(x) else self.float_dtype
+        return torch.get_autocast_dtype(x.device.type) if autocasts(x) else self.float_dtype
 
     def _finish(self, y: Tensor, dtype: torch.dtype) -> Tensor:
         return self._quantize_output(y).to(dtype)
@@ -213,9 +213,9 @@ def demands(record: LayerRecord, has_zero_point: bool) -> tuple[str, str, int, s
     return record.inputs.format, record.weights.format, geometry.reduction, obstacle
 
 
-def _autocasts(x: Tensor) -> bool:
+def autocasts(x: Tensor) -> bool:
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
-def _no_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    return torch.autocast(x.device.type, enabled=False) if _autocasts(x) else nullcontext()
+def no_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(x.device.type, enabled=False) if autocasts(x) else nullcontext()

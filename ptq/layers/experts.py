@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ptq.layers.base import QuantLayer
 from ptq.layers.swap import swap_layers
+from ptq.running.paging import page_out, resident, source_of
 
 
 class Experts(nn.Module):
@@ -56,7 +57,8 @@ def settle(model: nn.Module, stand_ins: Mapping[nn.Module, nn.Module]) -> tuple[
     if unused := {new: old for old, new in stand_ins.items() if new not in used}:
         swap_layers(model, unused)
     for parameter in (parameter for experts in used for parameter in experts.parameters()):
-        parameter.data = parameter.data.clone()  # a view would keep the whole stack alive
+        if not source_of(parameter):  # a view would keep the whole stack alive
+            parameter.data = parameter.data.clone()
     return tuple(name for name, module in model.named_modules() if module in used)
 
 
@@ -65,19 +67,30 @@ def _names(stacked: Any) -> tuple[str, str]:
 
 
 def _linear(stacked: Any, name: str, index: int) -> nn.Linear:
-    weight = getattr(stacked, name).detach()[index]
-    weight = weight.T if stacked.is_transposed else weight
+    weight = _part(getattr(stacked, name), index, stacked.is_transposed)
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    layer.weight = nn.Parameter(weight)
+    layer.weight = weight
     if stacked.has_bias:
-        layer.bias = nn.Parameter(getattr(stacked, f"{name}_bias").detach()[index])
+        bias = getattr(stacked, f"{name}_bias")
+        with resident([bias]):
+            layer.bias = nn.Parameter(bias.detach()[index])
     return layer
+
+
+def _part(stack: Tensor, index: int, transposed: bool) -> nn.Parameter:
+    def oriented(weight: Tensor) -> Tensor:
+        return weight.T if transposed else weight
+
+    part = nn.Parameter(oriented(stack.detach()[index]))
+    if read := source_of(stack):
+        page_out(part, lambda rows: oriented(read(index))[rows])
+    return part
 
 
 def _agree(stacked: nn.Module, experts: Experts) -> bool:
     weight: Any = experts.get_submodule(f"0.{experts.names[0]}").weight
     generator, count = torch.Generator().manual_seed(0), experts.num_experts
-    x = torch.randn(count, weight.shape[1], generator=generator).to(weight)
+    x = torch.randn(count, weight.shape[1], generator=generator).to(weight.device, weight.dtype)
     chosen = torch.arange(count, device=x.device)
     routes = torch.stack([chosen, chosen.roll(1)], dim=1)
     shares = torch.rand(count, 2, generator=generator).to(x)

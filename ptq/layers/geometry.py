@@ -171,7 +171,7 @@ def _is_linear_in_other_words(module: Any) -> bool:
         return False
     generator, probe = torch.Generator().manual_seed(0), copy.copy(module)
     weight, bias, x = (torch.randn(s, generator=generator) for s in ((2, 3), (2,), (4, 5, 3)))
-    probe._parameters = {"weight": weight, "bias": None if module.bias is None else bias}
+    vars(probe)["_parameters"] = {"weight": weight, "bias": None if module.bias is None else bias}
     x = x * torch.logspace(-3, 6, 5)[:, None]
     try:
         one_argument = len(inspect.signature(probe.forward).parameters) == 1

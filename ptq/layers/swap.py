@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +47,12 @@ def swapped(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> It
         if replacements:
             swap_layers(model, {new: old for old, new in replacements.items()})
         raise
+
+
+def float_originals(model: nn.Module) -> dict[nn.Module, nn.Module]:
+    """For each layer that was converted for training, the plain layer with the same weights."""
+    converted: list[Any] = [m for m in model.modules() if hasattr(type(m), "float_layer")]
+    return {module: module.float_layer() for module in converted}
 
 
 def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:

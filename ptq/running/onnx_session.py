@@ -61,7 +61,7 @@ class Session:
         options = _options(runtime, optimize)
         # TF32 would cost a GPU 13 of float32's 24 bits.
         exact = {"use_tf32": "0"} if runtime.provider == "CUDAExecutionProvider" else {}
-        providers = {runtime.provider: exact} | {CPU: {}}
+        providers: dict[str, Any] = {runtime.provider: exact} | {CPU: {}}
         with tempfile.TemporaryDirectory(prefix="ptq-") as scratch:
             optimized = Path(scratch, "optimized.onnx")
             options.optimized_model_filepath = str(optimized) if count else ""

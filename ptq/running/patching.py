@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ptq.errors import PtqError
+from ptq.running.paging import on_demand
 
 
 def twin_of(model: nn.Module) -> nn.Module:
@@ -26,7 +27,7 @@ def inference(model: nn.Module) -> Iterator[None]:
     try:
         model.eval()
         torch.backends.mha.set_fastpath_enabled(False)
-        with torch.no_grad():
+        with torch.no_grad(), on_demand(model):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fastpath)

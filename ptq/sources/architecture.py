@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +19,6 @@ from ptq.sources.hugging_face import (
     config_of,
     is_transformers_model,
     model_class,
-    needs_trust,
     quiet,
 )
 
@@ -96,10 +96,9 @@ def save_companions(model: Any, processor: Any, folder: Path) -> None:
             processor.save_pretrained(folder)
 
 
-def rebuild(
-    folder: Path, architecture: Architecture, dtype: torch.dtype | None, trust_remote_code: bool
-) -> nn.Module:
-    """The model of a checkpoint's config.json, with its weights allocated but never touched."""
+def rebuild(source: str, architecture: Architecture, dtype: torch.dtype | None) -> nn.Module:
+    """The model of a config.json, with its weights allocated but never touched."""
+    folder = Path(source)
     if architecture.library == "diffusers":
         with explained(f"cannot build the model from {folder / 'config.json'}"):
             return diffusion.build(
@@ -108,11 +107,9 @@ def rebuild(
     from transformers import GenerationConfig
     from transformers.initialization import no_init_weights
 
-    if architecture.remote_code and not trust_remote_code:
-        raise needs_trust(str(folder))
     with quiet(), explained(f"cannot build the model from {folder / 'config.json'}"):
-        config = config_of(str(folder), architecture.remote_code)
-        cls = model_class(config, architecture.name, str(folder), architecture.remote_code)
+        config = config_of(source, architecture.remote_code)
+        cls = model_class(config, architecture.name, source, architecture.remote_code)
         options = {"dtype": dtype, "attn_implementation": architecture.attention}
         with no_init_weights():
             if architecture.remote_code:
@@ -121,6 +118,7 @@ def rebuild(
                 model = cls._from_config(config, experts_implementation=None, **options)
         if not architecture.pooler:
             model.pooler = None
-        if (folder / "generation_config.json").is_file():
-            model.generation_config = GenerationConfig.from_pretrained(folder)
+        if model.can_generate():
+            with suppress(OSError):  # it has none of its own
+                model.generation_config = GenerationConfig.from_pretrained(source)
     return model

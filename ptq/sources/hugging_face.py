@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ptq.errors import PtqError, cause, explained, listing
 from ptq.running.batches import float_dtype_of
+from ptq.running.patching import inference
 from ptq.sources import diffusion
 
 _ONLY_FOR_TRAINING = ("masked_spec_embed", "mask_token")
@@ -175,7 +176,7 @@ def decoder_inputs(model: Any, sample: dict[str, Tensor]) -> dict[str, Tensor]:
         )
         most = min([_DECODER_TOKENS, *filter(None, limits)]) - 1
         options = {"max_new_tokens": most, "min_length": 0, "num_beams": 1, "do_sample": False}
-        with quiet(), explained("the model cannot generate its decoder's input"):
+        with quiet(), inference(model), explained("the model cannot generate its decoder's input"):
             # The base method, since a model's own may strip the tokens that start the answer.
             answer: Any = GenerationMixin.generate(model, **batch, **options)
         ids = getattr(answer, "sequences", answer)[0].cpu()

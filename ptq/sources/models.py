@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from ptq.errors import PtqError, explained, nearest
-from ptq.sources import diffusion, hugging_face
+from ptq.progress import log
+from ptq.sources import diffusion, hugging_face, shards
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -26,6 +27,8 @@ class ModelOptions:
     device: str | None = None
     dtype: str | None = None
     trust_remote_code: bool = False
+    low_memory: bool | None = False
+    """Keep large weights on disk. None: if they would not fit."""
 
     @property
     def names_function(self) -> bool:
@@ -34,6 +37,9 @@ class ModelOptions:
 
     def torch_device(self) -> torch.device:
         name = self.device or ("cuda" if torch.cuda.is_available() else "cpu")
+        name += (
+            f":{os.environ['LOCAL_RANK']}" if name == "cuda" and "LOCAL_RANK" in os.environ else ""
+        )
         with explained(f"cannot use the device {name!r}"):
             torch.zeros(1, device=name).item()
         return torch.device(name)
@@ -46,6 +52,8 @@ class ModelOptions:
 
 def load_float_model(options: ModelOptions) -> nn.Module:
     spec, device, dtype = options.model or "", options.torch_device(), options.torch_dtype()
+    if options.names_function and options.low_memory:
+        raise PtqError("--low-memory reads a model's safetensors files, and a function has none")
     if options.names_function:
         model = _call_function(spec)
         return (model if dtype is None else model.to(dtype)).to(device).eval()
@@ -64,6 +72,10 @@ def load_float_model(options: ModelOptions) -> nn.Module:
     # CPUs are slow in half precision, and widening is exact.
     default = torch.float32 if device.type == "cpu" else "auto"
     source = str(path) if path.is_dir() else spec
+    if options.low_memory or (options.low_memory is None and _is_too_large(source, device, dtype)):
+        log.info("Streaming the weights from disk")
+        wide = torch.float32 if device.type == "cpu" else None
+        return shards.load_paged(source, dtype or wide, device, options.trust_remote_code)
     try:
         model = hugging_face.load_pretrained(source, dtype or default, options.trust_remote_code)
     except PtqError:
@@ -71,6 +83,15 @@ def load_float_model(options: ModelOptions) -> nn.Module:
             raise
         model = diffusion.load_denoiser(source, index, dtype)
     return model.to(device)
+
+
+def _is_too_large(source: str, device: torch.device, dtype: torch.dtype | None) -> bool:
+    try:
+        files = shards.weight_files(source)
+    except PtqError:  # loading it says what is wrong
+        return False
+    wide = torch.float32 if device.type == "cpu" else None
+    return not shards.fits(shards.bytes_when_loaded(files, dtype or wide), device)
 
 
 def _call_function(spec: str) -> nn.Module:

@@ -5,8 +5,10 @@ import os
 
 from torch import nn
 
+from ptq.errors import PtqError
 from ptq.layers.records import Provenance
 from ptq.running.batches import float_dtype_of
+from ptq.running.paging import resident
 from ptq.running.signature import dtype_name
 from ptq.running.spool import raw_bytes
 
@@ -29,7 +31,12 @@ def fingerprint(model: nn.Module) -> str:
     """SHA-256 over the model's parameters, in order."""
     digest = hashlib.sha256()
     for parameter in model.parameters():
-        digest.update(raw_bytes(parameter))
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise PtqError(
+                "the model has weights with no values yet. Load or initialise them first."
+            )
+        with resident([parameter]):
+            digest.update(raw_bytes(parameter))
     return digest.hexdigest()
 
 

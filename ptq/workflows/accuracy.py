@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from ptq.checkpoint import check_destination
 from ptq.checkpoint.manifest import read_manifest
 from ptq.checkpoint.writing import RECIPE_FILE
 from ptq.errors import PtqError
@@ -53,7 +54,8 @@ def tune_model(
     logits: str | None,
 ) -> dict[str, Any]:
     check_budget(max_kl, max_drop)
-    model = open_float_model(options, data, out)
+    check_destination(out)
+    model = open_float_model(options, data)
     count = held_out or (HELD_OUT_WINDOWS if is_causal_language_model(model) else HELD_OUT_SAMPLES)
     data = replace(data, labelled=max_drop is not None)
     processor, used, held = split_samples(model, options, data, count, share=2, insist=True)

@@ -1,14 +1,18 @@
 """`ptq calibrate`."""
 
 import math
-from contextlib import suppress
-from dataclasses import asdict
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from ptq.calibrate import quantize
+from ptq.calibrate.journal import Journal, journal_for
+from ptq.calibrate.team import launched_team
+from ptq.calibrate.whole_model import quantize_together
 from ptq.checkpoint import check_destination, save
 from ptq.diagnosis import inputs_measured
 from ptq.errors import PtqError, warn, warnings_kept
@@ -17,6 +21,7 @@ from ptq.layers import quant_layers
 from ptq.layers.records import amend_record, record_of
 from ptq.progress import log
 from ptq.recipe import Recipe
+from ptq.running.paging import is_paged
 from ptq.running.patching import twin_of
 from ptq.sources.data import Samples, check_data, read_samples
 from ptq.sources.diffusion import is_denoiser
@@ -27,25 +32,54 @@ from ptq.workflows.inspection import coverage, folding
 from ptq.workflows.opening import processor_loader
 
 HELD_OUT = 8
+_WORTH_RESUMING = 60  # seconds
 
 
 def calibrate(
     options: ModelOptions, data: DataOptions, recipe: Recipe, out: Path
 ) -> dict[str, Any]:
-    with warnings_kept() as told:
-        model = open_float_model(options, data, out)
-        held_out = 1 if is_denoiser(model) else HELD_OUT  # a prompt is dozens of calls
-        processor, used, held = split_samples(model, options, data, held_out, share=8)
-        reference = twin_of(model)
-        quantize(model, used.batches(reference), recipe)
+    options = replace(options, low_memory=options.low_memory or None)
+    with ExitStack() as stack:
+        told = stack.enter_context(warnings_kept())
+        with launched_team(options.torch_device()) as team:
+            if not team.rank:
+                check_destination(out)
+            journal = None if team.rank else stack.enter_context(journal_for(out))
+            model = open_float_model(options, data)
+            held_out = 1 if is_denoiser(model) else HELD_OUT  # a prompt is dozens of calls
+            processor, used, held = split_samples(model, options, data, held_out, share=8)
+            reference = twin_of(model)
+            if journal:
+                stack.enter_context(_cleared_unless_resumable(journal, is_paged(model)))
+            quantize_together(model, used.batches(reference), recipe, team, journal)
+        if team.rank:
+            return {}
         distance = _measure(model, reference, held)
-    amend_record(model, warnings=tuple(told))
-    counts = {"samples": len(used), "tokens": used.tokens()}
-    return (
-        finish(model, processor, options, out)
-        | counts
-        | {"distance": distance and asdict(distance)}
-    )
+        amend_record(model, warnings=tuple(told))
+        return finish(model, processor, options, out) | {
+            "samples": len(used),
+            "tokens": used.tokens(),
+            "distance": distance and asdict(distance),
+            "streamed": is_paged(model),
+            "resumed": bool(journal and journal.resumed),
+            "ranks": team.size,
+        }
+
+
+@contextmanager
+def _cleared_unless_resumable(journal: Journal, streamed: bool) -> Iterator[None]:
+    """A short run that fails leaves nothing behind. A kill leaves the journal in any case."""
+    start = time.monotonic()
+    try:
+        yield
+    except BaseException:
+        worth_it = streamed or journal.resumed or time.monotonic() - start > _WORTH_RESUMING
+        if not (worth_it and journal.has_results()):
+            journal.clear()
+        else:
+            log.info(f"The finished blocks are kept in {journal.folder}")
+        raise
+    journal.clear()
 
 
 def _measure(model: nn.Module, reference: nn.Module, held: Samples) -> Evaluation | None:
@@ -64,9 +98,8 @@ def _measure(model: nn.Module, reference: nn.Module, held: Samples) -> Evaluatio
     return distance
 
 
-def open_float_model(options: ModelOptions, data: DataOptions, out: Path) -> nn.Module:
+def open_float_model(options: ModelOptions, data: DataOptions) -> nn.Module:
     """Load the model, unless the work would fail later over a path."""
-    check_destination(out)
     check_data(data.data)
     log.info(f"Loading {options.model}")
     return load_float_model(options)

@@ -1,6 +1,6 @@
 """`ptq verify`, `ptq export`, `ptq import` and `ptq report`."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +56,7 @@ def verify_checkpoint(
     data: DataOptions | None,
     seed: int,
 ) -> dict[str, Any]:
-    model = open_checkpoint(folder, options)
+    model = open_checkpoint(folder, _streaming_if(onnx is None, options))
     batches = check_batches(model, folder, options, data, seed)
     verdict = verify(model, batches, onnx, provider=provider)
     return {"checkpoint": str(folder), "onnx": onnx and str(onnx), **_fields(model, verdict)}
@@ -73,12 +73,11 @@ def export_checkpoint(
     asked.check(data is not None)
     if asked.format in ("onnx", "comfyui"):
         check_file_destination(out)
+    options = _streaming_if(asked.format == "compressed-tensors", options)
     model, target = open_checkpoint(folder, options), None
     if asked.format == "onnx":
-        batches, target = (
-            check_batches(model, folder, options, data, seed),
-            asked.target or "onnxruntime",
-        )
+        batches = check_batches(model, folder, options, data, seed)
+        target = asked.target or "onnxruntime"
         verdict = export_verified(model, batches, out, target, asked.with_past)
     elif asked.format == "compressed-tensors":
         kv_cache = check_batches(model, folder, options, data, seed) if asked.kv_cache else None
@@ -131,6 +130,12 @@ def import_checkpoint(
         signature = record_signature(model, as_batch(example))
         amend_record(model, signature=signature)
     return finish(model, None, options, out)
+
+
+def _streaming_if(possible: bool, options: ModelOptions) -> ModelOptions:
+    if options.low_memory and not possible:
+        raise PtqError("--low-memory works for the per-layer check and for compressed-tensors only")
+    return replace(options, low_memory=options.low_memory or (None if possible else False))
 
 
 def _fields(model: nn.Module, verdict: Verdict) -> dict[str, Any]:

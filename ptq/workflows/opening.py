@@ -10,6 +10,7 @@ from torch import nn
 
 from ptq.checkpoint import load
 from ptq.checkpoint.manifest import read_manifest
+from ptq.checkpoint.reading import read_checkpoint
 from ptq.errors import PtqError, warn
 from ptq.layers.records import record_of
 from ptq.progress import log
@@ -23,6 +24,7 @@ from ptq.sources.diffusion import is_denoiser
 from ptq.sources.models import DTYPES, ModelOptions, load_float_model
 from ptq.sources.provenance import fingerprint
 from ptq.sources.sampling import DataOptions
+from ptq.sources.shards import fits
 
 
 def processor_loader(
@@ -51,7 +53,12 @@ def processor_loader(
 def open_checkpoint(folder: Path, options: ModelOptions) -> nn.Module:
     log.info(f"Loading {folder}")
     device, dtype = options.torch_device(), options.torch_dtype()
-    skeleton = load_float_model(options) if options.model else None
+    size = sum(file.bytes for file in read_manifest(folder).tensor_files.values())
+    if options.low_memory or (options.low_memory is None and not fits(size, device)):
+        if options.model or dtype:
+            raise PtqError("a streamed checkpoint takes neither --model nor --dtype")
+        return read_checkpoint(folder, None, options.trust_remote_code, paged_to=device)
+    skeleton = load_float_model(replace(options, low_memory=False)) if options.model else None
     model = load(folder, skeleton, trust_remote_code=options.trust_remote_code).to(device)
     return model if dtype is None else model.to(dtype)
 

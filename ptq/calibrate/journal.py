@@ -1,0 +1,133 @@
+"""A run's finished blocks on disk, so that the same command can go on after a kill.
+
+Every file appears by a rename, whole or not at all. A block's result is written before its
+outputs, and older outputs go only after that, so any moment leaves a state to go on from.
+"""
+
+import glob
+import hashlib
+import io
+import json
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ptq.errors import PtqError, explained
+from ptq.files import partial_prefix, staged
+from ptq.running.spool import Spool
+
+_RUN, _LOCK = "run.json", "lock"
+
+Packed = tuple[dict[str, Tensor], str]
+"""Tensors, and the rest as JSON."""
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.resumed = False
+
+    def begin(self, run: Mapping[str, Any]) -> None:
+        """`run` is everything that the result depends on."""
+        if not (self.folder / _RUN).is_file():
+            self.clear()
+            with staged(self.folder / _RUN) as new:
+                new.write_text(json.dumps(run))
+            return
+        self.resumed = True
+        with self._readable():
+            earlier = dict(json.loads((self.folder / _RUN).read_bytes()))
+        if changed := [key for key in run if earlier.get(key) != run[key]]:
+            raise PtqError(
+                f"cannot resume the interrupted run: its {' and '.join(changed)} changed. "
+                f"Run it as it was, or delete {self.folder} to start again."
+            )
+
+    def clear(self) -> None:
+        (self.folder / _RUN).unlink(missing_ok=True)  # first, which disowns the rest
+        for path in self.folder.iterdir():
+            if path.name != _LOCK:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def has_results(self) -> bool:
+        return any(self.folder.glob("block-*"))
+
+    def result_file(self, layers: Sequence[str]) -> Path:
+        return self.folder / f"block-{hashlib.sha256(json.dumps(layers).encode()).hexdigest()[:16]}"
+
+    def read_result(self, layers: Sequence[str], device: torch.device) -> Packed | None:
+        if not (path := self.result_file(layers)).is_file():
+            return None
+        with self._readable(), safe_open(path, "pt") as file:
+            tensors = {key: file.get_tensor(key).to(device, copy=True) for key in file.keys()}  # noqa: SIM118
+            return tensors, file.metadata()["rest"]
+
+    def write_result(self, layers: Sequence[str], packed: Packed) -> None:
+        with staged(self.result_file(layers)) as new, explained(f"cannot write to {self.folder}"):
+            save_file(
+                {k: t.to("cpu", copy=True) for k, t in packed[0].items()}, new, {"rest": packed[1]}
+            )
+
+    def latest_outputs(self) -> int:
+        return max((int(path.suffix[1:]) for path in self.folder.glob("outputs.*")), default=-1)
+
+    def read_outputs(self, index: int, outputs: Spool) -> None:
+        if (path := self.folder / f"outputs.{index}").is_file():
+            with self._readable(), path.open("rb") as file:
+                while size := int.from_bytes(file.read(8)):
+                    outputs.append(torch.load(io.BytesIO(file.read(size)), weights_only=True))
+
+    def write_outputs(self, index: int, outputs: Spool, outdated: int | None) -> bool:
+        """False if they hold more than tensors. A resumed run then computes them again."""
+        if not _is_plain(outputs[0]):
+            return False
+        with staged(self.folder / f"outputs.{index}") as new, new.open("wb") as file:
+            for output in outputs:
+                torch.save(output, buffer := io.BytesIO())
+                file.write(buffer.tell().to_bytes(8) + buffer.getvalue())
+        (self.folder / f"outputs.{outdated}").unlink(missing_ok=True)
+        return True
+
+    def _readable(self) -> Any:
+        return explained(f"{self.folder} is damaged. Delete it to start again")
+
+
+def _is_plain(output: Any) -> bool:
+    if type(output) in (tuple, list):
+        return all(map(_is_plain, output))
+    return output is None or type(output) is Tensor
+
+
+@contextmanager
+def journal_for(out: Path) -> Iterator[Journal]:
+    """The journal beside a checkpoint, for this run alone. Its folder goes once it is cleared."""
+    out = out.resolve()
+    folder = out.with_name(f".{out.name}.ptq-work")
+    missing = [parent for parent in out.parents if not parent.exists()]
+    lock = filelock.FileLock(folder / _LOCK)
+    with explained(f"cannot write {folder}", OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise PtqError(f"another run is writing {out}. Wait for it, or stop it.") from None
+    try:
+        for stale in out.parent.glob(glob.escape(partial_prefix(out)) + "?" * 8):
+            if not any(stale.glob("*.old")):  # that would be the only copy of a checkpoint
+                shutil.rmtree(stale, ignore_errors=True)
+        yield Journal(folder)
+    finally:
+        if not (folder / _RUN).exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            for parent in missing:
+                with suppress(OSError):  # it holds the checkpoint now
+                    parent.rmdir()
+        lock.release()

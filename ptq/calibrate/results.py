@@ -1,0 +1,48 @@
+"""What calibrating one block gives, and its form as plain tensors for a file or another rank."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ptq.calibrate.journal import Packed
+from ptq.calibrate.planning import Folded
+from ptq.layers import QuantLayer, build_layer
+from ptq.layers.records import LayerRecord
+from ptq.running.signature import dtype_name, dtype_named
+
+
+@dataclass
+class Solved:
+    layers: dict[str, QuantLayer]
+    folded: Folded
+    warnings: list[str]
+
+    def packed(self, model: nn.Module) -> Packed:
+        tensors = self.folded.named(model)
+        for name, layer in self.layers.items():
+            tensors |= {
+                tensor_name(name, key): t.contiguous() for key, t in layer.state_dict().items()
+            }
+        layers = {
+            name: [layer.record.model_dump(mode="json"), dtype_name(layer.float_dtype)]
+            for name, layer in self.layers.items()
+        }
+        return tensors, json.dumps({"layers": layers, "warnings": self.warnings})
+
+    @classmethod
+    def unpacked(cls, model: nn.Module, packed: Packed) -> "Solved":
+        tensors, rest = packed[0], json.loads(packed[1])
+        layers = {}
+        for name, (record, dtype) in rest["layers"].items():
+            prefix = tensor_name(name, "")
+            own: Any = {
+                k.removeprefix(prefix): t for k, t in tensors.items() if k.startswith(prefix)
+            }
+            layers[name] = build_layer(LayerRecord(**record), own, dtype_named(dtype))
+        return cls(layers, Folded.from_named(model, tensors), rest["warnings"])
+
+
+def tensor_name(layer: str, key: str) -> str:
+    return f"layer:{layer}:{key}"

@@ -1,0 +1,207 @@
+"""Streaming, resuming and several ranks, all against one process with the model in memory."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from ptq.calibrate import stages
+from ptq.calibrate.journal import Journal, journal_for
+from ptq.checkpoint import writing
+from ptq.recipe import builtin_descriptions
+from ptq.running import paging
+from ptq.sources import shards
+from tests import models
+from tests.commands.refusals import assert_refused
+from tests.test_architectures import build
+
+pytestmark = pytest.mark.usefixtures("here")
+INFERENCE = [name for name in builtin_descriptions() if not name.startswith("train")]
+
+
+def saved(model):
+    model.save_pretrained("model", max_shard_size="20KB")
+    models.tokenizer().save_pretrained("model")
+
+
+@pytest.fixture
+def command(folders):
+    saved(models.llama(num_hidden_layers=4).bfloat16())
+    return (
+        "calibrate",
+        "--model",
+        "model",
+        "--data",
+        folders.text,
+        "--samples",
+        6,
+        "--seq-len",
+        24,
+    )
+
+
+def tensors(folder):
+    files = Path(folder).glob("*.safetensors")
+    return {
+        k: t.flatten().view(torch.uint8).tolist() for f in files for k, t in load_file(f).items()
+    }
+
+
+def layers(folder):
+    return json.loads(Path(folder, "ptq.json").read_text())["layers"]
+
+
+@pytest.mark.parametrize("recipe", INFERENCE)
+def test_streaming_gives_the_same_tensors(cli, command, recipe):
+    whole = cli(*command, "--recipe", recipe, "--out", "whole", "--json").json
+    streamed = cli(*command, "--recipe", recipe, "--out", "streamed", "--low-memory", "--json").json
+    assert (whole["streamed"], streamed["streamed"]) == (False, True)
+    assert tensors("streamed") == tensors("whole")
+    assert streamed["distance"]["kl"] == pytest.approx(whole["distance"]["kl"], rel=1e-3)
+    assert not list(Path().glob(".*"))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["MixtralForCausalLM", "T5ForConditionalGeneration", "BertForMaskedLM", "Gemma2ForCausalLM"],
+)
+def test_other_architectures_stream(cli, command, name):
+    saved(build(name))
+    for out, options in (("whole", ()), ("streamed", ("--low-memory",))):
+        result = cli(*command, "--recipe", "int8-onnxruntime", "--out", out, *options)
+        assert result.code == 0, result.err
+    assert tensors("streamed") == tensors("whole")
+    assert cli("eval", "streamed", "--data", command[4], "--samples", 2).code == 0
+
+
+def test_it_streams_by_itself_and_never_holds_more_than_a_block(cli, command, monkeypatch):
+    most = []
+
+    class Watched(set):
+        def add(self, item):
+            super().add(item)
+            most.append(len(self))
+
+    monkeypatch.setattr(paging, "_PRESENT", Watched())
+    monkeypatch.setattr(paging, "_CHUNK_BYTES", 1000)
+    monkeypatch.setattr(writing, "_SHARD_BYTES", 8 * 5000)
+    monkeypatch.setattr(shards, "_ROOM", float("inf"))
+    assert cli(*command, "--recipe", "fp8-vllm", "--out", "q", "--json").json["streamed"]
+    assert len(list(Path("q").glob("*.safetensors"))) > 4
+    assert cli("verify", "q").code == 0
+    assert cli("export", "q", "--format", "compressed-tensors", "--out", "streamed").code == 0
+    assert max(most) == 7
+    monkeypatch.setattr(shards, "_ROOM", 1)
+    assert cli("export", "q", "--format", "compressed-tensors", "--out", "whole").code == 0
+    assert tensors("streamed") == tensors("whole")
+
+
+def interrupted(cli, monkeypatch, command, method, at):
+    real, calls = getattr(Journal, method), []
+
+    def failing(*args):
+        calls.append(None)
+        if len(calls) == at:
+            raise KeyboardInterrupt
+        return real(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, method, failing)
+        assert cli(*command).code == 130
+
+
+@pytest.mark.parametrize(
+    ("method", "at", "left"),
+    [("write_result", 3, 2), ("write_outputs", 3, 1), ("write_outputs", 1, 3)],
+)
+def test_a_run_goes_on_from_its_last_block(cli, command, monkeypatch, method, at, left):
+    command = (*command, "--recipe", "int8-vllm", "--low-memory", "--json", "--out")
+    cli(*command, "whole")
+    interrupted(cli, monkeypatch, (*command, "q"), method, at)
+    assert not Path("q").exists()
+    real, calls = stages.calibrate_block, []
+    monkeypatch.setattr(stages, "calibrate_block", lambda *args: calls.append(None) or real(*args))
+    assert cli(*command, "q").json["resumed"]
+    assert (len(calls), tensors("q"), layers("q")) == (left, tensors("whole"), layers("whole"))
+
+
+def test_it_does_not_resume_another_run_or_join_a_running_one(cli, command, monkeypatch):
+    command = (*command, "--low-memory", "--out", "q")
+    interrupted(cli, monkeypatch, command, "write_result", 2)
+    assert_refused(cli(*command, "--seed", 1), "its data changed")
+    assert_refused(cli(*command, "--set", "smoothing.alpha=0.3"), "its recipe changed")
+    with journal_for(Path("q")):
+        assert_refused(cli(*command), "another run is writing")
+    saved(models.llama(num_hidden_layers=4))
+    assert_refused(cli(*command), "its model changed")
+
+
+ROUTED = """
+import os, torch
+class Routed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.usual, self.rare = torch.nn.Linear(6, 4), torch.nn.Linear(6, 4)
+    def forward(self, x):
+        if x.max() > 50 and os.environ.get("DIE"):
+            os._exit(9)
+        return self.rare(x) if x.max() > 50 else self.usual(x)
+"""
+
+
+def ranks(count, *arguments, **env):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = str(free.getsockname()[1])
+    env = (
+        os.environ
+        | env
+        | {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    )
+    env |= {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
+    command = [sys.executable, "-m", "ptq", *map(str, arguments)]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    started = [
+        subprocess.Popen(command, env=env | {"RANK": str(r)}, **options) for r in range(count)
+    ]
+    return [(*process.communicate(timeout=300), process.returncode) for process in started]
+
+
+def test_two_ranks_with_uneven_shares_match_one(cli, command):
+    command = (
+        *command,
+        "--samples",
+        41,
+        "--recipe",
+        "int8-best",
+        "--set",
+        "smoothing.fold=true",
+        "--json",
+    )
+    one = cli(*command, "--out", "one").json
+    first, second = ranks(2, *command, "--low-memory", "--out", "two")
+    assert (first[2], second) == (0, ("", "", 0)), first[1]
+    assert json.loads(first[0])["distance"]["kl"] == pytest.approx(one["distance"]["kl"], rel=0.25)
+    for alone, together in zip(layers("one").values(), layers("two").values(), strict=True):
+        for key in ("rows", "input_max", "ranges_before"):
+            assert alone["statistics"][key] == together["statistics"][key]
+
+
+def test_an_idle_rank_a_layer_that_one_rank_reaches_and_a_rank_that_dies():
+    Path("routed.py").write_text(ROUTED)
+    torch.save(torch.randn(3, 6) + torch.tensor([[0], [99], [0]]), "x.pt")
+    command = ("calibrate", "--model", "routed.py:Routed", "--data", "x.pt", "--samples", 2)
+    command += ("--batch-size", 1, "--no-shuffle", "--recipe", "int8-best")
+    results = ranks(3, *command, "--out", "q")
+    assert [code for *_, code in results] == [0, 0, 0], results
+    assert list(layers("q")) == ["usual", "rare"]
+    (_, error, code), (*_, died) = ranks(2, *command, "--out", "lost", DIE="1")
+    assert (code, died, "another rank has stopped" in error) == (2, 9, True)
+    assert not Path("lost").exists()
