@@ -20,7 +20,7 @@ demo: env
 	$(BIN)/ptq verify out/gpt --onnx out/gpt.onnx
 
 test: env
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: env
 	$(BIN)/ruff check .

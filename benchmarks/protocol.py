@@ -24,10 +24,10 @@ def load_model() -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
 
 
-def windows(data: Path, split: str, count: int = WINDOWS) -> list[Batch]:
+def windows(data: Path, split: str, count: int = WINDOWS, model: str = MODEL) -> list[Batch]:
     """The first windows of a split, tokenized as one string with no special tokens."""
     text = (data / "wikitext-2" / f"{split}.txt").read_text(encoding="utf-8")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
     return [{"input_ids": window[None].clone()} for window in ids.split(LENGTH)[:count]]
 

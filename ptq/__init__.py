@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ptq.recipe import Recipe
     from ptq.report import write_report
     from ptq.tensor import QuantizedTensor
+    from ptq.training import finetune, prepare_training
     from ptq.tuning import tune
 
 __version__ = "0.1.0"
@@ -41,8 +42,10 @@ __all__ = [
     "export_compressed_tensors",
     "export_onnx",
     "export_quant_params",
+    "finetune",
     "import_quant_params",
     "load",
+    "prepare_training",
     "quantize",
     "save",
     "set_mode",
@@ -64,8 +67,10 @@ _HOMES = {
     "export_compressed_tensors": "export",
     "export_onnx": "export",
     "export_quant_params": "export",
+    "finetune": "training",
     "import_quant_params": "importing",
     "load": "checkpoint",
+    "prepare_training": "training",
     "quantize": "calibrate",
     "save": "checkpoint",
     "set_mode": "layers",

@@ -104,14 +104,33 @@ def round_(values: Tensor, fmt: Format) -> Tensor:
         return values.round_().nan_to_num_(0.0)
     if not values.is_cpu and not torch.compiler.is_compiling():
         return values.to(fmt.dtype).float()
-    octave = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
-    octave.clamp_(min=fmt.smallest_step * 2**fmt.mantissa_bits)
+    octave = _octave(values, fmt)
     if torch.compiler.is_compiling():  # a compiler may lack the type, or cancel the sum below
         step = octave * 2.0**-fmt.mantissa_bits
         return (values / step).round() * step
     # Adding a number whose last bit is worth one step of the format rounds to that step.
     large = 1.5 * 2 ** (23 - fmt.mantissa_bits)
     return values.add_(octave, alpha=large).sub_(octave, alpha=large)
+
+
+def _octave(values: Tensor, fmt: Format) -> Tensor:
+    """The power of two at or below each magnitude, and at least the format's smallest normal."""
+    octave = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
+    return octave.clamp_(min=fmt.smallest_step * 2**fmt.mantissa_bits)
+
+
+def step_at(values: Tensor, fmt: Format) -> Tensor | float:
+    """The gap between the two codes around each value."""
+    return 1.0 if fmt.is_integer else _octave(values, fmt) * 2.0**-fmt.mantissa_bits
+
+
+def round_stochastically(values: Tensor, fmt: Format, generator: torch.Generator) -> Tensor:
+    """To the code below or the one above, with the odds that make the mean exact."""
+    values = values.clamp(fmt.lowest, fmt.largest)
+    step = step_at(values, fmt)
+    noise = torch.rand(values.shape, generator=generator, dtype=values.dtype, device=values.device)
+    below = (steps := values / step).floor()
+    return (below + (noise < steps - below)) * step
 
 
 def fake_quantize(values: Tensor, scale: Tensor, fmt: Format) -> Tensor:

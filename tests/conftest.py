@@ -8,9 +8,11 @@ from hypothesis import settings
 
 from ptq.commands import app, run
 from tests import models
+from tests.pretend import pretend  # noqa: F401 (a fixture)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # the models are tiny, and the tests run side by side
 
 
 def pytest_runtest_setup(item):

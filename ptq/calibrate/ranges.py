@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ptq.calibrate.observers import Histogram
-from ptq.formats import FORMATS, fake_quantize, scale_for
+from ptq.formats import FORMATS, round_, scale_for
 from ptq.recipe import InputSpec, Spec, WeightSpec
 
 # The fractions of the maximum that the MSE search tries. Inputs have the longer tails.
@@ -16,6 +16,7 @@ _INTEGER_FRACTIONS = [1.0, 0.98, 0.96, 0.93, 0.9, 0.85, 0.8, 0.7]
 # FP8 loses nothing to a wider range, so its scale may go wherever in the octave puts the weights
 # that matter most nearest to codes.
 _PHASES = [2 ** (step / 8) for step in range(8)]
+_CACHED = 2**16  # weights that a CPU tries every range on before it reads the next
 
 
 def spec_scale(amax: Tensor, spec: Spec) -> Tensor:
@@ -63,11 +64,13 @@ def _least_error_range(
 ) -> Tensor:
     """For each row, the fraction of its maximum that gives the least squared error."""
     spec = spec.model_copy(update={"margin": 0})  # headroom goes on top of the best range
-    unit = amax.clamp(min=torch.finfo(torch.float32).tiny)[:, None]  # squares must not overflow
-    errors = []
-    for fraction in fractions:
-        rounded = fake_quantize(
-            rows, spec_scale(amax * fraction, spec)[:, None], FORMATS[spec.format]
-        )
-        errors.append(rounded.sub_(rows).div_(unit).square_().mul_(counts).sum(dim=1))
-    return amax * amax.new_tensor(fractions)[torch.stack(errors).argmin(dim=0)]
+    factors, fmt = amax.new_tensor(fractions), FORMATS[spec.format]
+    scales = spec_scale(factors[:, None] * amax, spec)
+    step = max(1, _CACHED // rows.shape[1]) if rows.is_cpu else len(rows)
+    counts, errors = torch.as_tensor(counts, device=rows.device).expand_as(rows), scales.clone()
+    for part in (slice(start, start + step) for start in range(0, len(rows), step)):
+        for scale, error in zip(scales[:, part], errors[:, part], strict=True):
+            exact = rows[part] / scale[:, None]  # in codes, so that no square overflows
+            lost = round_(exact.clone(), fmt).sub_(exact)
+            torch.sum(lost.square_().mul_(counts[part]), dim=1, out=error)
+    return amax * factors[(errors * (scales / scales[0]).square()).argmin(dim=0)]

@@ -1,6 +1,7 @@
 """The commands and their arguments."""
 
 import json
+import os
 import re
 import warnings
 from pathlib import Path
@@ -82,6 +83,8 @@ def _calibrate(
 
     def work() -> Result:
         resolved = ptq.Recipe.load(recipe, changes or ())
+        # torch then asks for huge pages. Small ones are slow to fault in for every block.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         from ptq.workflows.calibration import calibrate
 
         given, folder = context.params, out or _default_out(model, recipe)
@@ -279,6 +282,44 @@ def _tune(
         return tune_model(_model_options(given), _data_options(given), resolved, folder, **asked)
 
     report(work, text.tuning, as_json)
+
+
+@app.command("finetune")
+def _finetune(
+    context: typer.Context,
+    folder: o.Checkpoint,
+    data: o.Data,
+    out: Annotated[Path, typer.Option(help="The checkpoint to write", metavar="DIR")],
+    train_steps: Annotated[int, typer.Option(help="Each takes one batch", min=1)] = 100,
+    learning_rate: Annotated[
+        float | None, typer.Option(help="Default: 0.05 to 0.5, by the distance from float")
+    ] = None,
+    samples: o.Samples = 128,
+    held_out: o.HeldOut = None,
+    seq_len: o.SeqLen = None,
+    batch_size: o.BatchSize = None,
+    column: o.Column = None,
+    seed: o.Seed = 0,
+    no_shuffle: o.NoShuffle = False,
+    steps: o.Steps = None,
+    model: o.OptionalModel = None,
+    logits: o.Logits = None,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    trust_remote_code: o.Trust = False,
+    as_json: o.Json = False,
+) -> None:
+    """Train a checkpoint towards its float model, and keep the best result on held-out data."""
+
+    def work() -> Result:
+        from ptq.workflows.accuracy import finetune_checkpoint
+
+        given = context.params
+        asked = {key: given[key] for key in ("train_steps", "learning_rate", "held_out", "logits")}
+        sources = _model_options(given), _data_options(given)
+        return finetune_checkpoint(folder.expanduser(), out.expanduser(), *sources, **asked)
+
+    report(work, text.finetuning, as_json)
 
 
 @app.command("bench")

@@ -73,9 +73,5 @@ Logits = Annotated[
 ]
 HeldOut = Annotated[
     int | None,
-    _option(
-        "Samples on top of --samples, to rank and measure on. Default: 24 windows or 384 samples",
-        panel="Data",
-        min=2,
-    ),
+    _option("Samples on top of --samples, to measure on", panel="Data", min=2),
 ]

@@ -125,6 +125,19 @@ def tuning(result: Result) -> str:
     )
 
 
+def finetuning(result: Result) -> str:
+    kept = f"step {result['best_step']} of {result['train_steps']}"
+    return _table(
+        [
+            ["Trained on", f"{result['samples']} samples"],
+            ["Before", _distance(result["before"])],
+            ["After", _distance(result["after"])],
+            ["Kept", kept if result["best_step"] else "the model as it was"],
+            ["Checkpoint", result["checkpoint"]],
+        ]
+    )
+
+
 def verdict(result: Result) -> str:
     rows = [["Check", "Passed", "Worst error", "Tolerance"]]
     for check, label in _CHECKS.items():

@@ -106,7 +106,9 @@ class QuantLayer(nn.Module):
                 f"the layer takes {self.geometry.in_channels} input channels; "
                 f"got an input of shape {list(x.shape)}"
             )
-        x = x.detach().float()
+        return self._transform(x.detach().float())
+
+    def _transform(self, x: Tensor) -> Tensor:
         if self.input_shift is not None:
             x = x - self.geometry.on_channels(self.input_shift)
         return x if self.input_mul is None else x * self.geometry.on_channels(self.input_mul)

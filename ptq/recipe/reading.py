@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from types import UnionType
 from typing import Any, Union, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -150,4 +151,5 @@ def _keys_at(place: tuple[str | int, ...]) -> list[str]:
     for key in place:
         is_record = isinstance(section, type) and issubclass(section, BaseModel)
         section = section.model_fields[key].annotation if is_record else get_args(section)[0]
+        section = get_args(section)[0] if isinstance(section, UnionType) else section
     return list(section.model_fields)

@@ -76,15 +76,18 @@ class Spec(Strict):
 
     format: FormatName = "e4m3fnuz"
     """The 8-bit format of the codes."""
-    percentile: Annotated[float, Field(ge=50, le=100), BeforeValidator(_not_a_boolean)] = 99.99
-    """With range: percentile, the percentage of magnitudes that stay unclipped."""
     power_of_two: bool = False
     """Round each scale up to a power of two."""
     margin: Annotated[int, Field(ge=0, le=16), BeforeValidator(_not_a_boolean)] = 0
     """Headroom: each scale is multiplied by 2 to this power."""
 
 
-class WeightSpec(Spec):
+class CalibratedSpec(Spec):
+    percentile: Annotated[float, Field(ge=50, le=100), BeforeValidator(_not_a_boolean)] = 99.99
+    """With range: percentile, the percentage of magnitudes that stay unclipped."""
+
+
+class WeightSpec(CalibratedSpec):
     """How a layer's weight is quantized."""
 
     granularity: Literal["channel", "tensor"] = "channel"
@@ -95,7 +98,7 @@ class WeightSpec(Spec):
     """How the scale is chosen. weighted is mse, with each column counted by its input's power."""
 
 
-class InputSpec(Spec):
+class InputSpec(CalibratedSpec):
     """How a layer's input is quantized."""
 
     granularity: Literal["tensor", "token"] = "tensor"
@@ -118,6 +121,33 @@ class Smoothing(Strict):
     and layers that read the same input share its scale."""
 
 
+class GradientSpec(Spec):
+    """How the gradient of a layer's output is quantized."""
+
+    format: FormatName = "e5m2"
+    """The 8-bit format of the codes."""
+    granularity: Literal["tensor", "token"] = "tensor"
+    """One scale for the whole gradient, or one for each row that a product keeps."""
+    rounding: Literal["nearest", "stochastic"] = "nearest"
+    """stochastic is right on average, so small gradients are not all lost."""
+
+
+class Training(Strict):
+    """For prepare_training. Calibration does not read it."""
+
+    gradients: GradientSpec = GradientSpec()
+    scaling: Literal["current", "delayed"] = "current"
+    """Scale each operand by its own maximum, or by those of earlier steps."""
+    history: Annotated[int, Field(ge=1, le=2**16), BeforeValidator(_not_a_boolean)] = 1024
+    """How many steps delayed scaling remembers."""
+    amax: Literal["max", "most_recent"] = "max"
+    """Which of them sets a delayed scale."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """What the three matmuls give their results in. auto follows autocast, or else the input."""
+    seed: Annotated[int, Field(ge=0), BeforeValidator(_not_a_boolean)] = 0
+    """Of stochastic rounding."""
+
+
 class LayerSettings(Strict):
     """Everything that can differ from layer to layer."""
 
@@ -130,6 +160,7 @@ class LayerSettings(Strict):
     """Merge a BatchNorm2d into the convolution that feeds it. smoothing.fold does so too."""
     quantize_conv_outputs: bool = False
     """Round a convolution's output too, in its input's format. Integer runtimes fuse only those."""
+    training: Training | None = None
 
     def conflict(self) -> str | None:
         """Why these settings cannot be used together, if they cannot."""
@@ -137,6 +168,10 @@ class LayerSettings(Strict):
             return "inputs.granularity: token needs inputs.scaling: dynamic"
         if self.inputs.scaling == "dynamic" and self.inputs.range != "max":
             return "inputs.scaling: dynamic needs inputs.range: max"
+        if self.training and self.training.scaling == "delayed":
+            specs = self.weights, self.inputs, self.training.gradients
+            if any(spec.granularity != "tensor" for spec in specs):
+                return "training.scaling: delayed needs granularity: tensor for all three operands"
         return None
 
     def overridden(self, override: "Override") -> Self:

@@ -99,7 +99,7 @@ class _ByRows(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in (F.embedding, F.linear) or not _is_out(args[1]):
             return func(*args, **(kwargs or {}))
-        x, weight, read = *args[:2], _SOURCES[args[1]]
+        x, weight, read = args[0], args[1], _SOURCES[args[1]]
         if func is F.embedding:
             ids, places = x.unique(return_inverse=True)
             return torch.cat([read(some.cpu()) for some in ids.split(256)]).to(weight)[places]

@@ -1,8 +1,10 @@
-"""`ptq eval` and `ptq tune`."""
+"""`ptq eval`, `ptq tune` and `ptq finetune`."""
 
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from ptq.checkpoint import check_destination
 from ptq.checkpoint.manifest import read_manifest
@@ -12,12 +14,15 @@ from ptq.evaluation import evaluate
 from ptq.recipe import Recipe
 from ptq.running.batches import float_dtype_of
 from ptq.sources.data import check_data, read_samples
+from ptq.sources.diffusion import is_denoiser
 from ptq.sources.hugging_face import is_causal_language_model
 from ptq.sources.models import ModelOptions
 from ptq.sources.sampling import DataOptions
+from ptq.training import finetune
+from ptq.training.distillation import check_schedule
 from ptq.tuning import tune
 from ptq.tuning.budget import check_budget
-from ptq.workflows.calibration import finish, open_float_model, split_samples
+from ptq.workflows.calibration import HELD_OUT, finish, open_float_model, split_samples
 from ptq.workflows.opening import open_checkpoint, open_reference, processor_loader
 
 # A window of text is hundreds of predictions, and a classifier's sample is one.
@@ -31,10 +36,7 @@ def evaluate_checkpoint(
     if onnx is not None and not onnx.expanduser().is_file():
         raise PtqError(f"the ONNX file {onnx} does not exist")
     reference = open_reference(folder, options)
-    rebuilds = read_manifest(folder).architecture is not None
-    model = onnx or open_checkpoint(folder, replace(options, model=None) if rebuilds else options)
-    if not isinstance(model, Path):
-        model = model.to(float_dtype_of(reference))
+    model = onnx or _open_beside(reference, folder, options)
     processor = processor_loader(reference, str(folder), options)
     samples = read_samples(reference, processor, replace(data, labelled=True), data.samples)
     evaluation = evaluate(model, reference, samples.batches(reference), logits=logits)
@@ -66,3 +68,44 @@ def tune_model(
     fields = {key: value for key, value in asdict(tuning).items() if key != "recipe"}
     saved = finish(model, processor, options, out) | {"samples": len(used), "tokens": used.tokens()}
     return saved | budget | fields | {"recipe_file": str(out / RECIPE_FILE)}
+
+
+def finetune_checkpoint(
+    folder: Path,
+    out: Path,
+    options: ModelOptions,
+    data: DataOptions,
+    *,
+    train_steps: int,
+    learning_rate: float | None,
+    held_out: int | None,
+    logits: str | None,
+) -> dict[str, Any]:
+    check_schedule(train_steps, learning_rate)
+    check_data(data.data)
+    check_destination(out)
+    reference = open_reference(folder, options)
+    model = _open_beside(reference, folder, options)
+    count = HELD_OUT if is_causal_language_model(model) else HELD_OUT_SAMPLES // 3
+    count = held_out or (1 if is_denoiser(model) else count)
+    processor, used, held = split_samples(
+        reference, options, data, count, share=4, insist=True, checkpoint=folder
+    )
+    result = finetune(
+        model,
+        reference,
+        used.batches(reference),
+        held_out=held.batches(reference),
+        steps=train_steps,
+        learning_rate=learning_rate,
+        logits=logits,
+        seed=data.seed,
+    )
+    saved = finish(model, processor, options, out) | {"samples": len(used), "tokens": used.tokens()}
+    return saved | {"train_steps": train_steps} | asdict(result)
+
+
+def _open_beside(reference: nn.Module, folder: Path, options: ModelOptions) -> nn.Module:
+    rebuilds = read_manifest(folder).architecture is not None
+    model = open_checkpoint(folder, replace(options, model=None) if rebuilds else options)
+    return model.to(float_dtype_of(reference))

@@ -46,7 +46,8 @@ def calibrate(
                 check_destination(out)
             journal = None if team.rank else stack.enter_context(journal_for(out))
             model = open_float_model(options, data)
-            held_out = 1 if is_denoiser(model) else HELD_OUT  # a prompt is dozens of calls
+            # A prompt is dozens of calls.
+            held_out = 1 if is_denoiser(model) else min(HELD_OUT, data.samples)
             processor, used, held = split_samples(model, options, data, held_out, share=8)
             reference = twin_of(model)
             if journal:
@@ -112,13 +113,15 @@ def split_samples(
     held_out: int,
     share: int,
     insist: bool = False,
+    checkpoint: Path | None = None,
 ) -> tuple[Any, Samples, Samples]:
     """The model's processor if it has one, and the samples to use and to hold out.
 
     The held-out samples come on top of --samples. If that leaves none, or with `insist` too few,
     one in `share` of what there is is held out.
     """
-    loader = processor_loader(model, getattr(model, "name_or_path", None), options)
+    source = getattr(model, "name_or_path", None) if checkpoint is None else str(checkpoint)
+    loader = processor_loader(model, source, options)
     samples = read_samples(model, loader, data, data.samples + held_out)
     count = data.samples
     spare = min(held_out, math.ceil((len(samples) - 1) / share))
@@ -127,7 +130,8 @@ def split_samples(
         tokens = f" ({samples[:count].tokens():,} tokens)" if samples.tokens() else ""
         warn(
             f"{data.data} has {len(samples)} samples, and --samples is {data.samples}: "
-            f"calibrating on {count}{tokens} and holding out {len(samples) - count}"
+            f"{'training' if checkpoint else 'calibrating'} on {count}{tokens} and holding out "
+            f"{len(samples) - count}"
         )
     processor = None
     with suppress(PtqError):  # the data did not need one

@@ -73,7 +73,7 @@ class Doubling(nn.Linear):
 
 def test_layers_that_do_more_than_their_operator_stay_float():
     model = nn.Sequential(
-        Doubling(12, 12), nn.Linear(12, 12), nn.Linear(12, 12), nn.Conv1d(16, 2, 1)
+        Doubling(12, 12), nn.Linear(12, 12), nn.Linear(12, 12), nn.ConvTranspose1d(16, 2, 1)
     )
     model[1].register_forward_hook(lambda module, args, output: -output)
     with pytest.warns(UserWarning, match="stays in float"):
@@ -81,7 +81,7 @@ def test_layers_that_do_more_than_their_operator_stay_float():
     assert list(quant_layers(model)) == ["2"]
     assert "forward of its own" in reasons(model)["0"]
     assert "hooks" in reasons(model)["1"]
-    assert "Conv1d" in reasons(model)["3"]
+    assert "ConvTranspose1d" in reasons(model)["3"]
 
 
 @pytest.mark.parametrize(

@@ -105,6 +105,7 @@ def test_a_correct_export_passes_every_check(exported):
         "qdq",
         "qop",
         "onnx",
+        "target",
         "weights",
         "lockstep",
         "deployed",
@@ -157,8 +158,8 @@ def test_a_forward_that_is_slightly_off_is_caught(exported, forward):
 
 def test_wrong_rounding_is_caught_though_both_forwards_share_it(exported, monkeypatch):
     model, batches, _, layer = exported
-    encode = base.encode
-    monkeypatch.setattr(base, "encode", lambda values, fmt: encode(values * 0.99, fmt))
+    right = base.round_
+    monkeypatch.setattr(base, "round_", lambda values, fmt: right(values * 0.99, fmt))
     assert (layer, "codes") in failures(ptq.verify(model, batches))
 
 

@@ -1,0 +1,48 @@
+"""Keeping delayed scales the same on every rank of DistributedDataParallel.
+
+It copies rank 0's buffers over the others' before a forward pass, which would lose their maxima.
+So the histories are merged first, in one message at the end of the backward pass.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ptq.training.scaling import Scaler
+
+
+class Histories:
+    """Those of all the layers of one model."""
+
+    def __init__(self, scalers: Iterable[Scaler] = ()) -> None:
+        self.scalers = list(scalers)
+        self._group: Any = None
+        self._queued = -1
+
+    def __reduce__(self) -> Any:
+        return Histories, (), {"scalers": self.scalers}  # a process group cannot be copied
+
+    def begin_step(self) -> None:
+        wrapper: Any = DistributedDataParallel._get_active_ddp_module()
+        syncs = wrapper is not None and wrapper.require_backward_grad_sync
+        self._group = wrapper.process_group if syncs else None
+
+    def merge_after_backward(self) -> None:
+        if self._group is not None and self._queued != backward_pass():
+            self._queued = backward_pass()
+            torch.autograd.Variable._execution_engine.queue_callback(self._merge)
+
+    def _merge(self) -> None:
+        state = [tensor for scaler in self.scalers for tensor in scaler.buffers()]
+        merged = torch.cat([tensor.flatten().to(state[0].device) for tensor in state])
+        dist.all_reduce(merged, dist.ReduceOp.MAX, self._group)
+        for tensor, part in zip(state, merged.split([t.numel() for t in state]), strict=True):
+            tensor.copy_(part.view_as(tensor))
+
+
+def backward_pass() -> int:
+    """A number for the backward pass that is running, or -1 if none is."""
+    return torch._C._current_graph_task_id()

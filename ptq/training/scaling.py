@@ -1,0 +1,104 @@
+"""How one of a layer's three operands is scaled and rounded while it trains.
+
+A step is one backward pass, with the forward passes that led to it. Slot 0 of a delayed history
+collects the running step's largest magnitude, and scales come from the slots after it. So every
+use of a layer in a step has one scale, whether the layer is shared or its forward is repeated.
+Nothing here reads a value back from the device.
+"""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from ptq import kernels
+from ptq.formats import FORMATS, Format, encode, round_stochastically, scale_for
+from ptq.recipe.settings import GradientSpec, InputSpec, Training, WeightSpec
+
+_FNUZ = {"e4m3fn": "e4m3fnuz", "e5m2": "e5m2fnuz"}
+
+
+class Scaler(nn.Module):
+    scale: Tensor
+    """The latest one, or 0 before the first. Scales by row have no past, and leave it at 0."""
+    amax_history: Tensor | None
+
+    def __init__(
+        self, spec: WeightSpec | InputSpec | GradientSpec, rules: Training, device: torch.device
+    ) -> None:
+        super().__init__()
+        self.spec, self.most_recent = spec, rules.amax == "most_recent"
+        state = torch.zeros(rules.history + 1, dtype=torch.float32, device=device)
+        self.register_buffer("scale", state[0].clone())
+        self.register_buffer("amax_history", state if rules.scaling == "delayed" else None)
+
+    def format(self) -> Format:
+        name = self.spec.format
+        return FORMATS[
+            _FNUZ.get(name, name) if kernels.reads_only_fnuz(self.scale.device) else name
+        ]
+
+    def operands(
+        self, matrix: Tensor, wanted: tuple[bool, bool], noise: torch.Generator | None = None
+    ) -> tuple[list[kernels.Operand | None], Tensor]:
+        """The matrix and its transpose as operands, where `wanted`, and its largest magnitude."""
+        values = matrix.detach().float()
+        sizes = values.abs()
+        peaks = sizes.amax(dim=1), sizes.amax(dim=0)
+        values, amax = values.nan_to_num(0, 0, 0), peaks[0].max()
+        if self.spec.granularity == "tensor":
+            scale = self._tensor_scale(amax, peaks[0].nan_to_num(0, 0).max())
+            codes = self._encoded(values / scale, noise)
+            pairs = [(codes, scale), (codes.T, scale)]
+        else:  # a scale cannot vary along the axis that a product sums over
+            scales = [self._scale_for(each.nan_to_num(0, 0)) for each in peaks]
+            pairs = [
+                (self._encoded(side / scale[:, None], noise) if needed else side, scale)
+                for side, scale, needed in zip((values, values.T), scales, wanted, strict=True)
+            ]
+        # Clamping would hide an overflow from a loss scaler, so such a row's scale becomes NaN.
+        return [
+            kernels.Operand(codes, scale + 0 * peak) if needed else None
+            for (codes, scale), peak, needed in zip(pairs, peaks, wanted, strict=True)
+        ], amax
+
+    def record(self, amax: Tensor) -> None:
+        if self.amax_history is not None:
+            self.amax_history[0] = self.amax_history[0].maximum(amax.nan_to_num(0, 0))
+
+    def begin_step(self) -> None:
+        if self.amax_history is not None:
+            self.amax_history.copy_(_advanced(self.amax_history))
+
+    def _tensor_scale(self, amax: Tensor, finite: Tensor) -> Tensor:
+        if (history := self.amax_history) is not None:
+            past = (history if self.training else _advanced(history))[1:]
+            earlier = past[0] if self.most_recent else past.max()
+            amax = earlier.where(earlier > 0, amax)  # the first step scales by itself
+        usable = (amax > 0) & amax.isfinite()
+        kept = self._scale_for(amax).where(usable, self.scale)
+        if self.training:
+            self.scale.copy_(kept)
+        return kept.where(kept > 0, self._scale_for(finite))
+
+    def _scale_for(self, amax: Tensor) -> Tensor:
+        return scale_for(amax, self.format(), self.spec.power_of_two, self.spec.margin)
+
+    def _encoded(self, values: Tensor, noise: torch.Generator | None) -> Tensor:
+        fmt = self.format()
+        return encode(values if noise is None else round_stochastically(values, fmt, noise), fmt)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Let `.to()` and `.half()` move the state, but never convert it."""
+
+        def move(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+
+        return super()._apply(move, recurse)
+
+
+def _advanced(history: Tensor) -> Tensor:
+    """With slot 0 empty. A step whose maximum was zero or not finite leaves no entry."""
+    return torch.cat([history.new_zeros(1), history[:-1]]).where(history[0] > 0, history)
