@@ -9,11 +9,11 @@ from torch import Tensor
 from ptq.calibrate.observers import Hessian, Histogram
 from ptq.calibrate.observing import Observed
 from ptq.calibrate.ranges import input_scale, spec_scale, weight_scale
-from ptq.calibrate.rounding import gptq
+from ptq.calibrate.rounding import DAMPING, gptq
 from ptq.calibrate.smoothing import Transform
 from ptq.diagnosis import can_take, input_figures, note, relative_error
 from ptq.errors import warn
-from ptq.formats import FORMATS, encode, fake_quantize, round_
+from ptq.formats import FORMATS, Format, encode, fake_quantize, round_
 from ptq.layers import QuantLayer, build_layer
 from ptq.layers.geometry import float_weight
 from ptq.layers.records import LayerRecord, Statistics
@@ -37,9 +37,10 @@ def solve(
     bias = None if layer.module.bias is None else layer.module.bias.detach().float().clone()
     if gain is not None:
         weight, bias = weight * geometry.on_rows(gain), None if bias is None else bias * gain
-    peaks, power = seen.peak_power() * mul.square(), None
+    power = None
     if weights.range == "weighted":
-        power = geometry.on_columns((seen.power(transform.shift) * mul.square()).maximum(peaks))
+        unsmoothed = seen.power(transform.shift).maximum(seen.peak_power())
+        power = geometry.on_columns(unsmoothed * mul.square())
     w_scale = weight_scale(weight, weights, power)
 
     # Integer runtimes hold the bias as an int32 count of input_scale * weight_scale. It has to
@@ -52,13 +53,7 @@ def solve(
         )
 
     fmt, scaled = FORMATS[weights.format], weight / geometry.on_rows(w_scale)
-    if hessian is None:
-        codes = round_(scaled, fmt)
-    else:
-        diagonal = hessian.sum.diagonal(dim1=1, dim2=2)
-        floor = peaks.repeat_interleave(prod(geometry.shape[2:])) * hessian.rows
-        diagonal.clamp_(min=floor.reshape(geometry.groups, -1))
-        codes = gptq(geometry.grouped(scaled).flatten(2), hessian.sum, fmt).reshape(weight.shape)
+    codes = gptq_codes(seen, transform, hessian, scaled, fmt) if hessian else round_(scaled, fmt)
     rounded = codes * geometry.on_rows(w_scale)
     offset = _bias_offset(seen, transform, weight, rounded, inputs, x_scale)
     if unit is not None:
@@ -89,6 +84,28 @@ def solve(
         x = seen.example * geometry.on_channels(mul) if folded else seen.example
         _diagnose(solved, x, rounded.sub_(weight), seen.centre(shift), transform)
     return solved
+
+
+def gptq_codes(
+    seen: Observed,
+    transform: Transform,
+    hessian: Hessian,
+    scaled: Tensor,
+    fmt: Format,
+    damping: float = DAMPING,
+) -> Tensor:
+    """For a weight that is already divided by its multiplier and its scales."""
+    geometry, peaks = seen.layer.geometry, seen.peak_power()
+    peaks = peaks if transform.mul is None else peaks * transform.mul.square()
+    floor = peaks.repeat_interleave(prod(geometry.shape[2:])) * hessian.rows
+    hessian.sum.diagonal(dim1=1, dim2=2).clamp_(min=floor.reshape(geometry.groups, -1))
+    codes = gptq(geometry.grouped(scaled).flatten(2), hessian.sum, fmt, damping)
+    return codes.reshape(scaled.shape)
+
+
+def response(seen: Observed, weight: Tensor, x: Tensor) -> Tensor:
+    """Each channel's mean output for an input that is `x` everywhere."""
+    return (weight * (seen.layer.geometry.on_columns(x) * seen.coverage())).flatten(1).sum(dim=1)
 
 
 def _diagnose(
@@ -137,21 +154,17 @@ def _bias_offset(
     scale: Tensor | None,
 ) -> Tensor | None:
     """What makes up for the shift and, with bias correction, for the output's mean error."""
-    corrects, geometry = seen.layer.settings.bias_correction, seen.layer.geometry
+    corrects = seen.layer.settings.bias_correction
     if not corrects and transform.shift is None:
         return None
-    coverage = seen.coverage()
-
-    def response(matrix: Tensor, x: Tensor) -> Tensor:
-        return (matrix * (geometry.on_columns(x) * coverage)).flatten(1).sum(dim=1)
-
     smooth = Transform(mul=transform.mul)
     if not corrects and transform.shift is not None:
-        return response(weight, smooth(transform.shift))
+        return response(seen, weight, smooth(transform.shift))
     smoothed = transform(seen.sample)
     if scale is not None:
         smoothed = fake_quantize(smoothed, scale, FORMATS[inputs.format])
-    return response(weight, smooth(seen.mean)) - response(rounded, seen.shares @ smoothed)
+    exact = response(seen, weight, smooth(seen.mean))
+    return exact - response(seen, rounded, seen.shares @ smoothed)
 
 
 def _on_grid(

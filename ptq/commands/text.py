@@ -126,13 +126,14 @@ def tuning(result: Result) -> str:
 
 
 def finetuning(result: Result) -> str:
-    kept = f"step {result['best_step']} of {result['train_steps']}"
+    kept = ["the weights rounded again"] * result["rerounded"]
+    kept += [f"step {result['best_step']} of {result['train_steps']}"] * bool(result["best_step"])
     return _table(
         [
             ["Trained on", f"{result['samples']} samples"],
             ["Before", _distance(result["before"])],
             ["After", _distance(result["after"])],
-            ["Kept", kept if result["best_step"] else "the model as it was"],
+            ["Kept", ", then ".join(kept) or "the model as it was"],
             ["Checkpoint", result["checkpoint"]],
         ]
     )

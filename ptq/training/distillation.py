@@ -20,6 +20,7 @@ from ptq.running.labels import labelled
 from ptq.running.padding import real_rows, token_masks
 from ptq.running.patching import inference, patched, twin_of
 from ptq.training.learner import Learner
+from ptq.training.rerounding import rerounded
 
 STEPS = 100
 _CHECKS = 4  # on the held-out data, after the first
@@ -31,8 +32,10 @@ class Finetuning:
     before: Evaluation
     after: Evaluation
     """Both on the held-out data."""
+    rerounded: bool
+    """Whether rounding the weights again, before the first step, made the model better."""
     best_step: int
-    """Where the result comes from. At 0 nothing was better, and the model is as it was."""
+    """Where the result comes from. At 0 no step made it better."""
 
 
 def finetune(
@@ -48,8 +51,9 @@ def finetune(
 ) -> Finetuning:
     """Train a quantized model's codes and biases towards the float `reference`, in place.
 
-    Each step takes one batch. The model ends as its best version on `held_out`, by default the
-    last eighth of `batches`. `logits` is as in `evaluate`. If this raises, the model is as it was.
+    The weights are first rounded again on all of `batches`. Then each step takes one batch. The
+    model ends as its best version on `held_out`, by default the last eighth of `batches`.
+    `logits` is as in `evaluate`. If this raises, the model is as it was.
     """
     check_schedule(steps, learning_rate)
     layers = quant_layers(model)
@@ -61,9 +65,43 @@ def finetune(
     if not math.isfinite(_distance(before)):
         raise PtqError("cannot fine-tune: the model's outputs on the held-out data are not finite")
 
+    originals, best_step, best_model = dict(reference.named_modules()), 0, model
+
+    def kept(label: str, new: Mapping[str, QuantLayer]) -> bool:
+        nonlocal best, best_model
+        trial = twin_of(model)
+        swap_layers(trial, {trial.get_submodule(name): layer for name, layer in new.items()})
+        found = evaluate(trial, reference, held, logits=logits)
+        log.info(f"{label}: {_distance(found):.4g} from float, at first {_distance(before):.4g}")
+        if better := _distance(found) < _distance(best):
+            best, best_model = found, trial
+        return better
+
+    was_rerounded = kept("Rounded again", rerounded(model, originals, data))
+    rate = learning_rate or _RATE * min(10, max(1, _distance(best) / _NEAR) ** 0.5)
+    for step, new in _trained(
+        best_model, reference, _epochs(data, seed), steps, rate, logits, seed
+    ):
+        best_step = step if kept(f"Step {step}", new) else best_step
+    if best is before:
+        warn("fine-tuning found nothing better on the held-out data, so the model is as it was")
+    swap_layers(model, {layer: best_model.get_submodule(name) for name, layer in layers.items()})
+    amend_record(model, distance=best.figures())
+    return Finetuning(before, best, was_rerounded, best_step)
+
+
+def _trained(
+    model: nn.Module,
+    reference: nn.Module,
+    batches: Iterator[Batch],
+    steps: int,
+    rate: float,
+    logits: str | None,
+    seed: int,
+) -> Iterator[tuple[int, dict[str, QuantLayer]]]:
+    """A few times along the way, the step and its layers. The model itself does not change."""
     generator, originals = torch.Generator().manual_seed(seed), dict(reference.named_modules())
-    learners = {n: Learner(layer, originals.get(n), generator) for n, layer in layers.items()}
-    rate = learning_rate or _RATE * min(10, max(1, _distance(before) / _NEAR) ** 0.5)
+    learners = {n: Learner(q, originals.get(n), generator) for n, q in quant_layers(model).items()}
     groups = [group for learner in learners.values() for group in learner.groups(rate)]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-20, fused=True)
     warm_up = max(1, steps // 10)
@@ -71,8 +109,7 @@ def finetune(
         optimizer, lambda step: min((step + 1) / warm_up, 1 - step / steps)
     )
     parameters = [parameter for group in groups for parameter in group["params"]]
-    best_step, best_model = 0, model
-    for step, batch in enumerate(bar("Fine-tuning", islice(_epochs(data, seed), steps), steps), 1):
+    for step, batch in enumerate(bar("Fine-tuning", islice(batches, steps), steps), 1):
         with _learning(model, learners), explained("fine-tuning needs a gradient", RuntimeError):
             loss = _loss(model, reference, batch, logits)
             loss.backward(inputs=parameters)
@@ -84,21 +121,7 @@ def finetune(
         optimizer.zero_grad()
         schedule.step()
         if step * _CHECKS // steps > (step - 1) * _CHECKS // steps:
-            trial = twin_of(model)
-            swap_layers(
-                trial, {trial.get_submodule(n): each.quantized() for n, each in learners.items()}
-            )
-            found = evaluate(trial, reference, held, logits=logits)
-            log.info(
-                f"Step {step}: {_distance(found):.4g} from float, at first {_distance(before):.4g}"
-            )
-            if _distance(found) < _distance(best):
-                best, best_step, best_model = found, step, trial
-    if not best_step:
-        warn("fine-tuning found nothing better on the held-out data, so the model is as it was")
-    swap_layers(model, {layer: best_model.get_submodule(name) for name, layer in layers.items()})
-    amend_record(model, distance=best.figures())
-    return Finetuning(before, best, best_step)
+            yield step, {name: learner.quantized() for name, learner in learners.items()}
 
 
 def check_schedule(steps: int, learning_rate: float | None) -> None:

@@ -11,6 +11,8 @@ from ptq.layers.geometry import float_weight, geometry_of, stock_class
 from ptq.layers.records import TENSORS
 
 _NOISE = 0.01  # about what rounding adds to an output, as a share of it
+_MOST_ROUNDING = 0.1  # and the most that it changes a weight by
+_REACH = 0.9
 
 
 class Learner:
@@ -52,25 +54,42 @@ class Learner:
 
     @torch.no_grad()
     def quantized(self) -> QuantLayer:
-        layer = self.layer
-        tensors: dict[str, Any] = {key: getattr(layer, key) for key in (*TENSORS, "bias")}
-        tensors["weight_codes"] = encode(self.weights, self.format)
-        if (bias := self._bias()) is not None:
-            integer = layer.record.weights.format == layer.record.inputs.format == "int8"
-            if integer and layer.input_scale is not None:  # integer runtimes count it on a grid
-                grid = layer.input_scale * layer.weight_scale
-                bias = (bias / grid).round() * grid
-            if layer.bias_offset is None:
-                tensors["bias"] = bias
-            else:
-                tensors["bias_offset"] = bias if layer.bias is None else bias - layer.bias.float()
-        new = build_layer(layer.record, tensors, layer.float_dtype)
-        new.qop, new.fast_accum = layer.qop, layer.fast_accum
-        return new
+        return with_codes(self.layer, self.weights, self._bias())
 
     def _bias(self) -> Tensor | None:
         bias = self.layer._total_bias()
         return bias if bias is None or self._unit is None else bias + self.nudges * self._unit
+
+
+def with_codes(layer: QuantLayer, values: Tensor, bias: Tensor | None) -> QuantLayer:
+    """A copy of the layer, with these values rounded for its codes, and this whole bias."""
+    tensors: dict[str, Any] = {key: getattr(layer, key) for key in (*TENSORS, "bias")}
+    tensors["weight_codes"] = encode(values, FORMATS[layer.record.weights.format]).contiguous()
+    if bias is not None:
+        integer = layer.record.weights.format == layer.record.inputs.format == "int8"
+        if integer and layer.input_scale is not None:  # integer runtimes count it on a grid
+            grid = layer.input_scale * layer.weight_scale
+            bias = (bias / grid).round() * grid
+        if layer.bias_offset is None:
+            tensors["bias"] = bias
+        else:
+            tensors["bias_offset"] = bias if layer.bias is None else bias - layer.bias.float()
+    new = build_layer(layer.record, tensors, layer.float_dtype)
+    new.qop, new.fast_accum = layer.qop, layer.fast_accum
+    return new
+
+
+def float_codes(layer: QuantLayer, original: nn.Module | None) -> Tensor | None:
+    """The float layer's weight in units of codes, unless a fold or an import has changed it."""
+    geometry = layer.geometry
+    if original is None or not stock_class(original) or geometry_of(original) != geometry:
+        return None
+    exact = float_weight(original, geometry).to(layer.weight_codes.device)
+    if layer.input_mul is not None:
+        exact = exact / geometry.on_columns(layer.input_mul)
+    exact = exact / geometry.on_rows(layer.weight_scale)
+    codes = decode(layer.weight_codes)
+    return exact if (exact - codes).norm() <= _MOST_ROUNDING * codes.norm() else None
 
 
 def _unrounded(
@@ -78,20 +97,18 @@ def _unrounded(
 ) -> Tensor:
     """Values that round to the layer's codes: the float weights where they do, else random ones.
 
-    From the codes themselves, no weight would change until it had moved by half a step.
+    From the codes themselves, no weight would change until it had moved by half a step. From the
+    very edge, the gradient's noise would change it, and undo what GPTQ has balanced.
     """
-    codes, geometry = decode(layer.weight_codes), layer.geometry
+    codes = decode(layer.weight_codes)
     offsets = torch.rand(codes.shape, generator=generator).to(codes.device) - 0.5
     choices = [codes + offsets * step_at(codes, fmt)]
-    if original is not None and stock_class(original) and geometry_of(original) == geometry:
-        exact = float_weight(original, geometry).to(codes.device)
-        if layer.input_mul is not None:
-            exact = exact / geometry.on_columns(layer.input_mul)
-        choices.append(exact / geometry.on_rows(layer.weight_scale))
+    if (exact := float_codes(layer, original)) is not None:
+        choices.append(exact)
     values = codes
     for choice in choices:
         values = choice.where(round_(choice.clone(), fmt) == codes, values)
-    return values
+    return codes.lerp(values, _REACH)
 
 
 def _rounded(values: Tensor, scale: Tensor, fmt: Format) -> Tensor:

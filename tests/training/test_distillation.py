@@ -6,6 +6,7 @@ import torch
 import ptq
 from ptq.errors import PtqWarning
 from ptq.layers import quant_layers
+from ptq.training import distillation
 from ptq.training.learner import Learner
 from tests import models
 from tests.commands.refusals import assert_refused
@@ -56,8 +57,26 @@ def test_it_mends_a_model_that_still_exports(name, format, tmp_path):
     assert ptq.export_onnx(model, fresh[0], tmp_path / "model.onnx").ok
 
 
-def test_a_run_that_only_does_harm_changes_nothing():
+@pytest.mark.parametrize("name", ["gpt2", "cnn"])
+def test_rounding_again_helps_where_the_weights_hold_the_error(name):
+    coarse = {"format": "e5m2"}
+    model, reference, batches = pair(name, models.recipe("int8", weights=coarse))
+    fresh = batches(8)
+
+    def error():
+        return sum(
+            models.distance(models.output(model, b), models.output(reference, b)) for b in fresh
+        )
+
+    before = error()
+    result = ptq.finetune(model, reference, batches(48), steps=1, learning_rate=1e-9)
+    assert result.rerounded and error() < 0.97 * before
+
+
+def test_a_run_that_only_does_harm_changes_nothing(monkeypatch):
     model, reference, batches = pair("llama", "int8")
+    other = quant_layers(pair("llama", "int8")[0])
+    monkeypatch.setattr(distillation, "rerounded", lambda *_: other)
     before = state(model)
     with pytest.warns(PtqWarning, match="nothing better"):
         result = ptq.finetune(model, reference, batches(), steps=4, learning_rate=500)
@@ -72,7 +91,7 @@ def test_refusals_leave_the_model_alone():
         ("reference is quantized", (model, model, batches()), {}),
         ("one to hold out", (model, reference, batches(1)), {}),
         ("1 or more", (model, reference, batches()), {"steps": 0}),
-        ("NaN or infinity at step 1", (model, reference, poisoned), {"held_out": batches()}),
+        ("NaN or infinity in batch 0", (model, reference, poisoned), {"held_out": batches()}),
     ):
         with pytest.raises(ptq.PtqError, match=message):
             ptq.finetune(*arguments, **options)
