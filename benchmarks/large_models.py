@@ -83,14 +83,19 @@ def random_llama(folder: Path, depth: int, hidden: int) -> float:
 
 
 def memory(data: Path, folder: Path) -> None:
-    protocol.row("Blocks", "Weights", "Peak memory", "Minutes")
-    for depth in (56, 112):
-        size = random_llama(folder / "model", depth, 2048)
-        found = run(command(data, folder / "out", folder / "model", 4, 128, "--low-memory"))
-        protocol.row(
-            depth, f"{size:.1f} GB", f"{found.megabytes:.0f} MB", f"{found.seconds / 60:.1f}"
-        )
-        shutil.rmtree(folder / "out")
+    protocol.row("Hidden size", "Blocks", "Weights", "Recipe", "Peak memory")
+    for hidden, depth, recipe in (
+        (2048, 56, "fp8-mi300"),
+        (2048, 112, "fp8-mi300"),
+        (2048, 2, "int8-best"),
+        (4096, 2, "fp8-mi300"),
+    ):
+        size = random_llama(folder / "model", depth, hidden)
+        flags = "--low-memory", f"--recipe={recipe}"
+        found = run(command(data, folder / "out", folder / "model", 4, 128, *flags))
+        protocol.row(hidden, depth, f"{size:.1f} GB", recipe, f"{found.megabytes:.0f} MB")
+        for name in ("model", "out"):
+            shutil.rmtree(folder / name)
 
 
 def streaming(data: Path, folder: Path) -> None:

@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 
 import ptq
 from ptq.errors import PtqWarning
@@ -57,20 +58,22 @@ def test_it_mends_a_model_that_still_exports(name, format, tmp_path):
     assert ptq.export_onnx(model, fresh[0], tmp_path / "model.onnx").ok
 
 
-@pytest.mark.parametrize("name", ["gpt2", "cnn"])
-def test_rounding_again_helps_where_the_weights_hold_the_error(name):
-    coarse = {"format": "e5m2"}
-    model, reference, batches = pair(name, models.recipe("int8", weights=coarse))
-    fresh = batches(8)
+@pytest.mark.parametrize("shift", [False, True])
+@pytest.mark.parametrize("conv", [False, True])
+def test_rounding_again_cancels_weight_errors_on_correlated_inputs(conv, shift):
+    reference = nn.Sequential(nn.Conv2d(16, 8, 3, groups=2) if conv else nn.Linear(16, 8))
+    mixing = torch.randn(3, 16)
 
-    def error():
-        return sum(
-            models.distance(models.output(model, b), models.output(reference, b)) for b in fresh
-        )
+    def batches(count):
+        rows = [torch.randn(4, 8, 8, 3) @ mixing + 1 for _ in range(count)]
+        return [x.movedim(-1, 1) if conv else x for x in rows]
 
-    before = error()
-    result = ptq.finetune(model, reference, batches(48), steps=1, learning_rate=1e-9)
-    assert result.rerounded and error() < 0.97 * before
+    keys = {"weights": {"format": "e5m2"}, "inputs": {"shift": shift}, "bias_correction": True}
+    model = ptq.quantize(copy.deepcopy(reference), batches(4), models.recipe("int8", **keys))
+    (fresh,) = batches(1)
+    before = models.distance(model(fresh), reference(fresh))
+    result = ptq.finetune(model, reference, batches(16), steps=1, learning_rate=1e-9)
+    assert result.rerounded and models.distance(model(fresh), reference(fresh)) < 0.7 * before
 
 
 def test_a_run_that_only_does_harm_changes_nothing(monkeypatch):
