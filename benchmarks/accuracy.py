@@ -5,6 +5,7 @@ python benchmarks/accuracy.py DATA [--modelopt PYTHON] [--only language|classifi
 
 import argparse
 import copy
+import random
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -61,8 +62,9 @@ def batches_of(model: Any, path: Path, count: int, labelled: bool) -> Any:
 
 
 def tune(arguments: Any) -> None:
-    """From int8 to KL 0.02, holding out the 24 windows after those that calibrate."""
-    held_out = protocol.windows(arguments.data, "valid", protocol.WINDOWS + 24)[protocol.WINDOWS :]
+    """From int8 to KL 0.02, holding out 24 windows from across the text, as `ptq tune` does."""
+    rest = protocol.windows(arguments.data, "valid", 10**6)[protocol.WINDOWS : -1]
+    held_out = random.Random(0).sample(rest, 24)
     results = []
 
     def tuned(model: Any, batches: Any) -> Any:
