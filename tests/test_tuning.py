@@ -91,9 +91,16 @@ def test_a_folding_recipe_meets_its_budget_as_folded():
     assert any(layer.record.statistics.folded_into for layer in quant_layers(model).values())
 
 
+def test_fused_siblings_move_together_so_that_vllm_still_takes_the_result(tmp_path):
+    model = models.llama()
+    result = ptq.tune(model, models.token_batches(12), "fp8-vllm", max_kl=5e-4)
+    assert any(name.endswith(("v_proj", "up_proj")) for name in result.float_layers)
+    assert ptq.export_compressed_tensors(model, tmp_path / "export").ok
+
+
 @pytest.mark.parametrize("power", [0.3, 1, 3])
 def test_the_search_needs_few_trials_even_where_the_ranking_misleads(power):
-    moves, tried = [Move(str(i), "float", 1 / (i + 1), 1 / 300) for i in range(300)], []
+    moves, tried = [Move((str(i),), "float", 1 / (i + 1), 1 / 300) for i in range(300)], []
 
     def measure(count):
         tried.append(count)

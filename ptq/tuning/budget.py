@@ -19,7 +19,7 @@ from ptq.running.batches import Batch, Batches, call, collected, named_outputs
 from ptq.running.labels import labelled
 from ptq.running.patching import inference, twin_of
 from ptq.sources.hugging_face import is_causal_language_model
-from ptq.tuning.moves import DYNAMIC, Move, fewest, moved, ordered_moves, places
+from ptq.tuning.moves import DYNAMIC, Move, fewest, moved, ordered_moves, places, units
 from ptq.tuning.sensitivity import sensitivities
 
 
@@ -78,7 +78,8 @@ def tune(
     variants = _variants(reference, calibration, recipe)
     weights = {name: layers[0].weight_codes.numel() for name, layers in variants.items()}
     kls = sensitivities(reference, variants, [batch for batch, _ in held[:cut]], logits)
-    moves = ordered_moves(kls, weights)
+    movers = units({name: layers[0] for name, layers in variants.items()}, recipe)
+    moves = ordered_moves(movers, kls, weights)
 
     def trial(build: Callable[[Sequence[Move]], nn.Module], count: int) -> float:
         found = compare(build(moves[:count]))

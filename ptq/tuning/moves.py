@@ -1,9 +1,11 @@
 """The order in which layers move, and how far down that order to go."""
 
 import glob
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from ptq.layers import QuantLayer
 from ptq.recipe import Recipe
 
 DYNAMIC = {"granularity": "token", "scaling": "dynamic", "range": "max"}
@@ -14,7 +16,7 @@ Place = Literal["dynamic", "float"]
 
 
 class Move(NamedTuple):
-    layer: str
+    layers: tuple[str, ...]
     to: Place
     gain: float
     """The KL that it is expected to remove."""
@@ -22,21 +24,37 @@ class Move(NamedTuple):
     """The share of the weights that it moves. Dynamic scales count as half way to float."""
 
 
-def ordered_moves(kls: Mapping[str, Sequence[float]], weights: Mapping[str, int]) -> list[Move]:
+def units(layers: Mapping[str, QuantLayer], recipe: Recipe) -> list[tuple[str, ...]]:
+    """What moves as one. A runtime fuses a fully folded model's layers that read one input."""
+    groups: dict[Any, list[str]] = defaultdict(list)
+    for name, layer in layers.items():
+        seen = layer.record.statistics
+        fused = recipe.settings_for([name]).smoothing.fold == "only"
+        source = seen and (name.rpartition(".")[0], seen.input_max, seen.ranges_before)
+        groups[source if fused and source else name].append(name)
+    return [tuple(names) for names in groups.values()]
+
+
+def ordered_moves(
+    movers: Sequence[tuple[str, ...]],
+    kls: Mapping[str, Sequence[float]],
+    weights: Mapping[str, int],
+) -> list[Move]:
     """The best value first. `kls` has each layer's KL as it is, and with dynamic scales."""
     moves, total = [], sum(weights.values())
-    for name, (static, dynamic) in kls.items():
-        share = weights[name] / total
+    for names in movers:
+        static, dynamic = (sum(kls[name][variant] for name in names) for variant in range(2))
+        share = sum(weights[name] for name in names) / total
         if static - dynamic > dynamic:
-            moves.append(Move(name, "dynamic", static - dynamic, share / 2))
-            moves.append(Move(name, "float", dynamic, share / 2))
+            moves.append(Move(names, "dynamic", static - dynamic, share / 2))
+            moves.append(Move(names, "float", dynamic, share / 2))
         else:
-            moves.append(Move(name, "float", static, share))
+            moves.append(Move(names, "float", static, share))
     return sorted(moves, key=lambda move: -move.gain / move.cost)
 
 
 def places(moves: Sequence[Move]) -> dict[str, Place]:
-    return {move.layer: move.to for move in moves}
+    return {name: move.to for move in moves for name in move.layers}
 
 
 def moved(recipe: Recipe, moves: Sequence[Move]) -> Recipe:
