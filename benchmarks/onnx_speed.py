@@ -24,6 +24,7 @@ from ptq.running.resizing import resized
 from ptq.sources.models import ModelOptions, load_float_model
 
 TOKENS, RUNS = 128, 5
+CHANGES = {"ptq": [], "ptq, 7-bit weights": ["weights.margin=1"]}
 
 
 class Reader(quantization.CalibrationDataReader):
@@ -48,11 +49,14 @@ def measure(name: str, data: Path, folder: Path) -> None:
     else:
         fitted = batches_of(reference, data / CLASSIFIERS[name][0], 128, labelled=False)
         scored = batches_of(reference, data / CLASSIFIERS[name][1], 10**4, labelled=False)
-    paths = {kind: folder / f"{kind}.onnx" for kind in ("float", "ptq", "onnxruntime")}
+    paths = {kind: folder / f"{kind}.onnx" for kind in ("float", *CHANGES, "onnxruntime")}
     with torch.no_grad():
         ir.save(trace(reference, {}, fitted[0])[0], paths["float"])
-    model = ptq.quantize(copy.deepcopy(reference), fitted, "int8-onnxruntime")
-    ptq.export_onnx(model, fitted[0], paths["ptq"])
+    for kind, changes in CHANGES.items():
+        recipe = ptq.Recipe.load("int8-onnxruntime", changes)
+        ptq.export_onnx(
+            ptq.quantize(copy.deepcopy(reference), fitted, recipe), fitted[0], paths[kind]
+        )
 
     prepared = folder / "prepared.onnx"
     quantization.quant_pre_process(paths["float"], prepared, skip_symbolic_shape=True)

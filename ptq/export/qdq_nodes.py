@@ -6,8 +6,8 @@
 Four rules keep ONNX Runtime's default optimizer from changing the result:
 
 - For it, INT8 codes are stored as uint8 with zero point 128. Its fused kernels saturate on int8
-  weights on x86 processors without VNNI. Inputs from 0 to 127 cannot saturate, so a fusable
-  layer after a Relu keeps int8 weights, whose kernels are up to three times as fast.
+  weights on x86 processors without VNNI. Nothing saturates if either operand has only 7 bits, so
+  small weights, and those of a fusable layer after a Relu, stay int8, which is much faster.
 - It deletes a Relu in front of an FP8 Q, and fuses FP8 chains into integer-only operators that
   then fail to load. A Max with the lowest float changes nothing, and hides the Q from both.
 - Fusing an INT8 layer with the Q after it rounds the bias to an integer grid. Calibration puts
@@ -48,6 +48,7 @@ def expand_placeholders(
         nodes = _Nodes(graph, call, target)
         alone = may_fuse and uses[call.layer] == 1  # a layer's calls share its constants
         nodes.narrow = alone and _is_narrow(target, layers[call.layer], node.inputs[0])
+        nodes.signed = nodes.narrow or _has_small_weights(layers[call.layer])
         old = node.outputs[0]
         next_to_q = any(user.op_type not in ("Relu", "Add") for user in old.consumers())
         y = _layer(
@@ -82,7 +83,9 @@ class _Nodes:
         self.graph, self.call, self.target = graph, call, target
         self.made: list[ir.Node] = []
         self.narrow = False
-        """Input codes are 0 to 127 as they are, and weights are signed."""
+        """Input codes are 0 to 127 as they are."""
+        self.signed = False
+        """Weight codes stay int8."""
 
     def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         name = f"{self.call.prefix}/{op_type}_{len(self.made)}"
@@ -103,8 +106,10 @@ class _Nodes:
 
     def stored(self, codes: Tensor, format: str, side: str) -> tuple[Tensor, int]:
         """The codes in the target's type, and what their scale is multiplied by to match."""
-        if self.narrow and side != "output":
-            return codes.view(torch.uint8) if side == "input" else codes, 1
+        if self.narrow and side == "input":
+            return codes.view(torch.uint8), 1
+        if self.signed and side == "weight":
+            return codes, 1
         if self.target.stored_as(format) == "uint8":
             return codes.view(torch.uint8) ^ 0x80, 1
         return (codes, 1) if self.target.stored_as(format) == format else (as_fnuz(codes), 2)
@@ -154,6 +159,13 @@ def _layer(
     if layer.float_dtype != torch.float32:
         y = nodes.op("Cast", y, to=from_torch_dtype(layer.float_dtype))
     return y
+
+
+def _has_small_weights(layer: QuantLayer) -> bool:
+    """The kernels add two products in 16 bits, and 2 * 255 * 64 still fits."""
+    if layer.record.weights.format != "int8" or layer.weight_zero_point is not None:
+        return False
+    return bool(layer.weight_codes.min() >= -64 and layer.weight_codes.max() <= 64)
 
 
 def _is_narrow(target: Target, layer: QuantLayer, x: Any) -> bool:

@@ -111,6 +111,16 @@ def test_every_layer_of_int8_onnxruntime_runs_on_an_integer_kernel(tmp_path):
     assert (verdict := ptq.verify(model, [louder], path)).ok, verdict
 
 
+@pytest.mark.parametrize(("margin", "stored"), [(0, T.UINT8), (1, T.INT8)])
+def test_weights_stay_signed_only_if_no_kernel_can_saturate(margin, stored, tmp_path):
+    model, batches, path = models.llama(), models.token_batches(), tmp_path / "m.onnx"
+    ptq.quantize(model, batches, {"extends": "int8-onnxruntime", "weights": {"margin": margin}})
+    ptq.export_onnx(model, batches[0], path)
+    weights = [t for t in onnx.load(path).graph.initializer if t.name.endswith("weight_codes")]
+    assert {t.data_type for t in weights} == {stored}
+    assert Session(Runtime(path), count=True).operators["MatMulIntegerToFloat"] == len(weights)
+
+
 def test_convolutions_in_a_row_keep_their_own_scales(tmp_path):
     model = nn.Sequential(
         nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1), nn.MaxPool2d(2), nn.Conv2d(4, 2, 1)
