@@ -53,8 +53,9 @@ def _coverage(result: Result, verb: str = "Quantized", most: int = 3) -> list[li
         by_reason[layer["reason"]].append(layer["name"])
     rows += [["In float", f"{listing(names, most)}: {why}"] for why, names in by_reason.items()]
     if folding := result.get("folding"):
-        counts = f"{folding['folded']} multipliers, and {folding['explicit']} stay explicit"
-        rows.append(["Folded", f"{counts}; {folding['batchnorms']} BatchNorms"])
+        counts = f"{folding['folded']} of {folding['folded'] + folding['explicit']} multipliers"
+        norms = f", and {folding['batchnorms']} BatchNorms" if folding["batchnorms"] else ""
+        rows.append(["Folded", counts + norms])
     if before := result.get("float_bytes"):
         rows.append(["Size", f"{_size(before)} -> {_size(result['quantized_bytes'])}"])
     return rows
