@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -57,3 +59,13 @@ def test_a_compiled_forward_is_captured_in_a_cuda_graph(mode, integer, inputs):
 def test_quantized_tensors_multiply(format):
     a, b = (ptq.QuantizedTensor.from_float(t, format) for t in torch.randn(2, 40, 40).cuda())
     assert models.distance(a @ b, a.dequantize().double() @ b.dequantize().double()) < 2e-3
+
+
+@pytest.mark.parametrize("recipe", ["train-fp8", "train-fp8-delayed", "train-int8"])
+def test_training_gradients_are_near_floats(recipe):
+    reference, x = nn.Sequential(nn.Linear(40, 24)).cuda(), torch.randn(50, 40).cuda()
+    gradients = []
+    for model in (ptq.prepare_training(copy.deepcopy(reference), recipe), reference):
+        loss = model(x.requires_grad_()).square().sum()
+        gradients.append(torch.autograd.grad(loss, (x, model[0].weight)))
+    assert all(0 < models.distance(*pair) < 0.15 for pair in zip(*gradients, strict=True))
