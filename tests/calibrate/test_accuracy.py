@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import ptq
-from ptq.calibrate.rounding import _DAMPING, gptq
+from ptq.calibrate.rounding import DAMPING, gptq
 from ptq.formats import FORMATS, decode, encode
 from ptq.layers import quant_layers
 from tests import models
@@ -53,7 +53,7 @@ def test_gptq_beats_nearest_rounding_on_correlated_inputs(format, conv):
 def test_gptq_matches_a_float64_least_squares_solve_at_each_column():
     fmt, x = FORMATS["int8"], torch.randn(400, 70) @ torch.randn(70, 70)
     weight, hessian = torch.randn(9, 70) * 20, x.T @ x
-    h = hessian.double() + _DAMPING * hessian.diag().diag()
+    h = hessian.double() + DAMPING * hessian.diag().diag()
     order, w = hessian.diag().argsort(descending=True).tolist(), weight.double()
     for i, column in enumerate(order):
         rest, code = order[i + 1 :], decode(encode(w[:, column], fmt))
