@@ -1,7 +1,6 @@
 """The commands and their arguments."""
 
 import json
-import os
 import re
 import warnings
 from pathlib import Path
@@ -83,8 +82,6 @@ def _calibrate(
 
     def work() -> Result:
         resolved = ptq.Recipe.load(recipe, changes or ())
-        # torch then asks for huge pages. Small ones are slow to fault in for every block.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         from ptq.workflows.calibration import calibrate
 
         given, folder = context.params, out or _default_out(model, recipe)

@@ -191,10 +191,10 @@ def _check_end_to_end(step: Lockstep) -> None:
     }
     allowed = dict.fromkeys(expected, step.tolerance)
     with patched("_smooth", [(layer, partial(jittered, layer)) for layer in step.layers.values()]):
-        for run in range(1, _MOST_FLOOR_RUNS + 1):
+        for _ in range(_MOST_FLOOR_RUNS):
             for name, moved in outputs().items():
                 allowed[name] = max(allowed[name], 3 * step.distance(moved, expected[name], name))
-            if run >= 3 and all(errors[name] <= allowed[name] for name in errors):
-                break
+            if all(errors[name] <= allowed[name] for name in errors):
+                break  # more runs could only raise the floor
     for name, error in errors.items():
         step.findings.add(name, "end-to-end", error, allowed[name], "model output")

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from ptq.equivalence.graph import Call, graph_outputs
 from ptq.errors import PtqError, cause, warn
+from ptq.export.shortcut import decomposing_only_if_needed
 from ptq.layers import QuantLayer
 from ptq.running.batches import Batch, call, device_of, forward, named_inputs, with_tensors
 from ptq.running.patching import patched
@@ -143,13 +144,14 @@ def _tracer_silenced() -> Iterator[None]:
 
 @contextmanager
 def _tracer_unburdened() -> Iterator[None]:
-    """Spare the tracer the garbage collector, and a stack trace for each node."""
+    """Spare the tracer the garbage collector, a stack trace for each node, and needless passes."""
     config: Any = torch.fx.config
     collecting, traces = gc.isenabled(), config.do_not_emit_stack_traces
     gc.disable()
     config.do_not_emit_stack_traces = True
     try:
-        yield
+        with decomposing_only_if_needed():
+            yield
     finally:
         config.do_not_emit_stack_traces = traces
         if collecting:

@@ -172,6 +172,19 @@ class ShapeDependent(nn.Sequential):
         return self[0](x) / int(x.shape[0] > 1 or 2)
 
 
+def test_a_language_model_is_not_decomposed_and_a_change_in_place_is(tmp_path, monkeypatch):
+    program, calls = torch.export.ExportedProgram, []
+    decompose = program.run_decompositions
+    monkeypatch.setattr(program, "run_decompositions", lambda *a: calls.append(1) or decompose(*a))
+    in_place = nn.Sequential(nn.Linear(12, 8), nn.ReLU(inplace=True))
+    for model, batches, count in (
+        (models.llama(), models.token_batches(), 0),
+        (in_place, models.mlp_batches(), 1),
+    ):
+        assert ptq.export_onnx(ptq.quantize(model, batches), batches[0], tmp_path / "m.onnx").ok
+        assert len(calls) == count
+
+
 def test_code_that_cannot_be_traced_gets_one_line(tmp_path):
     model = ptq.quantize(Branching(nn.Linear(12, 2)), models.mlp_batches())
     with pytest.raises(ptq.PtqError, match=r"^PyTorch cannot export[^\n]*$"):
