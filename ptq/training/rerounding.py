@@ -50,13 +50,10 @@ def _solve(originals: Mapping[str, nn.Module], block: Block) -> dict[str, QuantL
     _, hessians = observe_smoothed(block, seen, transforms, Team(), dict.fromkeys(seen, 0))
     solved = {}
     for name, layer in layers.items():
-        observed, transform, fmt = (
-            seen[name],
-            transforms[name],
-            FORMATS[layer.record.weights.format],
-        )
         if (exact := float_codes(layer, originals.get(name))) is None:
             continue
+        observed, transform = seen[name], transforms[name]
+        fmt = FORMATS[layer.record.weights.format]
         codes = gptq_codes(observed, transform, hessians.pop(name), exact, fmt, _DAMPING)
         change = (codes - decode(layer.weight_codes)) * layer.geometry.on_rows(layer.weight_scale)
         bias = layer._total_bias()

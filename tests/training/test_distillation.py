@@ -11,6 +11,7 @@ from ptq.training import distillation
 from ptq.training.learner import Learner
 from tests import models
 from tests.commands.refusals import assert_refused
+from tests.test_architectures import batches_for, build
 
 
 def pair(name, recipe):
@@ -74,6 +75,24 @@ def test_rounding_again_cancels_weight_errors_on_correlated_inputs(conv, shift):
     before = models.distance(model(fresh), reference(fresh))
     result = ptq.finetune(model, reference, batches(16), steps=1, learning_rate=1e-9)
     assert result.rerounded and models.distance(model(fresh), reference(fresh)) < 0.7 * before
+
+
+@pytest.mark.filterwarnings("ignore::ptq.errors.PtqWarning")
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("MixtralForCausalLM", torch.float32),
+        ("T5ForConditionalGeneration", torch.float32),
+        ("Wav2Vec2ForCTC", torch.float32),
+        ("LlamaForCausalLM", torch.bfloat16),
+    ],
+)
+def test_other_kinds_of_model_end_no_worse_and_verify(name, dtype):
+    reference = build(name).to(dtype)
+    model = ptq.quantize(copy.deepcopy(reference), batches := batches_for(reference))
+    result = ptq.finetune(model, reference, batches, steps=2)
+    assert ptq.evaluate(model, reference, batches[-1:]).kl == result.after.kl <= result.before.kl
+    assert ptq.verify(model, batches[:1]).ok
 
 
 def test_a_run_that_only_does_harm_changes_nothing(monkeypatch):
