@@ -70,14 +70,13 @@ def load_float_model(options: ModelOptions) -> nn.Module:
     if not path.is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", spec):
         raise PtqError(f"the model folder {spec!r} does not exist")
     # CPUs are slow in half precision, and widening is exact.
-    default = torch.float32 if device.type == "cpu" else "auto"
+    wanted = dtype or (torch.float32 if device.type == "cpu" else None)
     source = str(path) if path.is_dir() else spec
-    if options.low_memory or (options.low_memory is None and _is_too_large(source, device, dtype)):
+    if options.low_memory or (options.low_memory is None and _is_too_large(source, device, wanted)):
         log.info("Streaming the weights from disk")
-        wide = torch.float32 if device.type == "cpu" else None
-        return shards.load_paged(source, dtype or wide, device, options.trust_remote_code)
+        return shards.load_paged(source, wanted, device, options.trust_remote_code)
     try:
-        model = hugging_face.load_pretrained(source, dtype or default, options.trust_remote_code)
+        model = hugging_face.load_pretrained(source, wanted or "auto", options.trust_remote_code)
     except PtqError:
         if (index := diffusion.pipeline_index(source)) is None:
             raise
@@ -90,8 +89,7 @@ def _is_too_large(source: str, device: torch.device, dtype: torch.dtype | None) 
         files = shards.weight_files(source)
     except PtqError:  # loading it says what is wrong
         return False
-    wide = torch.float32 if device.type == "cpu" else None
-    return not shards.fits(shards.bytes_when_loaded(files, dtype or wide), device)
+    return not shards.fits(shards.bytes_when_loaded(files, dtype), device)
 
 
 def _call_function(spec: str) -> nn.Module:
