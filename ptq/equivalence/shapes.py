@@ -67,7 +67,7 @@ def _other_shapes(model: nn.Module, graph: Graph, batch: Batch) -> list[Batch]:
             if axis == 0:
                 tensor = resized(tensor, 0, 1 if single else 3 if size != 3 else 4)
             else:
-                shorter = min(size - 2, 7) if single else min(size - 1, 32) * 2 // 3
+                shorter = min(size - 2, 7) if single else min(size - 1, 96) * 2 // 3
                 shorter = size * (1 + (not single)) // 3 if waves else shorter
                 tensor = resized(tensor, axis, shorter if size > 4 else size + 1 + single)
         return _repadded(name, tensor, single)
