@@ -17,6 +17,7 @@ from ptq.errors import PtqError, warn
 from ptq.files import PathLike
 from ptq.progress import bar
 from ptq.running.batches import Batch, Batches, call, collected, named_inputs, named_outputs
+from ptq.running.fixed_shapes import run_fitted
 from ptq.running.labels import UNLABELLED, labelled
 from ptq.running.padding import token_masks
 from ptq.running.patching import inference
@@ -105,7 +106,7 @@ def _runner(
         session = Session(Runtime(path, integer_kernels=False))
     if any(name.startswith(f"{past.PAST}.") for name in session.inputs):
         return lambda batch: session.run(past.first_step(reference, batch, session.inputs))
-    return lambda batch: session.run(named_inputs(reference, batch))
+    return lambda batch: run_fitted(session.run, session.inputs, named_inputs(reference, batch))
 
 
 def scores_name(outputs: dict[str, Tensor], asked: str | None, expected: bool) -> str | None:

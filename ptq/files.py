@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -94,16 +94,36 @@ def check_writable(destination: Path) -> None:
         os.rmdir(tempfile.mkdtemp(prefix=".ptq-partial-", dir=parent))
 
 
-def check_file_destination(path: Path) -> None:
+def check_file_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """`inputs` are the files that the work reads, or that the model came from."""
     if path.is_dir():
         raise PtqError(f"{path} is a folder. Name the file to write.")
+    refuse_overwriting([path, path.with_name(f"{path.name}.data")], inputs)
     if (
         (path.parent / "ptq.json").exists()
         and path.exists()
         and path.suffix not in (".onnx", ".html")
     ):
         raise PtqError(f"will not overwrite {path}, which belongs to a checkpoint")
+    if path.name == "model.safetensors" and (path.parent / "config.json").exists() > path.exists():
+        raise PtqError(f"will not write {path}: transformers would take it for that folder's model")
     check_writable(path)
+
+
+def refuse_overwriting(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """Files are compared by identity, so no link and no other spelling of a path gets by."""
+
+    def identity(path: Path) -> tuple[int, int]:
+        return (status := path.stat()).st_dev, status.st_ino
+
+    if existing := {identity(path): path for path in outputs if os.path.isfile(path)}:
+        for path in filter(os.path.isfile, inputs):
+            if output := existing.get(identity(path)):
+                same = "" if output == path else f" ({path})"
+                raise PtqError(
+                    f"will not overwrite {output}, which is one of the inputs{same}. "
+                    "Choose another place for the output."
+                )
 
 
 def _flush(path: Path) -> None:

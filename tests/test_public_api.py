@@ -10,7 +10,7 @@ import typer
 
 import ptq
 from ptq.commands import app
-from ptq.equivalence.verdict import Record, Verdict
+from ptq.equivalence.verdict import Compilation, Record, Verdict
 from ptq.evaluation import Evaluation
 from ptq.recipe import builtin_descriptions, json_schema
 from ptq.training.distillation import Finetuning
@@ -47,7 +47,7 @@ def python_names():
         for key in {key for cls in own for key in vars(cls) if not key.startswith(INTERNAL)}:
             member = getattr(thing, key)
             yield from arguments(f"{name}.{key}", member) if callable(member) else [f"{name}.{key}"]
-    for result in (Verdict, Record, Evaluation, Tuning, Finetuning):
+    for result in (Verdict, Record, Compilation, Evaluation, Tuning, Finetuning):
         yield from (f"{result.__name__}.{field.name}" for field in dataclasses.fields(result))
 
 
@@ -74,11 +74,13 @@ def recipe_keys():
 
 
 def fields(value, path):
-    """A recipe's own keys are pinned above."""
+    """A recipe's own keys are pinned above, and those of `shapes` are the model's."""
     if isinstance(value, list):
         for item in value:
             yield from fields(item, f"{path}[]")
-    elif isinstance(value, dict) and not path.endswith((".recipe", ".weights", ".inputs")):
+    elif isinstance(value, dict) and not path.endswith(
+        (".recipe", ".weights", ".inputs", ".shapes")
+    ):
         for key, item in value.items():
             yield f"{path}.{key}"
             yield from fields(item, f"{path}.{key}")
@@ -90,6 +92,7 @@ def json_fields(cli, folders):
     for command in (
         ("calibrate", *model, *data, "--recipe", "fp8-vllm", "--out", "q"),
         ("export", "q", "--format", "quant-params", "--out", "amd"),
+        ("export", "q", "--shape", "input_ids=1,8", "--out", "m.onnx"),
         ("import", "amd", *model, "--out", "imported"),
         ("verify", "q"),
         ("eval", "q", *data),

@@ -1,18 +1,22 @@
 """Merging a BatchNorm2d into the convolution that feeds it and nothing else."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.proof import Edits, edited, tied_modules, unchanged
+from ptq.calibrate.calls import Calls, Run
+from ptq.calibrate.proof import Edits, edited, keeps_output, tied_modules, unchanged
 from ptq.calibrate.selection import Candidate
+from ptq.calibrate.team import Team
 from ptq.errors import PtqError
 from ptq.running.paging import own_tensors, resident
 from ptq.running.patching import patched
+
+_SLACK = 10  # the rounding of merged weights grows through a deep model
 
 Pairs = Mapping[nn.Module, nn.BatchNorm2d]
 """Convolutions, each with its norm."""
@@ -20,24 +24,44 @@ Pairs = Mapping[nn.Module, nn.BatchNorm2d]
 
 @contextmanager
 def norms_merged(
-    model: nn.Module, layers: Sequence[Candidate], run: Callable[[], Any]
+    model: nn.Module, layers: Sequence[Candidate], calls: Calls, team: Team
 ) -> Iterator[set[nn.Module]]:
     """While this is open, the norms that it yields do nothing and their convolutions do it all."""
     asked = [c for c in layers if c.settings.fold_batchnorm or c.settings.smoothing.fold]
     tied = tied_modules(model) if asked else set()
-    pairs = _find_pairs(
-        model, [c.module for c in asked if c.geometry.op == "conv2d" and c.module not in tied], run
-    )
-    expected = run() if pairs else None
+    convs = [c.module for c in asked if c.geometry.op == "conv2d" and c.module not in tied]
+    pairs = _find_pairs(model, convs, calls.run_first)
+    if pairs:
+        sound = team.gather(_sound_on_all(pairs, calls.runs()))
+        pairs = {
+            conv: norm for i, (conv, norm) in enumerate(pairs.items()) if all(s[i] for s in sound)
+        }
+    with _merging(pairs):
+        yield set(pairs.values())
+
+
+@contextmanager
+def _merging(pairs: Pairs) -> Iterator[None]:
     with resident(own_tensors(pairs)):
         merged = _merged(pairs)
-    with edited(merged), patched("forward", [(n, lambda x: x) for n in pairs.values()]):
-        if pairs and not unchanged(run(), expected, slack=10):
-            raise PtqError(
-                "merging BatchNorm into the convolutions changes the float model's output. "
-                "Calibrate this model with smoothing.fold and fold_batchnorm set to false."
-            )
-        yield set(pairs.values())
+    with edited(merged), patched("forward", [(norm, lambda x: x) for norm in pairs.values()]):
+        yield
+
+
+def _sound_on_all(pairs: Pairs, runs: Iterable[Run]) -> list[bool]:
+    """For each pair, whether merging it keeps the model's output on every batch.
+
+    The pairs were found on the first batch, and a later one may take another branch.
+    """
+    kept = dict(pairs)
+    for run in runs:
+        expected = run()
+        if kept and not keeps_output(run, _merging(kept), expected, _SLACK):
+            candidates, kept = kept, {}
+            for conv, norm in candidates.items():
+                if keeps_output(run, _merging(kept | {conv: norm}), expected, _SLACK):
+                    kept[conv] = norm
+    return [conv in kept for conv in pairs]
 
 
 def _find_pairs(model: nn.Module, convs: Sequence[nn.Module], run: Callable[[], Any]) -> Pairs:

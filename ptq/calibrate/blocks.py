@@ -10,7 +10,7 @@ layer's input differs, the whole model is one block.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ptq.calibrate.calls import Calls, Run
 from ptq.calibrate.journal import Journal
 from ptq.calibrate.selection import Candidate
 from ptq.calibrate.team import Team
@@ -52,6 +53,8 @@ class Block(NamedTuple):
     """Everything in the block that no earlier block holds."""
     probe: Callable[[], Any]
     """Runs the block on the first batch, and returns its output."""
+    runs: Callable[[], Iterable[Run]]
+    """Like `probe`, for each of this rank's batches."""
     resident: list[nn.Module]
     """Those of `modules` that a streamed model keeps in memory meanwhile."""
 
@@ -71,18 +74,17 @@ class _ChainBroken(Exception):
 
 def over_blocks(
     model: nn.Module,
-    data: Spool | Callable[[Any], Any],
+    calls: Calls,
     layers: list[Candidate],
     solve: Solve[Result],
-    first: Callable[[], Batch],
     team: Team,
     journal: Journal | None,
 ) -> list[Result]:
-    """Call `solve` for each block. `data` is this rank's, and `first` gives rank 0's first."""
-    if not isinstance(data, Spool):
-        replay, modules = partial(_replay_function, model, data, layers), list(model.modules())
-        return [solve(Block(layers, replay, modules, lambda: call(model, first()), modules))]
-    chain = find_chain(model, first(), layers)
+    """Call `solve` for each block."""
+    if calls.function is not None:
+        replay, modules = partial(_replay_function, model, calls, layers), list(model.modules())
+        return [solve(Block(layers, replay, modules, calls.run_first, calls.runs, modules))]
+    data, chain = calls.spool, find_chain(model, calls.first(), layers)
     if len(set(team.gather(len(chain)))) > 1:
         raise PtqError("the ranks disagree on the model's blocks")
     if chain:
@@ -208,9 +210,12 @@ def _steps(
                 outputs.append(output)
             tick()
 
-    def probe(block: nn.Module | None) -> Any:
+    def run_on(block: nn.Module | None, index: int) -> Any:
         # What lies outside the blocks may come before them, where stubs would hide its effect.
-        return call(model, data[0]) if block is None else run(block, 0, data[0])
+        return call(model, data[index]) if block is None else run(block, index, data[index])
+
+    def runs(block: nn.Module | None) -> Iterator[Run]:
+        return (partial(run_on, block, index) for index in range(len(data)))
 
     seen: set[nn.Module] = set()
     resume_at, latest = journal.latest_outputs() if journal else -1, dict[nn.Module, int]()
@@ -224,8 +229,14 @@ def _steps(
             if own:
                 # Outside the blocks lie the embedding and the head, which are large.
                 resident = [layer.module for layer in own] if block is None else modules
-                runs = partial(replay, block, own, outputs), modules, partial(probe, block)
-                yield Block(own, *runs, resident)
+                yield Block(
+                    layers=own,
+                    replay=partial(replay, block, own, outputs),
+                    modules=modules,
+                    probe=partial(run_on, block, 0),
+                    runs=partial(runs, block),
+                    resident=resident,
+                )
             if block is None or outputs is None:
                 return
             holder = chain[block]
@@ -273,7 +284,7 @@ def _observing(layers: list[Candidate], observe: Observe, origin: Callable[..., 
 
 
 def _replay_function(
-    model: nn.Module, run: Callable[[Any], Any], layers: list[Candidate], observe: Observe
+    model: nn.Module, data: Calls, layers: list[Candidate], observe: Observe
 ) -> None:
     """A function may feed the model's outputs back to it, so the model is one block."""
     origin, calls = Origin(0, []), 0
@@ -285,4 +296,4 @@ def _replay_function(
 
     hook = model.register_forward_pre_hook(on_call, with_kwargs=True)
     with hook, _observing(layers, observe, lambda: origin):
-        run(model)
+        data.run_function()

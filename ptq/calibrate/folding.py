@@ -4,7 +4,10 @@ Each module with a weight for every output channel is tried as a producer. Its c
 by random powers of two, and the block is run. A layer whose input changes by just those factors is
 a consumer, and gets its old input back, as dividing its weight would do. If the block's output is
 then unchanged, nothing else depends on the producer, and the fold is sound. Last, the block runs
-with the real multipliers in its weights.
+with the real multipliers in its weights, on every batch.
+
+Some of the powers are huge, so that an operator which is linear only on small inputs, such as
+ReLU6, shows even if the data never drives it that far.
 """
 
 from collections import defaultdict
@@ -126,7 +129,8 @@ class Prover:
 
     def _trial(self, producer: Producer) -> dict[nn.Module, Tensor]:
         generator = torch.Generator().manual_seed(0)
-        exponents = torch.tensor([-2.0, -1.0, 1.0, 2.0, 4.0])
+        may_overflow = producer.module.weight.dtype == torch.float16
+        exponents = torch.tensor([-2.0, -1.0, 1.0, *((2.0, 4.0) if may_overflow else (8.0, 12.0))])
         draws = torch.randint(len(exponents), (len(producer.channels),), generator=generator)
         factors = exponents[draws].exp2().to(producer.module.weight.device)
         found: dict[nn.Module, list[Tensor | None]] = defaultdict(list)

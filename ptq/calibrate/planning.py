@@ -1,16 +1,17 @@
 """Deciding what is done to each layer's input, and which module applies its multiplier."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from ptq.calibrate.blocks import Block
-from ptq.calibrate.folding import Fold, Prover
+from ptq.calibrate.calls import Run
+from ptq.calibrate.folding import Fold, Producer, Prover
 from ptq.calibrate.observing import Observed
-from ptq.calibrate.proof import Edits, edited, tied_modules, unchanged
+from ptq.calibrate.proof import Edits, edited, keeps_output, tied_modules
 from ptq.calibrate.search import Consumer, choose
 from ptq.calibrate.smoothing import Transform
 from ptq.calibrate.team import Team
@@ -66,15 +67,24 @@ class Folded:
             whole.divisors |= part.divisors
         return whole
 
-    def check(self, run: Callable[[], Any]) -> None:
+    def check(self, runs: Callable[[], Iterable[Run]], team: Team) -> None:
         """Blocks may pass values to each other on the side, which no block's own proof sees."""
-        if not self.divisors:
-            return
+        own = not self.divisors or all(
+            keeps_output(run, self._simulated(), run(), slack=10) for run in runs()
+        )
+        if not all(team.gather(own)):
+            raise PtqError(
+                "folding keeps each block's output, but changes the float model's. "
+                "Calibrate this model with smoothing.fold: false."
+            )
+
+    @contextmanager
+    def _simulated(self) -> Iterator[None]:
+        """The float model with the folds. Hooks stand in for the weights of quantized layers."""
 
         def times(module: nn.Module, x: Tensor, factors: Tensor) -> Tensor:
             return (x * geometry_of(module).on_channels(factors)).to(x.dtype)
 
-        expected = run()
         with ExitStack() as stack:
             stack.enter_context(edited(self.edits))
             divide = inputs_hooked(self.divisors, lambda m, x: times(m, x, 1 / self.divisors[m]))
@@ -82,11 +92,22 @@ class Folded:
             for module in self.gains:
                 hook = module.register_forward_hook(lambda m, _, y: times(m, y, self.gains[m]))
                 stack.enter_context(hook)
-            if not unchanged(run(), expected, slack=10):
-                raise PtqError(
-                    "folding keeps each block's output, but changes the float model's. "
-                    "Calibrate this model with smoothing.fold: false."
-                )
+            yield
+
+
+class _Proposal(NamedTuple):
+    """A fold that holds on the first batch. Modules go by name, so that it can cross ranks."""
+
+    producer: str
+    channels: range
+    adds_one: bool
+    consumers: dict[str, Tensor]
+    mul: Tensor
+    transforms: dict[str, Transform]
+
+    def fold(self, model: nn.Module) -> Fold:
+        producer = Producer(model.get_submodule(self.producer), self.channels, self.adds_one)
+        return Fold(producer, {model.get_submodule(n): i for n, i in self.consumers.items()})
 
 
 def plan(
@@ -96,8 +117,10 @@ def plan(
     transforms, folded = dict[str, Transform](), Folded()
     smoothings = [observed.layer.settings.smoothing for observed in seen.values()]
     if any(smoothing.fold and smoothing.alpha != "none" for smoothing in smoothings):
-        transforms, tensors = team.from_first(lambda: _fold(model, block, seen))
-        folded = Folded.from_named(model, tensors)
+        proposals = team.from_first(lambda: list(_proposals(model, block, seen)))
+        for proposal in _proven(model, block, proposals, team):
+            folded.add(proposal.fold(model), proposal.mul, (o.layer.module for o in seen.values()))
+            transforms |= proposal.transforms
     rest = {name: observed for name, observed in seen.items() if name not in transforms}
     own: dict[str, Transform] = {}
     owners = team.owners({name: o.layer.geometry.in_channels for name, o in rest.items()})
@@ -120,13 +143,10 @@ def _siblings(one: Observed, seen: Mapping[str, Observed]) -> dict[str, Observed
     }
 
 
-def _fold(
-    model: nn.Module, block: Block, seen: Mapping[str, Observed]
-) -> tuple[dict[str, Transform], dict[str, Tensor]]:
-    folded = Folded()
+def _proposals(model: nn.Module, block: Block, seen: Mapping[str, Observed]) -> Iterator[_Proposal]:
     names = {module: name for name, module in model.named_modules()}
     quantized = {observed.layer.module: observed for observed in seen.values()}
-    prover, proven, transforms = Prover(block, tied_modules(model)), Edits(), {}
+    prover, proven = Prover(block, tied_modules(model)), Edits()
     for fold in prover.folds():
         group = [Consumer(quantized[m], i) for m, i in fold.consumers.items() if m in quantized]
         if len({c.settings.smoothing for c in group}) != 1 or not group[0].settings.smoothing.fold:
@@ -140,12 +160,37 @@ def _fold(
         edits = proven | fold.edits(mul, proven)
         if not prover.holds(edits):
             continue
-        proven, producer = edits, names[fold.producer.module]
-        folded.add(fold, mul, quantized)
-        for consumer, transform in zip(group, chosen, strict=True):
-            own = replace(transform, mul=mul[consumer.index], folded_into=producer)
-            transforms[consumer.seen.layer.name] = own
-    return transforms, folded.named(model)
+        proven, producer, name = edits, fold.producer, names[fold.producer.module]
+        transforms = {
+            consumer.seen.layer.name: replace(transform, mul=mul[consumer.index], folded_into=name)
+            for consumer, transform in zip(group, chosen, strict=True)
+        }
+        consumers = {names[module]: index for module, index in fold.consumers.items()}
+        yield _Proposal(name, producer.channels, producer.adds_one, consumers, mul, transforms)
+
+
+def _proven(
+    model: nn.Module, block: Block, proposals: list[_Proposal], team: Team
+) -> list[_Proposal]:
+    """Those that together keep the block's output on every batch of every rank."""
+    while proposals:
+        culprits = team.gather(_first_unsound(model, block, proposals))
+        if all(index is None for index in culprits):
+            break
+        proposals = [proposal for index, proposal in enumerate(proposals) if index not in culprits]
+    return proposals
+
+
+def _first_unsound(model: nn.Module, block: Block, proposals: Sequence[_Proposal]) -> int | None:
+    steps = [Edits()]  # the edits of the first few proposals together
+    for proposal in proposals:
+        steps.append(steps[-1] | proposal.fold(model).edits(proposal.mul, steps[-1]))
+    for run in block.runs():
+        expected = run()
+        if not keeps_output(run, edited(steps[-1]), expected):
+            holds = (keeps_output(run, edited(edits), expected) for edits in steps[1:])
+            return next((index for index, held in enumerate(holds) if not held), 0)
+    return None
 
 
 def _normaliser(mul: Tensor, amax: Tensor) -> Tensor:

@@ -1,14 +1,15 @@
 """Changing a float model's parameters, and checking that its outputs stay as they were."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from ptq.errors import PtqError
 from ptq.running.batches import named_tensors
 
 Edits = dict[tuple[nn.Module, str], Tensor]
@@ -43,6 +44,17 @@ def tied_modules(model: nn.Module) -> set[nn.Module]:
 
 def tolerance(dtype: torch.dtype) -> float:
     return max(1e-4, 4 * torch.finfo(dtype).eps)
+
+
+def keeps_output(
+    run: Callable[[], Any], change: AbstractContextManager[Any], expected: Any, slack: float = 1.0
+) -> bool:
+    """Whether `run` still gives `expected` under a change. A model that fails under it does not."""
+    try:
+        with change:
+            return unchanged(run(), expected, slack)
+    except PtqError:
+        return False
 
 
 def unchanged(found: Any, expected: Any, slack: float = 1.0) -> bool:

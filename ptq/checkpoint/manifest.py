@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path, PurePosixPath
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, ValidationError
 
@@ -13,7 +13,7 @@ from ptq.recipe.settings import Strict
 from ptq.sources.architecture import Architecture
 
 MANIFEST = "ptq.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def _inside_the_folder(name: str) -> str:
@@ -54,6 +54,11 @@ class Manifest(ModelRecord):
     other_files: tuple[FileName, ...]
     """The config, the tokenizer and the like. Users may edit these, so they have no checksum."""
 
+    @property
+    def own_files(self) -> set[str]:
+        """The folder may hold others, which the user has put there."""
+        return {MANIFEST, *self.tensor_files, *self.other_files}
+
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
@@ -73,11 +78,23 @@ def read_manifest(folder: Path) -> Manifest:
             f"version {FORMAT_VERSION}. Upgrade ptq."
         )
     try:
-        return Manifest.model_validate(fields)
+        return Manifest.model_validate(_from_format_1(fields) if version == 1 else fields)
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))
         raise PtqError(f"{path} is damaged: {place}: {problem['msg']}") from None
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 does not say which axes varied in calibration, so none is taken to have."""
+
+    def migrated(argument: Any) -> Any:
+        if not isinstance(argument, dict) or not isinstance(argument.get("items", {}), dict):
+            return argument
+        items = {key: migrated(item) for key, item in argument.get("items", {}).items()}
+        return argument | {"items": items, "varied": []}
+
+    return fields | {"signature": migrated(fields.get("signature"))}
 
 
 def _refuse_links_out(folder: Path, name: str) -> None:

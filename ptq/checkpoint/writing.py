@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from ptq.checkpoint.manifest import (
     read_manifest,
 )
 from ptq.errors import PtqError, explained
-from ptq.files import PathLike, check_writable, staged
+from ptq.files import PathLike, check_writable, refuse_overwriting, staged
 from ptq.layers import quant_layers
 from ptq.layers.records import record_of
 from ptq.running.paging import is_paged, release_memory, resident
@@ -74,14 +75,15 @@ def save(model: nn.Module, folder: PathLike, *, processor: Any = None) -> None:
         _keep_users_files(folder, new)
 
 
-def check_destination(folder: Path) -> None:
-    """Only an empty folder or a checkpoint may be replaced."""
+def check_destination(folder: Path, inputs: Iterable[Path] = ()) -> None:
+    """Only an empty folder or a checkpoint may be replaced, and none of its files be an input."""
     check_writable(folder)
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         try:
-            read_manifest(folder)
+            manifest = read_manifest(folder)
         except PtqError as error:
             raise PtqError(f"will not replace {folder}: {error}. Choose another folder.") from None
+        refuse_overwriting((folder / name for name in manifest.own_files), inputs)
     if folder.resolve() in (Path.cwd(), *Path.cwd().parents):
         raise PtqError(f"will not replace {folder}, as it is the working directory or holds it")
 
@@ -137,8 +139,7 @@ def _keep_users_files(old: Path, new: Path) -> None:
     """Carry over whatever the user put into the checkpoint that is being replaced."""
     if not (old / MANIFEST).is_file():
         return
-    manifest = read_manifest(old)
-    ours = {MANIFEST, *manifest.tensor_files, *manifest.other_files}
+    ours = read_manifest(old).own_files
     for path in old.rglob("*"):
         name = path.relative_to(old).as_posix()
         if name in ours or (path.is_dir() and not path.is_symlink()):

@@ -105,7 +105,15 @@ def _export(
         str, typer.Option(help="onnx, compressed-tensors, quant-params or comfyui")
     ] = "onnx",
     target: Annotated[
-        str | None, typer.Option(help="For ONNX: onnxruntime (default), migraphx or tensorrt")
+        str | None, typer.Option(help="For ONNX: onnxruntime (default), iree, migraphx or tensorrt")
+    ] = None,
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--shape",
+            help="For ONNX: an input's axes, as in input_ids=1,128. A word makes an axis dynamic",
+            metavar="NAME=AXES",
+        ),
     ] = None,
     with_past: Annotated[
         bool, typer.Option("--with-past", help="For ONNX: take and return past keys and values")
@@ -134,7 +142,7 @@ def _export(
     def work() -> Result:
         from ptq.workflows.deployment import ExportOptions, export_checkpoint
 
-        asked = ExportOptions(format, target, with_past, kv_cache)
+        asked = ExportOptions(format, target, with_past, kv_cache, shapes or ())
         sources = _model_options(context.params), _data_options(context.params)
         return export_checkpoint(folder.expanduser(), out.expanduser(), asked, *sources, seed)
 

@@ -15,9 +15,13 @@ _CHECKS = {
     "target": "The target's rules",
     "weights": "Weights in the graph",
     "lockstep": "Lockstep",
+    "range": "Layers past their range",
+    "embedding": "Every embedding row",
     "deployed": "Lockstep as deployed",
     "operators": "Optimized operators",
     "end-to-end": "End to end as deployed",
+    "iree": "Lockstep on IREE's CPU backend",
+    "iree-end-to-end": "End to end on IREE's CPU backend",
     "read-back": "Tensors read back",
     "consumer": "The consumer's own code",
 }
@@ -140,6 +144,28 @@ def finetuning(result: Result) -> str:
     )
 
 
+def _graph(result: Result) -> list[list[str]]:
+    """What an ONNX file takes, and what IREE made of it."""
+    shapes = (result["shapes"] or {}).items()
+    rows = [["Input", f"{name} [{', '.join(map(str, shape))}]"] for name, shape in shapes]
+    if result["conditions"]:
+        rows.append(["Runs only if", ", ".join(result["conditions"])])
+    if iree := result["iree"]:
+        kinds = [kind for kind in ("fp8", "int8") if iree[f"{kind}_kernels"]] or ["fp8"]
+        counts = (f"{iree[f'{kind}_kernels']} use {kind.upper()}" for kind in kinds)
+        reached = f"{iree['layers'] - len(iree['missed'])} of {iree['layers']} quantized layers"
+        kernels = f"of {iree['kernels']} kernels, {' and '.join(counts)} matrix instructions"
+        rows += [[f"IREE for {iree['gpu']}", kernels], ["On those kernels", reached]]
+        by_reason = defaultdict(list)
+        for name, reason in iree["missed"].items():
+            by_reason[reason].append(name)
+        rows += [["Not on them", f"{', '.join(names)}: {why}"] for why, names in by_reason.items()]
+    elif any(r["check"] == "target" and r["detail"] == "iree" for r in result["layers"]):
+        failed = any(record["check"] == "iree" for record in result["layers"])
+        rows.append(["IREE", "failed" if failed else "not run"])
+    return rows
+
+
 def verdict(result: Result) -> str:
     rows = [["Check", "Passed", "Worst error", "Tolerance"]]
     for check, label in _CHECKS.items():
@@ -148,7 +174,11 @@ def verdict(result: Result) -> str:
             passed = f"{sum(record['ok'] for record in records)} of {len(records)}"
             rows.append([label, passed, f"{worst['error']:.1e}", f"{worst['tolerance']:.1e}"])
     tensors_only = result.get("format", "onnx") != "onnx"
-    lines = [_table(rows)] if tensors_only else [_table(rows), _table(_kernels(result))]
+    lines = (
+        [_table(rows)]
+        if tensors_only
+        else [_table(rows), _table(_graph(result) + _kernels(result))]
+    )
     failed = [record for record in result["layers"] if not record["ok"]]
     for record in failed[:_MOST_FAILURES]:
         measured = f"error {record['error']:.2g}, tolerance {record['tolerance']:.2g}"

@@ -2,36 +2,35 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, nullcontext
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import onnx.checker
-import torch
 from torch import Tensor, nn
 
-from ptq.equivalence.graph import Graph, dequantized_weight, graph_outputs, layer_of, output_units
+from ptq.equivalence.constants import check_float_tensors, check_weights
+from ptq.equivalence.graph import Graph, graph_outputs, layer_of
+from ptq.equivalence.interface import Sizes
+from ptq.equivalence.iree_checks import Run, judged_by_iree
 from ptq.equivalence.lockstep import Lockstep
+from ptq.equivalence.parts import check_embeddings, check_ranges
 from ptq.equivalence.per_layer import check_layers
-from ptq.equivalence.shapes import calls_for
+from ptq.equivalence.probes import Depth, Probe, Probes
 from ptq.equivalence.targets import broken_rules
-from ptq.equivalence.verdict import Findings, Verdict, relative_l2
+from ptq.equivalence.verdict import Findings, Verdict
 from ptq.errors import PtqError, cause, listing, warn
 from ptq.files import PathLike
 from ptq.layers import QuantLayer, quant_layers
 from ptq.progress import bar
+from ptq.running import iree_tools
 from ptq.running.batches import Batch, Batches, call, collected, named_inputs
 from ptq.running.onnx_session import CPU, Runtime, RuntimeFailure, Session, provider_named
-from ptq.running.patching import inference, patched
+from ptq.running.patching import full_precision, inference, left_as_it_was
+from ptq.sources import past
 
 Layers = Mapping[str, QuantLayer]
 GRAPH = "(graph)"
-
-# Three runs measure the floor of a large output. For a classifier's two logits they are three
-# draws of one random number, which now and then all fall short by chance, so a graph fails only
-# once the floor has been measured properly.
-_MOST_FLOOR_RUNS = 30
 
 # Exposing a value keeps ONNX Runtime from merging twin quantizers and moving them past operators
 # that only copy data. Those counts may differ; no other may.
@@ -51,7 +50,7 @@ def verify(
         raise PtqError("a provider runs an ONNX file, so name that too: --onnx FILE")
     provider = provider_named(provider)
     graph = None if onnx is None else Graph(Path(onnx).expanduser())
-    with inference(model), _full_precision():
+    with inference(model), full_precision():
         data = list(collected(model, batches))
         if not data:
             raise PtqError("cannot verify: there is no data")
@@ -65,102 +64,157 @@ def verify(
                 f"the data did not reach these layers, so they are unchecked: {listing(unreached)}"
             )
         if graph is not None:
-            with calls_for(model, graph, data) as calls:
-                _check_graph(model, layers, graph, calls, provider, findings)
+            with _checker(model, graph, data, provider, findings) as checker:
+                checker.check()
     return findings.verdict()
 
 
+def failing_small_sizes(model: nn.Module, batch: Batch, onnx: Path) -> list[Sizes]:
+    """The sets of axes of size 0 or 1 at which a graph is wrong, if it is right as traced."""
+    with (
+        inference(model),
+        full_precision(),
+        _checker(model, Graph(onnx), [batch], CPU, Findings()) as checker,
+    ):
+        return checker.failing_small_sizes()
+
+
 @contextmanager
-def _full_precision() -> Iterator[None]:
-    """A GPU runs float32 in TF32 where it may, which would cost 13 of the 24 bits."""
-    flags: Any = torch.backends
-    backends = [flags.cuda.matmul, flags.cudnn.conv] if torch.cuda.is_available() else []
-    saved = [backend.fp32_precision for backend in backends]
-    try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
-        yield
-    finally:
-        for backend, precision in zip(backends, saved, strict=True):
-            backend.fp32_precision = precision
+def _checker(
+    model: nn.Module, graph: Graph, data: list[Batch], provider: str, findings: Findings
+) -> Iterator["_GraphChecker"]:
+    """While this is open, the model takes what the graph takes."""
+    with past.with_past(model) if graph.has_past else nullcontext():
+        yield _GraphChecker(model, graph, Probes(model, graph, data), provider, findings)
 
 
-def _check_graph(
-    model: nn.Module,
-    layers: Layers,
-    graph: Graph,
-    data: list[Batch],
-    provider: str,
-    findings: Findings,
-) -> None:
-    outputs = list(graph_outputs(call(model, data[0]), named_inputs(model, data[0])))
-    if set(outputs) != set(graph.outputs):
-        findings.fail(GRAPH, "onnx", f"its outputs are {graph.outputs}, the model's {outputs}")
-        return
-    try:
-        onnx.checker.check_model(graph.path, full_check=True)
-        findings.add(GRAPH, "onnx", 0.0, 0.0)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        findings.fail(GRAPH, "onnx", f"the ONNX checker rejects it: {cause(error)}")
-    findings.add(GRAPH, "target", 0.0, 0.0, graph.target.name)
-    for node, problem in broken_rules(graph.nodes, graph.target):
-        findings.fail(layer_of(node), "target", f"{node.op_type}: {problem}")
-    _check_weights(layers, graph, findings)
-    runtime = Runtime(graph.path, provider, provider != CPU or "uint8" in graph.target.types)
-    count = provider == CPU  # other providers compile their parts, and cannot show them
-
-    def in_step(session: Session, label: str) -> Iterator[Lockstep]:
-        for batch in bar(label, data):
-            inputs = named_inputs(model, batch)
-            yield Lockstep(model, layers, graph, batch, inputs | session.run(inputs), findings)
-
-    check, sites = "lockstep", graph.sites.items()
-    try:
-        inputs = {value.name for value in graph.inputs}
-        points = [name for _, site in sites for name in (site.input, site.output)]
-        session = Session(
-            runtime, graph.exposing(p for p in points if p not in inputs), optimize=False
+class _GraphChecker:
+    def __init__(
+        self, model: nn.Module, graph: Graph, probes: Probes, provider: str, findings: Findings
+    ) -> None:
+        self.model, self.layers, self.graph = model, quant_layers(model), graph
+        self.maker, self.findings = probes, findings
+        self.probes: list[Probe] = []
+        self.runtime = Runtime(
+            graph.path, provider, provider != CPU or "uint8" in graph.target.types
         )
-        for step in in_step(session, "Checking in lockstep"):
-            step.on_values()
-        if not findings.verdict().ok:
-            return  # the later checks would see the same fault one layer late, and blame that one
 
-        check = "deployed"
-        del session
-        rounding = {name for name, layer in layers.items() if layer.output_scale is not None}
+    def check(self) -> None:
+        self.probes = self.maker.all()
+        if not self._check_file():
+            return
+        for check, run in (
+            ("lockstep", self._check_lockstep),
+            ("range", self._check_parts),
+            ("deployed", self._check_deployed),
+        ):
+            try:
+                run()
+            except RuntimeFailure as failure:
+                self.findings.fail(GRAPH, check, str(failure))
+            if not self.findings.verdict().ok:
+                return  # the later checks would see the same fault one layer late, and blame that
+
+    def failing_small_sizes(self) -> list[Sizes]:
+        def is_right(probe: Probe | None) -> bool:
+            self.probes, self.findings = [probe] if probe else [], Findings()
+            try:
+                for step in self._steps(session.run, Depth.LOCKSTEP, "Trying a small size"):
+                    step.on_values()
+            except RuntimeFailure:
+                return False
+            return self.findings.verdict().ok
+
+        try:
+            session = self._session_on_values()
+        except RuntimeFailure:
+            return []
+        failing: list[Sizes] = []
+        if is_right(self.maker.made_up(self.graph.interface.example, Depth.LOCKSTEP)):
+            maker = self.maker
+            for sizes, probe in chain(maker.small(maker.tiny), maker.small(maker.usual)):
+                known = any(other.items() <= sizes.items() for other in failing)
+                if max(sizes.values()) < 2 and not known and not is_right(probe):
+                    failing.append(sizes)
+        return failing
+
+    def _check_file(self) -> bool:
+        """What needs no runtime. Returns whether the file is fit to compare with the model."""
+        graph, findings, batch = self.graph, self.findings, self.probes[0].batch
+        with left_as_it_was(self.model):
+            outputs = list(graph_outputs(call(self.model, batch), named_inputs(self.model, batch)))
+        if set(outputs) != set(graph.outputs):
+            findings.fail(GRAPH, "onnx", f"its outputs are {graph.outputs}, the model's {outputs}")
+            return False
+        try:
+            onnx.checker.check_model(graph.path, full_check=True)
+            findings.add(GRAPH, "onnx", 0.0, 0.0)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            findings.fail(GRAPH, "onnx", f"the ONNX checker rejects it: {cause(error)}")
+        findings.add(GRAPH, "target", 0.0, 0.0, graph.target.name)
+        for node, problem in broken_rules(graph.nodes, graph.target):
+            findings.fail(layer_of(node), "target", f"{node.op_type}: {problem}")
+        check_weights(self.layers, graph, findings)
+        check_float_tensors(self.model, graph, findings)
+        return True
+
+    def _session_on_values(self) -> Session:
+        sites, inputs = self.graph.sites.values(), self.graph.interface.shapes
+        points = (name for site in sites for name in (str(site.input.name), site.output))
+        exposed = self.graph.exposing(name for name in points if name not in inputs)
+        return Session(self.runtime, exposed, optimize=False)
+
+    def _check_lockstep(self) -> None:
+        session = self._session_on_values()
+        for step in self._steps(session.run, Depth.LOCKSTEP, "Checking in lockstep"):
+            step.on_values()
+
+    def _check_parts(self) -> None:
+        common = self.runtime, self.findings
+        check_ranges(self.layers, self.graph, *common)
+        check_embeddings(self.model, self.layers, self.graph, self.maker, *common)
+
+    def _check_deployed(self) -> None:
+        """With the runtime's default options: first with the codes exposed, then untouched."""
+        count = self.runtime.provider == CPU  # other providers compile their parts out of sight
+        rounding = {name for name, layer in self.layers.items() if layer.output_scale is not None}
+        sites = self.graph.sites.items()
         points = [s.codes for _, s in sites] + [s.output for c, s in sites if c.layer in rounding]
-        session = Session(runtime, graph.exposing(points), count=count)
-        for step in in_step(session, "Checking as deployed"):
-            step.on_codes()
+        session = Session(self.runtime, self.graph.exposing(points), count=count)
+        for step in self._steps(session.run, Depth.DEPLOYED, "Checking as deployed"):
+            step.on_codes("deployed")
+        examples = {name: step.values[name].to("meta") for name in points}
 
         exposed = session.operators
-        del session
-        session = Session(runtime, count=count)
+        del session, step
+        session = Session(self.runtime, count=count)
         if count:
-            _check_operators(exposed, session.operators, findings)
-        for step in in_step(session, "Checking end to end"):
-            _check_end_to_end(step)
-    except RuntimeFailure as failure:
-        findings.fail(GRAPH, check, str(failure))
+            _check_operators(exposed, session.operators, self.findings)
+        for step in self._steps(session.run, Depth.END_TO_END, "Checking end to end"):
+            step.end_to_end("end-to-end")
+        del session
+        if self.graph.target.name == "iree" and self.findings.verdict().ok:
+            self._check_with_iree(examples)
 
+    def _check_with_iree(self, examples: Mapping[str, Tensor]) -> None:
+        if not iree_tools.is_installed():
+            warn("IREE was not run, as it is not installed. It comes with the extra .[iree]")
+            return
+        try:
+            self.findings.iree = judged_by_iree(self.layers, self.graph, examples, self._steps)
+        except RuntimeFailure as failure:
+            self.findings.fail(GRAPH, "iree", str(failure))
 
-def _check_weights(layers: Layers, graph: Graph, findings: Findings) -> None:
-    """Exactly, since one wrong row among thousands can hide under any tolerance on outputs."""
-    for site_call, site in graph.sites.items():
-        if (layer := layers.get(site_call.layer)) is None:
-            continue  # lockstep reports it
-        scale = layer.geometry.on_rows(layer.weight_scale / output_units(layer))
-        expected = (layer._centered_codes().float() * scale).cpu()
-        found = dequantized_weight(site.weight)
-        expected = expected.T if layer.geometry.op == "linear" else expected
-        if found is None:
-            findings.fail(site_call.layer, "weights", "its scales do not fit its codes")
-        else:
-            same = found.shape == expected.shape and torch.equal(found, expected)
-            findings.add(
-                site_call.layer, "weights", 0.0 if same else relative_l2(found, expected), 0.0
-            )
+    def _steps(self, run: Run, depth: Depth, label: str) -> Iterator[Lockstep]:
+        for probe in bar(label, [probe for probe in self.probes if probe.depth >= depth]):
+            inputs = named_inputs(self.model, probe.batch)
+            try:
+                values = inputs | run(inputs)
+            except RuntimeFailure:
+                if probe.admitted:
+                    raise
+                continue
+            yield Lockstep(self.model, self.layers, self.graph, probe, values, self.findings)
 
 
 def _check_operators(exposed: Counter[str], untouched: Counter[str], findings: Findings) -> None:
@@ -171,30 +225,3 @@ def _check_operators(exposed: Counter[str], untouched: Counter[str], findings: F
     ]
     detail = f"the runtime optimizes it differently with codes exposed ({listing(differing)})"
     findings.add(GRAPH, "operators", len(differing), 0.0, detail if differing else "")
-
-
-def _check_end_to_end(step: Lockstep) -> None:
-    """The untouched file, against how far PyTorch's own outputs move when roundings flip."""
-    generator = torch.Generator().manual_seed(0)
-
-    def jittered(layer: QuantLayer, x: Tensor) -> Tensor:
-        smoothed = QuantLayer._smooth(layer, x)
-        noise = torch.randn(smoothed.shape, generator=generator).to(smoothed.device)
-        return smoothed * (1 + 1e-3 * noise)
-
-    def outputs() -> dict[str, Tensor]:
-        return graph_outputs(call(step.model, step.batch), step.inputs)
-
-    expected = outputs()
-    errors = {
-        name: step.distance(step.values[name], output, name) for name, output in expected.items()
-    }
-    allowed = dict.fromkeys(expected, step.tolerance)
-    with patched("_smooth", [(layer, partial(jittered, layer)) for layer in step.layers.values()]):
-        for _ in range(_MOST_FLOOR_RUNS):
-            for name, moved in outputs().items():
-                allowed[name] = max(allowed[name], 3 * step.distance(moved, expected[name], name))
-            if all(errors[name] <= allowed[name] for name in errors):
-                break  # more runs could only raise the floor
-    for name, error in errors.items():
-        step.findings.add(name, "end-to-end", error, allowed[name], "model output")

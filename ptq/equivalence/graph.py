@@ -3,24 +3,27 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
-import torch
 from torch import Tensor
 
-from ptq.equivalence.targets import Target, target_named
+from ptq.equivalence.interface import Interface
+from ptq.equivalence.targets import LAYER_TAG, Target, target_named
 from ptq.errors import PtqError, explained
 from ptq.layers import QuantLayer
 from ptq.running.batches import named_outputs
+from ptq.sources.past import PAST
 
-_LAYER, _CALL, _TARGET, _UNUSED = "ptq.layer", "ptq.call", "ptq.target", "ptq.unused_calls"
+GUARD_TAG = "ptq.guard"
+"""In the metadata of the nodes that check the inputs' sizes."""
+PRODUCTS = ("MatMul", "Conv", "MatMulInteger", "ConvInteger")
+_CALL, _TARGET, _UNUSED = "ptq.call", "ptq.target", "ptq.unused_calls"
 
 
 class Call(NamedTuple):
@@ -34,7 +37,7 @@ class Call(NamedTuple):
         return f"{self.layer}#{self.number}" if self.number else self.layer
 
     def tags(self) -> dict[str, str]:
-        return {_LAYER: self.layer, _CALL: str(self.number)}
+        return {LAYER_TAG: self.layer, _CALL: str(self.number)}
 
 
 def mark(model: ir.Model, target: Target, unused: Iterable[Call]) -> None:
@@ -50,8 +53,15 @@ def output_units(layer: QuantLayer) -> Tensor | float:
     return scale if scale is not None and scale.dim() else 1.0
 
 
+def is_never_negative(value: Any) -> bool:
+    """Whether the graph itself shows that: the value comes from a Relu, perhaps through pooling."""
+    while (source := value.producer()) and source.op_type == "MaxPool":
+        value = source.inputs[0]
+    return source is not None and source.op_type == "Relu"
+
+
 def layer_of(node: ir.Node) -> str:
-    return node.metadata_props.get(_LAYER, str(node.name))
+    return node.metadata_props.get(LAYER_TAG, str(node.name))
 
 
 def graph_outputs(result: Any, input_names: Container[str]) -> dict[str, Tensor]:
@@ -62,12 +72,13 @@ def graph_outputs(result: Any, input_names: Container[str]) -> dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Site:
-    """Where one call lies in the graph: the names of its values, and its weight's DQ node."""
+    """Where one call lies in the graph: its values, and its matmuls or convolutions."""
 
-    input: str
+    input: ir.Value
     codes: str
     output: str
-    weight: ir.Node
+    products: tuple[ir.Node, ...]
+    """One, or one for each group of a convolution that the exporter has split."""
     offset: bool
     """Whether the codes are stored with 128 added."""
 
@@ -88,14 +99,15 @@ class Graph:
             self.unused = {
                 Call(*call) for call in json.loads(model.metadata_props.get(_UNUSED, "[]"))
             }
+            self.interface = Interface.of(model)
             self.inputs = [value for value in model.graph.inputs if not value.is_initializer()]
             self.outputs = [str(value.name) for value in model.graph.outputs]
             passes.RemoveUnusedNodesPass()(model)  # a bypassed node must not stand for its layer
             tagged = defaultdict(list)
             for node in model.graph:
-                if _LAYER in node.metadata_props:
+                if LAYER_TAG in node.metadata_props:
                     tags = node.metadata_props
-                    tagged[Call(tags[_LAYER], int(tags[_CALL]))].append(node)
+                    tagged[Call(tags[LAYER_TAG], int(tags[_CALL]))].append(node)
         if not tagged:
             raise PtqError(
                 f"{path} has no nodes tagged by ptq, so its layers cannot be checked. "
@@ -111,6 +123,10 @@ class Graph:
                     )
         self.sites = {call: site for call, nodes in tagged.items() if (site := _site(nodes))}
 
+    @property
+    def has_past(self) -> bool:
+        return f"{PAST}.0.key" in self.interface.shapes
+
     def exposing(self, names: Iterable[str]) -> bytes:
         """The serialized graph, with these values added to its outputs."""
         extra = onnx.ModelProto()
@@ -119,39 +135,52 @@ class Graph:
         # Concatenated protobuf messages merge, so the weights are not copied once more.
         return self.proto.SerializeToString() + extra.SerializeToString()
 
+    def part(self, pieces: Iterable[tuple[str, Mapping[str, str]]]) -> bytes:
+        """A serialized graph that computes only some values.
+
+        Each piece is a value's name, and the values to start from, each with the name of a new
+        input to take its place. Where those do not suffice, the graph's own inputs are used.
+        """
+        whole, part = self.proto.graph, onnx.ModelProto(ir_version=self.proto.ir_version)
+        part.opset_import.extend(self.proto.opset_import)
+        makers = {name: index for index, node in enumerate(whole.node) for name in node.output}
+        values = ir.convenience.create_value_mapping(self.nodes)
+        copied: set[int] = set()
+        needed: set[str] = set()
+        for output, cuts in pieces:
+            part.graph.output.add(name=output)
+            for old, new in cuts.items():
+                dtype = int(values[old].dtype or ir.DataType.FLOAT)
+                part.graph.input.append(onnx.helper.make_tensor_value_info(new, dtype, None))
+            pending = [output]
+            while pending:
+                needed.add(name := pending.pop())
+                if name in makers and makers[name] not in copied:
+                    copied.add(makers[name])
+                    part.graph.node.append(node := whole.node[makers[name]])
+                    part.graph.node[-1].input[:] = [cuts.get(each, each) for each in node.input]
+                    pending += [each for each in _names_read(node) if each not in cuts]
+        part.graph.input.extend(value for value in whole.input if value.name in needed)
+        part.graph.initializer.extend(each for each in whole.initializer if each.name in needed)
+        return part.SerializeToString()
+
+
+def _names_read(node: onnx.NodeProto) -> Iterator[str]:
+    """A node's inputs, and what the branches of an If or a Loop read from outside."""
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _names_read(inner)
+
 
 def _site(nodes: list[ir.Node]) -> Site | None:
     """Read from the wiring, so that a layer with a node missing is still found and blamed."""
-
-    def is_constant(value: ir.Value | None) -> bool:
-        return value is None or value.is_initializer()
-
-    own = {value for node in nodes for value in node.outputs}
-    entering = (v for n in nodes for v in n.inputs if v and v not in own and not is_constant(v))
-    quantizers = (node for node in nodes if node.op_type == "QuantizeLinear")
-    weights = (n for n in nodes if n.op_type == "DequantizeLinear" and is_constant(n.inputs[0]))
-    x, quantizer, weight = next(entering, None), next(quantizers, None), next(weights, None)
-    if x is None or quantizer is None or weight is None:
+    quantizer = next((node for node in nodes if node.op_type == "QuantizeLinear"), None)
+    products = tuple(node for node in nodes if node.op_type in PRODUCTS)
+    x = next(iter(nodes[0].inputs), None)
+    if x is None or quantizer is None or not products:
         return None
     zero = quantizer.inputs[2] if len(quantizer.inputs) > 2 else None
     offset = bool(zero and zero.const_value is not None and zero.const_value.tobytes() == b"\x80")
     codes, output = (str(node.outputs[0].name) for node in (quantizer, nodes[-1]))
-    return Site(str(x.name), codes, output, weight, offset)
-
-
-def dequantized_weight(node: ir.Node) -> Tensor | None:
-    """What a weight's DQ node computes, or None if its operands are not constants that fit."""
-    operands = [value.const_value for value in node.inputs if value is not None]
-    if any(tensor is None for tensor in operands):
-        return None
-    codes, scale, *zero = (
-        tensor.numpy().astype(np.float32) for tensor in operands if tensor is not None
-    )
-    shape = [1] * codes.ndim
-    try:
-        shape[node.attributes.get_int("axis", 1)] = -1
-        return torch.from_numpy(
-            (codes - (zero[0].reshape(shape) if zero else 0)) * scale.reshape(shape)
-        )
-    except (IndexError, ValueError):
-        return None
+    return Site(x, codes, output, products, offset)

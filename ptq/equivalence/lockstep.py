@@ -5,22 +5,38 @@ the graph's. A rounding that flips on a last-bit difference cannot grow through 
 fault shows where it is.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ptq.equivalence.graph import Call, Graph, Site, graph_outputs
+from ptq.equivalence.probes import Probe
 from ptq.equivalence.verdict import Findings, relative_l2
 from ptq.formats import FORMATS, decode, encode
 from ptq.layers import QuantLayer
-from ptq.running.batches import Batch, call, named_inputs
+from ptq.running.batches import call, map_leaves, named_inputs
 from ptq.running.padding import real_rows, token_masks
-from ptq.running.patching import patched
-from ptq.sources.past import PAST
+from ptq.running.patching import left_as_it_was, patched
+
+Distance = Callable[[Tensor, Tensor], float]
+
+# Three runs measure the floor of a large output. For a classifier's two logits they are three
+# draws of one random number, which now and then all fall short by chance, so a graph fails only
+# once the floor has been measured properly.
+_MOST_FLOOR_RUNS = 30
+
+
+class _Point(NamedTuple):
+    """A place where the two are compared: a side of one call of a layer, or a model's output."""
+
+    name: str
+    number: int
+    where: str
 
 
 def tolerance_for(layers: Mapping[str, QuantLayer]) -> float:
@@ -29,56 +45,107 @@ def tolerance_for(layers: Mapping[str, QuantLayer]) -> float:
 
 
 class Lockstep:
-    """One batch, and the values that the graph computed from it."""
+    """One probe, and the values that the graph computed from it."""
 
     def __init__(
         self,
         model: nn.Module,
         layers: Mapping[str, QuantLayer],
         graph: Graph,
-        batch: Batch,
+        probe: Probe,
         values: Mapping[str, Tensor],
         findings: Findings,
     ) -> None:
-        self.model, self.layers, self.graph, self.batch = model, layers, graph, batch
+        self.model, self.layers, self.graph, self.probe = model, layers, graph, probe
         self.values, self.findings = values, findings
-        self.inputs = named_inputs(model, batch)
+        self.inputs = named_inputs(model, probe.batch)
         self.masks = token_masks(self.inputs)
-        if any(name.startswith(f"{PAST}.") for name in self.inputs):  # a mask covers those too
+        if graph.has_past:  # the mask covers the past too
             self.masks += [mask[:, -self.inputs["input_ids"].shape[1] :] for mask in self.masks]
         self.tolerance = tolerance_for(layers)
+        self._generator = torch.Generator().manual_seed(0)
+        self._errors: dict[_Point, float] = {}
 
     def on_values(self) -> None:
-        """Check 2: follow each layer's input and output."""
-        self._run("lockstep", self._follow_values)
+        """Follow each layer's input and output."""
+        self._check("lockstep", self._follow_values)
 
-    def on_codes(self) -> None:
-        """Check 3: follow only the codes, which leaves the runtime free to fuse the rest."""
-        self._run("deployed", self._follow_codes)
+    def on_codes(self, check: str) -> None:
+        """Follow only the codes, which leaves the runtime free to fuse the rest."""
+        self._check(check, self._follow_codes)
 
-    def _run(self, check: str, follow: Callable[[str, Site, Tensor], Tensor]) -> None:
+    def end_to_end(self, check: str) -> None:
+        """The outputs alone, against how far PyTorch's own move when roundings flip."""
+
+        def jittered(layer: QuantLayer, x: Tensor) -> Tensor:
+            return self._shaken(QuantLayer._smooth(layer, x), 1e-3)
+
+        expected = self._outputs()
+        errors = {name: self._distance(self.values[name], t, name) for name, t in expected.items()}
+        allowed = dict.fromkeys(expected, self.tolerance)
+        with patched("_smooth", [(m, partial(jittered, m)) for m in self.layers.values()]):
+            for _ in range(_MOST_FLOOR_RUNS):
+                if all(errors[name] <= allowed[name] for name in errors):
+                    break  # more runs could only raise the floor
+                for name, moved in self._outputs().items():
+                    floor = self._distance(moved, expected[name], name)
+                    allowed[name] = max(allowed[name], 3 * floor)
+        for name, error in errors.items():
+            self.findings.add(name, check, error, allowed[name], self._detail("model output"))
+
+    def _check(self, check: str, follow: Callable[[Call, Site, Tensor], Tensor]) -> None:
+        """On made-up inputs, such as loud ones before a softmax, the operators between two layers
+        may magnify the last bit. The error there may be as large as what a small shake adds."""
+        errors = shaken = self._run(check, follow, 0.0)
+        if self.probe.label and not all(error <= self.tolerance for error in errors.values()):
+            shaken = self._run(check, follow, self.tolerance / 10)
+        for point, error in errors.items():
+            added = shaken.get(point, error) - error
+            allowed = max(self.tolerance, added if math.isfinite(added) else 0)
+            self.findings.add(point.name, check, error, allowed, self._detail(point.where))
+
+    def _run(
+        self, check: str, follow: Callable[[Call, Site, Tensor], Tensor], shake: float
+    ) -> dict[_Point, float]:
         counts: Counter[str] = Counter()
-        made = set()
+        made, self._errors = set(), {}
 
         def forward(name: str, input: Tensor, qop: bool | None = None) -> Tensor:
             this = Call(name, counts[name])
             counts[name] += 1
             made.add(this)
             if this in self.graph.sites:
-                return follow(name, self.graph.sites[this], input)
+                return self._shaken(follow(this, self.graph.sites[this], input), shake)
             if this not in self.graph.unused:
-                self.findings.fail(name, check, "the graph lacks this layer's Q or DQ nodes")
+                self.findings.fail(name, check, self._detail("the graph lacks this layer's nodes"))
             return self.layers[name].qdq_forward(input)
 
         with patched("forward", [(m, partial(forward, name)) for name, m in self.layers.items()]):
-            outputs = graph_outputs(call(self.model, self.batch), self.inputs)
+            outputs = self._outputs(shake)
         for extra in self.graph.sites.keys() - made:
-            self.findings.fail(extra.layer, check, "the graph calls it, and the model does not")
+            detail = self._detail("the graph calls it, and the model does not")
+            self.findings.fail(extra.layer, check, detail)
         for name, output in outputs.items():
-            error = self.distance(self.values[name], output, name)
-            self.findings.add(name, check, error, self.tolerance, "model output")
+            found = self.values.get(name)
+            error = math.inf if found is None else self._distance(found, output, name)
+            self._errors[_Point(name, 0, "model output")] = error
+        return self._errors
 
-    def distance(self, found: Tensor, expected: Tensor, name: str = "") -> float:
+    def _outputs(self, shake: float = 0.0) -> dict[str, Tensor]:
+        batch = map_leaves(lambda tensor: self._shaken(tensor, shake), self.probe.batch)
+        with left_as_it_was(self.model):
+            return graph_outputs(call(self.model, batch), self.inputs)
+
+    def _shaken(self, x: Tensor, share: float) -> Tensor:
+        """Masks and other tensors of whole numbers are exact in any runtime, and stay so."""
+        if not share or not x.is_floating_point() or torch.equal(x, x.round()):
+            return x
+        return x * (1 + share * torch.randn(x.shape, generator=self._generator)).to(x)
+
+    def _detail(self, text: str) -> str:
+        return f"{text}, with {self.probe.label}" if self.probe.label else text
+
+    def _distance(self, found: Tensor, expected: Tensor, name: str = "") -> float:
         """Relative L2 over real tokens. What attention gives a padded position is undefined."""
         if found.shape == expected.shape and self.masks:
             if name.startswith("present."):  # tokens come after the heads there
@@ -86,60 +153,77 @@ class Lockstep:
             found, expected = real_rows(found, self.masks), real_rows(expected, self.masks)
         return relative_l2(found, expected)
 
-    def _follow_values(self, name: str, site: Site, x: Tensor) -> Tensor:
-        x = self._adopt(name, site.input, x, "at its input")
-        layer = self.layers[name]
-        if layer.output_scale is None:
-            return self._adopt(name, site.output, layer.qdq_forward(x), "at its output")
-        return self._requantized(name, "lockstep", site, lambda: layer.qdq_forward(x))
+    def _follow_values(self, this: Call, site: Site, x: Tensor) -> Tensor:
+        theirs = self.values[str(site.input.name)]
+        self._errors[_Point(*this, "at its input")] = self._distance(theirs, x)
+        return self._follow_output(this, site, _adopted(theirs, x))
 
-    def _adopt(self, name: str, value: str, own: Tensor, where: str) -> Tensor:
-        theirs = self.values[value]
-        self.findings.add(name, "lockstep", self.distance(theirs, own), self.tolerance, where)
-        return theirs.to(own, copy=True) if theirs.shape == own.shape else own
-
-    def _follow_codes(self, name: str, site: Site, x: Tensor) -> Tensor:
-        layer = self.layers[name]
+    def _follow_codes(self, this: Call, site: Site, x: Tensor) -> Tensor:
+        layer = self.layers[this.layer]
         fmt = FORMATS[layer.record.inputs.format]
         smoothed = layer._smooth(x)
         scale = layer._scale_of(smoothed)
         exact = (smoothed / scale).clamp(fmt.lowest, fmt.largest)
-        own, codes = encode(exact, fmt), _layer_codes(self.values[site.codes], site, layer, x.dim())
-        error = self._beyond_rounding(decode(codes).to(exact), decode(own), exact)
-        self.findings.add(name, "deployed", error, self.tolerance, "at its input")
-        codes = codes.to(own.device) if codes.shape == own.shape else own
+        own = encode(exact, fmt)
+        codes = self._layer_codes(site, layer, own)
+        error = _beyond_rounding(decode(codes).to(exact), decode(own), exact, self._distance)
+        self._errors[_Point(*this, "at its input")] = error
+        codes = _adopted(codes, own)
         with patched("_quantize_input", [(layer, lambda _: (decode(codes), scale))]):
             if layer.output_scale is None:
                 return layer.qdq_forward(x)
-            return self._requantized(name, "deployed", site, lambda: layer.qdq_forward(x))
+            return self._follow_output(this, site, x)
 
-    def _requantized(self, name: str, check: str, site: Site, run: Callable[[], Tensor]) -> Tensor:
-        """Follow the output of a layer that rounds it once more."""
-        layer: Any = self.layers[name]
-        with patched("_quantize_output", [(layer, lambda y: y)]):
-            exact = run()
-        fmt, theirs = FORMATS[layer.record.output_format], self.values[site.output].to(exact)
-        scale = layer.geometry.on_channels(layer.output_scale)
-        exact = exact.clamp(fmt.lowest * scale, fmt.largest * scale)
-        own = layer._quantize_output(exact).to(exact)
-        error = self._beyond_rounding(theirs, own, exact)
-        self.findings.add(name, check, error, self.tolerance, "at its output")
-        return theirs.clone() if theirs.shape == own.shape else own
+    def _follow_output(self, this: Call, site: Site, x: Tensor) -> Tensor:
+        layer, theirs = self.layers[this.layer], self.values[site.output]
+        error, own = _compared_output(layer, x, theirs, self._distance)
+        self._errors[_Point(*this, "at its output")] = error
+        return _adopted(theirs, own)
 
-    def _beyond_rounding(self, theirs: Tensor, own: Tensor, exact: Tensor) -> float:
-        """How much farther from `exact` their rounding is than ours: nothing, for a flipped tie."""
-        if theirs.shape != own.shape:
-            return float("inf")
-        return self.distance(exact + ((theirs - exact).abs() - (own - exact).abs()), exact)
+    def _layer_codes(self, site: Site, layer: QuantLayer, own: Tensor) -> Tensor:
+        """A Q node's output laid out like the layer's `own` codes: signed, and without padding."""
+        stored, geometry = self.values[site.codes].to(own.device).view(torch.uint8), layer.geometry
+        stored = stored ^ 0x80 if own.dtype == torch.int8 and site.offset else stored
+        multiplies_codes = self.graph.target.multiplies_codes
+        if multiplies_codes and geometry.skips_positions:  # the Q sees only the positions in use
+            whole = geometry.pad(own.view(torch.uint8).float()).to(torch.uint8)
+            strided: Any = (..., *(slice(None, None, step) for step in geometry.stride))
+            used = whole[strided]
+            if used.numel() == stored.numel():
+                used.copy_(stored.reshape(used.shape))
+                stored = whole
+        if geometry.padding_mode != "zeros" or multiplies_codes:
+            inside: Any = (..., *(slice(start, -end or None) for start, end in geometry.padding))
+            stored = stored[inside]
+        fits = stored.numel() == own.numel()
+        return (stored.reshape(own.shape) if fits else stored).view(own.dtype)
 
 
-def _layer_codes(stored: Tensor, site: Site, layer: QuantLayer, rank: int) -> Tensor:
-    """A Q node's output as the layer's own codes: signed, unpadded, and of the input's rank."""
-    fmt, geometry = FORMATS[layer.record.inputs.format], layer.geometry
-    if fmt.is_integer and site.offset:
-        stored = stored ^ 0x80
-    if geometry.padding_mode != "zeros":
-        stored = stored[
-            (..., *(slice(before, -after or None) for before, after in geometry.padding))
-        ]
-    return (stored[0] if stored.dim() > rank else stored).view(fmt.dtype)
+def output_error(layer: QuantLayer, x: Tensor, theirs: Tensor, distance: Distance) -> float:
+    """How far `theirs` is from the layer's output for `x`."""
+    return _compared_output(layer, x, theirs, distance)[0]
+
+
+def _compared_output(
+    layer: Any, x: Tensor, theirs: Tensor, distance: Distance
+) -> tuple[float, Tensor]:
+    if layer.output_scale is None:
+        own = layer.qdq_forward(x)
+        return distance(theirs, own), own
+    with patched("_quantize_output", [(layer, lambda y: y)]):
+        exact = layer.qdq_forward(x)
+    fmt, scale = FORMATS[layer.record.output_format], layer.geometry.on_channels(layer.output_scale)
+    exact = exact.clamp(fmt.lowest * scale, fmt.largest * scale)
+    own = layer._quantize_output(exact).to(exact)
+    return _beyond_rounding(theirs.to(exact), own, exact, distance), own.to(layer.float_dtype)
+
+
+def _adopted(theirs: Tensor, own: Tensor) -> Tensor:
+    return theirs.to(own, copy=True) if theirs.shape == own.shape else own
+
+
+def _beyond_rounding(theirs: Tensor, own: Tensor, exact: Tensor, distance: Distance) -> float:
+    """How much farther from `exact` their rounding is than ours: nothing, for a flipped tie."""
+    if theirs.shape != own.shape:
+        return math.inf
+    return distance(exact + ((theirs - exact).abs() - (own - exact).abs()), exact)

@@ -1,12 +1,17 @@
 """The runtimes that a graph can be written for, and their rules, checked on the finished graph."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 
 from ptq.errors import PtqError
 from ptq.formats import FORMATS
+
+LAYER_TAG = "ptq.layer"
+"""In a node's metadata: the name of the quantized layer that it belongs to."""
 
 _TYPES = {
     ir.DataType.FLOAT8E4M3FNUZ: "e4m3fnuz",
@@ -29,6 +34,13 @@ class Target:
     """Whether a zero point may be other than 0."""
     mixes_in_a_layer: bool = False
     mixes_in_a_graph: bool = True
+    multiplies_codes: bool = False
+    """It takes layers in QOp's form, and not as QDQ nodes. That form needs static shapes."""
+    prefers_static_shapes: bool = False
+    pad_modes: frozenset[str] = frozenset({"constant", "reflect", "edge", "wrap"})
+    """Those of ONNX's Pad that it has."""
+    rounds_shared_inputs: bool = False
+    """It may give the other readers of a Q's input the rounded value."""
 
     def stored_as(self, format: str) -> str | None:
         """The type that holds a format's codes exactly, if the target has one."""
@@ -40,7 +52,22 @@ TARGETS = {
     target.name: target
     for target in (
         Target("onnxruntime", frozenset({*FORMATS, "uint8"}), "int8", mixes_in_a_layer=True),
-        Target("migraphx", frozenset({"e4m3fnuz", "int8"}), "fp8-mi300"),
+        Target(
+            "iree",
+            frozenset({"e4m3fnuz", "int8"}),
+            "fp8-mi300",
+            zero_points=False,
+            multiplies_codes=True,
+            pad_modes=frozenset({"constant"}),
+        ),
+        Target(  # by src/onnx/parse_pad.cpp and src/simplify_qdq.cpp of MIGraphX 2.16
+            "migraphx",
+            frozenset({"e4m3fnuz", "int8"}),
+            "fp8-mi300",
+            prefers_static_shapes=True,
+            pad_modes=frozenset({"constant", "reflect", "edge"}),
+            rounds_shared_inputs=True,
+        ),
         Target(
             "tensorrt",
             frozenset({"e4m3fn", "int8"}),
@@ -64,11 +91,14 @@ def broken_rules(graph: ir.Graph, target: Target) -> Iterator[tuple[ir.Node, str
         if node.domain:
             yield node, "it is not a standard operator"
         elif node.op_type in ("QuantizeLinear", "DequantizeLinear"):
-            if problem := _quantizer_problem(node, target):
+            if problem := _quantizer_problem(node, target) or _input_problem(node, target):
                 yield node, problem
             first_type = first_type or _type_of(node)
             if not target.mixes_in_a_graph and _type_of(node) != first_type:
                 yield node, f"it is {_type_of(node)} in a graph of {first_type}"
+        elif node.op_type == "Pad" and LAYER_TAG in node.metadata_props:
+            if (mode := node.attributes.get_string("mode", "constant")) not in target.pad_modes:
+                yield node, f"{target.name} has no {mode} padding"
         elif node.op_type in ("MatMul", "Conv") and (problem := _product_problem(node, target)):
             yield node, problem
 
@@ -93,6 +123,40 @@ def _quantizer_problem(node: ir.Node, target: Target) -> str | None:
     if scale.ndim and not (x and x.is_initializer()):
         return "an activation has one scale"
     return None
+
+
+def _input_problem(node: ir.Node, target: Target) -> str | None:
+    """What may stand in front of a Q."""
+    x = node.inputs[0]
+    if node.op_type != "QuantizeLinear" or x is None:
+        return None
+    source = x.producer()
+    if source and source.op_type == "Clip" and _type_of(node) not in ("int8", "uint8"):
+        return "ONNX Runtime cannot load a Clip right in front of an FP8 quantizer"
+    if target.rounds_shared_inputs and {reader.op_type for reader in x.consumers()} != {
+        node.op_type
+    }:
+        return f"{target.name} may hand its input's other readers the rounded value"
+    if target.multiplies_codes and not _is_in_range(node):
+        return f"it does not saturate in {target.name}, so it needs a Clip to its range"
+    return None
+
+
+def _is_in_range(quantizer: ir.Node) -> bool:
+    """Whether the graph shows that a Q's input is clipped to its range, or is codes already."""
+
+    def number(value: ir.Value | None) -> float:
+        constant = value and value.const_value
+        return constant.numpy().item() if constant and constant.size == 1 else math.nan
+
+    source: Any = quantizer.inputs[0].producer()  # type: ignore[union-attr]
+    while source and source.op_type in ("Max", "Slice", "Cast"):
+        source = source.inputs[0].producer()
+    if source is None or source.op_type != "Clip" or len(source.inputs) != 3:
+        return source is not None and source.op_type == "QuantizeLinear"
+    fmt, step = FORMATS[str(_type_of(quantizer))], number(quantizer.inputs[1]) * 1.001
+    low, high = map(number, source.inputs[1:])
+    return fmt.lowest * step <= low and high <= fmt.largest * step
 
 
 def _product_problem(node: ir.Node, target: Target) -> str | None:

@@ -30,10 +30,26 @@ class Record:
 
 
 @dataclass(frozen=True)
+class Compilation:
+    """What IREE's assembly for a GPU holds. Equal kernels are merged, so layers may share one."""
+
+    gpu: str
+    kernels: int
+    fp8_kernels: int
+    """How many of the kernels use FP8 matrix instructions."""
+    int8_kernels: int
+    layers: int
+    missed: dict[str, str]
+    """Each of the quantized layers that does not reach such instructions, with the reason."""
+
+
+@dataclass(frozen=True)
 class Verdict:
     """`ok` is true if every record in `layers` is."""
 
     layers: tuple[Record, ...]
+    iree: Compilation | None = None
+    """None unless the graph is for IREE, and IREE has compiled it."""
 
     @property
     def ok(self) -> bool:
@@ -56,6 +72,7 @@ class Findings:
 
     def __init__(self) -> None:
         self._worst: dict[tuple[str, str], Record] = {}
+        self.iree: Compilation | None = None
 
     def add(self, name: str, check: str, error: float, tolerance: float, detail: str = "") -> None:
         error = math.inf if math.isnan(error) else error
@@ -67,7 +84,7 @@ class Findings:
         self.add(name, check, math.inf, 0.0, detail)
 
     def verdict(self) -> Verdict:
-        return Verdict(tuple(self._worst.values()))
+        return Verdict(tuple(self._worst.values()), self.iree)
 
 
 def _severity(record: Record) -> tuple[bool, float]:

@@ -18,6 +18,7 @@ from ptq.errors import warn
 from ptq.export import limits, state
 from ptq.files import PathLike, check_file_destination, staged
 from ptq.layers import QuantLayer, quant_layers
+from ptq.sources.provenance import source_files
 
 
 def export_comfyui(model: nn.Module, path: PathLike) -> Verdict:
@@ -25,7 +26,7 @@ def export_comfyui(model: nn.Module, path: PathLike) -> Verdict:
     path = Path(path).expanduser()
     problems = limits.by_problem(model, _problems) | limits.restructured(model)
     limits.refuse_any("ComfyUI", "fp8-comfyui", problems)
-    check_file_destination(path)
+    check_file_destination(path, source_files(model))
     with staged(path) as new:
         modules = state.tensors_by_module(model, _layer_tensors, repeat_tied=True)
         state.write_tensors({name: t for tensors in modules for name, t in tensors.items()}, new)

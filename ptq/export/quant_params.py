@@ -24,13 +24,17 @@ def export_quant_params(model: nn.Module, folder: PathLike) -> Verdict:
     integer = next(iter(layers.values())).record.weights.format == "int8"
     problems = limits.by_problem(model, _problems) | limits.restructured(model)
     limits.refuse_any("quant_params.json", "int8" if integer else "fp8-mi300", problems)
-    with state.staged_export(folder, lambda old: (old / ENTRIES_FILE).is_file()) as new:
+    with state.staged_export(model, folder, is_export) as new:
         modules = state.tensors_by_module(model, _layer_tensors, repeat_tied=True)
         tensors = {name: tensor for own in modules for name, tensor in own.items()}
         state.write_tensors(tensors, new / WEIGHTS_FILE)
         entries = {name: _entry(layer) for name, layer in layers.items()}
         (new / ENTRIES_FILE).write_text(json.dumps(entries), encoding="utf-8")
         return state.require(_check(layers, new), folder)
+
+
+def is_export(folder: Path) -> bool:
+    return (folder / ENTRIES_FILE).is_file()
 
 
 def _problems(layer: QuantLayer) -> Iterator[str]:

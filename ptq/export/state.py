@@ -1,6 +1,6 @@
 """What the exporters of tensor files share: the model's tensors, and the place to write them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from ptq.equivalence import Verdict
 from ptq.errors import PtqError, VerificationError, explained, listing
-from ptq.files import check_writable, staged
+from ptq.files import check_writable, refuse_overwriting, staged
 from ptq.layers import QuantLayer
 from ptq.running.paging import resident, source_of
+from ptq.sources.provenance import source_files
 
 LayerTensors = Callable[[QuantLayer], Mapping[str, Tensor | None]]
 
@@ -52,14 +53,23 @@ def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     path.chmod(mode)  # safetensors ignores the umask
 
 
-@contextmanager
-def staged_export(folder: Path, is_export: Callable[[Path], bool]) -> Iterator[Path]:
-    """A new folder, which replaces an earlier export only if that loses no other file."""
+def check_folder_destination(
+    folder: Path, is_export: Callable[[Path], bool], inputs: Iterable[Path]
+) -> None:
     check_writable(folder)
+    refuse_overwriting(folder.rglob("*"), inputs)
     if folder.exists() and not (
         folder.is_dir() and (not any(folder.iterdir()) or is_export(folder))
     ):
         raise PtqError(f"will not replace {folder}, which is not such an export. Choose another.")
+
+
+@contextmanager
+def staged_export(
+    model: nn.Module, folder: Path, is_export: Callable[[Path], bool]
+) -> Iterator[Path]:
+    """A new folder, which replaces an earlier export only if that loses no other file."""
+    check_folder_destination(folder, is_export, source_files(model))
     with staged(folder) as new:
         new.mkdir()
         yield new

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
@@ -21,13 +21,14 @@ import torch
 from torch import Tensor, nn
 
 from ptq.equivalence.graph import Call, graph_outputs
-from ptq.errors import PtqError, cause, warn
+from ptq.equivalence.interface import Interface
+from ptq.errors import PtqError, cause
+from ptq.export.axes import Example
+from ptq.export.guards import traced_interface
 from ptq.export.shortcut import decomposing_only_if_needed
 from ptq.layers import QuantLayer
 from ptq.running.batches import Batch, call, device_of, forward, named_inputs, with_tensors
-from ptq.running.patching import patched
-from ptq.running.resizing import accepts, batch_size, resized, with_samples
-from ptq.sources.past import PAST
+from ptq.running.patching import left_as_it_was, patched
 
 OPSET = 19  # the first with FP8, and the one that ONNX Runtime, TensorRT and MIGraphX all take
 PLACEHOLDER_DOMAIN = "ptq"
@@ -49,24 +50,37 @@ class _Flat(nn.Module):
         return tuple(graph_outputs(result, ()).values())
 
 
-def trace(
-    model: nn.Module, layers: Mapping[str, QuantLayer], batch: Batch
-) -> tuple[ir.Model, list[Call]]:
-    """The graph, and every call of a layer, including those whose result goes unused."""
-    batch = _roomy(model, batch)
+class Traced(NamedTuple):
+    model: ir.Model
+    calls: list[Call]
+    """Every call of a layer, including those whose result goes unused."""
+    interface: Interface
+
+
+def trace(model: nn.Module, layers: Mapping[str, QuantLayer], example: Example) -> Traced:
+    batch = example.batch
     inputs = named_inputs(model, batch)
-    outputs = graph_outputs(call(model, batch), inputs)
+    with left_as_it_was(model):
+        outputs = graph_outputs(call(model, batch), inputs)
     if not inputs or not outputs:
         raise PtqError(f"the model has no tensor {'outputs' if inputs else 'inputs'} to export")
-    axes = [_axes_that_may_vary(name, tensor) for name, tensor in inputs.items()]
+    dynamic = tuple(
+        {axis: torch.export.Dim.AUTO for axis, word in enumerate(shape) if isinstance(word, str)}
+        for shape in example.shapes.values()
+    )
     calls: Counter[str] = Counter()
     placeholders = [(m, partial(_placeholder, m, name, calls)) for name, m in layers.items()]
-    with patched("forward", placeholders), _tracer_silenced(), _tracer_unburdened():
+    with (
+        left_as_it_was(model),
+        patched("forward", placeholders),
+        _tracer_silenced(),
+        _tracer_unburdened(),
+    ):
         try:
             program: Any = torch.onnx.export(
                 _Flat(model, batch, calls).eval(),
                 tuple(t.to(device_of(model), copy=True).contiguous() for t in inputs.values()),
-                dynamic_shapes=(tuple(dict.fromkeys(a, torch.export.Dim.AUTO) for a in axes),),
+                dynamic_shapes=(dynamic,),
                 opset_version=OPSET,
                 dynamo=True,
                 optimize=False,
@@ -76,29 +90,11 @@ def trace(
             raise PtqError(
                 f"PyTorch cannot export this model to ONNX: {cause(error.__cause__ or error)}"
             ) from error
-    onnx_model = program.model
-    _tidy(onnx_model)
-    _name_interface(onnx_model.graph, inputs, list(outputs))
-    return onnx_model, [Call(name, i) for name, count in calls.items() for i in range(count)]
-
-
-def _axes_that_may_vary(name: str, tensor: Tensor) -> range:
-    """Batch and sequence; not an image's size. The tracer fixes any that the model constrains."""
-    if name.startswith(f"{PAST}."):
-        return range(0, 3, 2)
-    return range(2 if tensor.dim() in (2, 3) else min(tensor.dim(), 1))
-
-
-def _roomy(model: nn.Module, batch: Batch) -> Batch:
-    """The tracer takes a size of 1 for a constant, so trace with more where the model allows."""
-    if batch_size(batch) == 1 and accepts(model, wider := with_samples(batch, 2)):
-        batch = wider
-    tensors = list(named_inputs(model, batch).values())
-    short = [t.dim() in (2, 3) and t.shape[1] == 1 for t in tensors]
-    longer = with_tensors(
-        batch, (resized(t, 1, 3) if s else t for t, s in zip(tensors, short, strict=True))
-    )
-    return longer if any(short) and accepts(model, longer) else batch
+    _tidy(program.model)
+    interface, words = traced_interface(program.exported_program, example.shapes, inputs)
+    _name_values(program.model.graph, interface, words, list(outputs))
+    made = [Call(name, i) for name, count in calls.items() for i in range(count)]
+    return Traced(program.model, made, interface)
 
 
 def _placeholder(
@@ -176,29 +172,20 @@ def _tidy(model: ir.Model) -> None:
             value.metadata_props.clear()
 
 
-def _name_interface(graph: ir.Graph, inputs: Mapping[str, Tensor], outputs: list[str]) -> None:
-    """Give the inputs, the outputs and the dynamic axes their names."""
-    names = [*inputs, *outputs]
+def _name_values(
+    graph: ir.Graph, interface: Interface, words: Mapping[str, str], outputs: list[str]
+) -> None:
+    """Name the inputs, the outputs and the dynamic axes. `words` is by the tracer's own names."""
+    names = [*interface.shapes, *outputs]
     inner = [value for node in graph.all_nodes() for value in node.outputs]
     for value in (*inner, *graph.initializers.values()):
         if value.name in names:
             value.name = f"{value.name}/value"
     for value, name in zip((*graph.inputs, *graph.outputs), names, strict=True):
         value.name = name
-
-    # The tracer gives two axes one symbol only if the model forces them to be equal. Axes that
-    # were equal in the example share a name, which is what verification goes on to test.
-    by_size: dict[tuple[int, int], str] = {}
-    symbols: dict[str | None, str] = {}
-    for value, tensor in zip(graph.inputs, inputs.values(), strict=True):
-        for axis, dim in enumerate(value.shape or ()):
-            if isinstance(dim, ir.SymbolicDim) and dim.value not in symbols:
-                name = ("batch", "sequence", "past_sequence")[axis]
-                name = f"{value.name}_{name}" if name in by_size.values() else name
-                symbols[dim.value] = by_size.setdefault((axis, tensor.shape[axis]), name)
-    if "batch" not in symbols.values():
-        warn("the model's code fixes the batch size, so the graph takes only the example's")
-    for value in (*graph.inputs, *inner):
+    for value, shape in zip(graph.inputs, interface.shapes.values(), strict=True):
+        value.shape = ir.Shape(shape)
+    for value in inner:
         if value.shape is not None:
-            dims = [d if isinstance(d, int) else symbols.get(d.value) for d in value.shape]
+            dims = [d if isinstance(d, int) else words.get(str(d.value)) for d in value.shape]
             value.shape = ir.Shape(dims)

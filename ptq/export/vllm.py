@@ -41,7 +41,7 @@ def export_compressed_tensors(
     folder, layers = Path(folder).expanduser(), quant_layers(model)
     _check_model(model, layers)
     extra = {} if kv_cache is None else kv_scales(model, kv_cache)
-    with state.staged_export(folder, _is_export) as new:
+    with state.staged_export(model, folder, is_export) as new:
         save_companions(model, processor or hugging_face.own_processor(model), new)
         config = json.loads((new / "config.json").read_text(encoding="utf-8"))
         config["architectures"] = [type(model).__name__]
@@ -52,7 +52,7 @@ def export_compressed_tensors(
         return state.require(_check(model, layers, extra, new, files), folder)
 
 
-def _is_export(folder: Path) -> bool:
+def is_export(folder: Path) -> bool:
     config = folder / "config.json"
     return config.is_file() and b'"compressed-tensors"' in config.read_bytes()
 

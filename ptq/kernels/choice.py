@@ -124,6 +124,6 @@ def _native_formats(arch: str) -> set[str]:
     generation = int(arch[2:]) if arch.startswith("sm") else 0
     if arch == "gfx942":
         return {name for name in FORMATS if name.endswith("fnuz")} | {"int8"}
-    if generation >= 89 or arch == "gfx950":
+    if generation >= 89 or arch in ("gfx950", "gfx1200", "gfx1201"):
         return {"e4m3fn", "e5m2", "int8"}
     return {"int8"} if generation >= 80 or arch in ("gfx90a", "cpu-vnni") else set()

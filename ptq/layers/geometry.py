@@ -47,6 +47,15 @@ class Geometry(Strict):
         return self.shape[1] * self.groups
 
     @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.shape[1] == 1
+
+    @property
+    def skips_positions(self) -> bool:
+        """A strided convolution with a kernel of one: a plain one on every few positions."""
+        return prod(self.shape[2:]) == 1 and prod(self.stride) > 1
+
+    @property
     def reduction(self) -> int:
         """How many products are summed into each output."""
         return prod(self.shape[1:])

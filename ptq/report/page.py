@@ -1,6 +1,7 @@
 """`write_report`: gather the facts, and fill in the page."""
 
 from importlib.resources import files
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from ptq.layers.records import record_of
 from ptq.report.rows import Row, mending, rows_of
 from ptq.running.batches import Batches, float_dtype_of
 from ptq.running.signature import make_inputs
-from ptq.sources.provenance import size_in_bytes
+from ptq.sources.provenance import size_in_bytes, source_files
 
 _WORST = 10
 
@@ -31,7 +32,8 @@ def write_report(
     """
     path, record = Path(path).expanduser(), record_of(model)
     rows = rows_of(quant_layers(model))
-    check_file_destination(path)
+    graph = [Path(f"{onnx}{end}").expanduser() for end in ("", ".data") if onnx is not None]
+    check_file_destination(path, chain(graph, source_files(model)))
     if batches is None and record.signature is not None:
         batches = [make_inputs(record.signature, 0, float_dtype_of(model))]
     verdict = None if batches is None else verify(model, batches, onnx)

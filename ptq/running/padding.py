@@ -1,5 +1,6 @@
 """Telling real tokens from padding, by the masks among a model's inputs."""
 
+import re
 from collections.abc import Mapping
 from math import prod
 
@@ -11,6 +12,33 @@ def mask_polarity(name: str) -> bool | None:
     if name.endswith("attention_mask"):  # Hugging Face's convention
         return True
     return False if name.endswith("key_padding_mask") else None  # torch.nn's
+
+
+def masked_axes(inputs: Mapping[str, Tensor]) -> dict[tuple[str, int], tuple[str, int]]:
+    """For each axis of a mask, the axis of the input that it masks: by their names and shapes."""
+    stems = {n: re.sub(r"(attention_|key_padding_)?mask$", "", n) for n in inputs}
+    masks = [name for name, stem in stems.items() if stem != name]
+    prefixes = ("decoder_", *filter(None, (stems[mask] for mask in masks)))
+    found: dict[tuple[str, int], tuple[str, int]] = {}
+    for mask in masks:
+        # decoder_attention_mask is for decoder_input_ids, and attention_mask for what is left.
+        stem = stems[mask]
+        others = [name for name in inputs if name not in masks]
+        named = [n for n in others if (n.startswith(stem) if stem else not n.startswith(prefixes))]
+        for name in named or others:
+            if axes := _matching_axes(inputs[mask], inputs[name]):
+                found |= {(mask, own): (name, axis) for own, axis in enumerate(axes)}
+                break
+    return found
+
+
+def _matching_axes(mask: Tensor, x: Tensor) -> list[int]:
+    """The first axes of `x`, or its batch axis and its last ones, if the mask has their sizes."""
+    if 2 <= mask.dim() <= x.dim():
+        for axes in (range(mask.dim()), (0, *range(x.dim() - mask.dim() + 1, x.dim()))):
+            if mask.shape == tuple(x.shape[axis] for axis in axes):
+                return list(axes)
+    return []
 
 
 def token_masks(inputs: Mapping[str, Tensor]) -> list[Tensor]:

@@ -36,6 +36,41 @@ def inference(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def full_precision() -> Iterator[None]:
+    """Keep float32 exact. NVIDIA GPUs run its convolutions in TF32, with 11 of its 24 bits."""
+    flags: Any = torch.backends
+    backends = [flags.cuda.matmul, flags.cudnn.conv, flags.mkldnn.matmul, flags.mkldnn.conv]
+    saved = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        yield
+    finally:
+        for backend, precision in zip(backends, saved, strict=True):
+            backend.fp32_precision = precision
+
+
+@contextmanager
+def left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """Undo what a model does to its own attributes when it is called with made-up inputs.
+
+    BigBird swaps its attention for good on a short input, and dynamic RoPE its frequencies.
+    """
+    tables: list[dict[str, Any]] = [
+        table
+        for module in model.modules()
+        for table in (vars(module), module._modules, module._parameters, module._buffers)
+    ]
+    saved = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, content in zip(tables, saved, strict=True):
+            table.clear()
+            table.update(content)
+
+
+@contextmanager
 def patched(
     method: str, replacements: Iterable[tuple[nn.Module, Callable[..., Any]]]
 ) -> Iterator[None]:

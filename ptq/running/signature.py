@@ -1,5 +1,6 @@
 """What a model's inputs look like, recorded without their values, and made-up inputs to match."""
 
+from collections.abc import Container
 from typing import Any, Literal
 
 import torch
@@ -10,6 +11,7 @@ from ptq.errors import PtqError
 from ptq.recipe.settings import Strict
 from ptq.running.batches import Batch, float_dtype_of, named_inputs
 from ptq.running.padding import mask_polarity
+from ptq.running.resizing import Axis
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -35,17 +37,41 @@ class Argument(Strict):
     """Integers are drawn evenly from low to high. For floats these are the mean -/+ one sigma."""
     value: bool | int | float | str | None = None
     items: dict[str, "Argument"] = Field(default_factory=dict)
+    varied: tuple[NonNegativeInt, ...] = ()
+    """The axes whose size was not the same in all of calibration's batches."""
+
+    def varied_axes(self) -> set[Axis]:
+        own = {(str(self.name), axis) for axis in self.varied}
+        return own.union(*(item.varied_axes() for item in self.items.values()))
 
 
-def record_signature(model: nn.Module, batch: Batch) -> Argument:
+class ShapeWatch:
+    """Notes which axes of a model's inputs change size from call to call."""
+
+    def __init__(self) -> None:
+        self.varied: set[Axis] = set()
+        self._first: dict[str, torch.Size] = {}
+
+    def see(self, model: nn.Module, batch: Batch) -> None:
+        for name, tensor in named_inputs(model, batch).items():
+            first = self._first.setdefault(name, tensor.shape)
+            if len(first) == tensor.dim():
+                self.varied |= {
+                    (name, i) for i, size in enumerate(first) if size != tensor.shape[i]
+                }
+
+
+def record_signature(model: nn.Module, batch: Batch, varied: Container[Axis] = ()) -> Argument:
     names = {id(tensor): name for name, tensor in named_inputs(model, batch).items()}
 
     def describe(value: Any) -> Argument:
         if isinstance(value, Tensor):
             low, high = _spread(value)
+            name = names.get(id(value))
             return Argument(
                 kind="tensor",
-                name=names.get(id(value)),
+                name=name,
+                varied=tuple(axis for axis in range(value.dim()) if (name, axis) in varied),
                 dtype=dtype_name(value.dtype),
                 shape=tuple(value.shape),
                 low=low,

@@ -1,7 +1,7 @@
 """A decoder's cache as plain tensors, under the names that Optimum gives them."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,8 @@ from ptq.running.patching import patched
 from ptq.sources.hugging_face import is_causal_language_model
 
 PAST = "past_key_values"
+MASK_AXIS = ("attention_mask", 1)
+"""It is as long as the past and the new tokens together."""
 Past = dict[str, dict[str, Tensor]]
 """For each layer's index, its key and value: [batch, heads, tokens, size]."""
 
@@ -49,6 +51,16 @@ def with_past(model: Any) -> Iterator[None]:
 
     with patched("forward", [(model, forward)]):
         yield
+
+
+def past_groups(names: Collection[str]) -> list[list[tuple[str, int]]]:
+    """The axes of a step's inputs that are of one size: batch, new tokens, mask, past tokens."""
+    return [
+        [(name, 0) for name in names],
+        [("input_ids", 1), ("position_ids", 1)],
+        [MASK_AXIS],
+        [(name, 2) for name in names if name.startswith(f"{PAST}.")],
+    ]
 
 
 def tokens_of(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:

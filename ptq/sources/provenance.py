@@ -2,11 +2,15 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from ptq.errors import PtqError
-from ptq.layers.records import Provenance
+from ptq.layers.records import Provenance, record_of
 from ptq.running.batches import float_dtype_of
 from ptq.running.paging import resident
 from ptq.running.signature import dtype_name
@@ -42,3 +46,35 @@ def fingerprint(model: nn.Module) -> str:
 
 def size_in_bytes(model: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+def source_files(model: nn.Module) -> Iterator[Path]:
+    """The files that a quantized model came from: its float model's, and its checkpoint's."""
+    for source in (record_of(model).provenance.source, getattr(model, "name_or_path", None)):
+        if isinstance(source, str):
+            yield from model_files(source)
+
+
+def model_files(source: str) -> Iterator[Path]:
+    """The files of a folder, of a hub model's cached copy, or of `file.py:function`.
+
+    Exports and reports that were written into the folder are no part of the model.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    folder = Path(os.path.expanduser(source))
+    yield Path(os.path.expanduser(source.rpartition(":")[0]))
+    if not os.path.isdir(folder):
+        with suppress(ValueError):  # it is no hub id
+            for name in ("config.json", "model_index.json"):
+                if isinstance(cached := try_to_load_from_cache(source, name), str):
+                    folder = Path(cached).parent
+    if source and os.path.isdir(folder):
+        yield from (path for path in folder.rglob("*") if not _is_our_output(path))
+
+
+def _is_our_output(path: Path) -> bool:
+    if path.suffix == ".safetensors" and path.is_file():
+        with suppress(SafetensorError), safe_open(path, "pt") as file:
+            return any(key.endswith(".comfy_quant") for key in file.keys())  # noqa: SIM118
+    return path.name.endswith((".onnx", ".onnx.data", ".html"))

@@ -5,12 +5,12 @@ one batch, and it takes the Hessian to spread it over the others.
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from functools import partial
 
 from torch import nn
 
 from ptq.calibrate.blocks import Block, over_blocks
+from ptq.calibrate.calls import replayable
 from ptq.calibrate.observing import observe_inputs, observe_smoothed
 from ptq.calibrate.selection import Candidate
 from ptq.calibrate.smoothing import Transform
@@ -21,7 +21,6 @@ from ptq.layers import QuantLayer, quant_layers
 from ptq.recipe import LayerSettings, WeightSpec
 from ptq.running.batches import Batch
 from ptq.running.patching import inference
-from ptq.running.spool import Spool
 from ptq.training.learner import float_codes, with_codes
 
 _DAMPING = 0.04  # less than in calibration, as held-out data will show an overfit
@@ -35,11 +34,8 @@ def rerounded(
     for name, layer in quant_layers(model).items():
         settings = LayerSettings(weights=weights, bias_correction=layer._total_bias() is not None)
         candidates.append(Candidate(name, layer, layer.geometry, settings))
-    with inference(model), closing(Spool()) as spool:
-        for batch in data:
-            spool.append(batch)
-        solve = partial(_solve, originals)
-        blocks = over_blocks(model, spool, candidates, solve, lambda: data[0], Team(), None)
+    with inference(model), replayable(model, data, Team(), folds=False) as calls:
+        blocks = over_blocks(model, calls, candidates, partial(_solve, originals), Team(), None)
     return {name: layer for block in blocks for name, layer in block.items()}
 
 

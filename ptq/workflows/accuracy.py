@@ -23,7 +23,7 @@ from ptq.training.distillation import check_schedule
 from ptq.tuning import tune
 from ptq.tuning.budget import check_budget
 from ptq.workflows.calibration import HELD_OUT, finish, open_float_model, split_samples
-from ptq.workflows.opening import open_checkpoint, open_reference, processor_loader
+from ptq.workflows.opening import input_files, open_checkpoint, open_reference, processor_loader
 
 # A window of text is hundreds of predictions, and a classifier's sample is one.
 HELD_OUT_WINDOWS, HELD_OUT_SAMPLES = 24, 384
@@ -56,7 +56,7 @@ def tune_model(
     logits: str | None,
 ) -> dict[str, Any]:
     check_budget(max_kl, max_drop)
-    check_destination(out)
+    check_destination(out, input_files(options, data))
     model = open_float_model(options, data)
     count = held_out or (HELD_OUT_WINDOWS if is_causal_language_model(model) else HELD_OUT_SAMPLES)
     data = replace(data, labelled=max_drop is not None)
@@ -83,7 +83,7 @@ def finetune_checkpoint(
 ) -> dict[str, Any]:
     check_schedule(train_steps, learning_rate)
     check_data(data.data)
-    check_destination(out)
+    check_destination(out, input_files(options, data))
     reference = open_reference(folder, options)
     model = _open_beside(reference, folder, options)
     count = HELD_OUT if is_causal_language_model(model) else HELD_OUT_SAMPLES // 3

@@ -29,7 +29,7 @@ from ptq.sources.models import ModelOptions, load_float_model
 from ptq.sources.provenance import size_in_bytes
 from ptq.sources.sampling import DataOptions
 from ptq.workflows.inspection import coverage, folding
-from ptq.workflows.opening import processor_loader
+from ptq.workflows.opening import input_files, processor_loader
 
 HELD_OUT = 8
 _WORTH_RESUMING = 60  # seconds
@@ -43,7 +43,7 @@ def calibrate(
         told = stack.enter_context(warnings_kept())
         with launched_team(options.torch_device()) as team:
             if not team.rank:
-                check_destination(out)
+                check_destination(out, input_files(options, data))
             journal = None if team.rank else stack.enter_context(journal_for(out))
             model = open_float_model(options, data)
             # A prompt is dozens of calls.

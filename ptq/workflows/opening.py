@@ -1,6 +1,6 @@
 """Opening what a command names: a float model with its data, or a checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -18,11 +18,11 @@ from ptq.running.batches import Batch, float_dtype_of
 from ptq.running.patching import inference
 from ptq.running.resizing import accepts, batch_size, with_samples
 from ptq.running.signature import make_inputs
-from ptq.sources import hugging_face
+from ptq.sources import hugging_face, streams
 from ptq.sources.data import read_samples
 from ptq.sources.diffusion import is_denoiser
 from ptq.sources.models import DTYPES, ModelOptions, load_float_model
-from ptq.sources.provenance import fingerprint
+from ptq.sources.provenance import fingerprint, model_files
 from ptq.sources.sampling import DataOptions
 from ptq.sources.shards import fits
 
@@ -48,6 +48,22 @@ def processor_loader(
         return hugging_face.load_processor(source, model, options.trust_remote_code)
 
     return processor
+
+
+def input_files(
+    options: ModelOptions, data: DataOptions | None, checkpoint: Path | None = None
+) -> Iterator[Path]:
+    """What a command must not overwrite: its model, data and checkpoint, and the last's source."""
+    yield from model_files(options.model or "")
+    if data is not None:
+        folder = Path(data.data.partition(":")[0]).expanduser()  # where a saved data set would be
+        files = streams.expand(data.data)
+        yield from folder.rglob("*") if files is None else filter(streams.kind_of, files)
+        yield from (folder / name for name in streams.METADATA)
+    if checkpoint is not None:
+        manifest = read_manifest(checkpoint)
+        yield from (checkpoint / name for name in manifest.own_files)
+        yield from model_files(manifest.provenance.source or "")
 
 
 def open_checkpoint(folder: Path, options: ModelOptions) -> nn.Module:

@@ -152,3 +152,42 @@ def test_a_batchnorm_whose_input_is_used_again_is_kept():
 
     model = ptq.quantize(Tapped(), models.cnn_batches(), models.recipe(fold_batchnorm=True))
     assert record_of(model).folded_norms == ("alone",)
+
+
+class LaterBranch(nn.Module):
+    """Only a long batch reads what the first layer, or the convolution, gives."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
+        self.a, self.b, self.c = nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 4)
+        nn.init.uniform_(self.norm.weight, 2, 4)
+
+    def forward(self, x):
+        raw = self.conv(x)
+        first = self.a((self.norm(raw) + (raw if len(x) > 4 else 0)).movedim(1, -1))
+        return self.c(self.b(first.relu()).relu()) + (first[..., :4] if len(x) > 4 else 0)
+
+
+@pytest.mark.parametrize("given_as", [list, lambda xs: lambda model: [model(x) for x in xs]])
+def test_a_branch_that_only_a_later_batch_takes_stops_its_folds(given_as):
+    model, batches = LaterBranch().eval(), [torch.randn(n, 4, 3, 3) for n in (4, 4, 9)]
+    expected = model(batches[-1])
+    ptq.quantize(model, given_as(batches), folding())
+    assert distance(model(batches[-1]), expected) < 0.03
+    assert not record_of(model).folded_norms
+    assert (producers(model)["b"], producers(model)["c"]) == ("", "b")
+
+
+@pytest.mark.parametrize("operator", [nn.ReLU6(), nn.Hardtanh(-50, 50)], ids=repr)
+def test_an_operator_that_is_linear_only_on_small_inputs_is_not_folded_through(operator):
+    model = nn.Sequential(nn.Linear(16, 32), operator, nn.Linear(32, 8))
+    ptq.quantize(model, [0.1 * torch.randn(64, 16)], folding())
+    assert model[2].record.statistics.folded_into is None
+
+
+def test_proofs_run_in_full_precision():
+    model, seen = models.cnn(), set()
+    model.register_forward_hook(lambda *_: seen.add(torch.backends.cudnn.conv.fp32_precision))
+    ptq.verify(ptq.quantize(model, batches := models.cnn_batches(), folding()), batches)
+    assert seen == {"ieee"} and torch.backends.cudnn.conv.fp32_precision == "tf32", "the default"

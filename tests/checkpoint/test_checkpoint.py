@@ -13,10 +13,12 @@ import ptq
 from ptq.checkpoint import writing
 from ptq.checkpoint.manifest import FORMAT_VERSION
 from ptq.layers import quant_layers
+from ptq.layers.records import record_of
 from ptq.running.batches import map_leaves
 from tests import models
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+VARIED = {1: set(), 2: {("pixel_values", 3)}}
 
 
 @pytest.fixture
@@ -174,3 +176,4 @@ def test_every_format_version_opens_whole(version):
     assert ptq.Recipe.load(manifest["recipe"]).overrides
     found = models.output(model, {"pixel_values": expected["pixel_values"]})
     torch.testing.assert_close(found, expected["logits"], rtol=1e-4, atol=1e-5)
+    assert record_of(model).signature.varied_axes() == VARIED[version]

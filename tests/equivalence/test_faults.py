@@ -108,6 +108,7 @@ def test_a_correct_export_passes_every_check(exported):
         "target",
         "weights",
         "lockstep",
+        "range",
         "deployed",
         "operators",
         "end-to-end",

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import ptq
-from ptq.export import qdq_nodes
+from ptq.export import nodes
 from ptq.layers import quant_layers
 from tests import models
 
@@ -123,7 +123,7 @@ def test_every_layer_option(tmp_path, recipe):
     graph = onnx.load(tmp_path / "m.onnx").graph
     assert interface(graph.input) == {
         "x": ["batch", "sequence", 6],
-        "extra.image": ["batch", 2, 9, 8],
+        "extra.image": ["extra.image_batch", 2, 9, 8],
     }
     assert list(interface(graph.output)) == ["x_output", "maps.0", "maps.1"]
     assert model.training
@@ -150,7 +150,7 @@ def test_float16_exports_and_bfloat16_is_refused_with_the_fix(tmp_path):
 
 def test_an_export_that_fails_its_checks_does_not_replace_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        qdq_nodes._Nodes,
+        nodes.Nodes,
         "stored",
         lambda _, codes, *rest: (codes.flip(-1) if codes.dim() else codes, 1),
     )
@@ -165,11 +165,6 @@ def test_an_export_that_fails_its_checks_does_not_replace_the_file(tmp_path, mon
 class Branching(nn.Sequential):
     def forward(self, x):
         return self[0](x) if x.sum() > 0 else -self[0](x)
-
-
-class ShapeDependent(nn.Sequential):
-    def forward(self, x):
-        return self[0](x) / int(x.shape[0] > 1 or 2)
 
 
 def test_a_language_model_is_not_decomposed_and_a_change_in_place_is(tmp_path, monkeypatch):
@@ -188,10 +183,4 @@ def test_a_language_model_is_not_decomposed_and_a_change_in_place_is(tmp_path, m
 def test_code_that_cannot_be_traced_gets_one_line(tmp_path):
     model = ptq.quantize(Branching(nn.Linear(12, 2)), models.mlp_batches())
     with pytest.raises(ptq.PtqError, match=r"^PyTorch cannot export[^\n]*$"):
-        ptq.export_onnx(model, torch.randn(4, 12), tmp_path / "m.onnx")
-
-
-def test_a_branch_that_tracing_froze_is_caught_at_another_shape(tmp_path):
-    model = ptq.quantize(ShapeDependent(nn.Linear(12, 2)), models.mlp_batches())
-    with pytest.raises(ptq.VerificationError, match="output"):
         ptq.export_onnx(model, torch.randn(4, 12), tmp_path / "m.onnx")

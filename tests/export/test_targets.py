@@ -30,6 +30,7 @@ PER_TOKEN = {"granularity": "token", "scaling": "dynamic"}
         ("tensorrt", "int8", T.INT8),
     ],
 )
+@pytest.mark.filterwarnings("ignore:migraphx needs static shapes")
 def test_each_target_gets_its_own_types_and_the_same_result(tmp_path, target, format, stored):
     recipe = models.recipe(format, "none", overrides=[{"match": "3", "inputs": PER_TOKEN}])
     model, path = ptq.quantize(models.cnn(), models.cnn_batches(), recipe), tmp_path / "m.onnx"
@@ -157,3 +158,26 @@ def test_only_a_decoder_has_a_past(tmp_path):
     model = ptq.quantize(models.bert(), batches := models.token_batches())
     with pytest.raises(ptq.PtqError, match="only a causal language model"):
         ptq.export_onnx(model, batches[0], tmp_path / "m.onnx", with_past=True)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return self[1](x := self[0](x)) + x
+
+
+@pytest.mark.parametrize("format", ["int8", "e4m3fnuz"])
+def test_migraphx_gets_no_wrap_padding_and_no_quantizer_that_shares_its_input(format, tmp_path):
+    convs = (nn.Conv2d(4, 4, 3, padding=1, padding_mode=mode) for mode in ("circular", "zeros"))
+    x, path = torch.randn(2, 4, 6, 6), tmp_path / "m.onnx"
+    model = ptq.quantize(Residual(*convs), [x], models.recipe(format, "none"))
+    ptq.export_onnx(model, x, path, "migraphx", shapes={"x": (2, 4, 6, 6)})
+    proto = onnx.load(path)
+    readers = Counter(name for node in proto.graph.node for name in node.input)
+    quantizers = [node for node in proto.graph.node if node.op_type == "QuantizeLinear"]
+    assert [readers[node.input[0]] for node in quantizers] == [1, 1]
+    assert "Pad" not in {node.op_type for node in proto.graph.node}
+
+    barrier = next(node for node in proto.graph.node if quantizers[1].input[0] in node.output)
+    quantizers[1].input[0] = barrier.input[0]
+    onnx.save(proto, path)
+    assert "other readers" in str(ptq.verify(model, [x], path))

@@ -31,6 +31,8 @@ def quantized(layer, x, format, **keys):
         ("gfx90a", ["int8"]),
         ("gfx942", ["int8", "e4m3fnuz", "e5m2fnuz", "e4m3fn"]),
         ("gfx950", ["int8", "e4m3fn", "e5m2"]),
+        ("gfx1200", ["int8", "e4m3fn", "e5m2"]),
+        ("gfx1201", ["int8", "e4m3fn", "e5m2"]),
     ],
 )
 @pytest.mark.parametrize("format", models.FORMATS)

@@ -1,0 +1,75 @@
+"""Comparing a graph's stored tensors with the model's.
+
+This is exact, since one wrong row among thousands can hide under any tolerance on outputs.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from ptq.equivalence.graph import Graph, output_units
+from ptq.equivalence.verdict import Findings, relative_l2
+from ptq.layers import QuantLayer
+
+_TRACED_PREFIX = "model."  # the tracer sees the model as an attribute of that name
+
+
+def check_weights(layers: Mapping[str, QuantLayer], graph: Graph, findings: Findings) -> None:
+    for call, site in graph.sites.items():
+        if (layer := layers.get(call.layer)) is None:
+            continue  # lockstep reports it
+        expected = layer._centered_codes().float()
+        if not graph.target.multiplies_codes:
+            expected = expected * layer.geometry.on_rows(layer.weight_scale / output_units(layer))
+        elif graph.target.stored_as(layer.record.weights.format) != layer.record.weights.format:
+            expected = expected / 2  # e4m3fn's bits, read as e4m3fnuz
+        parts = [_stored_weight(product) for product in site.products]
+        found = [part for part in parts if part is not None]
+        if len(found) < len(parts) or len({part.shape for part in found}) > 1:
+            findings.fail(call.layer, "weights", "its weight is not a constant of the right form")
+        else:
+            expected = expected if layer.geometry.spatial else expected.T
+            if graph.target.multiplies_codes and layer.geometry.spatial == 1:
+                expected = expected[:, :, None]
+            _compare(findings, call.layer, torch.cat(found), expected)
+
+
+def check_float_tensors(model: nn.Module, graph: Graph, findings: Findings) -> None:
+    """Embeddings, norms and the layers left in float, which keep their names in the graph."""
+    for name, tensor in model.state_dict().items():
+        stored = graph.nodes.initializers.get(_TRACED_PREFIX + name)
+        if stored is not None and stored.const_value is not None and tensor.is_floating_point():
+            _compare(findings, name, _as_float(stored.const_value), tensor.float())
+
+
+def _compare(findings: Findings, name: str, found: Tensor, expected: Tensor) -> None:
+    same = found.shape == expected.shape and torch.equal(found, expected.cpu())
+    findings.add(name, "weights", 0.0 if same else relative_l2(found, expected), 0.0)
+
+
+def _stored_weight(product: ir.Node) -> Tensor | None:
+    """What a MatMul or a Conv multiplies by: its codes, or what their DQ node makes of them."""
+    weight = product.inputs[1]
+    node = weight and weight.producer()
+    if node and node.op_type not in ("Cast", "DequantizeLinear"):
+        return None
+    constants = [value.const_value for value in (node.inputs if node else [weight]) if value]
+    operands = [_as_float(tensor) for tensor in constants if tensor is not None]
+    if not operands or len(operands) < len(constants):
+        return None
+    if not node or node.op_type == "Cast":
+        return operands[0]
+    codes, scale, *zero = operands
+    shape = [1] * codes.dim()
+    try:
+        shape[node.attributes.get_int("axis", 1)] = -1
+        return (codes - (zero[0].reshape(shape) if zero else 0)) * scale.reshape(shape)
+    except (IndexError, RuntimeError):  # its scales do not fit its codes
+        return None
+
+
+def _as_float(tensor: ir.TensorProtocol) -> Tensor:
+    return torch.from_numpy(np.array(tensor.numpy(), dtype=np.float32))
