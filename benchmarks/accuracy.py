@@ -14,10 +14,10 @@ import peers
 import protocol
 
 import ptq
-from ptq.sources.data import read_samples
-from ptq.sources.models import ModelOptions, load_float_model
-from ptq.sources.sampling import DataOptions
-from ptq.workflows.opening import processor_loader
+from ptq.commands.opening import processor_loader
+from ptq.data.samples import read_samples
+from ptq.data.sampling import DataOptions
+from ptq.models.loading import ModelOptions, load_float_model
 
 RECIPES = ["fp8-mi300", "fp8-mi300-best", "int8", "int8-best"]
 MODELOPT = ["ModelOpt fp8", "ModelOpt int8", "ModelOpt int8 0.8"]

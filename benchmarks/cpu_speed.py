@@ -14,8 +14,8 @@ import torch
 
 import ptq
 from ptq.layers import quant_layers
-from ptq.sources.provenance import size_in_bytes
-from ptq.timing import generation_timer
+from ptq.measure.timing import generation_timer
+from ptq.models.provenance import size_in_bytes
 
 
 def main() -> None:

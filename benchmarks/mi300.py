@@ -15,10 +15,10 @@ import protocol
 import torch
 
 import ptq
-from ptq.running import iree_tools
-from ptq.running.batches import as_batch
-from ptq.running.fixed_shapes import run_fitted
-from ptq.sources.models import ModelOptions, load_float_model
+from ptq.execution import iree_tools
+from ptq.execution.batches import as_batch
+from ptq.execution.fixed_shapes import run_fitted
+from ptq.models.loading import ModelOptions, load_float_model
 
 SHAPES = {
     "distilbert/distilgpt2": {"input_ids": (1, protocol.LENGTH)},

@@ -18,10 +18,11 @@ from accuracy import CLASSIFIERS, batches_of
 from onnxruntime import quantization
 
 import ptq
-from ptq.export.tracing import trace
-from ptq.running.batches import as_batch
-from ptq.running.resizing import resized
-from ptq.sources.models import ModelOptions, load_float_model
+from ptq.execution.batches import as_batch
+from ptq.execution.resizing import resized
+from ptq.export.onnx.axes import examples_to_trace
+from ptq.export.onnx.tracing import trace
+from ptq.models.loading import ModelOptions, load_float_model
 
 TOKENS, RUNS = 128, 5
 CHANGES = {"ptq": [], "ptq, 7-bit weights": ["weights.margin=1"]}
@@ -51,7 +52,8 @@ def measure(name: str, data: Path, folder: Path) -> None:
         scored = batches_of(reference, data / CLASSIFIERS[name][1], 10**4, labelled=False)
     paths = {kind: folder / f"{kind}.onnx" for kind in ("float", *CHANGES, "onnxruntime")}
     with torch.no_grad():
-        ir.save(trace(reference, {}, fitted[0])[0], paths["float"])
+        example = examples_to_trace(reference, fitted[0], {}, set(), static=False)[0]
+        ir.save(trace(reference, {}, example).model, paths["float"])
     for kind, changes in CHANGES.items():
         recipe = ptq.Recipe.load("int8-onnxruntime", changes)
         ptq.export_onnx(

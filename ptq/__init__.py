@@ -12,19 +12,20 @@ if TYPE_CHECKING:
     from ptq.checkpoint import load, save
     from ptq.equivalence import verify
     from ptq.errors import PtqError, VerificationError
-    from ptq.evaluation import evaluate
     from ptq.export import (
         export_comfyui,
         export_compressed_tensors,
         export_onnx,
         export_quant_params,
+        import_quant_params,
     )
-    from ptq.importing import import_quant_params
+    from ptq.finetuning import finetune
     from ptq.layers import QuantConv1d, QuantConv2d, QuantLinear, set_mode
+    from ptq.layers.tensor import QuantizedTensor
+    from ptq.measure.evaluation import evaluate
     from ptq.recipe import Recipe
     from ptq.report import write_report
-    from ptq.tensor import QuantizedTensor
-    from ptq.training import finetune, prepare_training
+    from ptq.training import prepare_training
     from ptq.tuning import tune
 
 __version__ = "0.1.0"
@@ -55,35 +56,27 @@ __all__ = [
 ]
 
 _HOMES = {
-    "PtqError": "errors",
-    "QuantConv1d": "layers",
-    "QuantConv2d": "layers",
-    "QuantLinear": "layers",
-    "QuantizedTensor": "tensor",
-    "Recipe": "recipe",
-    "VerificationError": "errors",
-    "evaluate": "evaluation",
-    "export_comfyui": "export",
-    "export_compressed_tensors": "export",
-    "export_onnx": "export",
-    "export_quant_params": "export",
-    "finetune": "training",
-    "import_quant_params": "importing",
-    "load": "checkpoint",
-    "prepare_training": "training",
-    "quantize": "calibrate",
-    "save": "checkpoint",
-    "set_mode": "layers",
-    "tune": "tuning",
-    "verify": "equivalence",
-    "write_report": "report",
+    "errors": ("PtqError", "VerificationError"),
+    "recipe": ("Recipe",),
+    "layers": ("QuantConv1d", "QuantConv2d", "QuantLinear", "set_mode"),
+    "layers.tensor": ("QuantizedTensor",),
+    "checkpoint": ("load", "save"),
+    "measure.evaluation": ("evaluate",),
+    "calibrate": ("quantize",),
+    "equivalence": ("verify",),
+    "export": tuple(name for name in __all__ if name.startswith(("export_", "import_"))),
+    "tuning": ("tune",),
+    "finetuning": ("finetune",),
+    "training": ("prepare_training",),
+    "report": ("write_report",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'ptq' has no attribute {name!r}")
-    return getattr(import_module(f"ptq.{_HOMES[name]}"), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"ptq.{module}"), name)
+    raise AttributeError(f"module 'ptq' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

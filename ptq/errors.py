@@ -31,17 +31,17 @@ _KEEPERS: ContextVar[tuple[list[str], ...]] = ContextVar("keepers", default=())
 @contextmanager
 def warnings_kept() -> Iterator[list[str]]:
     """Collect ptq's warnings, which are still shown."""
-    told: list[str] = []
-    token = _KEEPERS.set((*_KEEPERS.get(), told))
+    messages: list[str] = []
+    token = _KEEPERS.set((*_KEEPERS.get(), messages))
     try:
-        yield told
+        yield messages
     finally:
         _KEEPERS.reset(token)
 
 
 def warn(message: str) -> None:
-    for told in _KEEPERS.get():
-        told += [] if message in told else [message]
+    for messages in _KEEPERS.get():
+        messages += [] if message in messages else [message]
     warnings.warn(message, PtqWarning, stacklevel=2)
 
 

@@ -94,11 +94,16 @@ def check_writable(destination: Path) -> None:
         os.rmdir(tempfile.mkdtemp(prefix=".ptq-partial-", dir=parent))
 
 
+def data_file(path: Path) -> Path:
+    """Where an ONNX graph's weights are if they need a file of their own."""
+    return path.with_name(f"{path.name}.data")
+
+
 def check_file_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
     """`inputs` are the files that the work reads, or that the model came from."""
     if path.is_dir():
         raise PtqError(f"{path} is a folder. Name the file to write.")
-    refuse_overwriting([path, path.with_name(f"{path.name}.data")], inputs)
+    refuse_overwriting([path, data_file(path)], inputs)
     if (
         (path.parent / "ptq.json").exists()
         and path.exists()

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ptq.kernels import choice
+from ptq.kernels import devices, table
 
 FNUZ = {torch.float8_e4m3fnuz, torch.float8_e5m2fnuz}
 OCP = {torch.float8_e4m3fn, torch.float8_e5m2}
@@ -50,12 +50,12 @@ def pretend(monkeypatch):
             calls.append(SimpleNamespace(kernel="int_mm"))
             return a.int() @ b.int()
 
-        monkeypatch.setattr(choice, "_architecture", lambda device: arch)
-        monkeypatch.setattr(choice, "has_vector_kernel", lambda: False)
+        monkeypatch.setattr(devices, "_architecture", lambda device: arch)
+        monkeypatch.setattr(devices, "has_vector_kernel", lambda: False)
         monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
         monkeypatch.setattr(torch, "_int_mm", int_mm)
-        choice._announced.cache_clear()
-        choice._warn_once.cache_clear()
+        table._announced.cache_clear()
+        table._warn_once.cache_clear()
         return calls
 
     return on

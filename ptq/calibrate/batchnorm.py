@@ -2,19 +2,19 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ptq.calibrate.calls import Calls, Run
-from ptq.calibrate.proof import Edits, edited, keeps_output, tied_modules, unchanged
+from ptq.calibrate.proof import Edits, edited, keeps_output, tied_modules
+from ptq.calibrate.ranks import ProcessGroup
 from ptq.calibrate.selection import Candidate
-from ptq.calibrate.team import Team
-from ptq.errors import PtqError
-from ptq.running.paging import own_tensors, resident
-from ptq.running.patching import patched
+from ptq.execution.hooks import inputs_hooked, outputs_hooked
+from ptq.execution.paging import own_tensors, resident
+from ptq.execution.patching import patched
 
 _SLACK = 10  # the rounding of merged weights grows through a deep model
 
@@ -24,7 +24,7 @@ Pairs = Mapping[nn.Module, nn.BatchNorm2d]
 
 @contextmanager
 def norms_merged(
-    model: nn.Module, layers: Sequence[Candidate], calls: Calls, team: Team
+    model: nn.Module, layers: Sequence[Candidate], calls: Calls, ranks: ProcessGroup
 ) -> Iterator[set[nn.Module]]:
     """While this is open, the norms that it yields do nothing and their convolutions do it all."""
     asked = [c for c in layers if c.settings.fold_batchnorm or c.settings.smoothing.fold]
@@ -32,7 +32,7 @@ def norms_merged(
     convs = [c.module for c in asked if c.geometry.op == "conv2d" and c.module not in tied]
     pairs = _find_pairs(model, convs, calls.run_first)
     if pairs:
-        sound = team.gather(_sound_on_all(pairs, calls.runs()))
+        sound = ranks.gather(_sound_on_all(pairs, calls.runs()))
         pairs = {
             conv: norm for i, (conv, norm) in enumerate(pairs.items()) if all(s[i] for s in sound)
         }
@@ -72,21 +72,17 @@ def _find_pairs(model: nn.Module, convs: Sequence[nn.Module], run: Callable[[], 
     calls: Counter[nn.Module] = Counter()
     latest: dict[nn.Module, Tensor] = {}
 
-    def after_conv(conv: nn.Module, args: Any, output: Tensor) -> None:
+    def after_conv(conv: nn.Module, output: Tensor) -> None:
         calls[conv] += 1
         latest[conv] = output
 
-    def before_norm(norm: nn.Module, args: Any) -> None:
+    def before_norm(norm: nn.Module, x: Tensor) -> None:
         calls[norm] += 1
-        for conv in [conv for conv, output in latest.items() if args and args[0] is output]:
+        for conv in [conv for conv, output in latest.items() if x is output]:
             pairs[conv] = norm
             del latest[conv]
 
-    with ExitStack() as hooks:
-        for conv in convs:
-            hooks.enter_context(conv.register_forward_hook(after_conv))
-        for norm in norms:
-            hooks.enter_context(norm.register_forward_pre_hook(before_norm))
+    with outputs_hooked(convs, after_conv), inputs_hooked(norms, before_norm):
         expected = run()
     pairs = {conv: norm for conv, norm in pairs.items() if calls[conv] == calls[norm] == 1}
     if _exclusive(pairs, run, expected):
@@ -116,15 +112,10 @@ def _exclusive(pairs: Pairs, run: Callable[[], Any], expected: Any) -> bool:
     """Hand each norm its convolution's output, and everything else NaN in its place."""
     kept: dict[nn.Module, Tensor] = {}
 
-    def withhold(conv: nn.Module, args: Any, output: Tensor) -> Tensor:
+    def withhold(conv: nn.Module, output: Tensor) -> Tensor:
         kept[pairs[conv]] = output
         return torch.full_like(output, torch.nan)
 
-    with ExitStack() as hooks:
-        for conv, norm in pairs.items():
-            hooks.enter_context(conv.register_forward_hook(withhold))
-            hooks.enter_context(norm.register_forward_pre_hook(lambda n, _: (kept.pop(n),)))
-        try:
-            return unchanged(run(), expected, slack=0.01)
-        except PtqError:
-            return False
+    with outputs_hooked(pairs, withhold):
+        hand_over = inputs_hooked(pairs.values(), lambda norm, _: kept.pop(norm))
+        return keeps_output(run, hand_over, expected, slack=0.01)

@@ -1,4 +1,4 @@
-"""The loop over blocks: each block sees the float outputs of the one before it.
+"""A model as a series of blocks, each of which sees the float outputs of the one before it.
 
 Nothing is traced, and nothing is known about the architecture. To run block k, the model itself
 is called with the earlier blocks replaced by stubs that return block k-1's stored output, and is
@@ -10,28 +10,28 @@ layer's input differs, the whole model is one block.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from itertools import count
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ptq.calibrate.calls import Calls, Run
 from ptq.calibrate.journal import Journal
+from ptq.calibrate.ranks import ProcessGroup
 from ptq.calibrate.selection import Candidate
-from ptq.calibrate.team import Team
 from ptq.errors import PtqError, warn
+from ptq.execution.batches import Batch, call, calls_watched, named_inputs
+from ptq.execution.hooks import Stop, inputs_hooked, outputs_hooked
+from ptq.execution.padding import token_masks
+from ptq.execution.paging import is_paged, release_memory
+from ptq.execution.patching import patched
+from ptq.execution.resizing import with_few_tokens, with_samples
+from ptq.execution.spool import Spool
 from ptq.progress import bar, log
-from ptq.running.batches import Batch, call, named_inputs
-from ptq.running.padding import token_masks
-from ptq.running.paging import is_paged, release_memory
-from ptq.running.patching import inputs_hooked, patched
-from ptq.running.resizing import with_few_tokens, with_samples
-from ptq.running.spool import Spool
-
-Result = TypeVar("Result")
 
 
 class Origin(NamedTuple):
@@ -59,47 +59,48 @@ class Block(NamedTuple):
     """Those of `modules` that a streamed model keeps in memory meanwhile."""
 
 
-Solve = Callable[[Block], Result]
 Chain = dict[nn.Module, nn.Module]
 """The blocks in the order that they run, each with the list that holds it."""
 
 
-class _BlockDone(BaseException):
-    """Stops the model after a block. Not an Exception, so that the model cannot catch it."""
+class ChainBroken(Exception):
+    """On some batch, the blocks did not run as they did on the first. Use `as_one_block`."""
 
 
-class _ChainBroken(Exception):
-    """On this batch, the blocks did not run as they did on the probe."""
-
-
-def over_blocks(
-    model: nn.Module,
-    calls: Calls,
-    layers: list[Candidate],
-    solve: Solve[Result],
-    team: Team,
-    journal: Journal | None,
-) -> list[Result]:
-    """Call `solve` for each block."""
-    if calls.function is not None:
-        replay, modules = partial(_replay_function, model, calls, layers), list(model.modules())
-        return [solve(Block(layers, replay, modules, calls.run_first, calls.runs, modules))]
-    data, chain = calls.spool, find_chain(model, calls.first(), layers)
-    if len(set(team.gather(len(chain)))) > 1:
+def blocks_of(
+    calls: Calls, layers: list[Candidate], ranks: ProcessGroup, journal: Journal | None = None
+) -> Iterator[Block]:
+    """The blocks that hold these layers, in order. Running one may raise `ChainBroken`."""
+    model = calls.model
+    if calls.function is not None:  # it may feed the model's outputs back to it
+        replay, modules = partial(_replay_function, calls, layers), list(model.modules())
+        return iter([Block(layers, replay, modules, calls.run_first, calls.runs, modules)])
+    chain = find_chain(model, calls.first(), layers)
+    if len(set(ranks.gather(len(chain)))) > 1:
         raise PtqError("the ranks disagree on the model's blocks")
-    if chain:
-        try:
-            # A rank's outputs are on its own machine, so several ranks compute them again.
-            return _loop(model, data, layers, chain, solve, journal if team.size == 1 else None)
-        except _ChainBroken:
-            if team.size > 1:
-                raise PtqError(
-                    "the blocks that run depend on the data, so use one process"
-                ) from None
-            log.info("The blocks that run depend on the data; calibrating the model as one block")
-    if is_paged(model):
+    # A rank's outputs are on its own machine, so several ranks compute them again.
+    return _with_progress(calls, layers, chain, journal if ranks.size == 1 else None)
+
+
+def as_one_block(calls: Calls, layers: list[Candidate], ranks: ProcessGroup) -> Iterator[Block]:
+    if ranks.size > 1:
+        raise PtqError("the blocks that run depend on the data, so use one process")
+    log.info("The blocks that run depend on the data; calibrating the model as one block")
+    return _with_progress(calls, layers, {}, None)
+
+
+def _with_progress(
+    calls: Calls, layers: list[Candidate], chain: Chain, journal: Journal | None
+) -> Iterator[Block]:
+    if not chain and is_paged(calls.model):
         warn("the model's blocks do not chain, so all its layers have to be in memory at once")
-    return _loop(model, data, layers, {}, solve, None)
+    with bar("Calibrating", total=len(layers)) as progress:
+        for block in _Walk(calls.model, calls.spool, progress.update).blocks(
+            layers, chain, journal
+        ):
+            yield block
+            progress.update(len(block.layers))
+            release_memory()
 
 
 def find_chain(model: nn.Module, batch: Batch, layers: list[Candidate]) -> Chain:
@@ -110,10 +111,7 @@ def find_chain(model: nn.Module, batch: Batch, layers: list[Candidate]) -> Chain
     for probe in (with_few_tokens(with_samples(batch, 1), 32), batch):
         order: list[nn.Module] = []
         try:
-            with ExitStack() as hooks:
-                for block in holders:
-                    hook = block.register_forward_pre_hook(lambda b, _: order.append(b))  # noqa: B023
-                    hooks.enter_context(hook)
+            with inputs_hooked(holders, lambda block, _: order.append(block)):  # noqa: B023
                 expected = _input_ranges(model, probe, layers, {})
         except PtqError:  # the loop itself reports a batch that the model cannot take
             continue
@@ -128,7 +126,7 @@ def find_chain(model: nn.Module, batch: Batch, layers: list[Candidate]) -> Chain
         try:
             found = _input_ranges(model, probe, layers, chain)
             torch.testing.assert_close(found, expected, rtol=1e-4, atol=0, equal_nan=True)
-        except (_ChainBroken, AssertionError):
+        except (ChainBroken, AssertionError):
             return {}
         return chain if len(chain) == len(order) else {}
     return {}
@@ -159,123 +157,97 @@ def _input_ranges(
     def observe(layer: Candidate, x: Tensor, _: Origin) -> None:
         seen[layer.name].append(x.float().abs().sum(dim=-1))
 
-    for block in _steps(model, [probe], layers, chain, lambda: None):
+    for block in _Walk(model, [probe], lambda _: None).blocks(layers, chain, None):
         block.replay(observe)
     return dict(seen)
 
 
-def _loop(
-    model: nn.Module,
-    data: Spool,
-    layers: list[Candidate],
-    chain: Chain,
-    solve: Solve[Result],
-    journal: Journal | None,
-) -> list[Result]:
-    results = []
-    with bar("Calibrating", total=len(layers)) as progress:
-        steps = _steps(model, data, layers, chain, lambda: progress.update(0), journal)
-        with closing(steps):
-            for block in steps:
-                results.append(solve(block))
-                progress.update(len(block.layers))
-                release_memory()
-    return results
+class _Walk:
+    """Goes through a model's blocks, and keeps the outputs that stand in for the finished ones."""
 
+    def __init__(self, model: nn.Module, data: Any, tick: Callable[[int], Any]) -> None:
+        self.model, self.data, self.tick = model, data, tick
+        self.finished: Chain = {}
+        self.outputs: dict[nn.Module, Spool] = {}
+        """For each list of blocks, the outputs of its latest finished block."""
 
-def _steps(
-    model: nn.Module,
-    data: Any,
-    layers: list[Candidate],
-    chain: Chain,
-    tick: Callable[[], Any],
-    journal: Journal | None = None,
-) -> Generator[Block, None, None]:
-    """Yield each block. Its outputs come from its first replay, or from the journal."""
-    stored: dict[nn.Module, Spool] = {}  # for each list of blocks, its latest block's outputs
-    done: Chain = {}
+    def blocks(
+        self, layers: list[Candidate], chain: Chain, journal: Journal | None
+    ) -> Iterator[Block]:
+        """Each block, and last the layers outside them. None stands for that outside."""
+        seen: set[nn.Module] = set()
+        resume_at, latest = journal.latest_outputs() if journal else -1, dict[nn.Module, int]()
+        with ExitStack() as spools:
+            for index, block in enumerate([*chain, None]):
+                inside = (self.model if block is None else block).modules()
+                seen.update(modules := [module for module in inside if module not in seen])
+                own = [layer for layer in layers if layer.module in seen]
+                layers = [layer for layer in layers if layer.module not in seen]
+                outputs = spools.enter_context(closing(Spool())) if layers else None
+                replay = partial(self._replay, block, own, outputs)
+                if own:
+                    # Outside the blocks lie the embedding and the head, which are large.
+                    resident = [layer.module for layer in own] if block is None else modules
+                    probe, runs = partial(self._run_on, block, 0), partial(self._runs, block)
+                    yield Block(own, replay, modules, probe, runs, resident)
+                if block is None or outputs is None:
+                    return
+                holder = chain[block]
+                if journal and index <= resume_at:
+                    journal.read_outputs(index, outputs)
+                else:
+                    if len(outputs) < len(self.data):
+                        replay(lambda *_: None)
+                    if journal and not journal.write_outputs(index, outputs, latest.get(holder)):
+                        journal = None
+                if holder in self.outputs:
+                    self.outputs[holder].close()
+                self.outputs[holder], self.finished[block], latest[holder] = outputs, holder, index
 
-    def run(block: nn.Module | None, index: int, batch: Batch) -> Any:
-        earlier = {holder: spool[index] for holder, spool in stored.items()}
-        stubs = [(b, _returning(earlier[holder])) for b, holder in done.items()]
-        with patched("forward", stubs):
-            return _run(model, batch, index, block, stubbed=bool(stubs))
-
-    def replay(block: Any, own: list[Candidate], outputs: Spool | None, observe: Observe) -> None:
-        for index, batch in enumerate(data):
-            origin = Origin(index, token_masks(named_inputs(model, batch)))
+    def _replay(
+        self, block: nn.Module | None, own: list[Candidate], outputs: Spool | None, observe: Observe
+    ) -> None:
+        """The first replay of a block also collects its outputs."""
+        for index, batch in enumerate(self.data):
+            origin = Origin(index, token_masks(named_inputs(self.model, batch)))
             with _observing(own, observe, _returning(origin)):
-                output = run(block, index, batch)
+                output = self._run(block, index, batch)
             if outputs is not None and len(outputs) == index:
                 outputs.append(output)
-            tick()
+            self.tick(0)
 
-    def run_on(block: nn.Module | None, index: int) -> Any:
+    def _runs(self, block: nn.Module | None) -> Iterator[Run]:
+        return (partial(self._run_on, block, index) for index in range(len(self.data)))
+
+    def _run_on(self, block: nn.Module | None, index: int) -> Any:
         # What lies outside the blocks may come before them, where stubs would hide its effect.
-        return call(model, data[index]) if block is None else run(block, index, data[index])
+        batch = self.data[index]
+        return call(self.model, batch) if block is None else self._run(block, index, batch)
 
-    def runs(block: nn.Module | None) -> Iterator[Run]:
-        return (partial(run_on, block, index) for index in range(len(data)))
+    def _run(self, block: nn.Module | None, index: int, batch: Batch) -> Any:
+        """Call the model with stubs for the finished blocks, and stop it with `block`'s output."""
 
-    seen: set[nn.Module] = set()
-    resume_at, latest = journal.latest_outputs() if journal else -1, dict[nn.Module, int]()
-    with ExitStack() as spools:
-        for index, block in enumerate([*chain, None]):
-            modules = [m for m in (model if block is None else block).modules() if m not in seen]
-            seen.update(modules)
-            own = [layer for layer in layers if layer.module in seen]
-            layers = [layer for layer in layers if layer.module not in seen]
-            outputs = spools.enter_context(closing(Spool())) if layers else None
-            if own:
-                # Outside the blocks lie the embedding and the head, which are large.
-                resident = [layer.module for layer in own] if block is None else modules
-                yield Block(
-                    layers=own,
-                    replay=partial(replay, block, own, outputs),
-                    modules=modules,
-                    probe=partial(run_on, block, 0),
-                    runs=partial(runs, block),
-                    resident=resident,
-                )
-            if block is None or outputs is None:
-                return
-            holder = chain[block]
-            if journal and index <= resume_at:
-                journal.read_outputs(index, outputs)
-            else:
-                if len(outputs) < len(data):
-                    replay(block, own, outputs, lambda *_: None)
-                if journal and not journal.write_outputs(index, outputs, latest.get(holder)):
-                    journal = None
-            if holder in stored:
-                stored[holder].close()
-            stored[holder], done[block], latest[holder] = outputs, holder, index
+        def stop(module: nn.Module, output: Any) -> None:
+            raise Stop(output)
+
+        earlier = {holder: spool[index] for holder, spool in self.outputs.items()}
+        stubs = [(done, _returning(earlier[holder])) for done, holder in self.finished.items()]
+        try:
+            with outputs_hooked([] if block is None else [block], stop), patched("forward", stubs):
+                call(self.model, batch, f"batch {index}")
+        except Stop as done:
+            return done.args[0]
+        except PtqError as error:
+            if stubs and error.__cause__:  # the model failed, perhaps over a stub
+                raise ChainBroken from error
+            raise
+        if block is not None:
+            raise ChainBroken
+        return None
 
 
 def _returning(output: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: output
-
-
-def _run(model: nn.Module, batch: Batch, index: int, block: nn.Module | None, stubbed: bool) -> Any:
-    """Call the model, and stop it with `block`'s output as soon as there is one."""
-
-    def stop(module: nn.Module, args: Any, output: Any) -> None:
-        raise _BlockDone(output)
-
-    with ExitStack() as hooks:
-        if block is not None:
-            hooks.enter_context(block.register_forward_hook(stop))
-        try:
-            call(model, batch, f"batch {index}")
-        except _BlockDone as done:
-            return done.args[0]
-        except PtqError as error:
-            if stubbed and error.__cause__:  # the model failed, perhaps over a stub
-                raise _ChainBroken from error
-            raise
-    if block is not None:
-        raise _ChainBroken
-    return None
 
 
 def _observing(layers: list[Candidate], observe: Observe, origin: Callable[..., Origin]) -> Any:
@@ -283,17 +255,12 @@ def _observing(layers: list[Candidate], observe: Observe, origin: Callable[..., 
     return inputs_hooked(by_module, lambda module, x: observe(by_module[module], x, origin()))
 
 
-def _replay_function(
-    model: nn.Module, data: Calls, layers: list[Candidate], observe: Observe
-) -> None:
-    """A function may feed the model's outputs back to it, so the model is one block."""
-    origin, calls = Origin(0, []), 0
+def _replay_function(calls: Calls, layers: list[Candidate], observe: Observe) -> None:
+    origin, numbers = Origin(0, []), count()
 
-    def on_call(_: nn.Module, args: Any, kwargs: Any) -> None:
-        nonlocal origin, calls
-        origin = Origin(calls, token_masks(named_inputs(model, Batch(args, kwargs))))
-        calls += 1
+    def on_call(batch: Batch) -> None:
+        nonlocal origin
+        origin = Origin(next(numbers), token_masks(named_inputs(calls.model, batch)))
 
-    hook = model.register_forward_pre_hook(on_call, with_kwargs=True)
-    with hook, _observing(layers, observe, lambda: origin):
-        data.run_function()
+    with calls_watched(calls.model, on_call), _observing(layers, observe, lambda: origin):
+        calls.run_function()

@@ -1,18 +1,25 @@
 """The calls of the model that calibration runs, in a form that can run more than once."""
 
-import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from ptq.calibrate.team import Team
+from ptq.calibrate.ranks import ProcessGroup
 from ptq.errors import PtqError
-from ptq.running.batches import Batch, Batches, as_batches, call, map_leaves, named_tensors
-from ptq.running.signature import Argument, ShapeWatch, record_signature
-from ptq.running.spool import Spool, raw_bytes
+from ptq.execution.batches import (
+    Batch,
+    Batches,
+    as_batches,
+    call,
+    calls_watched,
+    map_leaves,
+    named_tensors,
+)
+from ptq.execution.signature import Argument, ShapeWatch, record_signature
+from ptq.execution.spool import Spool, raw_bytes
 
 Run = Callable[[], Any]
 """Runs the model, or a block, on one batch and returns its output."""
@@ -21,32 +28,31 @@ Run = Callable[[], Any]
 class Calls:
     """The user's batches, or the user's function together with the calls that it makes."""
 
-    def __init__(self, model: nn.Module, spool: Spool, keeps_calls: bool) -> None:
-        self.model = model
-        self.spool = spool
-        """This rank's share of the batches. Of a function's calls, only if `keeps_calls`."""
-        self.function: Callable[[Any], Any] | None = None
-        self.digest = hashlib.sha256()
-        self._keeps_calls, self._first, self._shapes = keeps_calls, list[Batch](), ShapeWatch()
-
-    def add_batches(self, batches: Batches, team: Team) -> None:
-        for index, batch in enumerate(as_batches(batches)):
-            for name, tensor in named_tensors(batch).items():
-                self.digest.update(f"{name}{tensor.shape}".encode() + raw_bytes(tensor))
-            self._see(batch, keep=index % team.size == team.rank)
-        if not self._first:
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Batches,
+        ranks: ProcessGroup,
+        folds: bool,
+        digest: Any = None,
+    ) -> None:
+        """`digest` is a hash object to show every batch to, if something will use the hash."""
+        self.model, self.function = model, batches if callable(batches) else None
+        self.spool = Spool()
+        """This rank's share of the batches; or a function's calls, if `folds` will need them."""
+        self._folds, self._first, self._shapes = folds, list[Batch](), ShapeWatch()
+        for index, batch in enumerate(() if callable(batches) else as_batches(batches)):
+            for name, tensor in named_tensors(batch).items() if digest else ():
+                digest.update(f"{name}{tensor.shape}".encode() + raw_bytes(tensor))
+            self._see(batch, keep=index % ranks.size == ranks.rank)
+        if not (self._first or callable(batches)):
             raise PtqError("there is no calibration data: batches is empty")
 
     def run_function(self) -> None:
         """Its first run is the one whose calls are recorded."""
         assert self.function is not None
-        is_first = not self._first
-
-        def on_call(_: nn.Module, args: Any, kwargs: Any) -> None:
-            if is_first:
-                self._see(Batch(args, kwargs), self._keeps_calls)
-
-        with self.model.register_forward_pre_hook(on_call, with_kwargs=True):
+        record = partial(self._see, keep=self._folds)
+        with nullcontext() if self._first else calls_watched(self.model, record):
             self.function(self.model)
 
     def first(self) -> Batch:
@@ -78,15 +84,3 @@ class Calls:
         self._shapes.see(self.model, batch)
         if keep:
             self.spool.append(batch)
-
-
-@contextmanager
-def replayable(model: nn.Module, batches: Batches, team: Team, folds: bool) -> Iterator[Calls]:
-    """With `folds`, a function's calls are kept, so that the folds can be proven on them all."""
-    with closing(Spool()) as spool:
-        calls = Calls(model, spool, keeps_calls=folds)
-        if callable(batches):
-            calls.function = batches
-        else:
-            calls.add_batches(batches, team)
-        yield calls

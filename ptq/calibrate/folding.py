@@ -12,7 +12,7 @@ ReLU6, shows even if the data never drives it that far.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,10 +20,10 @@ import torch
 from torch import Tensor, nn
 
 from ptq.calibrate.blocks import Block
-from ptq.calibrate.proof import Edits, edited, tolerance, unchanged
-from ptq.errors import PtqError
+from ptq.calibrate.proof import Edits, edited, keeps_output, tolerance
+from ptq.execution.hooks import Stop, inputs_hooked, outputs_hooked
 from ptq.layers.geometry import geometry_of, obstacle, stock_class
-from ptq.running.patching import inputs_hooked
+from ptq.numerics.quantizer import InputTransform
 
 
 @dataclass(frozen=True)
@@ -66,15 +66,10 @@ class Fold:
             edits |= self.producer.scaled(self.producer.gain(mul), earlier)
         for module, index in self.consumers.items():
             if module not in skip:
-                geometry, own = geometry_of(module), mul[index]
+                layout, transform = geometry_of(module).stock_layout, InputTransform(mul=mul[index])
                 weight = earlier.get((module, "weight"), module.weight).float()
-                columns = own[:, None] if geometry.transposed else geometry.on_columns(own)
-                edits[module, "weight"] = weight / columns
+                edits[module, "weight"] = layout(transform.into_weight(layout(weight)))
         return edits
-
-
-class _NotAFold(BaseException):
-    """Stops a trial early. Not an Exception, so that the model cannot catch it."""
 
 
 class Prover:
@@ -86,13 +81,11 @@ class Prover:
         self.layers = [module for module in block.modules if stock_class(module)]
         self.inputs: dict[nn.Module, list[Tensor]] = defaultdict(list)
         self.order: list[nn.Module] = []
-        with ExitStack() as hooks:
-            for module in filter(_outputs, block.modules):
-                hooks.enter_context(
-                    module.register_forward_hook(lambda m, *_: self.order.append(m))
-                )
-            with inputs_hooked(self.layers, lambda m, x: self.inputs[m].append(x.clone())):
-                self.output = block.probe()
+        with (
+            outputs_hooked(filter(_outputs, block.modules), lambda m, _: self.order.append(m)),
+            inputs_hooked(self.layers, lambda m, x: self.inputs[m].append(x.clone())),
+        ):
+            self.output = block.probe()
 
     def folds(self) -> Iterator[Fold]:
         """The sound folds, latest producer first. No layer is a consumer in two."""
@@ -110,8 +103,7 @@ class Prover:
                     break
 
     def holds(self, edits: Edits) -> bool:
-        with edited(edits):
-            return unchanged(self.block.probe(), self.output)
+        return keeps_output(self.block.probe, edited(edits), self.output)
 
     def _readings(self, module: Any) -> Iterator[Producer]:
         later = self.order[self.order.index(module) + 1 :]
@@ -137,23 +129,15 @@ class Prover:
 
         def restore(module: nn.Module, x: Tensor) -> Tensor:
             calls = self.inputs.get(module, [])[len(found[module]) :]
-            if (
-                not calls
-                or calls[0].shape != x.shape
-                or (module is producer.module and found[module])
-            ):
-                raise _NotAFold
+            feeds_itself = module is producer.module and found[module]
+            if not calls or calls[0].shape != x.shape or feeds_itself:
+                raise Stop
             found[module].append(_source_channels(module, x, calls[0], factors))
             return calls[0].clone()
 
-        try:
-            with (
-                edited(producer.scaled(producer.gain(factors), {})),
-                inputs_hooked(self.layers, restore),
-            ):
-                sound = unchanged(self.block.probe(), self.output)
-        except (_NotAFold, PtqError):
-            return {}
+        sound, scaled = False, producer.scaled(producer.gain(factors), {})
+        with suppress(Stop), inputs_hooked(self.layers, restore):
+            sound = self.holds(scaled)
         consumers = {m: calls for m, calls in found.items() if any(i is not None for i in calls)}
         agreed = {
             m: index for m, calls in consumers.items() if (index := _agreed(calls)) is not None
@@ -188,7 +172,7 @@ def _source_channels(
         error = (x / factors[index] - before).norm(dim=0)
         if (error <= tolerance(x.dtype) * before.float().norm(dim=0)).all():
             return index
-    raise _NotAFold
+    raise Stop
 
 
 def _agreed(calls: Sequence[Tensor | None]) -> Tensor | None:

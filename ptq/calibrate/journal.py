@@ -9,10 +9,11 @@ import hashlib
 import io
 import json
 import shutil
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import torch
@@ -21,13 +22,19 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ptq.errors import PtqError, explained
+from ptq.execution.spool import Spool
 from ptq.files import partial_prefix, staged
-from ptq.running.spool import Spool
+from ptq.progress import log
 
 _RUN, _LOCK = "run.json", "lock"
+_WORTH_RESUMING = 60  # seconds
 
-Packed = tuple[dict[str, Tensor], str]
-"""Tensors, and the rest as JSON."""
+
+class Packed(NamedTuple):
+    """A block's result, in a form that can go into a file or to another rank."""
+
+    tensors: dict[str, Tensor]
+    json: str
 
 
 class Journal:
@@ -57,8 +64,20 @@ class Journal:
             if path.name != _LOCK:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
-    def has_results(self) -> bool:
-        return any(self.folder.glob("block-*"))
+    @contextmanager
+    def cleared_unless_worth_resuming(self, streamed: bool) -> Iterator[None]:
+        """A short run that fails leaves nothing behind. A kill leaves the journal in any case."""
+        start = time.monotonic()
+        try:
+            yield
+        except BaseException:
+            worth_it = streamed or self.resumed or time.monotonic() - start > _WORTH_RESUMING
+            if not (worth_it and any(self.folder.glob("block-*"))):
+                self.clear()
+            else:
+                log.info(f"The finished blocks are kept in {self.folder}")
+            raise
+        self.clear()
 
     def result_file(self, layers: Sequence[str]) -> Path:
         return self.folder / f"block-{hashlib.sha256(json.dumps(layers).encode()).hexdigest()[:16]}"
@@ -68,13 +87,12 @@ class Journal:
             return None
         with self._readable(), safe_open(path, "pt") as file:
             tensors = {key: file.get_tensor(key).to(device, copy=True) for key in file.keys()}  # noqa: SIM118
-            return tensors, file.metadata()["rest"]
+            return Packed(tensors, file.metadata()["rest"])
 
     def write_result(self, layers: Sequence[str], packed: Packed) -> None:
         with staged(self.result_file(layers)) as new, explained(f"cannot write to {self.folder}"):
-            save_file(
-                {k: t.to("cpu", copy=True) for k, t in packed[0].items()}, new, {"rest": packed[1]}
-            )
+            tensors = {key: tensor.to("cpu", copy=True) for key, tensor in packed.tensors.items()}
+            save_file(tensors, new, {"rest": packed.json})
 
     def latest_outputs(self) -> int:
         return max((int(path.suffix[1:]) for path in self.folder.glob("outputs.*")), default=-1)

@@ -6,6 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ptq.numerics.quantizer import InputTransform
+
 
 class Extremes:
     """Each channel's highest and lowest value, in each of several folds of the rows.
@@ -43,6 +45,11 @@ class Extremes:
     @property
     def amax(self) -> Tensor:
         return torch.maximum(self.high, -self.low).amax(dim=0).clamp(min=0)
+
+    def after(self, transform: InputTransform) -> Tensor:
+        """Each channel's largest magnitude after a transform."""
+        ends = torch.stack([self.high.amax(dim=0), self.low.amin(dim=0)])
+        return transform(ends).abs().amax(dim=0)
 
 
 class Reservoir:

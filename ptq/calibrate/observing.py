@@ -11,13 +11,14 @@ from torch import Tensor
 
 from ptq.calibrate.blocks import Block, Origin
 from ptq.calibrate.observers import Extremes, Hessian, Histogram, Reservoir, spread_keys
+from ptq.calibrate.ranks import ProcessGroup
 from ptq.calibrate.selection import Candidate
-from ptq.calibrate.smoothing import Transform
-from ptq.calibrate.team import Team
-from ptq.diagnosis import excerpt
 from ptq.errors import PtqError, warn
+from ptq.execution.padding import real_rows
+from ptq.execution.spool import raw_bytes
+from ptq.measure.diagnosis import excerpt
+from ptq.numerics.quantizer import InputTransform
 from ptq.recipe.settings import Override
-from ptq.running.padding import real_rows
 
 # Neighbouring patches overlap, so more of them add more time than knowledge.
 _MOST_PATCHES_OF_AN_IMAGE = 1024
@@ -35,6 +36,8 @@ class Observed:
         self.extremes, self.reservoir = Extremes(*size), Reservoir(*size)
         self.image_size: tuple[int, ...] = ()
         self.example: Tensor | None = None
+        self.first_sibling = layer.name
+        """Siblings are the layers that get the same input, such as q, k and v."""
         self.wants_sample = (
             settings.smoothing.alpha == "auto"
             or settings.bias_correction
@@ -123,13 +126,16 @@ class Observed:
         return patches.reshape(-1, *geometry.shape[2:]).mean(dim=0)
 
 
-def observe_inputs(block: Block, team: Team) -> dict[str, Observed]:
+def observe_inputs(block: Block, ranks: ProcessGroup) -> dict[str, Observed]:
     """The first pass. Layers that got no input are left out."""
     seen = {layer.name: Observed(layer) for layer in block.layers}
     block.replay(lambda layer, x, origin: seen[layer.name].update(x, origin))
-    parts = team.gather({name: {k: vars(o)[k] for k in _STATE} for name, o in seen.items()})
+    parts = ranks.gather({name: {k: vars(o)[k] for k in _STATE} for name, o in seen.items()})
+    by_input: dict[bytes, str] = {}
     for name, observed in seen.items():
         observed.merge([part[name] for part in parts])
+        # Only the same input has the same maximum in every channel and every fold of the rows.
+        observed.first_sibling = by_input.setdefault(bytes(raw_bytes(observed.extremes.high)), name)
         if observed.layer.routed and 0 < observed.extremes.rows < _FEWEST_ROUTED_ROWS:
             observed.layer = _made_dynamic(observed.layer)
     return {name: observed for name, observed in seen.items() if observed.extremes.rows}
@@ -146,8 +152,8 @@ def _made_dynamic(layer: Candidate) -> Candidate:
 def observe_smoothed(
     block: Block,
     seen: Mapping[str, Observed],
-    transforms: Mapping[str, Transform],
-    team: Team,
+    transforms: Mapping[str, InputTransform],
+    ranks: ProcessGroup,
     owners: Mapping[str, int],
 ) -> tuple[dict[str, Histogram], dict[str, Hessian]]:
     """A second pass, only for the ranges and the rounding that need the smoothed input.
@@ -157,7 +163,7 @@ def observe_smoothed(
     histograms, hessians = {}, {}
     for name, observed in seen.items():
         settings, geometry = observed.layer.settings, observed.layer.geometry
-        largest = transforms[name].largest(observed.extremes)
+        largest = observed.extremes.after(transforms[name]).max()
         if settings.inputs.range != "max" and largest > 0:
             histograms[name] = Histogram(largest)
         if settings.weights.rounding == "gptq":
@@ -173,10 +179,10 @@ def observe_smoothed(
     if histograms or hessians:
         block.replay(observe)
     for name, histogram in histograms.items():
-        team.add_up(histogram.counts, owners[name])
-    counts = team.gather({name: hessian.rows for name, hessian in hessians.items()})
+        ranks.add_up(histogram.counts, owners[name])
+    counts = ranks.gather({name: hessian.rows for name, hessian in hessians.items()})
     for name, hessian in hessians.items():
-        team.add_up(hessian.sum, owners[name])
+        ranks.add_up(hessian.sum, owners[name])
         hessian.rows = sum(part[name] for part in counts)
     return histograms, hessians
 
@@ -187,7 +193,7 @@ def _rows(layer: Candidate, x: Tensor, origin: Origin) -> Tensor:
     return real_rows(layer.geometry.channels_last(x), masks)
 
 
-def _operands(seen: Observed, transform: Transform, x: Tensor, origin: Origin) -> Tensor:
+def _operands(seen: Observed, transform: InputTransform, x: Tensor, origin: Origin) -> Tensor:
     """What the weight rows multiply, centred, smoothed and damped: one row for each output."""
     geometry = seen.layer.geometry
     taps = prod(geometry.shape[2:])
@@ -203,6 +209,4 @@ def _operands(seen: Observed, transform: Transform, x: Tensor, origin: Origin) -
     damping = seen.damping(rows, taps)
     if (centre := seen.centre(transform.shift)) is not None:
         rows = rows - (centre[:, None] * seen.coverage().flatten()).flatten()
-    if transform.mul is not None:
-        rows = rows * transform.mul.repeat_interleave(taps)
-    return rows * damping[:, None]
+    return transform.on_patches(rows, taps) * damping[:, None]

@@ -1,8 +1,6 @@
 """Scales for the outputs of convolutions, which integer runtimes need in order to fuse them."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +8,10 @@ from torch import Tensor, nn
 from ptq.calibrate.blocks import Block
 from ptq.calibrate.observing import Observed
 from ptq.calibrate.proof import unchanged
-from ptq.calibrate.ranges import spec_scale
-from ptq.calibrate.team import Team
+from ptq.calibrate.ranks import ProcessGroup
+from ptq.execution.hooks import outputs_hooked
 from ptq.layers import QuantLayer
+from ptq.layers.records import scheme_of
 
 # One channel's maximum rests on few values, and a quiet channel may wake.
 _HEADROOM, _NARROWEST = 1.5, 1 / 32
@@ -23,7 +22,7 @@ def quantize_outputs(
     seen: Mapping[str, Observed],
     layers: Mapping[str, QuantLayer],
     gains: Mapping[nn.Module, Tensor],
-    team: Team,
+    ranks: ProcessGroup,
 ) -> None:
     """Give an output scale to each of `layers` whose settings ask for one."""
     wanted = {
@@ -34,20 +33,22 @@ def quantize_outputs(
     if not wanted:
         return
     own = _extremes(block, wanted, gains)
-    parts = team.gather([own.get(module) for module in wanted])
-    if team.rank:
+    parts = ranks.gather([own.get(module) for module in wanted])
+    if ranks.rank:
         return
     expected = block.probe()
     for module, *ends in zip(wanted, *parts, strict=True):
         low, high = torch.stack([end for pair in ends if pair for end in pair]).aminmax(dim=0)
         # Before a ReLU, the negative values may be clipped at no cost.
-        with module.register_forward_hook(lambda _, args, y: y.relu()):
+        with outputs_hooked([module], lambda _, y: y.relu()):
             amax = high if unchanged(block.probe(), expected) else torch.maximum(high, -low)
         layer, spec = wanted[module], wanted[module].record.inputs
         if amax.max() > 0:
             shared = _next_input_scale(amax.max(), spec.format, layers)
             ranges = _HEADROOM * amax.clamp(min=_NARROWEST * amax.max())
-            layer.output_scale = spec_scale(ranges, spec) if shared is None else shared.clone()
+            layer.output_scale = (
+                scheme_of(spec).scale_for(ranges) if shared is None else shared.clone()
+            )
             layer.record = layer.record.model_copy(update={"output_format": spec.format})
 
 
@@ -56,7 +57,7 @@ def _extremes(
 ) -> dict[nn.Module, tuple[Tensor, Tensor]]:
     found: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
-    def observe(module: nn.Module, args: Any, y: Tensor) -> None:
+    def observe(module: nn.Module, y: Tensor) -> None:
         if y.numel():
             gain = layers[module].geometry.on_channels(gains[module]) if module in gains else 1
             channels = layers[module].geometry.channels_last(y.float() * gain).flatten(0, -2)
@@ -64,9 +65,7 @@ def _extremes(
             before = found.get(module, (low, high))
             found[module] = torch.minimum(low, before[0]), torch.maximum(high, before[1])
 
-    with ExitStack() as hooks:
-        for module in layers:
-            hooks.enter_context(module.register_forward_hook(observe))
+    with outputs_hooked(layers, observe):
         block.replay(lambda *_: None)
     return found
 

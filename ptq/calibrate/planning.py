@@ -1,8 +1,8 @@
 """Deciding what is done to each layer's input, and which module applies its multiplier."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -12,12 +12,12 @@ from ptq.calibrate.calls import Run
 from ptq.calibrate.folding import Fold, Producer, Prover
 from ptq.calibrate.observing import Observed
 from ptq.calibrate.proof import Edits, edited, keeps_output, tied_modules
+from ptq.calibrate.ranks import ProcessGroup
 from ptq.calibrate.search import Consumer, choose
-from ptq.calibrate.smoothing import Transform
-from ptq.calibrate.team import Team
+from ptq.calibrate.smoothing import InputPlan
 from ptq.errors import PtqError
+from ptq.execution.hooks import inputs_hooked, outputs_hooked
 from ptq.layers.geometry import geometry_of
-from ptq.running.patching import inputs_hooked
 
 
 @dataclass
@@ -67,12 +67,12 @@ class Folded:
             whole.divisors |= part.divisors
         return whole
 
-    def check(self, runs: Callable[[], Iterable[Run]], team: Team) -> None:
+    def check(self, runs: Callable[[], Iterable[Run]], ranks: ProcessGroup) -> None:
         """Blocks may pass values to each other on the side, which no block's own proof sees."""
         own = not self.divisors or all(
             keeps_output(run, self._simulated(), run(), slack=10) for run in runs()
         )
-        if not all(team.gather(own)):
+        if not all(ranks.gather(own)):
             raise PtqError(
                 "folding keeps each block's output, but changes the float model's. "
                 "Calibrate this model with smoothing.fold: false."
@@ -85,13 +85,11 @@ class Folded:
         def times(module: nn.Module, x: Tensor, factors: Tensor) -> Tensor:
             return (x * geometry_of(module).on_channels(factors)).to(x.dtype)
 
-        with ExitStack() as stack:
-            stack.enter_context(edited(self.edits))
-            divide = inputs_hooked(self.divisors, lambda m, x: times(m, x, 1 / self.divisors[m]))
-            stack.enter_context(divide)
-            for module in self.gains:
-                hook = module.register_forward_hook(lambda m, _, y: times(m, y, self.gains[m]))
-                stack.enter_context(hook)
+        with (
+            edited(self.edits),
+            inputs_hooked(self.divisors, lambda m, x: times(m, x, 1 / self.divisors[m])),
+            outputs_hooked(self.gains, lambda m, y: times(m, y, self.gains[m])),
+        ):
             yield
 
 
@@ -103,7 +101,7 @@ class _Proposal(NamedTuple):
     adds_one: bool
     consumers: dict[str, Tensor]
     mul: Tensor
-    transforms: dict[str, Transform]
+    plans: dict[str, InputPlan]
 
     def fold(self, model: nn.Module) -> Fold:
         producer = Producer(model.get_submodule(self.producer), self.channels, self.adds_one)
@@ -111,36 +109,32 @@ class _Proposal(NamedTuple):
 
 
 def plan(
-    model: nn.Module, block: Block, seen: Mapping[str, Observed], team: Team
-) -> tuple[dict[str, Transform], Folded]:
-    """Each layer's transform, and the folds among them."""
-    transforms, folded = dict[str, Transform](), Folded()
+    model: nn.Module, block: Block, seen: Mapping[str, Observed], ranks: ProcessGroup
+) -> tuple[dict[str, InputPlan], Folded]:
+    """Each layer's plan, and the folds among them."""
+    plans, folded = dict[str, InputPlan](), Folded()
     smoothings = [observed.layer.settings.smoothing for observed in seen.values()]
     if any(smoothing.fold and smoothing.alpha != "none" for smoothing in smoothings):
-        proposals = team.from_first(lambda: list(_proposals(model, block, seen)))
-        for proposal in _proven(model, block, proposals, team):
+        proposals = ranks.from_first(lambda: list(_proposals(model, block, seen)))
+        for proposal in _proven(model, block, proposals, ranks):
             folded.add(proposal.fold(model), proposal.mul, (o.layer.module for o in seen.values()))
-            transforms |= proposal.transforms
-    rest = {name: observed for name, observed in seen.items() if name not in transforms}
-    own: dict[str, Transform] = {}
-    owners = team.owners({name: o.layer.geometry.in_channels for name, o in rest.items()})
+            plans |= proposal.plans
+    rest = {name: observed for name, observed in seen.items() if name not in plans}
+    own: dict[str, InputPlan] = {}
+    owners = ranks.owners({name: o.layer.geometry.in_channels for name, o in rest.items()})
     for name, observed in rest.items():
-        if owners[name] == team.rank and name not in own:
+        if owners[name] == ranks.rank and name not in own:
             explicit = observed.layer.settings.smoothing.fold != "only"
             group = {name: observed} if explicit else _siblings(observed, rest)
             chosen = choose([Consumer(each) for each in group.values()], smooth=explicit)
             own |= dict(zip(group, chosen, strict=True))
-    return transforms | team.joined(own), folded
+    return plans | ranks.joined(own), folded
 
 
 def _siblings(one: Observed, seen: Mapping[str, Observed]) -> dict[str, Observed]:
-    """The layers that read the same input with the same settings. A runtime may fuse them."""
-    return {
-        name: other
-        for name, other in seen.items()
-        if other.layer.settings == one.layer.settings
-        and other.extremes.high.equal(one.extremes.high)
-    }
+    """The layer's siblings that have its settings. A runtime may fuse them."""
+    key = one.first_sibling, one.layer.settings
+    return {name: o for name, o in seen.items() if (o.first_sibling, o.layer.settings) == key}
 
 
 def _proposals(model: nn.Module, block: Block, seen: Mapping[str, Observed]) -> Iterator[_Proposal]:
@@ -152,7 +146,7 @@ def _proposals(model: nn.Module, block: Block, seen: Mapping[str, Observed]) -> 
         if len({c.settings.smoothing for c in group}) != 1 or not group[0].settings.smoothing.fold:
             continue
         chosen = choose(group)
-        first = chosen[0].mul
+        first = chosen[0].transform.mul
         if first is None:
             continue
         mul = first.new_ones(len(fold.producer.channels))
@@ -161,20 +155,22 @@ def _proposals(model: nn.Module, block: Block, seen: Mapping[str, Observed]) -> 
         if not prover.holds(edits):
             continue
         proven, producer, name = edits, fold.producer, names[fold.producer.module]
-        transforms = {
-            consumer.seen.layer.name: replace(transform, mul=mul[consumer.index], folded_into=name)
-            for consumer, transform in zip(group, chosen, strict=True)
+        plans = {
+            consumer.seen.layer.name: own._replace(
+                transform=own.transform._replace(mul=mul[consumer.index]), folded_into=name
+            )
+            for consumer, own in zip(group, chosen, strict=True)
         }
         consumers = {names[module]: index for module, index in fold.consumers.items()}
-        yield _Proposal(name, producer.channels, producer.adds_one, consumers, mul, transforms)
+        yield _Proposal(name, producer.channels, producer.adds_one, consumers, mul, plans)
 
 
 def _proven(
-    model: nn.Module, block: Block, proposals: list[_Proposal], team: Team
+    model: nn.Module, block: Block, proposals: list[_Proposal], ranks: ProcessGroup
 ) -> list[_Proposal]:
     """Those that together keep the block's output on every batch of every rank."""
     while proposals:
-        culprits = team.gather(_first_unsound(model, block, proposals))
+        culprits = ranks.gather(_first_unsound(model, block, proposals))
         if all(index is None for index in culprits):
             break
         proposals = [proposal for index, proposal in enumerate(proposals) if index not in culprits]

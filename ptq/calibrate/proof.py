@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from ptq.errors import PtqError
-from ptq.running.batches import named_tensors
+from ptq.execution.batches import named_tensors
 
 Edits = dict[tuple[nn.Module, str], Tensor]
 """New values of parameters, by module and name."""

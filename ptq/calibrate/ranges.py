@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from ptq.calibrate.observers import Histogram
-from ptq.formats import FORMATS, round_, scale_for
-from ptq.recipe import InputSpec, Spec, WeightSpec
+from ptq.layers.records import scheme_of
+from ptq.numerics.codes import round_
+from ptq.numerics.schemes import Scheme
+from ptq.recipe import InputSpec, WeightSpec
 
 # The fractions of the maximum that the MSE search tries. Inputs have the longer tails.
 _WEIGHT_FRACTIONS = [2 ** (-step / 16) for step in range(33)]
@@ -19,53 +21,50 @@ _PHASES = [2 ** (step / 8) for step in range(8)]
 _CACHED = 2**16  # weights that a CPU tries every range on before it reads the next
 
 
-def spec_scale(amax: Tensor, spec: Spec) -> Tensor:
-    return scale_for(amax, FORMATS[spec.format], spec.power_of_two, spec.margin)
-
-
 def weight_scale(weight: Tensor, spec: WeightSpec, power: Tensor | None = None) -> Tensor:
-    """One scale for each output channel, or a scalar.
+    """One scale for each block of the weight's scheme.
 
     `power` is that of the input which each weight multiplies. The range `weighted` needs it.
     """
-    rows = weight.flatten(1) if spec.granularity == "channel" else weight.reshape(1, -1)
+    scheme = scheme_of(spec)
+    rows = scheme.blocks(weight)
     amax = rows.abs().amax(dim=1)
     if spec.range == "percentile":
         rank = math.ceil(rows.shape[1] * spec.percentile / 100)
         clipped = rows.abs().kthvalue(min(rank, rows.shape[1]), dim=1).values
         amax = torch.where(clipped > 0, clipped, amax)  # a sparse row would lose everything
     elif spec.range == "mse":
-        amax = _least_error_range(rows, 1.0, amax, spec, _WEIGHT_FRACTIONS)
+        amax = _least_error_range(rows, 1.0, amax, scheme, _WEIGHT_FRACTIONS)
     elif spec.range == "weighted" and power is not None:
-        counts = (power / power.max().clamp(min=1e-30)).expand_as(weight).reshape(rows.shape)
-        fractions = _INTEGER_FRACTIONS if spec.format == "int8" else _PHASES
-        amax = _least_error_range(rows, counts, amax, spec, fractions)
-    scale = spec_scale(amax, spec)
-    return scale if spec.granularity == "channel" else scale.reshape(())
+        counts = scheme.blocks((power / power.max().clamp(min=1e-30)).expand_as(weight))
+        fractions = _INTEGER_FRACTIONS if scheme.format.is_integer else _PHASES
+        amax = _least_error_range(rows, counts, amax, scheme, fractions)
+    return scheme.scale_for(amax).reshape(scheme.scale_shape(weight.shape))
 
 
 def input_scale(amax: Tensor, histogram: Histogram | None, spec: InputSpec) -> Tensor:
     """The static scale of a smoothed input. Every range but `max` needs its histogram."""
+    scheme = scheme_of(spec)
     if histogram is None:
-        return spec_scale(amax, spec)
+        return scheme.scale_for(amax)
     edges, counts = histogram.upper_edges(), histogram.counts
     if spec.range == "mse":
-        amax = _least_error_range(edges[None], counts, amax[None], spec, _INPUT_FRACTIONS)[0]
+        amax = _least_error_range(edges[None], counts, amax[None], scheme, _INPUT_FRACTIONS)[0]
     else:
         may_clip = int(counts.sum().item() * (100 - spec.percentile) / 100)
         index = int((counts.cumsum(0) <= may_clip).sum())
         if index < len(edges) - 1:  # the last bin holds the zeros of a sparse input
             amax = edges[index]
-    return spec_scale(amax, spec)
+    return scheme.scale_for(amax)
 
 
 def _least_error_range(
-    rows: Tensor, counts: Tensor | float, amax: Tensor, spec: Spec, fractions: list[float]
+    rows: Tensor, counts: Tensor | float, amax: Tensor, scheme: Scheme, fractions: list[float]
 ) -> Tensor:
     """For each row, the fraction of its maximum that gives the least squared error."""
-    spec = spec.model_copy(update={"margin": 0})  # headroom goes on top of the best range
-    factors, fmt = amax.new_tensor(fractions), FORMATS[spec.format]
-    scales = spec_scale(factors[:, None] * amax, spec)
+    scheme = scheme._replace(margin=0)  # headroom goes on top of the best range
+    factors, fmt = amax.new_tensor(fractions), scheme.format
+    scales = scheme.scale_for(factors[:, None] * amax)
     step = max(1, _CACHED // rows.shape[1]) if rows.is_cpu else len(rows)
     counts, errors = torch.as_tensor(counts, device=rows.device).expand_as(rows), scales.clone()
     for part in (slice(start, start + step) for start in range(0, len(rows), step)):

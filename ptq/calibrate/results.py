@@ -8,13 +8,14 @@ from torch import nn
 
 from ptq.calibrate.journal import Packed
 from ptq.calibrate.planning import Folded
+from ptq.errors import warn
+from ptq.execution.signature import dtype_name, dtype_named
 from ptq.layers import QuantLayer, build_layer
 from ptq.layers.records import LayerRecord
-from ptq.running.signature import dtype_name, dtype_named
 
 
 @dataclass
-class Solved:
+class BlockResult:
     layers: dict[str, QuantLayer]
     folded: Folded
     warnings: list[str]
@@ -29,11 +30,14 @@ class Solved:
             name: [layer.record.model_dump(mode="json"), dtype_name(layer.float_dtype)]
             for name, layer in self.layers.items()
         }
-        return tensors, json.dumps({"layers": layers, "warnings": self.warnings})
+        return Packed(tensors, json.dumps({"layers": layers, "warnings": self.warnings}))
 
     @classmethod
-    def unpacked(cls, model: nn.Module, packed: Packed) -> "Solved":
-        tensors, rest = packed[0], json.loads(packed[1])
+    def unpacked(cls, model: nn.Module, packed: Packed) -> "BlockResult":
+        """This gives the result's warnings again, as they came from another run or rank."""
+        tensors, rest = packed.tensors, json.loads(packed.json)
+        for message in rest["warnings"]:
+            warn(message)
         layers = {}
         for name, (record, dtype) in rest["layers"].items():
             prefix = tensor_name(name, "")

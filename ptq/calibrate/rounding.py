@@ -3,33 +3,42 @@
 import torch
 from torch import Tensor
 
-from ptq.formats import Format, round_
+from ptq.numerics.codes import round_
+from ptq.numerics.schemes import Scheme
 
 # The share of the Hessian's diagonal that is added to it. A few thousand rows overfit with less.
 DAMPING = 0.2
 _COLUMNS_AT_ONCE = 64
 
 
-def gptq(weight: Tensor, hessian: Tensor, fmt: Format, damping: float = DAMPING) -> Tensor:
-    """Codes, in float32, for a weight that is already divided by its scales.
-
-    `weight` is [groups, rows, columns] and `hessian` is [groups, columns, columns].
-    """
+def gptq(
+    weight: Tensor, hessian: Tensor, scheme: Scheme, scale: Tensor, damping: float = DAMPING
+) -> Tensor:
+    """The weight's codes, in float32. `hessian` is [a convolution's groups, columns, columns]."""
     # The columns with the strongest inputs go first, while the most others can still help.
     order = hessian.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
     spread = _error_spread(hessian, order, damping)
-    index = order[:, :, None].expand(-1, -1, weight.shape[1])
-    columns = weight.mT.gather(1, index).contiguous()
+    index = order[:, :, None].expand(-1, -1, len(weight) // len(hessian))
+
+    def by_column(values: Tensor) -> Tensor:
+        return values.reshape(len(hessian), -1, hessian.shape[1]).mT.gather(1, index).contiguous()
+
+    # Errors move along a row. If the row has one scale, they can be counted in codes throughout.
+    steps = scheme.spread(scale, weight.shape)
+    column_steps = by_column(steps) if scheme.columns else None
+    columns = by_column(weight if scheme.columns else weight / steps)
     for start in range(0, columns.shape[1], _COLUMNS_AT_ONCE):
         stop = start + _COLUMNS_AT_ONCE
         near, within = columns[:, start:stop], spread[:, start:stop, start:stop]
         errors = torch.empty_like(near)
         for i in range(near.shape[1]):
             column = near[:, i : i + 1].baddbmm(within[:, None, :i, i], errors[:, :i], alpha=-1)
-            near[:, i : i + 1] = code = round_(column.clone(), fmt)
-            torch.sub(column, code, out=errors[:, i : i + 1])
+            step = None if column_steps is None else column_steps[:, start + i, None]
+            code = round_(column.clone() if step is None else column / step, scheme.format)
+            near[:, i : i + 1] = code
+            torch.sub(column, code if step is None else code * step, out=errors[:, i : i + 1])
         columns[:, stop:].baddbmm_(spread[:, start:stop, stop:].mT, errors, alpha=-1)
-    return torch.empty_like(columns).scatter_(1, index, columns).mT
+    return torch.empty_like(columns).scatter_(1, index, columns).mT.reshape(weight.shape)
 
 
 def _error_spread(hessian: Tensor, order: Tensor, damping: float) -> Tensor:

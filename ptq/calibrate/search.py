@@ -11,14 +11,16 @@ the tightest fit would always win.
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ptq.calibrate.observing import Observed
-from ptq.calibrate.smoothing import Transform, multiplier
-from ptq.formats import FORMATS, Format
+from ptq.calibrate.smoothing import InputPlan, multiplier
 from ptq.layers.geometry import float_weight
+from ptq.numerics.formats import FORMATS, Format
+from ptq.numerics.quantizer import InputTransform
 
 # Each list is in order of preference, which settles near ties.
 _ALPHAS = (0.5, 0.65, 0.8, 0.35, 0.95)
@@ -38,6 +40,7 @@ class Consumer:
 
     def __init__(self, seen: Observed, index: Tensor | None = None) -> None:
         self.seen, self.geometry, self.settings = seen, seen.layer.geometry, seen.layer.settings
+        self.format = FORMATS[self.settings.inputs.format]
         high, low = seen.extremes.high, seen.extremes.low
         self.index = torch.arange(high.shape[1], device=high.device) if index is None else index
         # Row f of these leaves fold f out. The last row is of all the data.
@@ -47,7 +50,7 @@ class Consumer:
         shifts = inputs.shift and not self.geometry.pads_with_zeros
         if shifts:
             # Even steps want the narrowest range. Relative error wants the smallest values.
-            even = inputs.format == "int8" and inputs.scaling == "static" and inputs.range == "max"
+            even = self.format.is_integer and inputs.scaling == "static" and inputs.range == "max"
             centres = (top + bottom) / 2 if even else seen.mean.expand_as(top)
         self.shift = centres[-1].clone() if shifts else None
         self.amax = torch.maximum(top - centres, centres - bottom)
@@ -70,7 +73,7 @@ class Consumer:
         inputs = self.settings.inputs
         if inputs.scaling == "dynamic" or inputs.range != "max":
             return (1.0,)
-        return _INTEGER_HEADROOMS if inputs.format == "int8" else _FLOAT_HEADROOMS
+        return _INTEGER_HEADROOMS if self.format.is_integer else _FLOAT_HEADROOMS
 
     def error(self, mul: Tensor, headroom: Tensor) -> Tensor:
         """For each headroom. `mul` has a row for each row of `amax`."""
@@ -98,7 +101,7 @@ class Consumer:
 
     def _rounding(self, limits: Tensor) -> Tensor:
         """Each channel's noise from the even steps near zero. Tiny values lose only themselves."""
-        noise = _even_noise(limits, FORMATS[self.settings.inputs.format])
+        noise = _even_noise(limits, self.format)
         return torch.minimum(self.seen.sample[:_TYPICAL_ROWS].square(), noise).mean(dim=1)
 
     def _weight_error(self, mul: Tensor) -> Tensor:
@@ -123,7 +126,7 @@ class Consumer:
 
     @cached_property
     def _centred(self) -> Tensor:
-        return Transform(self.shift)(self.seen.sample).abs()
+        return InputTransform(self.shift)(self.seen.sample).abs()
 
     @cached_property
     def _tails(self) -> Tensor:
@@ -135,51 +138,52 @@ class Consumer:
         return grouped[:, :: -(-grouped.shape[1] // _MOST_ROWS)].abs().amax(dim=3)
 
 
-def choose(consumers: Sequence[Consumer], smooth: bool = True) -> list[Transform]:
+class _Option(NamedTuple):
+    """One way to smooth. `mul` has a row for each row of `Consumer.amax`."""
+
+    mul: Tensor
+    alpha: float | None = None
+    cap: float = 1.0
+    headroom: float = 1.0
+
+
+def choose(consumers: Sequence[Consumer], smooth: bool = True) -> list[InputPlan]:
     """One multiplier and headroom for layers that have to share them, or for one layer."""
     alpha = consumers[0].settings.smoothing.alpha
     amax = _shared(consumers, [c.amax for c in consumers], "amax")
-    mul, cap, headroom, chosen = None, 1.0, 1.0, None
+    best = _Option(torch.ones_like(amax))
     if alpha == "auto":
-        mul, chosen, cap, headroom = _search(consumers, amax, smooth)
+        best = _search(consumers, [best, *(_smoothed(consumers, amax) if smooth else ())])
     elif alpha != "none" and smooth:
         columns = _shared(consumers, [c.geometry.column_max(c.weight) for c in consumers], "amax")
-        mul, chosen = multiplier(amax[-1], columns, alpha), alpha
+        best = _Option(multiplier(amax[-1], columns, alpha)[None], alpha)
+    muls = (None if best.alpha is None else best.mul[-1][c.index] for c in consumers)
     return [
-        Transform(c.shift, None if mul is None else mul[c.index], chosen, cap, headroom)
-        for c in consumers
+        InputPlan(InputTransform(consumer.shift, mul), best.alpha, best.cap, best.headroom)
+        for consumer, mul in zip(consumers, muls, strict=True)
     ]
 
 
-def _search(
-    consumers: Sequence[Consumer], amax: Tensor, smooth: bool
-) -> tuple[Tensor | None, float | None, float, float]:
-    options = {c.headrooms for c in consumers}
-    headrooms = options.pop() if len(options) == 1 else (1.0,)
-    candidates = [
-        (torch.ones_like(amax), None, 1.0),
-        *(_smoothed(consumers, amax) if smooth else ()),
-    ]
-    factors = amax.new_tensor(headrooms)
-    scores = [torch.stack([c.error(mul, factors) for c in consumers]) for mul, _, _ in candidates]
+def _search(consumers: Sequence[Consumer], options: Sequence[_Option]) -> _Option:
+    """The first option, with the first headroom, whose error is near the least."""
+    allowed = {c.headrooms for c in consumers}
+    headrooms = allowed.pop() if len(allowed) == 1 else (1.0,)
+    factors = options[0].mul.new_tensor(headrooms)
+    scores = [torch.stack([c.error(option.mul, factors) for c in consumers]) for option in options]
     errors = torch.stack(scores).sum(dim=1).nan_to_num(torch.inf)
     good = errors.flatten() <= errors.min() * _NEAR_TIE
-    candidate, headroom = divmod(int(good.int().argmax()), len(headrooms))
-    mul, alpha, cap = candidates[candidate]
-    return None if alpha is None else mul[-1], alpha, cap, headrooms[headroom]
+    option, headroom = divmod(int(good.int().argmax()), len(headrooms))
+    return options[option]._replace(headroom=headrooms[headroom])
 
 
-def _smoothed(
-    consumers: Sequence[Consumer], amax: Tensor
-) -> Iterator[tuple[Tensor, float | None, float]]:
-    """Each alpha and cap, with its multipliers."""
+def _smoothed(consumers: Sequence[Consumer], amax: Tensor) -> Iterator[_Option]:
     # Rounding noise meets a whole column, so the column's norm matters and not its maximum.
     columns = _shared(consumers, [c.energy for c in consumers], "sum").sqrt()
     for alpha in _ALPHAS:
         mul = multiplier(amax, columns, alpha)
         tops = (amax * mul).quantile(amax.new_tensor(_CAPS), dim=1, keepdim=True)
         for cap, top in zip(_CAPS, tops, strict=True):
-            yield torch.where((amax * mul > top) & (top > 0), top / amax, mul), alpha, cap
+            yield _Option(torch.where((amax * mul > top) & (top > 0), top / amax, mul), alpha, cap)
 
 
 def _shared(consumers: Sequence[Consumer], values: Sequence[Tensor], reduce: str) -> Tensor:
@@ -203,4 +207,4 @@ def _even_noise(limits: Tensor, fmt: Format) -> Tensor:
 
 def _relative_noise(fmt: Format) -> float:
     """The variance of rounding a normal FP8 value, over its square, averaged across an octave."""
-    return 0.0 if fmt.is_integer else 0.045 * 4.0**-fmt.mantissa_bits
+    return 0.0 if fmt.is_integer else 0.045 / fmt.steps_per_octave**2

@@ -3,16 +3,17 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from ptq.errors import PtqError, listing, warn
-from ptq.formats import FORMATS
 from ptq.layers import QuantLayer
 from ptq.layers.experts import Experts
 from ptq.layers.geometry import Geometry, geometry_of, obstacle, stock_class
 from ptq.layers.records import Skipped
+from ptq.models.provenance import require_values
+from ptq.numerics.formats import FORMATS
 from ptq.recipe import LayerSettings, Recipe
 from ptq.recipe.patterns import matches, require_match
 
@@ -30,17 +31,21 @@ class Candidate:
         return Skipped(name=self.name, reason=reason, weights=self.module.weight.numel())
 
 
+class Selection(NamedTuple):
+    """Every module that holds a weight matrix is in one of the two lists."""
+
+    candidates: list[Candidate]
+    skipped: list[Skipped]
+
+
 def select_layers(
     model: nn.Module,
     recipe: Recipe,
     select: Callable[[nn.Module, str], bool] | None = None,
     keeps_ties: bool = False,
-) -> tuple[list[Candidate], list[Skipped]]:
-    """Every module that holds a weight matrix ends up in one of the two lists.
-
-    `select` narrows the recipe's choice. With `keeps_ties`, a tied weight is no obstacle.
-    """
-    _refuse_unfit(model)
+) -> Selection:
+    """`select` narrows the recipe's choice. With `keeps_ties`, a tied weight is no obstacle."""
+    refuse_unfit(model)
     names: dict[nn.Module, list[str]] = defaultdict(list)
     # A parametrization, such as weight norm, keeps a layer's weight in a module inside it.
     inner = {m for layer in model.modules() if stock_class(layer) for m in [*layer.modules()][1:]}
@@ -85,7 +90,7 @@ def select_layers(
         skipped.append(Skipped(name=name or "(the model itself)", reason=reason, weights=weights))
     if not candidates:
         raise nothing_to_quantize(skipped)
-    return candidates, skipped
+    return Selection(candidates, skipped)
 
 
 def nothing_to_quantize(skipped: list[Skipped]) -> PtqError:
@@ -105,7 +110,7 @@ def _matrices(module: nn.Module) -> list[nn.Parameter]:
     return [p for p in module.parameters(recurse=False) if p.dim() >= 2]
 
 
-def _refuse_unfit(model: nn.Module) -> None:
+def refuse_unfit(model: nn.Module) -> None:
     eight_bit = {fmt.dtype for fmt in FORMATS.values()}
     if (
         any(isinstance(module, QuantLayer) for module in model.modules())
@@ -119,9 +124,7 @@ def _refuse_unfit(model: nn.Module) -> None:
             "the model is a single layer, which cannot be replaced in place. "
             "Wrap it: torch.nn.Sequential(layer)"
         )
-    for name, parameter in model.named_parameters():
-        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
-            raise PtqError(f"{name} has no values yet. Load or initialise the weights first.")
+    require_values(model)
 
 
 def _check_patterns(recipe: Recipe, names: list[str]) -> None:

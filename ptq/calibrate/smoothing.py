@@ -1,35 +1,22 @@
 """SmoothQuant multipliers: the input is multiplied by them and the weight divided."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ptq.calibrate.observers import Extremes
+from ptq.numerics.quantizer import InputTransform
 
 
-@dataclass(frozen=True)
-class Transform:
-    """What is done to a layer's input before it is quantized: (x - shift) * mul."""
+class InputPlan(NamedTuple):
+    """The transform that calibration chose for a layer's input, and how it came to that choice."""
 
-    shift: Tensor | None = None
-    mul: Tensor | None = None
+    transform: InputTransform
     alpha: float | None = None
     cap: float = 1.0
     headroom: float = 1.0
     folded_into: str | None = None
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        rows = rows.float() if self.shift is None else rows - self.shift
-        return rows if self.mul is None else rows * self.mul
-
-    def ranges(self, extremes: Extremes) -> Tensor:
-        """Each channel's largest magnitude afterwards."""
-        ends = torch.stack([extremes.high.amax(dim=0), extremes.low.amin(dim=0)])
-        return self(ends).abs().amax(dim=0)
-
-    def largest(self, extremes: Extremes) -> Tensor:
-        return self.ranges(extremes).max()
+    """The module that applies the multiplier, if the layer itself does not."""
 
 
 def multiplier(input_max: Tensor, column_max: Tensor, alpha: float) -> Tensor:

@@ -1,6 +1,7 @@
-"""The stages that each block goes through, in order."""
+"""The loop over blocks, and the stages that each block goes through."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from math import prod
 
 import torch
@@ -11,59 +12,62 @@ from ptq.calibrate.journal import Journal
 from ptq.calibrate.observing import Observed, observe_inputs, observe_smoothed
 from ptq.calibrate.outputs import quantize_outputs
 from ptq.calibrate.planning import Folded, plan
-from ptq.calibrate.results import Solved, tensor_name
+from ptq.calibrate.ranks import ProcessGroup
+from ptq.calibrate.results import BlockResult, tensor_name
 from ptq.calibrate.selection import Candidate
 from ptq.calibrate.solving import solve
-from ptq.calibrate.team import Team
-from ptq.errors import PtqError, warn, warnings_kept
-from ptq.running import paging
-from ptq.running.batches import device_of
+from ptq.errors import PtqError, warnings_kept
+from ptq.execution import paging
+from ptq.execution.batches import device_of
 
 
-def calibrate_block(model: nn.Module, team: Team, block: Block) -> Solved:
-    with warnings_kept() as told:
-        seen = observe_inputs(block, team)
-        transforms, folded = plan(model, block, seen, team)
-        owners = team.owners(_solving_costs(seen))
-        histograms, hessians = observe_smoothed(block, seen, transforms, team, owners)
-        layers = {
-            name: solve(
-                observed,
-                transforms[name],
-                histograms.get(name),
-                hessians.pop(name, None),
-                folded.gains.get(observed.layer.module),
-            )
-            for name, observed in seen.items()
-            if owners[name] == team.rank
-        }
-    solved = _joined(model, team, Solved(layers, folded, told))
-    quantize_outputs(block, seen, solved.layers, folded.gains, team)
-    return solved
+def calibrate_blocks(
+    model: nn.Module, blocks: Iterable[Block], ranks: ProcessGroup, journal: Journal | None
+) -> list[BlockResult]:
+    """Calibrate each block in turn, or take its result from an interrupted run's journal."""
+    results, paged = [], paging.is_paged(model)
+    for block in blocks:
+        names = [layer.name for layer in block.layers]
+        result = _from_journal(model, names, ranks, journal)
+        if result is None:
+            with paging.resident(paging.own_tensors(block.resident)):
+                check_weights(block.layers if paged else [])
+                result = calibrate_block(model, block, ranks)
+            if journal:
+                journal.write_result(names, result.packed(model))
+        if paged and journal:
+            for name, layer in result.layers.items():
+                stored = paging.Stored(
+                    journal.result_file(names), tensor_name(name, "weight_codes")
+                )
+                paging.page_out(layer.weight_codes, stored)
+        # Only rank 0 writes the checkpoint, so the others need not hold the layers.
+        results.append(replace(result, layers={}) if paged and ranks.rank else result)
+    return results
 
 
-def finished_block(model: nn.Module, team: Team, journal: Journal | None, block: Block) -> Solved:
-    """The block's result: from the journal, or else calibrated, with its weights paged in."""
-    names = [layer.name for layer in block.layers]
-    packed = team.from_first(lambda: journal and journal.read_result(names, device_of(model)))
-    paged = paging.is_paged(model)
-    if packed:
-        solved = Solved.unpacked(model, packed)
-        for message in solved.warnings:
-            warn(message)
-    else:
-        with paging.resident(paging.own_tensors(block.resident)):
-            check_weights(block.layers if paged else [])
-            solved = calibrate_block(model, team, block)
-        if journal:
-            journal.write_result(names, solved.packed(model))
-    if paged and team.rank:
-        solved = Solved({}, Folded(), [])  # only rank 0 writes the checkpoint
-    elif paged and journal:
-        for name, layer in solved.layers.items():
-            stored = paging.Stored(journal.result_file(names), tensor_name(name, "weight_codes"))
-            paging.page_out(layer.weight_codes, stored)
-    return solved
+def calibrate_block(model: nn.Module, block: Block, ranks: ProcessGroup) -> BlockResult:
+    """Observe, plan, observe again where the plan needs it, and solve each layer on one rank."""
+    with warnings_kept() as messages:
+        seen = observe_inputs(block, ranks)
+        plans, folded = plan(model, block, seen, ranks)
+        owners = ranks.owners(_solving_costs(seen))
+        transforms = {name: each.transform for name, each in plans.items()}
+        histograms, hessians = observe_smoothed(block, seen, transforms, ranks, owners)
+        layers = {}
+        for name in (name for name in seen if owners[name] == ranks.rank):
+            gain, hessian = folded.gains.get(seen[name].layer.module), hessians.pop(name, None)
+            layers[name] = solve(seen[name], plans[name], histograms.get(name), hessian, gain)
+    result = _joined(model, ranks, BlockResult(layers, folded, messages))
+    quantize_outputs(block, seen, result.layers, folded.gains, ranks)
+    return result
+
+
+def _from_journal(
+    model: nn.Module, names: list[str], ranks: ProcessGroup, journal: Journal | None
+) -> BlockResult | None:
+    packed = ranks.from_first(lambda: journal and journal.read_result(names, device_of(model)))
+    return BlockResult.unpacked(model, packed) if packed else None
 
 
 def check_weights(layers: list[Candidate]) -> None:
@@ -83,15 +87,10 @@ def _solving_costs(seen: Mapping[str, Observed]) -> dict[str, float]:
     return costs
 
 
-def _joined(model: nn.Module, team: Team, own: Solved) -> Solved:
-    if team.size > 1:
-        for rank, packed in enumerate(
-            team.gather(Solved(own.layers, Folded(), own.warnings).packed(model))
-        ):
-            if rank != team.rank:
-                other = Solved.unpacked(model, packed)
-                own.layers |= other.layers
-                own.warnings += other.warnings
-                for message in other.warnings:
-                    warn(message)
+def _joined(model: nn.Module, ranks: ProcessGroup, own: BlockResult) -> BlockResult:
+    """This rank's result, with the layers that the other ranks have solved."""
+    parts = ranks.gather(replace(own, folded=Folded()).packed(model)) if ranks.size > 1 else []
+    for other in (BlockResult.unpacked(model, p) for i, p in enumerate(parts) if i != ranks.rank):
+        own.layers |= other.layers
+        own.warnings += other.warnings
     return own

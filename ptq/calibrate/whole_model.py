@@ -2,34 +2,33 @@
 
 import hashlib
 from contextlib import ExitStack
-from functools import partial
 
 from torch import nn
 
 import ptq
 from ptq.calibrate.batchnorm import norms_merged
-from ptq.calibrate.blocks import over_blocks
-from ptq.calibrate.calls import replayable
+from ptq.calibrate.blocks import ChainBroken, as_one_block, blocks_of
+from ptq.calibrate.calls import Calls
 from ptq.calibrate.journal import Journal
 from ptq.calibrate.planning import Folded
 from ptq.calibrate.proof import apply
-from ptq.calibrate.selection import nothing_to_quantize, select_layers
-from ptq.calibrate.stages import check_weights, finished_block
-from ptq.calibrate.team import Team
+from ptq.calibrate.ranks import ALONE, ProcessGroup
+from ptq.calibrate.selection import Selection, nothing_to_quantize, refuse_unfit, select_layers
+from ptq.calibrate.stages import calibrate_blocks, check_weights
 from ptq.errors import PtqError, listing, warn, warnings_kept
+from ptq.execution.batches import (
+    Batches,
+    device_of,
+)
+from ptq.execution.paging import is_paged
+from ptq.execution.patching import full_precision, inference
+from ptq.execution.spool import raw_bytes
 from ptq.layers import swap_layers
 from ptq.layers.experts import settle, unstacked
 from ptq.layers.records import ModelRecord, Provenance, amend_record, attach_record
 from ptq.layers.swap import Model, float_originals, swapped
+from ptq.models.provenance import fingerprint, provenance_of
 from ptq.recipe import Recipe, RecipeLike
-from ptq.running.batches import (
-    Batches,
-    device_of,
-)
-from ptq.running.paging import is_paged
-from ptq.running.patching import full_precision, inference
-from ptq.running.spool import raw_bytes
-from ptq.sources.provenance import provenance_of
 
 UNREACHED = "calibration never called it (its weight may be used directly)"
 
@@ -43,56 +42,78 @@ def quantize(model: Model, batches: Batches, recipe: RecipeLike = "fp8-mi300") -
 
     If this raises, the model is as it was.
     """
-    quantize_together(model, batches, Recipe.load(recipe), Team(), None)
+    quantize_together(model, batches, Recipe.load(recipe))
     return model
 
 
 def quantize_together(
-    model: nn.Module, batches: Batches, recipe: Recipe, team: Team, journal: Journal | None
+    model: nn.Module,
+    batches: Batches,
+    recipe: Recipe,
+    ranks: ProcessGroup = ALONE,
+    journal: Journal | None = None,
+    is_trial: bool = False,
 ) -> None:
-    """Every rank passes the same batches. Rank 0 has the journal, and gets the result."""
+    """Quantize one model across all ranks. Each must pass the same batches.
+
+    Only rank 0 has the journal, and only its model ends up quantized. A trial is a model that will
+    never be saved, so it needs no fingerprint.
+    """
     with inference(model), full_precision():
         experts = unstacked(model)
-    with swapped(model, float_originals(model)), warnings_kept() as told:
-        provenance = provenance_of(model)
+    with swapped(model, float_originals(model)), warnings_kept() as messages:
+        refuse_unfit(model)
+        provenance, weights = provenance_of(model), list(model.parameters())
         with swapped(model, experts):
-            _quantize(model, batches, recipe, provenance, team, journal)
-    amend_record(model, warnings=tuple(told), unstacked_experts=settle(model, experts))
+            selection = select_layers(model, recipe)
+            if not is_trial:
+                provenance = provenance.model_copy(update={"fingerprint": fingerprint(weights)})
+            del weights
+            _quantize(model, batches, recipe, selection, provenance, ranks, journal)
+    amend_record(model, warnings=tuple(messages), unstacked_experts=settle(model, experts))
 
 
 def _quantize(
     model: nn.Module,
     batches: Batches,
     recipe: Recipe,
+    selection: Selection,
     provenance: Provenance,
-    team: Team,
+    ranks: ProcessGroup,
     journal: Journal | None,
 ) -> None:
+    candidates = selection.candidates
+    check_weights([] if is_paged(model) else candidates)  # else each block checks its own
+    folds = any(c.settings.smoothing.fold or c.settings.fold_batchnorm for c in candidates)
+    digest = hashlib.sha256() if journal or ranks.size > 1 else None
     with inference(model), full_precision(), ExitStack() as stack:
-        candidates, skipped = select_layers(model, recipe)
-        check_weights([] if is_paged(model) else candidates)  # else each block checks its own
-        folds = any(c.settings.smoothing.fold or c.settings.fold_batchnorm for c in candidates)
-        calls = stack.enter_context(replayable(model, batches, team, folds))
-        run = {
-            "model": [provenance.fingerprint, provenance.dtype, _settings_of(model)],
-            "data": calls.digest.hexdigest(),
-            "recipe": recipe.model_dump_json(),
-            "machine": [device_of(model).type, team.size, ptq.__version__],
-        }
-        if any(other != run for other in team.gather(run)):
-            raise PtqError("the ranks differ in their model, data, recipe or version of ptq")
-        if journal:
-            journal.begin(run)
-        with norms_merged(model, candidates, calls, team) as norms:
-            stages = partial(finished_block, model, team, journal)
-            blocks = over_blocks(model, calls, candidates, stages, team, journal)
-            folded = Folded.merged(block.folded for block in blocks)
+        calls = Calls(model, batches, ranks, folds, digest)
+        stack.callback(calls.spool.close)
+        if digest:  # to compare with the other ranks' runs, or with an interrupted one
+            run = {
+                "model": [provenance.fingerprint, provenance.dtype, _settings_of(model)],
+                "data": digest.hexdigest(),
+                "recipe": recipe.model_dump_json(),
+                "machine": [device_of(model).type, ranks.size, ptq.__version__],
+            }
+            if any(other != run for other in ranks.gather(run)):
+                raise PtqError("the ranks differ in their model, data, recipe or version of ptq")
+            if journal:
+                journal.begin(run)
+        with norms_merged(model, candidates, calls, ranks) as norms:
+            try:
+                blocks = blocks_of(calls, candidates, ranks, journal)
+                results = calibrate_blocks(model, blocks, ranks, journal)
+            except ChainBroken:
+                blocks = as_one_block(calls, candidates, ranks)
+                results = calibrate_blocks(model, blocks, ranks, journal)
+            folded = Folded.merged(result.folded for result in results)
             # A streamed model would be read from disk twice more for each batch.
-            folded.check((lambda: [calls.run_first]) if is_paged(model) else calls.runs, team)
-            if team.rank:
-                return
+            folded.check((lambda: [calls.run_first]) if is_paged(model) else calls.runs, ranks)
+    if ranks.rank:
+        return
 
-    solved = {name: layer for block in blocks for name, layer in block.layers.items()}
+    solved = {name: layer for result in results for name, layer in result.layers.items()}
     unreached = [layer.skipped(UNREACHED) for layer in candidates if layer.name not in solved]
     if not solved:
         raise nothing_to_quantize(unreached)
@@ -101,7 +122,7 @@ def _quantize(
         warn(f"calibration gave no input to these layers, so they stay in float: {names}")
     record = ModelRecord(
         recipe=recipe.model_dump(mode="json"),
-        skipped=(*skipped, *unreached),
+        skipped=(*selection.skipped, *unreached),
         folded_norms=tuple(name for name, module in model.named_modules() if module in norms),
         signature=calls.signature(),
         provenance=provenance,

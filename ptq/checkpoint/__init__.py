@@ -2,5 +2,3 @@
 
 from ptq.checkpoint.reading import load
 from ptq.checkpoint.writing import check_destination, save
-
-__all__ = ["check_destination", "load", "save"]

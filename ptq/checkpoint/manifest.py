@@ -3,17 +3,22 @@
 import hashlib
 import json
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import AfterValidator, ValidationError
 
 from ptq.errors import PtqError, explained
 from ptq.layers.records import LayerRecord, ModelRecord
+from ptq.models.architecture import Architecture
 from ptq.recipe.settings import Strict
-from ptq.sources.architecture import Architecture
 
 MANIFEST = "ptq.json"
 FORMAT_VERSION = 2
+"""`schemas/` has each version's frozen JSON Schema, and a test holds the records to the latest.
+
+Format 2 adds `varied`, `group_size` and `first_sibling`. A format 1 manifest is migrated by
+reading it with their defaults, which mean what their absence meant.
+"""
 
 
 def _inside_the_folder(name: str) -> str:
@@ -78,23 +83,11 @@ def read_manifest(folder: Path) -> Manifest:
             f"version {FORMAT_VERSION}. Upgrade ptq."
         )
     try:
-        return Manifest.model_validate(_from_format_1(fields) if version == 1 else fields)
+        return Manifest.model_validate(fields)
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))
         raise PtqError(f"{path} is damaged: {place}: {problem['msg']}") from None
-
-
-def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 does not say which axes varied in calibration, so none is taken to have."""
-
-    def migrated(argument: Any) -> Any:
-        if not isinstance(argument, dict) or not isinstance(argument.get("items", {}), dict):
-            return argument
-        items = {key: migrated(item) for key, item in argument.get("items", {}).items()}
-        return argument | {"items": items, "varied": []}
-
-    return fields | {"signature": migrated(fields.get("signature"))}
 
 
 def _refuse_links_out(folder: Path, name: str) -> None:

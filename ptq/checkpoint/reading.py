@@ -10,18 +10,18 @@ from torch import Tensor, nn
 
 from ptq.checkpoint.manifest import Manifest, StoredLayer, check_files, read_manifest
 from ptq.errors import PtqError, explained, listing
+from ptq.execution import paging
+from ptq.execution.batches import device_of, require_module
+from ptq.execution.signature import dtype_named
 from ptq.files import PathLike
 from ptq.layers import QuantLayer, build_layer, swap_layers
 from ptq.layers.experts import Experts, is_stacked
 from ptq.layers.geometry import geometry_of, stock_class
 from ptq.layers.records import TENSORS, LayerRecord, ModelRecord, attach_record
 from ptq.layers.swap import swapped
-from ptq.running import paging
-from ptq.running.batches import device_of
-from ptq.running.signature import dtype_named
-from ptq.sources.architecture import rebuild
-from ptq.sources.hugging_face import needs_trust
-from ptq.sources.shards import large_weights
+from ptq.models.architecture import rebuild
+from ptq.models.hugging_face import needs_trust
+from ptq.models.streaming import large_weights
 
 
 def load(
@@ -47,8 +47,7 @@ def read_checkpoint(
     check_files(folder, manifest)
     if model is None:
         model = _rebuild(folder, manifest, trust_remote_code)
-    elif not isinstance(model, nn.Module):
-        raise PtqError(f"the model has to be a torch.nn.Module, not {type(model).__name__}")
+    require_module(model)
     stacks = [
         _module(model, name, is_stacked, "stack of experts", folder)
         for name in manifest.unstacked_experts
@@ -147,12 +146,7 @@ def _read_tensors(
 
 
 def _float_layer(model: nn.Module, name: str, stored: StoredLayer, folder: Path) -> nn.Module:
-    with explained(f"the model does not match {folder}"):
-        module = model.get_submodule(name)
-    if isinstance(module, QuantLayer):
-        raise PtqError("the model is already quantized. Load into a float model.")
-    if not name or not stock_class(module):
-        raise PtqError(f"the model does not match {folder}: {name!r} is a {type(module).__name__}")
+    module = _module(model, name, stock_class, "linear or convolution layer", folder)
     for key, found in geometry_of(module):
         if found != (expected := getattr(stored.geometry, key)):
             raise PtqError(
@@ -166,8 +160,11 @@ def _module(
 ) -> nn.Module:
     with explained(f"the model does not match {folder}"):
         module = model.get_submodule(name)
+    if isinstance(module, QuantLayer):
+        raise PtqError("the model is already quantized. Load into a float model.")
     if not name or not fits(module):
-        raise PtqError(f"the model does not match {folder}: {name!r} is no {what}")
+        found = type(module).__name__
+        raise PtqError(f"the model does not match {folder}: {name!r} is a {found}, and no {what}")
     return module
 
 

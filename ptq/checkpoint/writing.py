@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 import ptq
@@ -20,14 +19,15 @@ from ptq.checkpoint.manifest import (
     StoredLayer,
     read_manifest,
 )
+from ptq.checkpoint.shards import write_shards
 from ptq.errors import PtqError, explained
+from ptq.execution.paging import is_paged, paged_in
+from ptq.execution.signature import dtype_name
 from ptq.files import PathLike, check_writable, refuse_overwriting, staged
 from ptq.layers import quant_layers
 from ptq.layers.records import record_of
-from ptq.running.paging import is_paged, release_memory, resident
-from ptq.running.signature import dtype_name
-from ptq.sources import hugging_face
-from ptq.sources.architecture import describe, save_companions
+from ptq.models import hugging_face
+from ptq.models.architecture import describe, save_companions
 
 # Not model.safetensors: transformers would load that, and give the quantized layers random weights.
 TENSOR_FILE = "ptq.safetensors"
@@ -54,7 +54,9 @@ def save(model: nn.Module, folder: PathLike, *, processor: Any = None) -> None:
         if record.recipe is not None:
             (new / RECIPE_FILE).write_text(yaml.safe_dump(record.recipe, sort_keys=False), "utf-8")
         others = sorted(p.relative_to(new).as_posix() for p in new.rglob("*") if p.is_file())
-        files = _write_shards(tensors, new, _SHARD_BYTES // (8 if is_paged(model) else 1))
+        each = ({name: paged_in(tensor)} for name, tensor in tensors.items())
+        most = _SHARD_BYTES // (8 if is_paged(model) else 1)
+        files = write_shards(each, new / TENSOR_FILE, "ptq-{index:05}.safetensors", most)
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             ptq_version=ptq.__version__,
@@ -64,14 +66,14 @@ def save(model: nn.Module, folder: PathLike, *, processor: Any = None) -> None:
                 for name, layer in layers.items()
             },
             tied=tied,
-            tensor_files={name: StoredFile.of(new / name) for name in files},
+            tensor_files={
+                name: StoredFile.of(new / name) for name in dict.fromkeys(files.values())
+            },
             other_files=tuple(others),
             **dict(record),
         )
         fields = {"format_version": FORMAT_VERSION} | manifest.model_dump(mode="json")
         (new / MANIFEST).write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
-        for name in files:  # safetensors ignores the umask
-            shutil.copymode(new / MANIFEST, new / name)
         _keep_users_files(folder, new)
 
 
@@ -107,32 +109,6 @@ def _tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
         first_names[key] = name
         tensors[name] = tensor
     return tensors, tied
-
-
-def _write_shards(tensors: dict[str, Tensor], folder: Path, most: int) -> list[str]:
-    shards: list[dict[str, Tensor]] = []
-    size = most
-    for name, tensor in tensors.items():
-        if not shards or size + tensor.nbytes > most:
-            shards, size = [*shards, {}], 0
-        shards[-1][name], size = tensor, size + tensor.nbytes
-    names = [f"ptq-{index + 1:05}.safetensors" for index in range(len(shards))]
-    names = names if len(shards) > 1 else [TENSOR_FILE]
-    for name, shard in zip(names, shards, strict=True):
-        with resident(shard.values()):
-            save_file(_apart(shard), folder / name)
-        release_memory()
-    return names
-
-
-def _apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors refuses overlapping views, so later ones are copied."""
-    storages, apart = set(), {}
-    for name, tensor in tensors.items():
-        storage = tensor.untyped_storage().data_ptr()
-        apart[name] = tensor.detach().to("cpu", copy=storage in storages).contiguous()
-        storages.add(storage)
-    return apart
 
 
 def _keep_users_files(old: Path, new: Path) -> None:

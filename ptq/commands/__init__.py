@@ -1,4 +1,4 @@
-"""The command line: argument parsing and printing. Heavy imports wait until a command runs."""
+"""The command line. Each command has one file, with its flags, its work and its text."""
 
 import os
 

@@ -64,13 +64,13 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
-def report(work: Callable[[], Result], as_text: Callable[[Result], str], as_json: bool) -> None:
+def present(work: Callable[[], Result], as_text: Callable[[Result], str], as_json: bool) -> None:
     """Do the work with progress on, print its result, and exit 1 if that says it is not ok."""
-    log, handler, told = logging.getLogger("ptq"), logging.StreamHandler(sys.stderr), []
+    log, handler, messages = logging.getLogger("ptq"), logging.StreamHandler(sys.stderr), []
 
     def show(message: Warning | str, category: type[Warning], *_: Any) -> None:
-        if issubclass(category, PtqWarning) and str(message) not in told:
-            told.append(str(message))
+        if issubclass(category, PtqWarning) and str(message) not in messages:
+            messages.append(str(message))
             log.warning(f"warning: {printable(str(message))}")
 
     log.addHandler(handler)
@@ -81,7 +81,7 @@ def report(work: Callable[[], Result], as_text: Callable[[Result], str], as_json
         with warnings.catch_warnings(), redirect_stdout(sys.stderr):
             warnings.simplefilter("always", PtqWarning)
             warnings.showwarning = show  # type: ignore[assignment]
-            result = work() | {"warnings": told}
+            result = work() | {"warnings": messages}
     finally:
         log.removeHandler(handler)
         log.setLevel(logging.NOTSET)

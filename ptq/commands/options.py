@@ -1,9 +1,22 @@
-"""The options that several commands share."""
+"""The options that several commands share, and `command`, which adds them to a function."""
 
+import inspect
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
+
+from ptq.commands.harness import Result, present
+
+if TYPE_CHECKING:
+    from ptq.data.sampling import DataOptions
+    from ptq.models.loading import ModelOptions
+
+DEFAULT_RECIPE = "fp8-mi300"
 
 
 def _option(help: str, *names: str, panel: str | None = None, **settings: Any) -> Any:
@@ -75,3 +88,90 @@ HeldOut = Annotated[
     int | None,
     _option("Samples on top of --samples, to measure on", panel="Data", min=2),
 ]
+NewCheckpoint = Annotated[Path, _option("The checkpoint to write", metavar="DIR")]
+
+# A group of options has the type and the default of each, by its name.
+Group = Mapping[str, tuple[Any, Any]]
+_REQUIRED = inspect.Parameter.empty
+_LOADING = {"device": (Device, None), "dtype": (Dtype, None), "trust_remote_code": (Trust, False)}
+_SAMPLING = {
+    "seq_len": (SeqLen, None),
+    "batch_size": (BatchSize, None),
+    "column": (Column, None),
+    "seed": (Seed, 0),
+    "no_shuffle": (NoShuffle, False),
+    "steps": (Steps, None),
+}
+MODEL: Group = {"model": (Model, _REQUIRED), **_LOADING}
+OPTIONAL_MODEL: Group = {"model": (OptionalModel, None), **_LOADING}
+STREAMING: Group = {"low_memory": (LowMemory, False)}
+DATA: Group = {"data": (Data, _REQUIRED), "samples": (Samples, 128), **_SAMPLING}
+LABELS: Group = {"label_column": (LabelColumn, None)}
+# The checks need coverage, not statistics, and run the model some ten times for each sample.
+DATA_TO_CHECK: Group = {"data": (OptionalData, None), "samples": (Samples, 8), **_SAMPLING}
+
+
+@dataclass(frozen=True)
+class Shared:
+    """The values of a command's shared options."""
+
+    values: Mapping[str, Any]
+
+    @property
+    def model(self) -> "ModelOptions":
+        from ptq.models.loading import ModelOptions
+
+        keys = (*MODEL, *STREAMING)
+        return ModelOptions(**{key: self.values[key] for key in keys if key in self.values})
+
+    @property
+    def data(self) -> "DataOptions":
+        from ptq.data.sampling import DataOptions
+
+        given = {key: self.values[key] for key in (*DATA, *LABELS) if key in self.values}
+        return DataOptions(shuffle=not given.pop("no_shuffle"), **given)
+
+    @property
+    def optional_data(self) -> "DataOptions | None":
+        return None if self.values["data"] is None else self.data
+
+    def default_out(self, recipe: str, suffix: str = "") -> Path:
+        name = f"{Path(self.values['model']).name}-{Path(recipe).stem}{suffix}"
+        return Path("out", re.sub(r"[^\w.-]+", "-", name))
+
+
+def command(
+    text: Callable[[Result], str], *groups: Group, on_ranks: bool = False
+) -> Callable[[Callable[..., Result]], Callable[..., None]]:
+    """Make a command of a function that takes `Shared` and its own options, and returns a result.
+
+    The command also has the options of `groups`, and --json. It prints the result through `text`.
+    With `on_ranks` it may run under torchrun, where only rank 0 prints.
+    """
+    shared = {name: option for group in groups for name, option in group.items()}
+
+    def decorate(work: Callable[..., Result]) -> Callable[..., None]:
+        def run(as_json: bool, **given: Any) -> None:
+            from ptq.progress import launched_rank
+
+            given = {k: v.expanduser() if isinstance(v, Path) else v for k, v in given.items()}
+            values = Shared({name: given.pop(name) for name in shared})
+            if on_ranks and launched_rank():
+                with warnings.catch_warnings(action="ignore"):
+                    work(values, **given)
+            else:
+                present(lambda: work(values, **given), text, as_json)
+
+        _, *own = inspect.signature(work).parameters.values()
+        added = (
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, annotation=kind, default=default
+            )
+            for name, (kind, default) in (shared | {"as_json": (Json, False)}).items()
+        )
+        signature = inspect.Signature([*own, *added])
+        run.__annotations__ = {name: p.annotation for name, p in signature.parameters.items()}
+        run.__doc__, vars(run)["__signature__"] = work.__doc__, signature  # Typer reads all three
+        return run
+
+    return decorate

@@ -2,5 +2,3 @@
 
 from ptq.equivalence.checks import verify
 from ptq.equivalence.verdict import Verdict
-
-__all__ = ["Verdict", "verify"]

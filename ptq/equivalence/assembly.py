@@ -8,8 +8,8 @@ from pathlib import Path
 from ptq.equivalence.graph import PRODUCTS, Graph
 from ptq.equivalence.verdict import Compilation
 from ptq.errors import PtqError
+from ptq.execution import iree_tools
 from ptq.layers import QuantLayer
-from ptq.running import iree_tools
 
 # The phase `flow` lists each launch of a kernel, with the lines of the source that it came from.
 _DUMPS = (

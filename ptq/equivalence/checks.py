@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
 from itertools import chain
 from pathlib import Path
 
@@ -14,20 +13,20 @@ from ptq.equivalence.graph import Graph, graph_outputs, layer_of
 from ptq.equivalence.interface import Sizes
 from ptq.equivalence.iree_checks import Run, judged_by_iree
 from ptq.equivalence.lockstep import Lockstep
-from ptq.equivalence.parts import check_embeddings, check_ranges
 from ptq.equivalence.per_layer import check_layers
 from ptq.equivalence.probes import Depth, Probe, Probes
+from ptq.equivalence.subgraphs import check_embeddings, check_ranges
 from ptq.equivalence.targets import broken_rules
 from ptq.equivalence.verdict import Findings, Verdict
 from ptq.errors import PtqError, cause, listing, warn
+from ptq.execution import iree_tools
+from ptq.execution.batches import Batch, Batches, call, collected, named_inputs
+from ptq.execution.onnx_session import CPU, Runtime, RuntimeFailure, Session, provider_named
+from ptq.execution.patching import full_precision, inference, left_as_it_was
 from ptq.files import PathLike
 from ptq.layers import QuantLayer, quant_layers
+from ptq.models import past
 from ptq.progress import bar
-from ptq.running import iree_tools
-from ptq.running.batches import Batch, Batches, call, collected, named_inputs
-from ptq.running.onnx_session import CPU, Runtime, RuntimeFailure, Session, provider_named
-from ptq.running.patching import full_precision, inference, left_as_it_was
-from ptq.sources import past
 
 Layers = Mapping[str, QuantLayer]
 GRAPH = "(graph)"
@@ -64,36 +63,24 @@ def verify(
                 f"the data did not reach these layers, so they are unchecked: {listing(unreached)}"
             )
         if graph is not None:
-            with _checker(model, graph, data, provider, findings) as checker:
-                checker.check()
+            with past.with_past(model, graph.has_past):
+                _GraphChecker(model, graph, data, provider, findings).check()
     return findings.verdict()
 
 
 def failing_small_sizes(model: nn.Module, batch: Batch, onnx: Path) -> list[Sizes]:
     """The sets of axes of size 0 or 1 at which a graph is wrong, if it is right as traced."""
-    with (
-        inference(model),
-        full_precision(),
-        _checker(model, Graph(onnx), [batch], CPU, Findings()) as checker,
-    ):
-        return checker.failing_small_sizes()
-
-
-@contextmanager
-def _checker(
-    model: nn.Module, graph: Graph, data: list[Batch], provider: str, findings: Findings
-) -> Iterator["_GraphChecker"]:
-    """While this is open, the model takes what the graph takes."""
-    with past.with_past(model) if graph.has_past else nullcontext():
-        yield _GraphChecker(model, graph, Probes(model, graph, data), provider, findings)
+    graph = Graph(onnx)
+    with inference(model), full_precision(), past.with_past(model, graph.has_past):
+        return _GraphChecker(model, graph, [batch], CPU, Findings()).failing_small_sizes()
 
 
 class _GraphChecker:
     def __init__(
-        self, model: nn.Module, graph: Graph, probes: Probes, provider: str, findings: Findings
+        self, model: nn.Module, graph: Graph, data: list[Batch], provider: str, findings: Findings
     ) -> None:
         self.model, self.layers, self.graph = model, quant_layers(model), graph
-        self.maker, self.findings = probes, findings
+        self.maker, self.findings = Probes(model, graph, data), findings
         self.probes: list[Probe] = []
         self.runtime = Runtime(
             graph.path, provider, provider != CPU or "uint8" in graph.target.types
@@ -105,7 +92,7 @@ class _GraphChecker:
             return
         for check, run in (
             ("lockstep", self._check_lockstep),
-            ("range", self._check_parts),
+            ("range", self._check_subgraphs),
             ("deployed", self._check_deployed),
         ):
             try:
@@ -169,7 +156,7 @@ class _GraphChecker:
         for step in self._steps(session.run, Depth.LOCKSTEP, "Checking in lockstep"):
             step.on_values()
 
-    def _check_parts(self) -> None:
+    def _check_subgraphs(self) -> None:
         common = self.runtime, self.findings
         check_ranges(self.layers, self.graph, *common)
         check_embeddings(self.model, self.layers, self.graph, self.maker, *common)

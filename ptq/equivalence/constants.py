@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ptq.equivalence.graph import Graph, output_units
 from ptq.equivalence.verdict import Findings, relative_l2
-from ptq.layers import QuantLayer
+from ptq.layers import QuantLayer, parts_of
 
 _TRACED_PREFIX = "model."  # the tracer sees the model as an attribute of that name
 
@@ -21,7 +21,7 @@ def check_weights(layers: Mapping[str, QuantLayer], graph: Graph, findings: Find
     for call, site in graph.sites.items():
         if (layer := layers.get(call.layer)) is None:
             continue  # lockstep reports it
-        expected = layer._centered_codes().float()
+        expected = parts_of(layer).weight.centered().float()
         if not graph.target.multiplies_codes:
             expected = expected * layer.geometry.on_rows(layer.weight_scale / output_units(layer))
         elif graph.target.stored_as(layer.record.weights.format) != layer.record.weights.format:

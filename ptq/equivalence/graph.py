@@ -16,9 +16,9 @@ from torch import Tensor
 from ptq.equivalence.interface import Interface
 from ptq.equivalence.targets import LAYER_TAG, Target, target_named
 from ptq.errors import PtqError, explained
+from ptq.execution.batches import named_outputs
 from ptq.layers import QuantLayer
-from ptq.running.batches import named_outputs
-from ptq.sources.past import PAST
+from ptq.models.past import PAST
 
 GUARD_TAG = "ptq.guard"
 """In the metadata of the nodes that check the inputs' sizes."""

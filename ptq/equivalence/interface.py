@@ -10,8 +10,10 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 Shape = tuple[int | str, ...]
@@ -117,6 +119,12 @@ class Interface:
     def store_in(self, model: ir.Model) -> None:
         stored = {"conditions": self.conditions, "example": self.example}
         model.metadata_props[_METADATA_KEY] = json.dumps(stored)
+
+    @classmethod
+    def of_file(cls, path: Path) -> "Interface":
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        del proto.graph.node[:], proto.graph.value_info[:]  # slow to convert, and not needed
+        return cls.of(ir.from_proto(proto))
 
     @classmethod
     def of(cls, model: ir.Model) -> "Interface":

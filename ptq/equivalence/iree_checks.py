@@ -14,10 +14,11 @@ from ptq.equivalence.graph import Graph
 from ptq.equivalence.lockstep import Lockstep
 from ptq.equivalence.probes import Depth
 from ptq.equivalence.verdict import Compilation
-from ptq.formats import FORMATS, encode
+from ptq.execution import iree_tools
 from ptq.layers import QuantLayer
+from ptq.numerics.codes import encode
+from ptq.numerics.formats import FORMATS
 from ptq.progress import log
-from ptq.running import iree_tools
 
 Run = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 Steps = Callable[[Run, Depth, str], Iterator[Lockstep]]

@@ -8,7 +8,6 @@ fault shows where it is.
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,11 +16,13 @@ from torch import Tensor, nn
 from ptq.equivalence.graph import Call, Graph, Site, graph_outputs
 from ptq.equivalence.probes import Probe
 from ptq.equivalence.verdict import Findings, relative_l2
-from ptq.formats import FORMATS, decode, encode
-from ptq.layers import QuantLayer
-from ptq.running.batches import call, map_leaves, named_inputs
-from ptq.running.padding import real_rows, token_masks
-from ptq.running.patching import left_as_it_was, patched
+from ptq.execution.batches import call, map_leaves, named_inputs
+from ptq.execution.padding import real_rows, token_masks
+from ptq.execution.patching import left_as_it_was
+from ptq.layers import QuantLayer, parts_of
+from ptq.layers.swap import forwards_replaced
+from ptq.numerics.codes import decode, encode
+from ptq.numerics.quantizer import InputTransform
 
 Distance = Callable[[Tensor, Tensor], float]
 
@@ -77,13 +78,16 @@ class Lockstep:
     def end_to_end(self, check: str) -> None:
         """The outputs alone, against how far PyTorch's own move when roundings flip."""
 
-        def jittered(layer: QuantLayer, x: Tensor) -> Tensor:
-            return self._shaken(QuantLayer._smooth(layer, x), 1e-3)
+        def jittered(_: str, layer: QuantLayer, x: Tensor) -> Tensor:
+            parts = parts_of(layer)
+            shaken = self._shaken(parts.inputs.transform(x, parts.inputs.spatial), 1e-3)
+            rounded = parts.inputs._replace(transform=InputTransform()).fake_quantize(shaken)
+            return parts.finish(parts.unrounded_output(rounded), layer.float_dtype)
 
         expected = self._outputs()
         errors = {name: self._distance(self.values[name], t, name) for name, t in expected.items()}
         allowed = dict.fromkeys(expected, self.tolerance)
-        with patched("_smooth", [(m, partial(jittered, m)) for m in self.layers.values()]):
+        with forwards_replaced(self.layers, jittered):
             for _ in range(_MOST_FLOOR_RUNS):
                 if all(errors[name] <= allowed[name] for name in errors):
                     break  # more runs could only raise the floor
@@ -110,17 +114,17 @@ class Lockstep:
         counts: Counter[str] = Counter()
         made, self._errors = set(), {}
 
-        def forward(name: str, input: Tensor, qop: bool | None = None) -> Tensor:
+        def forward(name: str, layer: QuantLayer, x: Tensor) -> Tensor:
             this = Call(name, counts[name])
             counts[name] += 1
             made.add(this)
             if this in self.graph.sites:
-                return self._shaken(follow(this, self.graph.sites[this], input), shake)
+                return self._shaken(follow(this, self.graph.sites[this], x), shake)
             if this not in self.graph.unused:
                 self.findings.fail(name, check, self._detail("the graph lacks this layer's nodes"))
-            return self.layers[name].qdq_forward(input)
+            return layer.qdq_forward(x)
 
-        with patched("forward", [(m, partial(forward, name)) for name, m in self.layers.items()]):
+        with forwards_replaced(self.layers, forward):
             outputs = self._outputs(shake)
         for extra in self.graph.sites.keys() - made:
             detail = self._detail("the graph calls it, and the model does not")
@@ -156,27 +160,25 @@ class Lockstep:
     def _follow_values(self, this: Call, site: Site, x: Tensor) -> Tensor:
         theirs = self.values[str(site.input.name)]
         self._errors[_Point(*this, "at its input")] = self._distance(theirs, x)
-        return self._follow_output(this, site, _adopted(theirs, x))
+        parts = parts_of(self.layers[this.layer])
+        return self._follow_output(this, site, parts.inputs.fake_quantize(_adopted(theirs, x)))
 
     def _follow_codes(self, this: Call, site: Site, x: Tensor) -> Tensor:
         layer = self.layers[this.layer]
-        fmt = FORMATS[layer.record.inputs.format]
-        smoothed = layer._smooth(x)
-        scale = layer._scale_of(smoothed)
-        exact = (smoothed / scale).clamp(fmt.lowest, fmt.largest)
-        own = encode(exact, fmt)
+        parts = parts_of(layer)
+        exact, scale = parts.inputs.in_codes(x)
+        own = encode(exact, parts.inputs.scheme.format)
         codes = self._layer_codes(site, layer, own)
-        error = _beyond_rounding(decode(codes).to(exact), decode(own), exact, self._distance)
+        error = _beyond_rounding(decode(codes), decode(own), exact, self._distance)
         self._errors[_Point(*this, "at its input")] = error
-        codes = _adopted(codes, own)
-        with patched("_quantize_input", [(layer, lambda _: (decode(codes), scale))]):
-            if layer.output_scale is None:
-                return layer.qdq_forward(x)
-            return self._follow_output(this, site, x)
+        rounded = decode(_adopted(codes, own)).mul_(scale)
+        if parts.outputs is None:
+            return parts.unrounded_output(rounded).to(layer.float_dtype)
+        return self._follow_output(this, site, rounded)
 
-    def _follow_output(self, this: Call, site: Site, x: Tensor) -> Tensor:
+    def _follow_output(self, this: Call, site: Site, rounded: Tensor) -> Tensor:
         layer, theirs = self.layers[this.layer], self.values[site.output]
-        error, own = _compared_output(layer, x, theirs, self._distance)
+        error, own = compared_output(layer, rounded, theirs, self._distance)
         self._errors[_Point(*this, "at its output")] = error
         return _adopted(theirs, own)
 
@@ -199,23 +201,17 @@ class Lockstep:
         return (stored.reshape(own.shape) if fits else stored).view(own.dtype)
 
 
-def output_error(layer: QuantLayer, x: Tensor, theirs: Tensor, distance: Distance) -> float:
-    """How far `theirs` is from the layer's output for `x`."""
-    return _compared_output(layer, x, theirs, distance)[0]
-
-
-def _compared_output(
-    layer: Any, x: Tensor, theirs: Tensor, distance: Distance
+def compared_output(
+    layer: QuantLayer, rounded: Tensor, theirs: Tensor, distance: Distance
 ) -> tuple[float, Tensor]:
-    if layer.output_scale is None:
-        own = layer.qdq_forward(x)
+    """How far `theirs` is from the layer's output for a fake-quantized input, and that output."""
+    parts = parts_of(layer)
+    exact = parts.unrounded_output(rounded)
+    own = parts.finish(exact, layer.float_dtype)
+    if parts.outputs is None:
         return distance(theirs, own), own
-    with patched("_quantize_output", [(layer, lambda y: y)]):
-        exact = layer.qdq_forward(x)
-    fmt, scale = FORMATS[layer.record.output_format], layer.geometry.on_channels(layer.output_scale)
-    exact = exact.clamp(fmt.lowest * scale, fmt.largest * scale)
-    own = layer._quantize_output(exact).to(exact)
-    return _beyond_rounding(theirs.to(exact), own, exact, distance), own.to(layer.float_dtype)
+    in_range = torch.mul(*parts.outputs.in_codes(exact))
+    return _beyond_rounding(theirs.to(exact), own.to(exact), in_range, distance), own
 
 
 def _adopted(theirs: Tensor, own: Tensor) -> Tensor:

@@ -14,11 +14,12 @@ from ptq.equivalence.graph import Graph
 from ptq.equivalence.interface import Sizes, words_in
 from ptq.equivalence.values import Padding, Values, embedded_inputs, without_empty_rows
 from ptq.errors import PtqError, listing, warn
+from ptq.execution.batches import Batch, call, named_inputs, named_outputs, with_tensors
+from ptq.execution.hooks import inputs_hooked
+from ptq.execution.patching import left_as_it_was
+from ptq.execution.resizing import with_axes
 from ptq.layers import quant_layers
-from ptq.running.batches import Batch, call, named_inputs, named_outputs, with_tensors
-from ptq.running.patching import inputs_hooked, left_as_it_was
-from ptq.running.resizing import with_axes
-from ptq.sources import past
+from ptq.models import past
 
 _LONGEST = 10_000
 _MOST_ELEMENTS = 2**22  # of one input, when an axis is made long

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ptq.equivalence.verdict import Findings, relative_l2
-from ptq.formats import FORMATS, decode, encode
 from ptq.layers import QuantLayer
+from ptq.numerics.codes import decode, encode
+from ptq.numerics.formats import FORMATS
 
 _ROWS = 8
 

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ptq.errors import PtqError
-from ptq.formats import FORMATS
+from ptq.numerics.formats import FORMATS
 
 LAYER_TAG = "ptq.layer"
 """In a node's metadata: the name of the quantized layer that it belongs to."""
@@ -51,7 +51,7 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("onnxruntime", frozenset({*FORMATS, "uint8"}), "int8", mixes_in_a_layer=True),
+        Target("onnxruntime", frozenset(_TYPES.values()), "int8", mixes_in_a_layer=True),
         Target(
             "iree",
             frozenset({"e4m3fnuz", "int8"}),

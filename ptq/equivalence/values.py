@@ -1,40 +1,37 @@
 """Made-up values for a model's inputs: token ids from all over a table, masks, and loud floats."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from ptq.running.batches import Batch, call, named_inputs
-from ptq.running.padding import mask_polarity
-from ptq.running.patching import left_as_it_was
+from ptq.execution.batches import Batch, call, calls_watched, named_inputs
+from ptq.execution.padding import mask_polarity
+from ptq.execution.patching import left_as_it_was
 
 Padding = Literal["none", "right", "everywhere"]
 
 
 def embedded_inputs(model: nn.Module, batch: Batch) -> dict[str, int]:
-    """The inputs that the model looks up in an `nn.Embedding`, each with the rows of its table."""
+    """The inputs that the model looks up in an embedding, each with the rows of its table."""
     names: dict[int, str] = {}
     rows: dict[str, int] = {}
 
-    def on_model(_: nn.Module, args: Any, kwargs: Any) -> None:
-        for name, tensor in named_inputs(model, Batch(args, kwargs)).items():
+    def on_model(given: Batch) -> None:
+        for name, tensor in named_inputs(model, given).items():
             names[tensor.untyped_storage().data_ptr()] = name
 
-    def on_table(table: Any, args: Any) -> None:
-        for ids in (arg for arg in args[:1] if isinstance(arg, Tensor)):
-            if (
-                name := names.get(ids.untyped_storage().data_ptr())
-            ) and not ids.is_floating_point():
-                rows[name] = min(table.num_embeddings, rows.get(name, table.num_embeddings))
+    # Not a hook on each nn.Embedding: tables of positions take the ids only for their shape.
+    class Lookups(TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func is F.embedding and (name := names.get(args[0].untyped_storage().data_ptr())):
+                rows[name] = min(len(args[1]), rows.get(name, len(args[1])))
+            return func(*args, **(kwargs or {}))
 
-    with left_as_it_was(model), ExitStack() as hooks:
-        hooks.enter_context(model.register_forward_pre_hook(on_model, with_kwargs=True))
-        for module in model.modules():
-            if isinstance(module, nn.Embedding):
-                hooks.enter_context(module.register_forward_pre_hook(on_table))
+    with left_as_it_was(model), calls_watched(model, on_model), Lookups():
         call(model, batch)
     return rows
 

@@ -1,7 +1,7 @@
 """One safetensors file, with FP8 linear layers as ComfyUI reads them."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,35 +11,28 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from ptq.checkpoint.shards import write_tensors
 from ptq.equivalence import Verdict
 from ptq.equivalence.readback import check_consumer, check_equal
 from ptq.equivalence.verdict import Findings
 from ptq.errors import warn
-from ptq.export import limits, state
+from ptq.export import features, state
 from ptq.files import PathLike, check_file_destination, staged
 from ptq.layers import QuantLayer, quant_layers
-from ptq.sources.provenance import source_files
+from ptq.models.provenance import source_files
+
+_ACCEPTED = features.formats("e4m3fn", "e5m2")
 
 
 def export_comfyui(model: nn.Module, path: PathLike) -> Verdict:
     """Write the model's state dict, under its own names, and check it by reading it back."""
     path = Path(path).expanduser()
-    problems = limits.by_problem(model, _problems) | limits.restructured(model)
-    limits.refuse_any("ComfyUI", "fp8-comfyui", problems)
+    features.require(model, _ACCEPTED, "ComfyUI", "fp8-comfyui")
     check_file_destination(path, source_files(model))
     with staged(path) as new:
         modules = state.tensors_by_module(model, _layer_tensors, repeat_tied=True)
-        state.write_tensors({name: t for tensors in modules for name, t in tensors.items()}, new)
-        return state.require(_check(quant_layers(model), load_file(new)), path)
-
-
-def _problems(layer: QuantLayer) -> Iterator[str]:
-    yield from limits.format_problems(layer, ("e4m3fn", "e5m2"))
-    yield from limits.stock_layer_problems(layer)
-    if layer.weight_scale.dim():
-        yield "per-channel weight scales"
-    if layer.input_scale is None:
-        yield "a dynamic input scale"
+        write_tensors({name: t for tensors in modules for name, t in tensors.items()}, new)
+        return state.require_ok(_check(quant_layers(model), load_file(new)), path)
 
 
 def _layer_tensors(layer: QuantLayer) -> dict[str, Tensor | None]:

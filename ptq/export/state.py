@@ -4,15 +4,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ptq.equivalence import Verdict
-from ptq.errors import PtqError, VerificationError, explained, listing
+from ptq.errors import PtqError, VerificationError, listing
+from ptq.execution.paging import resident
 from ptq.files import check_writable, refuse_overwriting, staged
-from ptq.layers import QuantLayer
-from ptq.running.paging import resident, source_of
-from ptq.sources.provenance import source_files
+from ptq.layers import QuantLayer, parts_of
+from ptq.models.provenance import source_files
 
 LayerTensors = Callable[[QuantLayer], Mapping[str, Tensor | None]]
 
@@ -31,9 +30,7 @@ def tensors_by_module(
         with resident(tensor for tensor in own.values() if tensor is not None):
             tensors = of_layer(module) if isinstance(module, QuantLayer) else own
             copies = {
-                f"{prefix}.{key}".lstrip("."): tensor.detach()
-                .to("cpu", copy=not source_of(tensor))
-                .contiguous()
+                f"{prefix}.{key}".lstrip("."): tensor.detach().cpu()
                 for key, tensor in tensors.items()
                 if tensor is not None
             }
@@ -41,16 +38,8 @@ def tensors_by_module(
 
 
 def stock_bias(layer: QuantLayer) -> Tensor | None:
-    bias = layer._total_bias()
+    bias = parts_of(layer).bias
     return None if bias is None else bias.to(layer.float_dtype)
-
-
-def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    path.touch()
-    mode = path.stat().st_mode
-    with explained(f"cannot write {path.name}"):
-        save_file(tensors, path, metadata={"format": "pt"})
-    path.chmod(mode)  # safetensors ignores the umask
 
 
 def check_folder_destination(
@@ -78,7 +67,7 @@ def staged_export(
             raise PtqError(f"will not replace {folder}: that would lose {listing(lost)}")
 
 
-def require(verdict: Verdict, path: Path) -> Verdict:
+def require_ok(verdict: Verdict, path: Path) -> Verdict:
     if not verdict.ok:
         message = f"the export is not equivalent to the model, so {path} was not written"
         raise VerificationError(f"{message}: {verdict}", verdict)

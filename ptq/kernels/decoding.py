@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ptq.formats import decode_finite
+from ptq.numerics.codes import decode_finite
 
 _TILE = 2**21  # weights decoded at once, which bounds the memory of a call
 _SCRATCH = threading.local()

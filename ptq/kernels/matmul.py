@@ -1,4 +1,4 @@
-"""(codes @ weight_codesᵀ) * (scale * weight_scale) + bias, on each kernel.
+"""The kernels in the table. All take the arguments of `table.linear`.
 
 Every kernel gets the operands that it demands, padded with zeros, and its errors are not caught.
 """
@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ptq.formats import as_fnuz
-from ptq.kernels import choice
-from ptq.kernels.choice import FEW_ROWS, INT_MM, SCALED_MM, reads_only_fnuz
-from ptq.kernels.decoding import float_mm, is_eager_cpu
+from ptq.kernels import devices
+from ptq.kernels.decoding import float_mm
+from ptq.numerics.codes import as_fnuz
 
 _E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _SCALES_BY_ROW = ("sm89", "sm90", "sm100", "gfx942", "gfx950")
+
+Bias = Tensor | None
 
 
 class Operand(NamedTuple):
@@ -25,41 +26,39 @@ class Operand(NamedTuple):
     """A scalar, or one for each row."""
 
 
-def linear(
-    kernel: str,
-    x: Operand,
-    weight: Operand,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-    fast_accum: bool = False,
-) -> Tensor:
-    """The weight's 8-bit codes hold no NaN and no negative zero, so they need no pass of checks."""
-    if not (x.codes.numel() and weight.codes.numel()):
-        product = x.scale.new_zeros(x.codes.shape[0], weight.codes.shape[0])
-    elif kernel == SCALED_MM:
-        x, weight = _as_the_device_has_them(x, weight)
-        e4m3 = x.codes.dtype in _E4M3 and weight.codes.dtype in _E4M3
-        by_row = choice.architecture(x.codes.device) in _SCALES_BY_ROW
-        if out_dtype == torch.bfloat16 and e4m3 and by_row:
-            return _scaled_mm(x, weight, bias, out_dtype, fast_accum)
-        # Scalar scales with a float32 output and no bias is the one form that every GPU accepts.
-        one = x.scale.new_ones(())
-        unscaled = Operand(x.codes, one), Operand(weight.codes, one)
-        product = _scaled_mm(*unscaled, None, torch.float32, fast_accum)
-    elif _takes_vector_kernel(x.codes, weight.codes):
-        from ptq.kernels.vector import few_rows
+def scaled_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: bool) -> Tensor:
+    x, w = _as_the_device_has_them(x, w)
+    e4m3 = x.codes.dtype in _E4M3 and w.codes.dtype in _E4M3
+    if dtype == torch.bfloat16 and e4m3 and devices.architecture(x.codes.device) in _SCALES_BY_ROW:
+        return _scaled_mm(x, w, bias, dtype, fast)
+    # Scalar scales with a float32 output and no bias is the one form that every GPU accepts.
+    one = x.scale.new_ones(())
+    product = _scaled_mm(Operand(x.codes, one), Operand(w.codes, one), None, torch.float32, fast)
+    return _rescaled(product, x, w, bias).to(dtype)
 
-        return few_rows(*x, *weight, bias).to(out_dtype)
-    elif kernel == INT_MM:
-        product = _int_mm(x.codes.to(torch.int8), weight.codes).float()
-    else:  # the product of any two codes is exact in float32, so only the summation rounds
-        product = float_mm(x.codes.float(), weight.codes)
-    product *= (x.scale[:, None] if x.scale.dim() else x.scale) * weight.scale
-    return (product if bias is None else product.add_(bias)).to(out_dtype)
+
+def int_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: bool) -> Tensor:
+    return _rescaled(_int_mm(x.codes.to(torch.int8), w.codes).float(), x, w, bias).to(dtype)
+
+
+def float_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: bool) -> Tensor:
+    """The product of any two codes is exact in float32, so only the summation rounds."""
+    return _rescaled(float_mm(x.codes.float(), w.codes), x, w, bias).to(dtype)
+
+
+def vector_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: bool) -> Tensor:
+    from ptq.kernels.vector import few_rows  # numba is slow to import
+
+    return few_rows(*x, *w, bias).to(dtype)
+
+
+def _rescaled(product: Tensor, x: Operand, w: Operand, bias: Bias) -> Tensor:
+    product *= (x.scale[:, None] if x.scale.dim() else x.scale) * w.scale
+    return product if bias is None else product.add_(bias)
 
 
 def _as_the_device_has_them(x: Operand, weight: Operand) -> tuple[Operand, Operand]:
-    if not reads_only_fnuz(x.codes.device):
+    if not devices.reads_only_fnuz(x.codes.device):
         return x, weight
     if x.codes.dtype == torch.float8_e4m3fn:
         x = Operand(as_fnuz(x.codes), x.scale * 2)
@@ -90,17 +89,12 @@ def _scaled_mm(
 
 def _int_mm(codes: Tensor, weight_codes: Tensor) -> Tensor:
     (m, k), n = codes.shape, weight_codes.shape[0]
-    on_cpu = choice.architecture(codes.device).startswith("cpu")
+    on_cpu = devices.architecture(codes.device).startswith("cpu")
     rows = 0 if on_cpu or m > 16 else 32 - m
     # A CPU takes any size, but misreads the strides of a matrix with a single row or column.
     terms, columns = (-size % 8 if size == 1 or not on_cpu else 0 for size in (k, n))
     product = torch._int_mm(_padded(codes, rows, terms), _padded(weight_codes, columns, terms).T)
     return product[:m, :n].contiguous()
-
-
-def _takes_vector_kernel(codes: Tensor, weight_codes: Tensor) -> bool:
-    few = is_eager_cpu(codes) and codes.shape[0] <= FEW_ROWS and weight_codes.element_size() == 1
-    return few and choice.has_vector_kernel()
 
 
 def _padded(codes: Tensor, rows: int, columns: int) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from numba.extending import intrinsic
 from torch import Tensor
 
-from ptq.formats import FORMATS, Format
+from ptq.numerics.formats import TORCH_FORMATS, Format
 
 _RUNNING = threading.Lock()  # numba's default thread pool takes one caller at a time
 _LAST = threading.local()
@@ -39,11 +39,11 @@ def few_rows(
 
 def _layout(fmt: Format) -> tuple[np.int32, np.float32]:
     """The mantissa's bits, and what `_dot`'s reading of a code has to be multiplied by."""
-    smallest_normal = fmt.smallest_step * 2**fmt.mantissa_bits
-    return np.int32(fmt.mantissa_bits), np.float32(1 if fmt.is_integer else smallest_normal * 2**30)
+    unit = 1 if fmt.is_integer else fmt.smallest_normal * 2**30
+    return np.int32(fmt.mantissa_bits or 0), np.float32(unit)
 
 
-_LAYOUTS = {fmt.dtype: _layout(fmt) for fmt in FORMATS.values()}
+_LAYOUTS = {fmt.dtype: _layout(fmt) for fmt in TORCH_FORMATS.values()}
 
 
 @intrinsic

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ptq.execution.paging import page_out, resident, source_of
 from ptq.layers.base import QuantLayer
 from ptq.layers.swap import swap_layers
-from ptq.running.paging import page_out, resident, source_of
 
 
 class Experts(nn.Module):
@@ -54,8 +54,7 @@ def unstacked(model: nn.Module) -> dict[nn.Module, nn.Module]:
 def settle(model: nn.Module, stand_ins: Mapping[nn.Module, nn.Module]) -> tuple[str, ...]:
     """After calibration: put back each stacked module that stayed in float, and name the others."""
     used = {m for m in stand_ins.values() if any(isinstance(c, QuantLayer) for c in m.modules())}
-    if unused := {new: old for old, new in stand_ins.items() if new not in used}:
-        swap_layers(model, unused)
+    swap_layers(model, {new: old for old, new in stand_ins.items() if new not in used})
     for parameter in (parameter for experts in used for parameter in experts.parameters()):
         if not source_of(parameter):  # a view would keep the whole stack alive
             parameter.data = parameter.data.clone()

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from ptq.numerics.quantizer import on_channels
 from ptq.recipe.settings import Operator, Strict
 
 _HOLDERS = ("_parameters", "_buffers", "_modules")
@@ -62,18 +63,15 @@ class Geometry(Strict):
 
     def on_channels(self, values: Tensor) -> Tensor:
         """Per-channel values, shaped to broadcast over an input or an output."""
-        return values.reshape(-1, *[1] * self.spatial)
+        return on_channels(values.reshape(-1), self.spatial)
 
     def on_rows(self, values: Tensor) -> Tensor:
         """Per-output-channel values, shaped to broadcast over the weight."""
         return values.reshape(-1, *[1] * (self.spatial + 1))
 
-    def on_columns(self, values: Tensor) -> Tensor:
-        """Per-input-channel values, shaped to broadcast over the weight, group by group."""
-        columns = values.reshape(self.groups, self.shape[1], *[1] * self.spatial)
-        if self.groups == 1:
-            return columns
-        return columns.repeat_interleave(self.shape[0] // self.groups, dim=0)
+    def stock_layout(self, weight: Tensor) -> Tensor:
+        """From ptq's layout to the float layer's, or back."""
+        return weight.T if self.transposed else weight
 
     def grouped(self, weight: Tensor) -> Tensor:
         """The weight as [groups, a group's outputs, a group's inputs, kernel taps]."""
@@ -151,8 +149,7 @@ def geometry_of(module: Any) -> Geometry:
 
 def float_weight(module: Any, geometry: Geometry) -> Tensor:
     """A float layer's weight in float32 and in ptq's layout. It may share the layer's memory."""
-    weight = module.weight.detach().float()
-    return (weight.T if geometry.transposed else weight).contiguous()
+    return geometry.stock_layout(module.weight.detach().float()).contiguous()
 
 
 def obstacle(module: nn.Module) -> str | None:

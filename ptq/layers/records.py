@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from ptq.errors import PtqError
-from ptq.formats import FORMATS
+from ptq.execution.signature import Argument
+from ptq.kernels import Requirements
 from ptq.layers.geometry import Geometry
-from ptq.recipe.settings import FormatName, InputSpec, Strict, WeightSpec
-from ptq.running.signature import Argument
+from ptq.numerics.formats import FORMATS
+from ptq.numerics.schemes import Scheme
+from ptq.recipe.settings import FormatName, GradientSpec, InputSpec, Strict, WeightSpec
 
 # A layer's buffers. All but the first two may be absent.
 TENSORS = (
@@ -49,6 +51,8 @@ class Statistics(Strict):
     flushed: float | None = None
     held_out: bool = False
     """Whether the last three come from data that did not calibrate the layer."""
+    first_sibling: str | None = None
+    """The first of the layers in its block that get the same input, which may be itself."""
 
 
 class LayerRecord(Strict):
@@ -57,6 +61,23 @@ class LayerRecord(Strict):
     inputs: InputSpec
     output_format: FormatName | None = None
     statistics: Statistics | None = None
+
+    def requirements(self, has_zero_point: bool) -> Requirements:
+        """What the layer needs of QOp's kernel."""
+        obstacles = {
+            "a grouped convolution is not one matmul": self.geometry.groups > 1,
+            "its weights have a zero point": has_zero_point,
+            "its weights have a scale for each group": self.weights.group_size,
+        }
+        obstacle = next((reason for reason, applies in obstacles.items() if applies), "")
+        formats = self.inputs.format, self.weights.format
+        return Requirements(*formats, self.geometry.reduction, obstacle)
+
+
+def scheme_of(spec: WeightSpec | InputSpec | GradientSpec) -> Scheme:
+    rows = None if spec.granularity == "tensor" else 1
+    columns = spec.group_size if isinstance(spec, WeightSpec) else None
+    return Scheme(FORMATS[spec.format], rows, columns, spec.power_of_two, spec.margin)
 
 
 class Skipped(Strict):
@@ -109,8 +130,8 @@ def check_tensors(record: LayerRecord, tensors: Mapping[str, Tensor | None]) -> 
     """Refuse tensors that would broadcast or decode into something the record does not say."""
     geometry = record.geometry
     out, channels = geometry.shape[:1], (geometry.in_channels,)
-    scales = out if record.weights.granularity == "channel" else ()
-    static, integer = record.inputs.scaling == "static", record.weights.format == "int8"
+    scales = scheme_of(record.weights).scale_shape(geometry.shape)
+    static, integer = record.inputs.scaling == "static", FORMATS[record.weights.format].is_integer
     by_channel = getattr(tensors.get("output_scale"), "ndim", 0) > 0
     expected = {  # shape, dtype, and whether it is required (True), forbidden (False) or optional
         "weight_codes": (geometry.shape, FORMATS[record.weights.format].dtype, True),

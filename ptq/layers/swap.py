@@ -1,13 +1,16 @@
 """Putting quantized layers into a model, and finding them again."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ptq.errors import PtqError
+from ptq.execution.batches import require_module
+from ptq.execution.patching import patched
 from ptq.layers.base import QuantLayer
 from ptq.layers.conv import QuantConv1d, QuantConv2d
 from ptq.layers.linear import QuantLinear
@@ -25,7 +28,7 @@ def build_layer(
 
 def swap_layers(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
     """Replace modules under every name that they go by."""
-    for parent in list(model.modules()):
+    for parent in list(model.modules()) if replacements else ():
         for name, child in parent._modules.items():
             if child is not None and child in replacements:
                 parent._modules[name] = replacements[child].train(child.training)
@@ -40,12 +43,10 @@ def swap_layers(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -
 def swapped(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> Iterator[None]:
     """`swap_layers`, undone if an exception follows."""
     try:
-        if replacements:
-            swap_layers(model, replacements)
+        swap_layers(model, replacements)
         yield
     except BaseException:
-        if replacements:
-            swap_layers(model, {new: old for old, new in replacements.items()})
+        swap_layers(model, {new: old for old, new in replacements.items()})
         raise
 
 
@@ -57,12 +58,22 @@ def float_originals(model: nn.Module) -> dict[nn.Module, nn.Module]:
 
 def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
     """The model's quantized layers, each under its first name. There has to be one."""
-    if not isinstance(model, nn.Module):
-        raise PtqError(f"the model has to be a torch.nn.Module, not {type(model).__name__}")
+    require_module(model)
     layers = {name: m for name, m in model.named_modules() if isinstance(m, QuantLayer)}
     if not layers:
         raise PtqError("the model has no quantized layers. Call ptq.quantize or ptq.load first.")
     return layers
+
+
+def forwards_replaced(
+    layers: Mapping[str, QuantLayer], forward: Callable[[str, QuantLayer, Tensor], Tensor]
+) -> AbstractContextManager[None]:
+    """While this is open, calling a layer calls `forward` with its name, itself and its input."""
+
+    def bound(name: str, input: Tensor, qop: bool | None = None) -> Tensor:
+        return forward(name, layers[name], input)
+
+    return patched("forward", [(layer, partial(bound, name)) for name, layer in layers.items()])
 
 
 def set_mode(model: Model, mode: str, *, fast_accum: bool = False) -> Model:

@@ -2,14 +2,3 @@
 
 from ptq.recipe.reading import Recipe, RecipeLike, builtin_descriptions, json_schema
 from ptq.recipe.settings import InputSpec, LayerSettings, Spec, WeightSpec
-
-__all__ = [
-    "InputSpec",
-    "LayerSettings",
-    "Recipe",
-    "RecipeLike",
-    "Spec",
-    "WeightSpec",
-    "builtin_descriptions",
-    "json_schema",
-]

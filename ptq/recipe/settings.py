@@ -1,7 +1,7 @@
 """The keys of a recipe, with their types and defaults. The JSON Schema is made from these."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -13,6 +13,7 @@ from pydantic import (
     field_serializer,
 )
 
+from ptq.numerics.formats import FORMATS
 from ptq.recipe.patterns import valid_pattern
 
 
@@ -50,7 +51,10 @@ def _one_or_many(value: Any) -> Any:
     return () if value is None else (value,) if isinstance(value, str) else value
 
 
-FormatName = Literal["e4m3fnuz", "e4m3fn", "e5m2", "e5m2fnuz", "int8"]
+if TYPE_CHECKING:
+    FormatName = str
+else:
+    FormatName = Literal[tuple(FORMATS)]
 Operator = Literal["linear", "conv1d", "conv2d"]
 Pattern = Annotated[str, AfterValidator(valid_pattern)]
 Patterns = Annotated[
@@ -75,7 +79,7 @@ class Spec(Strict):
     """How one tensor is quantized."""
 
     format: FormatName = "e4m3fnuz"
-    """The 8-bit format of the codes."""
+    """The format of the codes."""
     power_of_two: bool = False
     """Round each scale up to a power of two."""
     margin: Annotated[int, Field(ge=0, le=16), BeforeValidator(_not_a_boolean)] = 0
@@ -92,6 +96,8 @@ class WeightSpec(CalibratedSpec):
 
     granularity: Literal["channel", "tensor"] = "channel"
     """One scale for each output channel, or one for the whole weight."""
+    group_size: Annotated[int, Field(ge=1), BeforeValidator(_not_a_boolean)] | None = None
+    """Give each run of this many weights within an output channel a scale of its own."""
     rounding: Literal["nearest", "gptq"] = "nearest"
     """gptq makes up for each column's rounding error in the columns still to be rounded."""
     range: Literal["max", "percentile", "mse", "weighted"] = "max"
@@ -125,7 +131,7 @@ class GradientSpec(Spec):
     """How the gradient of a layer's output is quantized."""
 
     format: FormatName = "e5m2"
-    """The 8-bit format of the codes."""
+    """The format of the codes."""
     granularity: Literal["tensor", "token"] = "tensor"
     """One scale for the whole gradient, or one for each row that a product keeps."""
     rounding: Literal["nearest", "stochastic"] = "nearest"
@@ -168,6 +174,8 @@ class LayerSettings(Strict):
             return "inputs.granularity: token needs inputs.scaling: dynamic"
         if self.inputs.scaling == "dynamic" and self.inputs.range != "max":
             return "inputs.scaling: dynamic needs inputs.range: max"
+        if self.weights.group_size and (self.weights.granularity != "channel" or self.training):
+            return "weights.group_size needs weights.granularity: channel, and no training section"
         if self.training and self.training.scaling == "delayed":
             specs = self.weights, self.inputs, self.training.gradients
             if any(spec.granularity != "tensor" for spec in specs):

@@ -1,5 +1,3 @@
 """One HTML page that shows where a quantized model's accuracy went."""
 
 from ptq.report.page import write_report
-
-__all__ = ["write_report"]

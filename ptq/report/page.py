@@ -10,14 +10,14 @@ from torch import nn
 import ptq
 from ptq.equivalence import Verdict, verify
 from ptq.errors import explained
-from ptq.evaluation import far_from_float
+from ptq.execution.batches import Batches, float_dtype_of
+from ptq.execution.signature import make_inputs
 from ptq.files import PathLike, check_file_destination, staged
 from ptq.layers import quant_layers
 from ptq.layers.records import record_of
+from ptq.measure.evaluation import far_from_float
+from ptq.models.provenance import size_in_bytes, source_files
 from ptq.report.rows import Row, mending, rows_of
-from ptq.running.batches import Batches, float_dtype_of
-from ptq.running.signature import make_inputs
-from ptq.sources.provenance import size_in_bytes, source_files
 
 _WORST = 10
 

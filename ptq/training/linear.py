@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ptq import kernels
+from ptq.execution.signature import dtype_named
 from ptq.layers.base import autocasts, no_autocast
 from ptq.layers.geometry import geometry_of
 from ptq.recipe.settings import LayerSettings, Training
-from ptq.running.signature import dtype_named
 from ptq.training.ranks import Histories, backward_pass
 from ptq.training.scaling import Scaler
 
@@ -62,7 +62,7 @@ class TrainLinear(nn.Module):
         self._draws = int(state)
 
     def extra_repr(self) -> str:
-        formats = (scaler.format().name for scaler in self._scalers)
+        formats = (scaler.scheme.format.name for scaler in self._scalers)
         return "{} -> {}, inputs={}, weights={}, gradients={}, scaling={}".format(
             self.in_features, self.out_features, *formats, self.rules.scaling
         )
@@ -126,7 +126,7 @@ class _Matmuls(torch.autograd.Function):
 def _product(
     a: Any, of_a: Scaler, b: Any, of_b: Scaler, dtype: torch.dtype, bias: Tensor | None = None
 ) -> Tensor:
-    formats = of_a.format().name, of_b.format().name
+    formats = of_a.scheme.format.name, of_b.scheme.format.name
     kernel = kernels.kernel_for(a.codes.device, *formats, a.codes.shape[1], "")
     with no_autocast(a.codes):
         return kernels.linear(kernel, a, b, bias, dtype)

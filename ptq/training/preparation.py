@@ -7,6 +7,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from ptq.calibrate.selection import select_layers
 from ptq.errors import PtqError, listing, warn
+from ptq.execution.batches import require_module
 from ptq.layers import swap_layers
 from ptq.layers.experts import is_stacked
 from ptq.layers.swap import Model, float_originals
@@ -26,8 +27,7 @@ def prepare_training(
     After training, `quantize` and `save` make an ordinary checkpoint of it.
     """
     recipe = Recipe.load(recipe)
-    if not isinstance(model, nn.Module):
-        raise PtqError(f"the model has to be a torch.nn.Module, not {type(model).__name__}")
+    require_module(model)
     if recipe.training is None:
         raise PtqError(
             "the recipe has no training section. Use train-fp8, train-fp8-delayed or train-int8, "

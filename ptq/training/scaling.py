@@ -13,7 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from ptq import kernels
-from ptq.formats import FORMATS, Format, encode, round_stochastically, scale_for
+from ptq.layers.base import moved_only
+from ptq.layers.records import scheme_of
+from ptq.numerics.codes import encode, round_stochastically
+from ptq.numerics.formats import FORMATS
+from ptq.numerics.schemes import Scheme
 from ptq.recipe.settings import GradientSpec, InputSpec, Training, WeightSpec
 
 _FNUZ = {"e4m3fn": "e4m3fnuz", "e5m2": "e5m2fnuz"}
@@ -28,16 +32,15 @@ class Scaler(nn.Module):
         self, spec: WeightSpec | InputSpec | GradientSpec, rules: Training, device: torch.device
     ) -> None:
         super().__init__()
-        self.spec, self.most_recent = spec, rules.amax == "most_recent"
+        self.most_recent, self._scheme = rules.amax == "most_recent", scheme_of(spec)
+        self._fnuz = self._scheme._replace(format=FORMATS[_FNUZ.get(spec.format, spec.format)])
         state = torch.zeros(rules.history + 1, dtype=torch.float32, device=device)
         self.register_buffer("scale", state[0].clone())
         self.register_buffer("amax_history", state if rules.scaling == "delayed" else None)
 
-    def format(self) -> Format:
-        name = self.spec.format
-        return FORMATS[
-            _FNUZ.get(name, name) if kernels.reads_only_fnuz(self.scale.device) else name
-        ]
+    @property
+    def scheme(self) -> Scheme:
+        return self._fnuz if kernels.reads_only_fnuz(self.scale.device) else self._scheme
 
     def operands(
         self, matrix: Tensor, wanted: tuple[bool, bool], noise: torch.Generator | None = None
@@ -47,12 +50,12 @@ class Scaler(nn.Module):
         sizes = values.abs()
         peaks = sizes.amax(dim=1), sizes.amax(dim=0)
         values, amax = values.nan_to_num(0, 0, 0), peaks[0].max()
-        if self.spec.granularity == "tensor":
+        if self.scheme.rows is None:
             scale = self._tensor_scale(amax, peaks[0].nan_to_num(0, 0).max())
             codes = self._encoded(values / scale, noise)
             pairs = [(codes, scale), (codes.T, scale)]
         else:  # a scale cannot vary along the axis that a product sums over
-            scales = [self._scale_for(each.nan_to_num(0, 0)) for each in peaks]
+            scales = [self.scheme.scale_for(each.nan_to_num(0, 0)) for each in peaks]
             pairs = [
                 (self._encoded(side / scale[:, None], noise) if needed else side, scale)
                 for side, scale, needed in zip((values, values.T), scales, wanted, strict=True)
@@ -77,26 +80,18 @@ class Scaler(nn.Module):
             earlier = past[0] if self.most_recent else past.max()
             amax = earlier.where(earlier > 0, amax)  # the first step scales by itself
         usable = (amax > 0) & amax.isfinite()
-        kept = self._scale_for(amax).where(usable, self.scale)
+        kept = self.scheme.scale_for(amax).where(usable, self.scale)
         if self.training:
             self.scale.copy_(kept)
-        return kept.where(kept > 0, self._scale_for(finite))
-
-    def _scale_for(self, amax: Tensor) -> Tensor:
-        return scale_for(amax, self.format(), self.spec.power_of_two, self.spec.margin)
+        return kept.where(kept > 0, self.scheme.scale_for(finite))
 
     def _encoded(self, values: Tensor, noise: torch.Generator | None) -> Tensor:
-        fmt = self.format()
+        fmt = self.scheme.format
         return encode(values if noise is None else round_stochastically(values, fmt, noise), fmt)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Let `.to()` and `.half()` move the state, but never convert it."""
-
-        def move(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
-
-        return super()._apply(move, recurse)
+        return super()._apply(lambda tensor: moved_only(fn, tensor), recurse)
 
 
 def _advanced(history: Tensor) -> Tensor:

@@ -1,5 +1,3 @@
 """Meeting an accuracy budget by moving the fewest weights to dynamic scales or to float."""
 
 from ptq.tuning.budget import Tuning, tune
-
-__all__ = ["Tuning", "tune"]

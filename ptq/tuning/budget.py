@@ -9,16 +9,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from ptq.calibrate import quantize
+from ptq.calibrate.whole_model import quantize_together
 from ptq.errors import PtqError
-from ptq.evaluation import Evaluation, evaluate, scores_name
+from ptq.execution.batches import Batch, Batches, call, collected, named_outputs
+from ptq.execution.labels import labelled
+from ptq.execution.patching import inference, twin_of
 from ptq.layers import QuantLayer, quant_layers, swap_layers
 from ptq.layers.records import amend_record
+from ptq.measure.evaluation import Evaluation, evaluate, scores_name
+from ptq.models.hugging_face import is_causal_language_model
 from ptq.progress import log
 from ptq.recipe import Recipe, RecipeLike
-from ptq.running.batches import Batch, Batches, call, collected, named_outputs
-from ptq.running.labels import labelled
-from ptq.running.patching import inference, twin_of
-from ptq.sources.hugging_face import is_causal_language_model
 from ptq.tuning.moves import DYNAMIC, Move, fewest, moved, ordered_moves, places, units
 from ptq.tuning.sensitivity import sensitivities
 
@@ -76,7 +77,7 @@ def tune(
     loss = _kl if max_drop is None else _drop
 
     variants = _variants(reference, calibration, recipe)
-    weights = {name: layers[0].weight_codes.numel() for name, layers in variants.items()}
+    weights = {name: math.prod(layers[0].geometry.shape) for name, layers in variants.items()}
     kls = sensitivities(reference, variants, [batch for batch, _ in held[:cut]], logits)
     movers = units({name: layers[0] for name, layers in variants.items()}, recipe)
     moves = ordered_moves(movers, kls, weights)
@@ -87,7 +88,7 @@ def tune(
         return loss(found)[1]
 
     def calibrated(made: Sequence[Move]) -> nn.Module:
-        return quantize(twin_of(reference), calibration, moved(recipe, made))
+        return _trial(reference, calibration, moved(recipe, made))
 
     count = fewest(moves, partial(trial, partial(_mixed, reference, variants)), budget)
     if any(recipe.settings_for([name]).smoothing.fold for name in variants):
@@ -149,6 +150,12 @@ def _logits(model: nn.Module, batch: Batch, asked: str | None) -> str:
     return name
 
 
+def _trial(model: nn.Module, batches: list[Batch], recipe: Recipe) -> nn.Module:
+    """A quantized copy, which shares the model's float tensors."""
+    quantize_together(twin := twin_of(model), batches, recipe, is_trial=True)
+    return twin
+
+
 def _variants(
     model: nn.Module, batches: list[Batch], recipe: Recipe
 ) -> dict[str, list[QuantLayer]]:
@@ -159,7 +166,7 @@ def _variants(
         keys | {"overrides": [*keys["overrides"], alone | change]}
         for change in ({}, {"inputs": DYNAMIC})
     )
-    static, dynamic = (quant_layers(quantize(twin_of(model), batches, r)) for r in recipes)
+    static, dynamic = (quant_layers(_trial(model, batches, Recipe.load(r))) for r in recipes)
     return {name: [layer, dynamic[name]] for name, layer in static.items()}
 
 

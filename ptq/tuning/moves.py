@@ -25,13 +25,14 @@ class Move(NamedTuple):
 
 
 def units(layers: Mapping[str, QuantLayer], recipe: Recipe) -> list[tuple[str, ...]]:
-    """What moves as one. A runtime fuses a fully folded model's layers that read one input."""
+    """What moves as one. In a fully folded model, a runtime fuses the siblings in one module."""
     groups: dict[Any, list[str]] = defaultdict(list)
     for name, layer in layers.items():
         seen = layer.record.statistics
         fused = recipe.settings_for([name]).smoothing.fold == "only"
-        source = seen and (name.rpartition(".")[0], seen.input_max, seen.ranges_before)
-        groups[source if fused and source else name].append(name)
+        groups[(name.rpartition(".")[0], seen.first_sibling) if fused and seen else name].append(
+            name
+        )
     return [tuple(names) for names in groups.values()]
 
 

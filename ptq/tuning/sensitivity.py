@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from ptq.errors import explained
-from ptq.evaluation import class_last, real_positions
+from ptq.execution.batches import Batch, call, device_of, named_inputs, named_outputs
+from ptq.execution.padding import token_masks
+from ptq.execution.patching import inference
 from ptq.layers import QuantLayer
+from ptq.measure.evaluation import class_last, real_positions
 from ptq.progress import bar
-from ptq.running.batches import Batch, call, device_of, named_inputs, named_outputs
-from ptq.running.padding import token_masks
-from ptq.running.patching import inference
 
 
 def sensitivities(

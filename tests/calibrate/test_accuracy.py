@@ -8,8 +8,10 @@ from torch import nn
 
 import ptq
 from ptq.calibrate.rounding import DAMPING, gptq
-from ptq.formats import FORMATS, decode, encode
 from ptq.layers import quant_layers
+from ptq.numerics.codes import decode, encode
+from ptq.numerics.formats import FORMATS
+from ptq.numerics.schemes import Scheme
 from tests import models
 from tests.models import distance, output, recipe
 
@@ -60,7 +62,7 @@ def test_gptq_matches_a_float64_least_squares_solve_at_each_column():
         spread = torch.linalg.solve(h[rest][:, rest], h[rest, column])
         w[:, rest] += (w[:, column] - code)[:, None] * spread
         w[:, column] = code
-    assert torch.equal(gptq(weight[None], hessian[None], fmt)[0], w.float())
+    assert torch.equal(gptq(weight, hessian[None], Scheme(fmt), torch.ones(())), w.float())
 
 
 @pytest.mark.parametrize("format", ["int8", "e4m3fnuz"])

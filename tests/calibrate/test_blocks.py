@@ -11,9 +11,9 @@ from torch import nn
 import ptq
 from ptq.calibrate.blocks import find_chain
 from ptq.calibrate.selection import select_layers
-from ptq.running import spool
-from ptq.running.batches import as_batch, call
-from ptq.running.patching import inference
+from ptq.execution import spool
+from ptq.execution.batches import as_batch, call
+from ptq.execution.patching import inference
 from tests import models
 
 

@@ -1,3 +1,5 @@
+import hashlib
+
 import pytest
 import torch
 from torch import nn
@@ -98,3 +100,14 @@ def test_layers_that_do_more_than_their_operator_stay_float():
 def test_refusals(build, keys, message):
     with pytest.raises(ptq.PtqError, match=message):
         ptq.quantize(build(), [torch.randn(2, 12)], keys)
+
+
+def test_patterns_are_matched_before_any_work_and_only_the_weights_are_hashed(monkeypatch):
+    hashes, real = [], hashlib.sha256
+    monkeypatch.setattr(hashlib, "sha256", lambda *data: hashes.append(1) or real(*data))
+    batches = iter(models.mlp_batches(2))
+    with pytest.raises(ptq.PtqError, match="matches no layer"):
+        ptq.quantize(models.mlp(), batches, {"exclude": "nothing"})
+    assert not hashes and len(rest := list(batches)) == 2
+    ptq.quantize(models.mlp(), rest)
+    assert len(hashes) == 1, "the fingerprint, which a checkpoint keeps"

@@ -6,9 +6,10 @@ import torch
 from torch import nn
 
 import ptq
-from ptq.formats import FORMATS, fake_quantize
 from ptq.layers import quant_layers
 from ptq.layers.records import record_of
+from ptq.numerics.formats import FORMATS
+from ptq.numerics.schemes import Scheme
 from tests import models
 
 
@@ -82,7 +83,8 @@ def test_mse_ranges_come_near_a_brute_force_search():
     for values, scale in ((x, layer.input_scale), (linear.weight.detach(), layer.weight_scale)):
         steps = [scale, *(values.abs().max() / 127 * torch.linspace(1, 0.4, 40))]
         errors = [
-            (fake_quantize(values, s, FORMATS["int8"]) - values).square().sum() for s in steps
+            (Scheme(FORMATS["int8"]).fake_quantize(values, s) - values).square().sum()
+            for s in steps
         ]
         assert errors[0] < errors[1]
         assert errors[0] < 1.02 * min(errors)

@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 from torch import nn
 
 import ptq
-from ptq.checkpoint import writing
+from ptq.checkpoint import shards
 from ptq.checkpoint.manifest import FORMAT_VERSION
+from ptq.execution.batches import map_leaves
 from ptq.layers import quant_layers
 from ptq.layers.records import record_of
-from ptq.running.batches import map_leaves
 from tests import models
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -156,12 +156,12 @@ def test_replacing_a_checkpoint_keeps_the_users_files(saved):
 
 
 def test_a_full_disk_leaves_the_old_checkpoint(saved, tmp_path, monkeypatch):
-    def fill(tensors, path):
+    def fill(tensors, path, metadata):
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     before = contents(tmp_path)
-    monkeypatch.setattr(writing, "save_file", fill)
+    monkeypatch.setattr(shards, "save_file", fill)
     with pytest.raises(ptq.PtqError, match="No space left"):
         ptq.save(ptq.load(saved, models.mlp()), saved)
     assert contents(tmp_path) == before

@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 from ptq.calibrate import stages
 from ptq.calibrate.journal import Journal, journal_for
 from ptq.checkpoint import writing
+from ptq.execution import paging
+from ptq.models import streaming as shards
 from ptq.recipe import builtin_descriptions
-from ptq.running import paging
-from ptq.sources import shards
 from tests import models
 from tests.commands.refusals import assert_refused
 from tests.test_architectures import build

@@ -13,8 +13,8 @@ from torch import nn
 import ptq
 from ptq.equivalence import checks
 from ptq.equivalence.verdict import Findings
-from ptq.layers import base
-from ptq.running.onnx_session import Session
+from ptq.execution.onnx_session import Session
+from ptq.numerics import schemes
 from tests import models
 
 
@@ -159,8 +159,8 @@ def test_a_forward_that_is_slightly_off_is_caught(exported, forward):
 
 def test_wrong_rounding_is_caught_though_both_forwards_share_it(exported, monkeypatch):
     model, batches, _, layer = exported
-    right = base.round_
-    monkeypatch.setattr(base, "round_", lambda values, fmt: right(values * 0.99, fmt))
+    right = schemes.round_
+    monkeypatch.setattr(schemes, "round_", lambda values, fmt: right(values * 0.99, fmt))
     assert (layer, "codes") in failures(ptq.verify(model, batches))
 
 

@@ -6,7 +6,8 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import ptq
-from ptq.export import comfyui, vllm
+from ptq.export import comfyui
+from ptq.export.compressed_tensors import writing as vllm
 from ptq.layers import quant_layers
 from ptq.layers.records import record_of
 from tests import models

@@ -7,8 +7,9 @@ from torch import nn
 
 import ptq
 from ptq import kernels
-from ptq.formats import FORMATS, decode_finite
-from ptq.kernels import choice, decoding
+from ptq.kernels import decoding, devices
+from ptq.numerics.codes import decode_finite
+from ptq.numerics.formats import FORMATS
 from tests import models
 
 
@@ -36,7 +37,7 @@ def test_every_cpu_path_matches_float64(monkeypatch, format, vector, inputs):
     monkeypatch.setattr(decoding, "_TILE", 512)
     monkeypatch.setattr(decoding, "_SCRATCH", type(decoding._SCRATCH)())
     if not vector:
-        monkeypatch.setattr(choice, "has_vector_kernel", lambda: False)
+        monkeypatch.setattr(devices, "has_vector_kernel", lambda: False)
     for k, n in ((1, 5), (5, 1), (67, 35)):
         model = nn.Sequential(nn.Linear(k, n))
         ptq.quantize(model, [torch.randn(50, k)], models.recipe(format, inputs=inputs))

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import ptq
-from ptq.formats import as_fnuz
+from ptq.numerics.codes import as_fnuz
 from tests import models
 
 pytestmark = pytest.mark.filterwarnings("ignore:QOp is exact here")
@@ -109,10 +109,10 @@ def test_negative_zeros_and_nan_keep_their_meaning_on_mi300(pretend):
 def test_a_format_that_is_not_native_is_announced_once_with_the_recipe_that_is(pretend):
     model = ptq.quantize(models.mlp(), models.mlp_batches(), models.recipe("e4m3fnuz"))
     pretend("sm90")
-    with warnings.catch_warnings(record=True, action="always") as told:
+    with warnings.catch_warnings(record=True, action="always") as messages:
         for x in models.mlp_batches():
             ptq.set_mode(model, "qop")(x)
-    assert ["fp8-h100" in str(warning.message) for warning in told] == [True]
+    assert ["fp8-h100" in str(warning.message) for warning in messages] == [True]
 
 
 def test_a_kernels_error_is_not_caught(pretend, monkeypatch):

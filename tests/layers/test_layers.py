@@ -1,4 +1,6 @@
 import copy
+import re
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -176,3 +178,11 @@ def test_the_mode_chooses_the_forward(monkeypatch):
 def test_one_channel_is_not_broadcast_over_the_multiplier():
     with pytest.raises(ptq.PtqError, match="takes 4 input channels"):
         quantized(nn.Linear(4, 3), torch.randn(8, 4))(torch.randn(8, 1))
+
+
+def test_no_other_package_uses_a_layers_private_members():
+    layer = ptq.quantize(models.mlp(), models.mlp_batches())[0]
+    private = {name for name in set(dir(layer)) - set(dir(nn.Linear(1, 1))) if name[0] == "_"}
+    pattern, root = re.compile(rf"""[."']({"|".join(private)})\b"""), Path(ptq.__file__).parent
+    others = [path for path in root.rglob("*.py") if path.parent.name != "layers"]
+    assert private and not [path for path in others if pattern.search(path.read_text("utf-8"))]

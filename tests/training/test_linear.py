@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import ptq
 from ptq.errors import PtqWarning
-from ptq.formats import FORMATS, round_stochastically
+from ptq.numerics.codes import round_stochastically
+from ptq.numerics.formats import FORMATS
 from ptq.training.linear import TrainLinear
 from tests import models
 

@@ -1,0 +1,92 @@
+"""The processes that calibrate one model together. One process alone is a group of size 1."""
+
+import io
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ptq.errors import explained
+from ptq.progress import launched_rank
+
+Item = TypeVar("Item")
+_PATIENCE = timedelta(hours=1)  # for a rank that is alive, but does not answer
+_LOST = "another rank has stopped, or cannot be reached"
+
+
+@dataclass(frozen=True)
+class ProcessGroup:
+    rank: int = 0
+    size: int = 1
+    device: torch.device | None = None
+
+    def gather(self, item: Item) -> list[Item]:
+        """Every rank's item, in rank order, with its tensors on this rank's device."""
+        if self.size == 1:
+            return [item]
+        torch.save(item, buffer := io.BytesIO())
+        own = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+        sizes = [torch.zeros((), dtype=torch.int64) for _ in range(self.size)]
+        with explained(_LOST, RuntimeError):
+            dist.all_gather(sizes, torch.tensor(len(own)))
+            parts = [
+                own if r == self.rank else torch.empty(int(n), dtype=torch.uint8)
+                for r, n in enumerate(sizes)
+            ]
+            for rank, part in enumerate(parts):
+                dist.broadcast(part, rank)
+        return [
+            item if rank == self.rank else self._loaded(part) for rank, part in enumerate(parts)
+        ]
+
+    def _loaded(self, part: Tensor) -> Any:
+        def place(storage: Any, where: str) -> Any:
+            return storage if where == "cpu" else storage.to(device=self.device)
+
+        # The ranks run the same program, and torch.distributed trusts them as well.
+        return torch.load(io.BytesIO(part.numpy().data), map_location=place, weights_only=False)
+
+    def from_first(self, make: Callable[[], Item]) -> Item:
+        """What rank 0 alone makes."""
+        return self.gather(make() if self.rank == 0 else None)[0]  # type: ignore[return-value]
+
+    def joined(self, own: Mapping[str, Item]) -> dict[str, Item]:
+        return {name: item for part in self.gather(dict(own)) for name, item in part.items()}
+
+    def owners(self, costs: Mapping[str, float]) -> dict[str, int]:
+        """A rank for each piece of work, the largest first, each to the least busy."""
+        loads, owners = [0.0] * self.size, {}
+        for name in sorted(costs, key=lambda name: -costs[name]):
+            owners[name] = loads.index(min(loads))
+            loads[owners[name]] += costs[name]
+        return owners
+
+    def add_up(self, tensor: Tensor, owner: int) -> None:
+        """In place, on the owner."""
+        if self.size > 1:
+            with explained(_LOST, RuntimeError):
+                dist.reduce(tensor, owner)
+
+
+ALONE = ProcessGroup()
+
+
+@contextmanager
+def launched_ranks(device: torch.device) -> Iterator[ProcessGroup]:
+    if launched_rank() is None:
+        yield ALONE
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # nccl is RCCL on ROCm
+    with explained("cannot join the other ranks"):
+        dist.init_process_group(backend, timeout=_PATIENCE)
+    try:
+        yield ProcessGroup(dist.get_rank(), dist.get_world_size(), device)
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,73 @@
+"""`ptq calibrate`."""
+
+from contextlib import ExitStack
+from dataclasses import asdict
+
+import ptq
+from ptq.commands import options as o
+from ptq.commands import tables
+from ptq.commands.harness import Result
+from ptq.errors import warnings_kept
+
+_HELD_OUT = 8
+
+
+def text(result: Result) -> str:
+    tokens = f", {result['tokens']:,} tokens" if result["tokens"] else ""
+    return tables.table(
+        [
+            ["Calibrated on", f"{result['samples']} samples{tokens}"],
+            *tables.coverage(result),
+            ["From float", tables.distance(result["distance"])],
+            ["Checkpoint", result["checkpoint"]],
+        ]
+    )
+
+
+@o.command(text, o.MODEL, o.DATA, o.STREAMING, on_ranks=True)
+def main(
+    shared: o.Shared,
+    recipe: o.RecipeName = o.DEFAULT_RECIPE,
+    changes: o.Changes = None,
+    out: o.Out = None,
+) -> Result:
+    """Calibrate a model on some data, quantize it, and write a checkpoint."""
+    resolved, out = ptq.Recipe.load(recipe, changes or ()), out or shared.default_out(recipe)
+    from ptq.calibrate.journal import journal_for
+    from ptq.calibrate.ranks import launched_ranks
+    from ptq.calibrate.whole_model import quantize_together
+    from ptq.checkpoint import check_destination
+    from ptq.commands import opening, results, splitting
+    from ptq.execution import paging, patching
+    from ptq.layers.records import amend_record
+    from ptq.measure.diagnosis import measure_held_out
+    from ptq.models.diffusion import is_denoiser
+
+    options, data = opening.streaming_if(True, shared.model), shared.data
+    with warnings_kept() as messages, ExitStack() as stack:
+        with launched_ranks(options.torch_device()) as ranks:
+            if not ranks.rank:
+                check_destination(out, opening.input_files(options, data))
+            journal = None if ranks.rank else stack.enter_context(journal_for(out))
+            model = opening.open_float_model(options, data)
+            # A prompt is dozens of calls.
+            held_out = 1 if is_denoiser(model) else min(_HELD_OUT, data.samples)
+            split = splitting.split_samples(model, options, data, held_out, share=8)
+            reference, streamed = patching.twin_of(model), paging.is_paged(model)
+            if journal:
+                stack.enter_context(journal.cleared_unless_worth_resuming(streamed))
+            quantize_together(model, split.used.batches(reference), resolved, ranks, journal)
+        if ranks.rank:
+            return {}
+        distance = measure_held_out(model, reference, list(split.held_out.batches(reference)))
+        amend_record(model, warnings=tuple(messages))
+        return (
+            results.saved(model, split.processor, options, out)
+            | split.counts()
+            | {
+                "distance": distance and asdict(distance),
+                "streamed": paging.is_paged(model),
+                "resumed": bool(journal and journal.resumed),
+                "ranks": ranks.size,
+            }
+        )

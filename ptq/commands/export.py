@@ -1,0 +1,84 @@
+"""`ptq export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import ptq
+from ptq.commands import options as o
+from ptq.commands import tables, verify
+from ptq.commands.harness import Result
+from ptq.errors import PtqError
+from ptq.files import check_file_destination, data_file
+
+_FORMATS = ("onnx", "compressed-tensors", "quant-params", "comfyui")
+
+
+def text(result: Result) -> str:
+    return f"{verify.text(result)}\nWrote {result['out']} ({tables.size(result['bytes'])})."
+
+
+@o.command(text, o.OPTIONAL_MODEL, o.DATA_TO_CHECK, o.STREAMING)
+def main(
+    shared: o.Shared,
+    folder: o.Checkpoint,
+    out: Annotated[Path, Option(help="The file or folder to write", metavar="PATH")],
+    format: Annotated[str, Option(help=f"One of {', '.join(_FORMATS)}")] = "onnx",
+    target: Annotated[
+        str | None, Option(help="For ONNX: onnxruntime (default), iree, migraphx or tensorrt")
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        Option(
+            help="For ONNX: as in input_ids=1,128. A word is a dynamic axis", metavar="NAME=AXES"
+        ),
+    ] = None,
+    with_past: Annotated[
+        bool, Option("--with-past", help="For ONNX: take and return past keys and values")
+    ] = False,
+    kv_cache: Annotated[
+        bool, Option("--kv-cache", help="For compressed-tensors: scale an FP8 cache on --data")
+    ] = False,
+) -> Result:
+    """Export a checkpoint for a runtime. The result appears only if it verifies."""
+    if format not in _FORMATS:
+        raise PtqError(f"the format {format!r} is not one of: {', '.join(_FORMATS)}")
+    if format != "onnx" and (target or with_past or shape):
+        raise PtqError("--shape, --target and --with-past go with --format onnx")
+    if kv_cache and not (format == "compressed-tensors" and shared.optional_data):
+        raise PtqError("--kv-cache goes with --format compressed-tensors and --data")
+    from ptq.commands import opening
+    from ptq.equivalence.targets import target_named
+    from ptq.export import state
+    from ptq.export.compressed_tensors import writing as compressed_tensors
+    from ptq.export.onnx import axes, writing
+    from ptq.export.quant_params import writing as quant_params
+
+    runtime = target_named(target or "onnxruntime")
+    asked = writing.OnnxOptions(runtime, with_past, axes.parse_shapes(shape or ()))
+    inputs = opening.input_files(shared.model, shared.optional_data, folder)
+    if format in ("onnx", "comfyui"):
+        check_file_destination(out, inputs)
+    else:
+        exporter = quant_params if format == "quant-params" else compressed_tensors
+        state.check_folder_destination(out, exporter.is_export, inputs)
+
+    options = opening.streaming_if(format == "compressed-tensors", shared.model)
+    model = opening.open_checkpoint(folder, options)
+    batches = opening.check_batches(model, folder, shared) if format == "onnx" or kv_cache else []
+    if format == "onnx":
+        verdict = writing.export_verified(model, batches, out, asked)
+    elif format == "compressed-tensors":
+        verdict = ptq.export_compressed_tensors(model, out, kv_cache=batches or None)
+    else:
+        verdict = (ptq.export_comfyui if format == "comfyui" else ptq.export_quant_params)(
+            model, out
+        )
+    files = [*out.iterdir()] if out.is_dir() else [out, data_file(out)]
+    return verify.verdict_fields(folder, model, verdict, out if format == "onnx" else None) | {
+        "format": format,
+        "out": str(out),
+        "target": runtime.name if format == "onnx" else None,
+        "bytes": sum(file.stat().st_size for file in files if file.is_file()),
+    }

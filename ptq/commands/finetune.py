@@ -1,0 +1,71 @@
+"""`ptq finetune`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Option
+
+import ptq
+from ptq.commands import options as o
+from ptq.commands import tables
+from ptq.commands.harness import Result
+
+_HELD_OUT_WINDOWS, _HELD_OUT_SAMPLES = 8, 128
+
+
+def text(result: Result) -> str:
+    kept = ["the weights rounded again"] * result["rerounded"]
+    kept += [f"step {result['best_step']} of {result['train_steps']}"] * bool(result["best_step"])
+    return tables.table(
+        [
+            ["Trained on", f"{result['samples']} samples"],
+            ["Before", tables.distance(result["before"])],
+            ["After", tables.distance(result["after"])],
+            ["Kept", ", then ".join(kept) or "the model as it was"],
+            ["Checkpoint", result["checkpoint"]],
+        ]
+    )
+
+
+@o.command(text, o.OPTIONAL_MODEL, o.DATA)
+def main(
+    shared: o.Shared,
+    folder: o.Checkpoint,
+    out: o.NewCheckpoint,
+    train_steps: Annotated[int, Option(help="Each takes one batch", min=1)] = 100,
+    learning_rate: Annotated[
+        float | None, Option(help="Default: 0.05 to 0.5, by the distance from float")
+    ] = None,
+    held_out: o.HeldOut = None,
+    logits: o.Logits = None,
+) -> Result:
+    """Train a checkpoint towards its float model, and keep the best result on held-out data."""
+    from ptq.checkpoint import check_destination
+    from ptq.commands import opening, results, splitting
+    from ptq.data.samples import check_data
+    from ptq.finetuning.distillation import check_schedule
+    from ptq.models import diffusion, hugging_face
+
+    options, data = shared.model, shared.data
+    check_schedule(train_steps, learning_rate)
+    check_data(data.data)
+    check_destination(out, opening.input_files(options, data))
+    reference = opening.open_reference(folder, options)
+    model = opening.open_pair(folder, options, reference)
+    usual = _HELD_OUT_WINDOWS if hugging_face.is_causal_language_model(model) else _HELD_OUT_SAMPLES
+    count = held_out or (1 if diffusion.is_denoiser(model) else usual)
+    split = splitting.split_samples(
+        reference, options, data, count, 4, insist=True, checkpoint=folder
+    )
+    result = ptq.finetune(
+        model,
+        reference,
+        split.used.batches(reference),
+        held_out=split.held_out.batches(reference),
+        steps=train_steps,
+        learning_rate=learning_rate,
+        logits=logits,
+        seed=data.seed,
+    )
+    saved = results.saved(model, split.processor, options, out) | split.counts()
+    return saved | {"train_steps": train_steps} | asdict(result)

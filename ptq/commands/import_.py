@@ -1,0 +1,52 @@
+"""`ptq import`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import ptq
+from ptq.commands import options as o
+from ptq.commands import tables
+from ptq.commands.harness import Result
+
+
+def text(result: Result) -> str:
+    return tables.table([*tables.coverage(result), ["Checkpoint", result["checkpoint"]]])
+
+
+@o.command(text, o.MODEL)
+def main(
+    shared: o.Shared,
+    source: Annotated[
+        Path, Argument(metavar="QUANT_PARAMS_DIR", help="Its folder, or the JSON file")
+    ],
+    out: o.NewCheckpoint,
+    skip_unsupported: Annotated[
+        bool, Option("--skip-unsupported", help="Leave in float what ptq cannot honour")
+    ] = False,
+    data: Annotated[
+        str | None, Option(help="Example inputs, whose shapes are recorded for export")
+    ] = None,
+    column: o.Column = None,
+) -> Result:
+    """Make a checkpoint from quant_params.json and params.safetensors."""
+    from ptq.checkpoint import check_destination
+    from ptq.commands import opening, results
+    from ptq.data import samples, sampling
+    from ptq.execution import batches, signature
+    from ptq.layers.records import amend_record
+    from ptq.models.loading import load_float_model
+
+    options = shared.model
+    given = None if data is None else sampling.DataOptions(data, column=column, shuffle=False)
+    check_destination(out, opening.input_files(options, given))
+    model = load_float_model(options)
+    ptq.import_quant_params(source, model, skip_unsupported=skip_unsupported)
+    example = getattr(model, "dummy_inputs", None)
+    if given is not None:
+        processor = opening.processor_loader(model, getattr(model, "name_or_path", None), options)
+        example = next(iter(samples.read_samples(model, processor, given, 2).batches(model)))
+    if example and (given or getattr(model, "main_input_name", None) in example):
+        amend_record(model, signature=signature.record_signature(model, batches.as_batch(example)))
+    return results.saved(model, None, options, out)

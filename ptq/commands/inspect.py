@@ -1,0 +1,128 @@
+"""`ptq inspect`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import ptq
+from ptq.commands import options as o
+from ptq.commands import tables
+from ptq.commands.harness import Result
+from ptq.errors import PtqError
+
+
+def text(result: Result) -> str:
+    rows = [["Layer", "Operator", "Shape", "Weights", "Inputs", "Kernel", "Alpha", "Folded into"]]
+    for layer in result["layers"]:
+        weights, inputs, alpha = layer["weights"], layer["inputs"], layer["alpha"]
+        block = (
+            f"group of {weights['group_size']}" if weights["group_size"] else weights["granularity"]
+        )
+        rows.append(
+            [
+                layer["name"],
+                layer["op"],
+                "x".join(map(str, layer["shape"])),
+                f"{weights['format']} per {block}",
+                f"{inputs['format']} per {inputs['granularity']}, {inputs['scaling']}",
+                layer["kernel"],
+                "none" if alpha is None else str(alpha),
+                layer["folded_into"] or "",
+            ]
+        )
+    if not any(row[-1] for row in rows[1:]):
+        rows = [row[:-1] for row in rows]
+    verb = "Quantized" if "checkpoint" in result else "Would quantize"
+    source = [["Float model", result["source"]]] if result["source"] else []
+    summary = source + tables.coverage(result, verb, most=10**6) + tables.kernels(result)
+    return f"{tables.table(rows)}\n\n{tables.table(summary)}"
+
+
+@o.command(text, o.OPTIONAL_MODEL)
+def main(
+    shared: o.Shared,
+    folder: Annotated[Path | None, Argument(metavar="DIR", help="A checkpoint folder")] = None,
+    recipe: Annotated[str | None, Option(help=f"With --model. Default: {o.DEFAULT_RECIPE}")] = None,
+    changes: o.Changes = None,
+) -> Result:
+    """List a checkpoint's layers, or what a recipe would do to a model."""
+    if (folder is None) == (shared.values["model"] is None) or (folder and (recipe or changes)):
+        raise PtqError("inspect takes either a checkpoint folder, or --model with a recipe")
+    if folder is not None:
+        return _of_checkpoint(folder, shared)
+    return _of_plan(shared, ptq.Recipe.load(recipe or o.DEFAULT_RECIPE, changes or ()))
+
+
+def _of_checkpoint(folder: Path, shared: o.Shared) -> Result:
+    from ptq.checkpoint.manifest import check_files, read_manifest
+    from ptq.checkpoint.reading import tensor_names
+    from ptq.commands.results import coverage, folding
+
+    manifest = read_manifest(folder)
+    check_files(folder, manifest)
+    tensors = tensor_names(folder, manifest)
+    asymmetric = [name for name in manifest.layers if f"{name}.weight_zero_point" in tensors]
+    return {
+        "checkpoint": str(folder),
+        "format_version": manifest.format_version,
+        "source": manifest.provenance.source,
+        "recipe": manifest.recipe,
+        **_layers(manifest.layers, shared, asymmetric),
+        **coverage([record.geometry for record in manifest.layers.values()], manifest.skipped),
+        "folding": folding(manifest.layers.values(), manifest.folded_norms),
+        "float_bytes": manifest.provenance.float_bytes,
+        "quantized_bytes": sum(file.bytes for file in manifest.tensor_files.values()),
+    }
+
+
+def _of_plan(shared: o.Shared, recipe: "ptq.Recipe") -> Result:
+    """What the recipe would do to the model."""
+    from ptq.calibrate.selection import select_layers
+    from ptq.commands.results import coverage
+    from ptq.layers import experts, swap_layers
+    from ptq.layers.records import LayerRecord
+    from ptq.models.loading import load_float_model
+
+    model = load_float_model(shared.model)
+    swap_layers(model, experts.unstacked(model))
+    layers, skipped = select_layers(model, recipe)
+    records = {
+        c.name: LayerRecord(
+            geometry=c.geometry, weights=c.settings.weights, inputs=c.settings.inputs
+        )
+        for c in layers
+    }
+    listed = _layers(records, shared, asymmetric=())
+    for row, layer in zip(listed["layers"], layers, strict=True):
+        row["alpha"] = None if (alpha := layer.settings.smoothing.alpha) == "none" else alpha
+    return {
+        "source": shared.model.model,
+        "recipe": recipe.model_dump(mode="json"),
+        **listed,
+        **coverage([layer.geometry for layer in layers], skipped),
+    }
+
+
+def _layers(records: Mapping[str, Any], shared: o.Shared, asymmetric: Sequence[str]) -> Result:
+    from ptq.commands.results import kernel_summary
+    from ptq.kernels import choose
+
+    device = shared.model.torch_device()
+    choices = {n: choose(device, r.requirements(n in asymmetric)) for n, r in records.items()}
+    rows = [
+        {
+            "name": name,
+            "op": record.geometry.op,
+            "shape": list(record.geometry.shape),
+            "weights": record.weights.model_dump(),
+            "inputs": record.inputs.model_dump(),
+            "alpha": record.statistics and record.statistics.alpha,
+            "folded_into": record.statistics and record.statistics.folded_into,
+            "kernel": choices[name].kernel,
+            "kernel_reason": choices[name].reason,
+        }
+        for name, record in records.items()
+    ]
+    return {"layers": rows, "kernels": kernel_summary(choices.values())}

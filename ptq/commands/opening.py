@@ -1,0 +1,142 @@
+"""Opening what a command names: a float model with its data, or a checkpoint."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ptq.checkpoint import load
+from ptq.checkpoint.manifest import read_manifest
+from ptq.checkpoint.reading import read_checkpoint
+from ptq.commands.options import Shared
+from ptq.data import streams
+from ptq.data.samples import check_data, read_samples
+from ptq.data.sampling import DataOptions
+from ptq.errors import PtqError, warn
+from ptq.execution.batches import Batch, float_dtype_of
+from ptq.execution.patching import inference
+from ptq.execution.resizing import accepts, batch_size, with_samples
+from ptq.execution.signature import make_inputs
+from ptq.layers.records import record_of
+from ptq.models import hugging_face
+from ptq.models.diffusion import is_denoiser
+from ptq.models.loading import DTYPES, ModelOptions, load_float_model
+from ptq.models.provenance import fingerprint, model_files, require_values
+from ptq.models.streaming import fits
+from ptq.progress import log
+
+
+def processor_loader(
+    model: nn.Module, source: str | None, options: ModelOptions
+) -> Callable[[], Any]:
+    """Loads the tokenizer or processor when it is first needed; a file of tensors needs none."""
+
+    @cache
+    def processor() -> Any:
+        if is_denoiser(model):  # a checkpoint does not hold the rest of its pipeline
+            origin = None if options.names_function else options.model
+            pipeline = (
+                origin or record_of(model).provenance.source or vars(model).get("name_or_path")
+            )
+            return hugging_face.load_processor(str(pipeline), model, False)
+        if not source or not hugging_face.is_transformers_model(model):
+            raise PtqError(
+                "this model has no tokenizer or image processor, so --data has to be a file of "
+                "tensors (.safetensors, .npz, .npy or .pt) that holds its inputs"
+            )
+        return hugging_face.load_processor(source, model, options.trust_remote_code)
+
+    return processor
+
+
+def input_files(
+    options: ModelOptions, data: DataOptions | None, checkpoint: Path | None = None
+) -> Iterator[Path]:
+    """What a command must not overwrite: its model, data and checkpoint, and the last's source."""
+    yield from model_files(options.model or "")
+    if data is not None:
+        folder = Path(data.data.partition(":")[0]).expanduser()  # where a saved data set would be
+        files = streams.expand(data.data)
+        yield from folder.rglob("*") if files is None else filter(streams.kind_of, files)
+        yield from (folder / name for name in streams.METADATA)
+    if checkpoint is not None:
+        manifest = read_manifest(checkpoint)
+        yield from (checkpoint / name for name in manifest.own_files)
+        yield from model_files(manifest.provenance.source or "")
+
+
+def open_float_model(options: ModelOptions, data: DataOptions) -> nn.Module:
+    """Load the model, unless the work would fail later over a path."""
+    check_data(data.data)
+    log.info(f"Loading {options.model}")
+    return load_float_model(options)
+
+
+def open_checkpoint(folder: Path, options: ModelOptions) -> nn.Module:
+    log.info(f"Loading {folder}")
+    device, dtype = options.torch_device(), options.torch_dtype()
+    size = sum(file.bytes for file in read_manifest(folder).tensor_files.values())
+    if options.low_memory or (options.low_memory is None and not fits(size, device)):
+        if options.model or dtype:
+            raise PtqError("a streamed checkpoint takes neither --model nor --dtype")
+        return read_checkpoint(folder, None, options.trust_remote_code, paged_to=device)
+    skeleton = load_float_model(replace(options, low_memory=False)) if options.model else None
+    model = load(folder, skeleton, trust_remote_code=options.trust_remote_code).to(device)
+    return model if dtype is None else model.to(dtype)
+
+
+def open_reference(folder: Path, options: ModelOptions) -> nn.Module:
+    """The float model that the checkpoint was made from, or the one that --model names."""
+    origin = read_manifest(folder).provenance
+    source = options.model or origin.source
+    own = replace(options, model=source, dtype=origin.dtype if origin.dtype in DTYPES else None)
+    # A checkpoint may come from anyone, so what it names is never taken for a function.
+    if source is None or (options.model is None and own.names_function):
+        raise PtqError(f"{folder} does not name a float model to load. Pass it with --model.")
+    log.info(f"Loading {source}")
+    require_values(model := load_float_model(own))
+    if origin.fingerprint not in (None, fingerprint(model.parameters())):
+        problem = f"the weights of {source} are not those that {folder} was made from"
+        if options.model is None:
+            raise PtqError(f"{problem}. Pass the float model to compare with as --model.")
+        warn(problem)
+    dtype = options.torch_dtype()
+    return model if dtype is None else model.to(dtype)
+
+
+def open_pair(folder: Path, options: ModelOptions, reference: nn.Module) -> nn.Module:
+    """The checkpoint, to compare with its float `reference`, which is what --model names here."""
+    rebuilds = read_manifest(folder).architecture is not None
+    model = open_checkpoint(folder, replace(options, model=None) if rebuilds else options)
+    return model.to(float_dtype_of(reference))
+
+
+def streaming_if(possible: bool, options: ModelOptions) -> ModelOptions:
+    if options.low_memory and not possible:
+        raise PtqError("--low-memory works for the per-layer check and for compressed-tensors only")
+    return replace(options, low_memory=options.low_memory or (None if possible else False))
+
+
+def check_batches(model: nn.Module, folder: Path, shared: Shared) -> list[Batch]:
+    """Batches to verify on: the user's, or else a seeded one."""
+    data, options = shared.optional_data, shared.model
+    if data is not None:
+        processor = processor_loader(model, str(folder), options)
+        batches = list(read_samples(model, processor, data, data.samples).batches(model))
+        return batches[:: -(-len(batches) // (4 * data.samples))]  # a few steps of each prompt
+    return [seeded_batch(model, folder, shared.values["seed"])]
+
+
+def seeded_batch(model: nn.Module, folder: Path, seed: int) -> Batch:
+    """Random inputs like those of calibration, with at most two samples if the model allows."""
+    signature = record_of(model).signature
+    if signature is None:
+        raise PtqError(f"{folder} does not record the model's inputs. Pass --data.")
+    batch = make_inputs(signature, seed, float_dtype_of(model))
+    if batch_size(batch) <= 2:
+        return batch
+    with inference(model):
+        return pair if accepts(model, pair := with_samples(batch, 2)) else batch

@@ -1,0 +1,60 @@
+"""The fields that several commands' results share."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ptq import kernels
+from ptq.checkpoint import save
+from ptq.layers import parts_of, quant_layers
+from ptq.layers.geometry import Geometry
+from ptq.layers.records import LayerRecord, Skipped, amend_record, record_of
+from ptq.models.loading import ModelOptions
+from ptq.models.provenance import size_in_bytes
+from ptq.progress import log
+
+
+def saved(model: nn.Module, processor: Any, options: ModelOptions, out: Path) -> dict[str, Any]:
+    """Write the checkpoint, and return the fields that describe it."""
+    record = record_of(model)
+    if options.names_function:
+        provenance = record.provenance.model_copy(update={"source": None, "from_function": True})
+        amend_record(model, provenance=provenance)
+    log.info(f"Writing {out}")
+    save(model, out, processor=processor)
+    layers = [layer.record for layer in quant_layers(model).values()]
+    return {
+        "checkpoint": str(out),
+        **coverage([layer.geometry for layer in layers], record.skipped),
+        "folding": folding(layers, record.folded_norms),
+        "float_bytes": record.provenance.float_bytes,
+        "quantized_bytes": size_in_bytes(model),
+    }
+
+
+def coverage(quantized: Sequence[Geometry], skipped: Sequence[Skipped]) -> dict[str, Any]:
+    weights = sum(prod(geometry.shape) for geometry in quantized)
+    return {
+        "layers_quantized": len(quantized),
+        "weights_share": weights / max(1, weights + sum(layer.weights for layer in skipped)),
+        "skipped": [layer.model_dump() for layer in skipped],
+    }
+
+
+def folding(layers: Iterable[LayerRecord], norms: Sequence[str]) -> dict[str, int] | None:
+    smoothed = [r.statistics for r in layers if r.statistics and r.statistics.alpha is not None]
+    folded = sum(statistics.folded_into is not None for statistics in smoothed)
+    counts = {"folded": folded, "explicit": len(smoothed) - folded, "batchnorms": len(norms)}
+    return counts if folded or norms else None
+
+
+def kernels_of(model: nn.Module) -> list[dict[str, Any]]:
+    return kernel_summary(parts_of(layer).kernel() for layer in quant_layers(model).values())
+
+
+def kernel_summary(choices: Iterable[kernels.Choice]) -> list[dict[str, Any]]:
+    return [choice._asdict() | {"layers": count} for choice, count in Counter(choices).items()]

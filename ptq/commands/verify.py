@@ -1,0 +1,126 @@
+"""`ptq verify`."""
+
+import math
+from collections import defaultdict
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import ptq
+from ptq.commands import options as o
+from ptq.commands import tables
+from ptq.commands.harness import Result
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from ptq.equivalence import Verdict
+
+_CHECKS = {
+    "codes": "QDQ and QOp codes",
+    "qdq": "QDQ against float64",
+    "qop": "QOp against float64",
+    "onnx": "ONNX checker",
+    "target": "The target's rules",
+    "weights": "Weights in the graph",
+    "lockstep": "Lockstep",
+    "range": "Layers past their range",
+    "embedding": "Every embedding row",
+    "deployed": "Lockstep as deployed",
+    "operators": "Optimized operators",
+    "end-to-end": "End to end as deployed",
+    "iree": "Lockstep on IREE's CPU backend",
+    "iree-end-to-end": "End to end on IREE's CPU backend",
+    "read-back": "Tensors read back",
+    "consumer": "The consumer's own code",
+}
+_MOST_FAILURES = 20
+
+
+def text(result: Result) -> str:
+    rows = [["Check", "Passed", "Worst error", "Tolerance"]]
+    for check, label in _CHECKS.items():
+        if records := [record for record in result["layers"] if record["check"] == check]:
+            worst = max(records, key=lambda r: (not r["ok"], r["error"] / (r["tolerance"] or 1)))
+            passed = f"{sum(record['ok'] for record in records)} of {len(records)}"
+            rows.append([label, passed, f"{worst['error']:.1e}", f"{worst['tolerance']:.1e}"])
+    tensors_only = result.get("format", "onnx") != "onnx"
+    lines = (
+        [tables.table(rows)]
+        if tensors_only
+        else [tables.table(rows), tables.table(_graph_rows(result) + tables.kernels(result))]
+    )
+    failed = [record for record in result["layers"] if not record["ok"]]
+    for record in failed[:_MOST_FAILURES]:
+        measured = f"error {record['error']:.2g}, tolerance {record['tolerance']:.2g}"
+        details = [record["detail"], measured if math.isfinite(record["error"]) else ""]
+        lines.append(
+            f"FAILED {record['name']} ({record['check']}): {'; '.join(filter(None, details))}"
+        )
+    if failed:
+        lines.append(f"Not equivalent: {len(failed)} checks failed.")
+    elif not tensors_only:
+        lines.append(
+            f"Equivalent: QDQ{', QOp and the ONNX graph' if result['onnx'] else ' and QOp'} agree."
+        )
+    return "\n".join(lines)
+
+
+def _graph_rows(result: Result) -> list[list[str]]:
+    """What an ONNX file takes, and what IREE made of it."""
+    shapes = (result["shapes"] or {}).items()
+    rows = [["Input", f"{name} [{', '.join(map(str, shape))}]"] for name, shape in shapes]
+    if result["conditions"]:
+        rows.append(["Runs only if", ", ".join(result["conditions"])])
+    if iree := result["iree"]:
+        kinds = [kind for kind in ("fp8", "int8") if iree[f"{kind}_kernels"]] or ["fp8"]
+        counts = (f"{iree[f'{kind}_kernels']} use {kind.upper()}" for kind in kinds)
+        reached = f"{iree['layers'] - len(iree['missed'])} of {iree['layers']} quantized layers"
+        kernels = f"of {iree['kernels']} kernels, {' and '.join(counts)} matrix instructions"
+        rows += [[f"IREE for {iree['gpu']}", kernels], ["On those kernels", reached]]
+        by_reason = defaultdict(list)
+        for name, reason in iree["missed"].items():
+            by_reason[reason].append(name)
+        rows += [["Not on them", f"{', '.join(names)}: {why}"] for why, names in by_reason.items()]
+    elif any(r["check"] == "target" and r["detail"] == "iree" for r in result["layers"]):
+        failed = any(record["check"] == "iree" for record in result["layers"])
+        rows.append(["IREE", "failed" if failed else "not run"])
+    return rows
+
+
+@o.command(text, o.OPTIONAL_MODEL, o.DATA_TO_CHECK, o.STREAMING)
+def main(
+    shared: o.Shared,
+    folder: o.Checkpoint,
+    onnx: o.Onnx = None,
+    provider: Annotated[
+        str | None, Option(help="ONNX Runtime's execution provider. Default: cpu")
+    ] = None,
+) -> Result:
+    """Check that QDQ, QOp and an ONNX export compute the same thing. Exits 1 if they do not."""
+    from ptq.commands import opening
+
+    model = opening.open_checkpoint(folder, opening.streaming_if(onnx is None, shared.model))
+    batches = opening.check_batches(model, folder, shared)
+    return verdict_fields(folder, model, ptq.verify(model, batches, onnx, provider=provider), onnx)
+
+
+def verdict_fields(
+    folder: Path, model: "nn.Module", verdict: "Verdict", onnx: Path | None
+) -> Result:
+    from ptq.commands.results import kernels_of
+    from ptq.equivalence.interface import Interface
+
+    interface = onnx and Interface.of_file(onnx)
+    return {
+        "checkpoint": str(folder),
+        "onnx": onnx and str(onnx),
+        "shapes": interface and interface.shapes,
+        "conditions": interface and interface.in_words(),
+        "iree": verdict.iree and asdict(verdict.iree),
+        "ok": verdict.ok,
+        "layers": [asdict(record) for record in verdict.layers],
+        "kernels": kernels_of(model),
+    }

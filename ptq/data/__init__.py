@@ -1,0 +1,1 @@
+"""Reading what `--data` names, with one file for each kind. The only importer of datasets."""

@@ -1,0 +1,42 @@
+"""Prompts for a diffusion pipeline, which become calls of its denoiser."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ptq.errors import explained
+from ptq.execution.batches import Batch, calls_recorded, map_leaves
+from ptq.models.diffusion import denoiser_name
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Samples for a denoiser. Each prompt gives one batch for every step of the loop."""
+
+    items: list[tuple[int, str]]
+    """Each prompt, with the seed of its noise."""
+    pipeline: Any
+    steps: int | None
+    batch_size: int = 1
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, part: slice) -> "Prompts":
+        return replace(self, items=self.items[part])
+
+    def tokens(self) -> None:
+        return None
+
+    def batches(self, model: nn.Module) -> Iterator[Batch]:
+        options: dict[str, Any] = {"output_type": "latent"}  # the decoder is not needed
+        options |= {} if self.steps is None else {"num_inference_steps": self.steps}
+        setattr(self.pipeline, denoiser_name(self.pipeline.config, "the pipeline"), model)
+        for seed, prompt in self.items:
+            noise = torch.Generator().manual_seed(seed)
+            with calls_recorded(model) as calls, explained(f"the pipeline failed on {prompt!r}"):
+                self.pipeline(prompt=prompt, generator=noise, **options)
+            yield from map_leaves(torch.Tensor.cpu, calls)

@@ -1,0 +1,1 @@
+"""Calling a model: batches, hooks, paging and spooling; and running its ONNX file."""

@@ -1,0 +1,173 @@
+"""A batch is one call's arguments. This module reads them, names them and makes the call."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import fields, is_dataclass
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ptq.errors import PtqError, cause
+
+Batches = Iterable[Any] | Callable[[Any], Any]
+
+
+class Batch(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def as_batch(item: Any) -> Batch:
+    if isinstance(item, Batch):
+        return item
+    if isinstance(item, Tensor):
+        return Batch((item,), {})
+    if isinstance(item, Mapping):
+        return Batch((), dict(item))
+    if isinstance(item, tuple | list):
+        return Batch(tuple(item), {})
+    raise PtqError(
+        f"a batch is a tensor, a tuple or list of arguments, or a mapping of keyword arguments, "
+        f"not {type(item).__name__}"
+    )
+
+
+def as_batches(batches: Any) -> Iterator[Batch]:
+    if isinstance(batches, Tensor | Mapping):
+        raise PtqError("batches is a single batch. Put it in a list: [batch]")
+    if isinstance(batches, str) or not hasattr(batches, "__iter__") | hasattr(
+        batches, "__getitem__"
+    ):
+        raise PtqError(
+            f"batches is an iterable of batches or a function of the model, "
+            f"not {type(batches).__name__}"
+        )
+    return map(as_batch, batches)
+
+
+def calls_watched(model: nn.Module, watch: Callable[[Batch], Any]) -> AbstractContextManager[Any]:
+    """Show `watch` the arguments of each call of the model."""
+
+    def on_call(_: nn.Module, args: Any, kwargs: Any) -> None:
+        watch(Batch(args, kwargs))
+
+    return model.register_forward_pre_hook(on_call, with_kwargs=True)
+
+
+@contextmanager
+def calls_recorded(model: nn.Module) -> Iterator[list[Batch]]:
+    """Collect copies of the arguments that the model is called with."""
+    batches: list[Batch] = []
+    with calls_watched(model, lambda batch: batches.append(map_leaves(Tensor.clone, batch))):
+        yield batches
+
+
+def collected(model: nn.Module, batches: Batches) -> Iterable[Batch]:
+    """The batches; or if they are a function, the calls that it makes to the model."""
+    if not callable(batches):
+        each = as_batches(batches)
+        return list(each) if isinstance(batches, list | tuple) else each
+    with calls_recorded(model) as calls:
+        batches(model)
+    return calls
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any, kind: type = Tensor) -> Any:
+    """A copy of nested tuples, lists and dicts, with `function` applied to each leaf of `kind`."""
+    if isinstance(tree, kind):
+        return function(tree)
+    if isinstance(tree, tuple | list):
+        items = [map_leaves(function, item, kind) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if isinstance(tree, dict):
+        mapped = {key: map_leaves(function, value, kind) for key, value in tree.items()}
+        return type(tree)(**mapped) if is_dataclass(tree) else mapped
+    return tree
+
+
+def named_tensors(tree: Any, name: str = "") -> dict[str, Tensor]:
+    """The tensors in a nested value, under dotted names, in the order `map_leaves` visits them."""
+    if isinstance(tree, Tensor):
+        return {name: tree}
+    items: Iterable[tuple[Any, Any]] = ()
+    if isinstance(tree, Mapping):
+        items = tree.items()
+    elif isinstance(tree, tuple | list):
+        items = zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True)
+    elif is_dataclass(tree):
+        items = [(field.name, getattr(tree, field.name)) for field in fields(tree)]
+    found: dict[str, Tensor] = {}
+    for key, value in items:
+        found |= named_tensors(value, f"{name}.{key}" if name else str(key))
+    return found
+
+
+def named_inputs(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+    """The batch's tensors under the names that the model's forward gives them."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+    names += [f"{rest}.{i}" for i in range(len(batch.args))]
+    return named_tensors(dict(zip(names, batch.args, strict=False)) | batch.kwargs)
+
+
+def with_tensors(batch: Batch, tensors: Iterable[Tensor]) -> Batch:
+    """The batch with its tensors replaced, in the order of `named_inputs`."""
+    replacements = iter(tensors)
+    return map_leaves(lambda _: next(replacements), batch)
+
+
+def named_outputs(result: Any) -> dict[str, Tensor]:
+    """A model's tensor outputs under their own names, without its cache."""
+    unnamed = isinstance(result, Tensor | tuple | list) and not hasattr(result, "_fields")
+    outputs = named_tensors(result, "output" if unnamed else "")
+    return {name: t for name, t in outputs.items() if not name.startswith("past_key_values")}
+
+
+def require_module(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise PtqError(f"the model has to be a torch.nn.Module, not {type(model).__name__}")
+
+
+def device_of(model: nn.Module) -> torch.device:
+    first = next(chain(model.parameters(), model.buffers()), None)
+    return torch.device("cpu") if first is None else first.device
+
+
+def float_dtype_of(model: nn.Module) -> torch.dtype:
+    dtypes = chain(
+        (p.dtype for p in model.parameters() if p.is_floating_point()),
+        (vars(m)["float_dtype"] for m in model.modules() if "float_dtype" in vars(m)),
+    )
+    return next(dtypes, torch.float32)
+
+
+def forward(model: nn.Module, batch: Batch) -> Any:
+    """Call the model as it is, except that a Hugging Face decoder builds no cache."""
+    caches = getattr(getattr(model, "config", None), "use_cache", False)
+    if caches and "use_cache" in inspect.signature(model.forward).parameters:
+        return model(*batch.args, **({"use_cache": False} | batch.kwargs))
+    return model(*batch.args, **batch.kwargs)
+
+
+def call(model: nn.Module, batch: Batch, label: str = "the batch") -> Any:
+    """Run a copy of the batch on the model's device, and explain any failure."""
+    device = device_of(model)
+    # A copy, because a model may change its input in place and batches are replayed.
+    copy = map_leaves(lambda tensor: tensor.to(device, copy=True), batch)
+    try:
+        return forward(model, copy)
+    except PtqError:
+        raise
+    except Exception as error:
+        shapes = [f"{name} {list(t.shape)}" for name, t in named_inputs(model, batch).items()]
+        message = f"the model failed on {label} ({', '.join(shapes)}): {cause(error)}"
+        if len(batch.args) > 1:
+            message += (
+                ". Every item of a tuple or list is passed to the model. If these are "
+                "(input, label) pairs, drop the labels: (x for x, label in batches)"
+            )
+        raise PtqError(message) from error

@@ -1,0 +1,34 @@
+"""Class labels that travel with a batch, under the key `labels`."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import nn
+
+from ptq.errors import PtqError
+from ptq.execution.batches import Batch
+
+LABELS = "labels"
+UNLABELLED = -100
+
+
+def needs_labels(model: nn.Module) -> bool:
+    """Whether `labels` is an input that the model cannot do without, as in class conditioning."""
+    parameter = inspect.signature(model.forward).parameters.get(LABELS)
+    return parameter is not None and parameter.default is parameter.empty
+
+
+def labelled(
+    model: nn.Module, batches: Iterable[Batch], labels: Iterable[Any] | None = None
+) -> Iterator[tuple[Batch, Any]]:
+    """Each batch without its labels, and those labels: from `labels`, or else its own, or None."""
+    given = None if labels is None else iter(labels)
+    for batch in batches:
+        kwargs = dict(batch.kwargs)
+        targets = None if needs_labels(model) else kwargs.pop(LABELS, None)
+        if given is not None and (targets := next(given, None)) is None:
+            raise PtqError("labels has fewer items than there are batches")
+        yield Batch(batch.args, kwargs), targets
+    if given is not None and next(given, None) is not None:
+        raise PtqError("labels has more items than there are batches. Give one for each batch.")

@@ -1,0 +1,150 @@
+"""Weights that stay on disk, and are in memory only while they are needed.
+
+A tensor that is paged out keeps its identity, shape, dtype and device, but all its elements are
+one NaN in memory. So code that reads it without asking fails loudly.
+"""
+
+import ctypes
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ptq.errors import explained
+
+_CHUNK_BYTES = 2**26
+_SOURCES: Any = WeakIdKeyDictionary()
+_PRESENT: set[int] = set()
+
+Rows = Callable[[Any], Tensor]
+"""Reads a stored tensor at an index, a slice or a tensor of indices along its first axis."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    file: Path
+    key: str
+
+    def __call__(self, rows: Any = ...) -> Tensor:
+        """A view of the mapped file, whose pages leave memory again with the view."""
+        with explained(f"cannot read {self.file}"), safe_open(self.file, "pt") as file:
+            return file.get_tensor(self.key)[rows]
+
+
+def placeholder(like: Tensor, device: torch.device | None = None) -> Tensor:
+    value = torch.nan if like.is_floating_point() else 0
+    return torch.full((), value, device=device or like.device).to(like.dtype).expand(like.shape)
+
+
+def page_out(tensor: Tensor, source: Rows) -> None:
+    tensor.data = placeholder(tensor)
+    _SOURCES[tensor] = source
+
+
+def source_of(tensor: Tensor) -> Rows | None:
+    return _SOURCES.get(tensor)
+
+
+def is_paged(model: nn.Module) -> bool:
+    return bool(_SOURCES) and any(tensor in _SOURCES for tensor in own_tensors(model.modules()))
+
+
+def own_tensors(modules: Iterable[nn.Module]) -> list[Tensor]:
+    held = (t for m in modules for t in (*m._parameters.values(), *m._buffers.values()))
+    return [tensor for tensor in held if tensor is not None]
+
+
+def _is_out(tensor: Tensor) -> bool:
+    return tensor in _SOURCES and id(tensor) not in _PRESENT
+
+
+def _chunks(tensor: Tensor) -> list[slice]:
+    step = max(1, len(tensor) * _CHUNK_BYTES // max(1, tensor.nbytes))
+    return [slice(start, start + step) for start in range(0, len(tensor), step)]
+
+
+@contextmanager
+def resident(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Page in those of the tensors that are out."""
+    loaded = []
+    try:
+        for tensor in filter(_is_out, tensors):
+            values = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            for rows in _chunks(tensor):
+                values[rows] = _SOURCES[tensor](rows)
+            loaded.append((tensor, tensor.data))
+            tensor.data = values
+            _PRESENT.add(id(tensor))
+            del values
+        yield
+    finally:
+        for tensor, stand_in in loaded:
+            tensor.data = stand_in
+            _PRESENT.discard(id(tensor))
+
+
+def paged_in(tensor: Tensor) -> Tensor:
+    """The tensor's values, which stay in memory for as long as the result does."""
+    with resident([tensor]):
+        return tensor.detach()
+
+
+class _ByRows(TorchFunctionMode):
+    """An embedding or an output head can be larger than a whole block, so only parts are read."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (F.embedding, F.linear) or not _is_out(args[1]):
+            return func(*args, **(kwargs or {}))
+        x, weight, read = args[0], args[1], _SOURCES[args[1]]
+        if func is F.embedding:
+            ids, places = x.unique(return_inverse=True)
+            return torch.cat([read(some.cpu()) for some in ids.split(256)]).to(weight)[places]
+        y = torch.cat([F.linear(x, read(rows).to(weight)) for rows in _chunks(weight)], dim=-1)
+        return y if len(args) < 3 or args[2] is None else y + args[2]
+
+
+@contextmanager
+def on_demand(model: nn.Module) -> Iterator[None]:
+    """Page each module's weights in for the time of its call."""
+    if not is_paged(model):
+        yield
+        return
+    calls: list[tuple[nn.Module, ExitStack]] = []
+
+    def before(module: Any, args: Any) -> None:
+        if out := list(filter(_is_out, own_tensors([module]))):
+            large = type(module) is nn.Linear and module.weight.nbytes > 4 * _CHUNK_BYTES
+            calls.append((module, ExitStack()))
+            by_rows = large or isinstance(module, nn.Embedding)
+            calls[-1][1].enter_context(_ByRows() if by_rows else resident(out))
+
+    def after(module: nn.Module, args: Any, output: Any) -> None:
+        if calls and calls[-1][0] is module:
+            calls.pop()[1].close()
+
+    # Hooks on all modules, since a layer with a hook of its own counts as unfit to quantize.
+    with (
+        register_module_forward_pre_hook(before),
+        register_module_forward_hook(after, always_call=True),
+    ):
+        try:
+            yield
+        finally:
+            while calls:
+                calls.pop()[1].close()
+
+
+def release_memory() -> None:
+    """glibc keeps freed memory between live blocks, which would grow with a model's depth."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -1,0 +1,137 @@
+"""What a model's inputs look like, recorded without their values, and made-up inputs to match."""
+
+from collections.abc import Container
+from typing import Any, Literal
+
+import torch
+from pydantic import Field, NonNegativeInt
+from torch import Tensor, nn
+
+from ptq.errors import PtqError
+from ptq.execution.batches import Batch, float_dtype_of, named_inputs
+from ptq.execution.padding import mask_polarity
+from ptq.execution.resizing import Axis
+from ptq.recipe.settings import Strict
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise PtqError(f"{name!r} is not a torch dtype")
+    return dtype
+
+
+class Argument(Strict):
+    """One argument of a call. The whole signature is a tuple of (args, kwargs)."""
+
+    kind: Literal["tensor", "constant", "tuple", "list", "dict", "other"]
+    name: str | None = None
+    dtype: str | None = None
+    shape: tuple[NonNegativeInt, ...] = ()
+    low: float = 0
+    high: float = 0
+    """Integers are drawn evenly from low to high. For floats these are the mean -/+ one sigma."""
+    value: bool | int | float | str | None = None
+    items: dict[str, "Argument"] = Field(default_factory=dict)
+    varied: tuple[NonNegativeInt, ...] = ()
+    """The axes whose size was not the same in all of calibration's batches."""
+
+    def varied_axes(self) -> set[Axis]:
+        own = {(str(self.name), axis) for axis in self.varied}
+        return own.union(*(item.varied_axes() for item in self.items.values()))
+
+
+class ShapeWatch:
+    """Notes which axes of a model's inputs change size from call to call."""
+
+    def __init__(self) -> None:
+        self.varied: set[Axis] = set()
+        self._first: dict[str, torch.Size] = {}
+
+    def see(self, model: nn.Module, batch: Batch) -> None:
+        for name, tensor in named_inputs(model, batch).items():
+            first = self._first.setdefault(name, tensor.shape)
+            if len(first) == tensor.dim():
+                self.varied |= {
+                    (name, i) for i, size in enumerate(first) if size != tensor.shape[i]
+                }
+
+
+def record_signature(model: nn.Module, batch: Batch, varied: Container[Axis] = ()) -> Argument:
+    names = {id(tensor): name for name, tensor in named_inputs(model, batch).items()}
+
+    def describe(value: Any) -> Argument:
+        if isinstance(value, Tensor):
+            low, high = _spread(value)
+            name = names.get(id(value))
+            return Argument(
+                kind="tensor",
+                name=name,
+                varied=tuple(axis for axis in range(value.dim()) if (name, axis) in varied),
+                dtype=dtype_name(value.dtype),
+                shape=tuple(value.shape),
+                low=low,
+                high=high,
+            )
+        if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+            return Argument(kind="dict", items={k: describe(v) for k, v in value.items()})
+        if isinstance(value, tuple | list):
+            items = {str(i): describe(v) for i, v in enumerate(value)}
+            return Argument(kind="list" if isinstance(value, list) else "tuple", items=items)
+        finite = isinstance(value, float) and abs(value) < float("inf")
+        if finite or isinstance(value, int | str | None):
+            return Argument(kind="constant", value=value)
+        return Argument(kind="other", name=type(value).__name__)
+
+    # The outermost dtype is the model's: inputs of that type follow when the model is converted.
+    return describe(batch).model_copy(update={"dtype": dtype_name(float_dtype_of(model))})
+
+
+def _spread(tensor: Tensor) -> tuple[float, float]:
+    values = tensor.detach().flatten().cpu().double()
+    values = values[values.isfinite()]
+    if not len(values):
+        return 0, 0
+    if not tensor.is_floating_point():
+        return values.min().item(), values.max().item()
+    mean, sigma = values.mean().item(), values.std(correction=0).item()
+    return mean - sigma, mean + sigma
+
+
+def make_inputs(signature: Argument, seed: int, float_dtype: torch.dtype) -> Batch:
+    """Seeded random inputs of the recorded shapes and ranges, with nothing padded."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def make(argument: Argument) -> Any:
+        if argument.kind == "other":
+            raise PtqError(
+                f"the model takes a {argument.name}, which cannot be made up. Pass real data."
+            )
+        if argument.kind == "constant":
+            return argument.value
+        if argument.kind == "tensor":
+            tensor = _random_tensor(argument, generator)
+            in_model_dtype = argument.dtype == signature.dtype
+            return tensor.to(float_dtype) if in_model_dtype else tensor
+        items = {key: make(item) for key, item in argument.items.items()}
+        if argument.kind == "dict":
+            return items
+        return (list if argument.kind == "list" else tuple)(items.values())
+
+    return Batch(*make(signature))
+
+
+def _random_tensor(argument: Argument, generator: torch.Generator) -> Tensor:
+    dtype, shape = dtype_named(argument.dtype or ""), argument.shape
+    low, high = argument.low, argument.high
+    real = mask_polarity(argument.name or "")
+    if real is not None and len(shape) == 2:
+        return torch.full(shape, real and low >= 0, dtype=dtype)
+    if dtype.is_floating_point:
+        noise = torch.randn(shape, generator=generator)
+        return (noise * (high - low) / 2 + (high + low) / 2).to(dtype)
+    return torch.randint(int(low), int(high) + 1, shape, generator=generator).to(dtype)

@@ -1,0 +1,1 @@
+"""The format that vLLM and transformers load."""

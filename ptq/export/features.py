@@ -1,0 +1,98 @@
+"""What a quantized model makes use of. Each exporter lists the features that it accepts.
+
+Anything else is refused by name before a file is written. So a new format, scheme or tensor stays
+out of every export until that exporter has learned it.
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping
+from enum import StrEnum
+
+from torch import nn
+
+from ptq.errors import PtqError, listing
+from ptq.layers import QuantLayer, parts_of, quant_layers
+from ptq.layers.records import record_of
+
+
+class Feature(StrEnum):
+    """The value is the feature's name in a message."""
+
+    MERGED_BATCHNORM = "a BatchNorm merged into its convolution"
+    OTHER_OPERATOR = "a layer other than nn.Linear"
+    MIXED_FORMATS = "inputs and weights in different formats"
+    CHANNEL_SCALES = "per-channel weight scales"
+    ZERO_POINT = "a zero point"
+    MULTIPLIER = "an unfolded multiplier"
+    SHIFT = "a shift"
+    DYNAMIC = "a dynamic input scale"
+    ADJUSTED_DYNAMIC = "a dynamic scale with a margin or a power of two"
+    ADDED_BIAS = "a bias that the architecture lacks"
+    HALF_BIAS = "a bias correction in half precision"
+    OUTPUT_SCALE = "a quantized output"
+    CHANNEL_OUTPUT_SCALES = "an output scale for each channel"
+    LONG_INTEGER_SUM = "a sum that could overflow 32 bits"
+
+
+# What each of a layer's tensors amounts to. None needs no more than every exporter has.
+_TENSORS = {
+    **dict.fromkeys(("weight_codes", "weight_scale", "input_scale", "bias", "bias_offset")),
+    "weight_zero_point": Feature.ZERO_POINT,
+    "input_mul": Feature.MULTIPLIER,
+    "input_shift": Feature.SHIFT,
+    "output_scale": Feature.OUTPUT_SCALE,
+}
+
+
+def formats(*names: str) -> set[str]:
+    return {f"the format {name}" for name in names}
+
+
+def require(
+    model: nn.Module,
+    accepted: Container[str],
+    consumer: str,
+    recipe: str,
+    problems: Mapping[str, list[str]] | None = None,
+) -> None:
+    """Refuse a model with any other feature, and suggest `recipe`.
+
+    `problems` are those that the exporter has found itself, each with the names of its layers.
+    """
+    layers, record = quant_layers(model), record_of(model)
+    if record.unstacked_experts:
+        raise PtqError(
+            f"quantized experts cannot be exported ({listing(record.unstacked_experts, 3)}). "
+            "Leave them in float, with --set 'exclude=*.experts.*'"
+        )
+    found: dict[str, list[str]] = defaultdict(list)
+    for name, layer in layers.items():
+        for feature in _features(layer):
+            found[feature].append(name)
+    found[Feature.MERGED_BATCHNORM] += record.folded_norms
+    refused = {f: names for f, names in found.items() if f not in accepted} | dict(problems or {})
+    if texts := [f"{feature} ({listing(names, 3)})" for feature, names in refused.items() if names]:
+        raise PtqError(f"{consumer} cannot represent {'; '.join(texts)}. Use the recipe {recipe}.")
+
+
+def _features(layer: QuantLayer) -> Iterator[str]:
+    parts, geometry, corrected = parts_of(layer), layer.geometry, layer.bias_offset is not None
+    weights, inputs, dynamic = parts.weight.scheme, parts.inputs.scheme, parts.inputs.scale is None
+    for side, scheme in ("weight", weights), ("input", inputs):
+        if scheme.columns or scheme.rows not in (None, 1):
+            yield f"{side} scales for groups of {scheme.columns}"
+    schemes = (inputs, weights, *([parts.outputs.scheme] if parts.outputs else ()))
+    yield from sorted(formats(*(scheme.format.name for scheme in schemes)))
+    has = {
+        Feature.MIXED_FORMATS: weights.format != inputs.format,
+        Feature.OTHER_OPERATOR: geometry.op != "linear" or geometry.transposed,
+        Feature.CHANNEL_SCALES: weights.rows and not weights.columns,
+        Feature.DYNAMIC: dynamic,
+        Feature.ADJUSTED_DYNAMIC: dynamic and (inputs.power_of_two or inputs.margin),
+        Feature.ADDED_BIAS: corrected and layer.bias is None,
+        Feature.HALF_BIAS: corrected and layer.bias is not None and layer.float_dtype.itemsize < 4,
+        Feature.CHANNEL_OUTPUT_SCALES: layer.output_scale is not None and layer.output_scale.dim(),
+        Feature.LONG_INTEGER_SUM: weights.format.is_integer and geometry.reduction >= 2**17,
+    }
+    yield from filter(None, (_TENSORS.get(key, f"the tensor {key}") for key in layer.state_dict()))
+    yield from (feature for feature, applies in has.items() if applies)

@@ -1,0 +1,1 @@
+"""The ONNX exporter. `writing.py` has its steps in order."""

@@ -1,0 +1,222 @@
+"""`export_onnx`: trace, expand the layers, write, verify, and only then put the file in place."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import onnx_ir.passes.common as passes
+import torch
+from torch import nn
+
+import ptq
+from ptq.equivalence import Verdict, verify
+from ptq.equivalence.checks import failing_small_sizes
+from ptq.equivalence.graph import mark
+from ptq.equivalence.interface import Interface, Shape, Sizes
+from ptq.equivalence.targets import Target, target_named
+from ptq.errors import PtqError, listing, warn
+from ptq.execution.batches import Batch, as_batch, named_inputs
+from ptq.execution.patching import inference
+from ptq.execution.resizing import Axis, resized
+from ptq.export import features
+from ptq.export.features import Feature
+from ptq.export.onnx.axes import Example, checked_shapes, examples_to_trace, varied_axes
+from ptq.export.onnx.expansion import expand_placeholders
+from ptq.export.onnx.guard_nodes import enforce
+from ptq.export.onnx.tracing import Traced, trace
+from ptq.export.state import require_ok
+from ptq.files import PathLike, check_file_destination, data_file, staged
+from ptq.layers import quant_layers
+from ptq.models import past
+from ptq.models.provenance import source_files
+from ptq.numerics.formats import FORMATS
+from ptq.progress import log
+
+_MOST_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes
+# By every target: of the model, of a layer's input, of its bias, and of its output.
+_ACCEPTED = {Feature.MERGED_BATCHNORM, Feature.OTHER_OPERATOR, Feature.CHANNEL_SCALES}
+_ACCEPTED |= {Feature.MULTIPLIER, Feature.SHIFT, Feature.DYNAMIC, Feature.ADJUSTED_DYNAMIC}
+_ACCEPTED |= {Feature.ADDED_BIAS, Feature.HALF_BIAS}
+_ACCEPTED |= {Feature.OUTPUT_SCALE, Feature.CHANNEL_OUTPUT_SCALES}
+
+
+@dataclass(frozen=True)
+class OnnxOptions:
+    target: Target
+    with_past: bool = False
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        words = [axis for shape in self.shapes.values() for axis in shape if isinstance(axis, str)]
+        if words and self.target.multiplies_codes:
+            raise PtqError(
+                f"{self.target.name} needs static shapes. Give a number in place of {words[0]!r}."
+            )
+
+
+def export_onnx(
+    model: nn.Module,
+    batch: Any,
+    path: PathLike,
+    target: str = "onnxruntime",
+    *,
+    with_past: bool = False,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+) -> Verdict:
+    """Write an ONNX graph for a target runtime, and return its verdict.
+
+    `batch` is one example of the model's inputs. Batch and sequence axes are dynamic, as is any
+    that varied in calibration; for `iree`, every axis is fixed. `shapes` overrides that by input:
+    a number fixes an axis, a word names a dynamic one, and the same word ties two.
+
+    `with_past` gives a decoder past keys and values. Weights past 2 GB go into a second file,
+    `path` with `.data` added. If an equivalence check fails, this raises `VerificationError` and
+    leaves `path` as it was.
+    """
+    options = OnnxOptions(target_named(target), with_past, checked_shapes(shapes or {}))
+    return export_verified(model, [as_batch(batch)], Path(path).expanduser(), options)
+
+
+def export_verified(
+    model: nn.Module, batches: list[Batch], path: Path, options: OnnxOptions
+) -> Verdict:
+    """Trace on the first batch, and verify on all of them."""
+    _check_model(model, options.target)
+    check_file_destination(path, source_files(model))
+    with staged(path) as new:
+        for traced, wanted in _traces(model, batches, options):
+            verdict, interface = _written_and_verified(model, batches, traced, new)
+            if interface.admits(wanted):
+                break
+        require_ok(verdict, path)
+        _warn_of_limits(interface, options, varied_axes(model, batches))
+        if (data := data_file(new)).exists():  # an old graph must never be left beside new weights
+            path.resolve().unlink(missing_ok=True)
+            os.replace(data, data_file(path.resolve()))
+    return verdict
+
+
+def _written_and_verified(
+    model: nn.Module, batches: list[Batch], traced: Traced, path: Path
+) -> tuple[Verdict, Interface]:
+    """The tracer cannot see a branch on a size of 1. Where one shows, the file refuses it."""
+    interface = traced.interface
+    _write(traced.model, interface, path)
+    if verdict := verify(model, batches, onnx=path):
+        return verdict, interface
+    if not (wrong := interface.example and failing_small_sizes(model, batches[0], path)):
+        return verdict, interface
+    where = listing([" and ".join(f"{k} {n}" for k, n in sizes.items()) for sizes in wrong])
+    log.info(f"The model takes another path at {where}, which this graph has to refuse")
+    interface = interface.without(wrong)
+    _write(traced.model, interface, path)
+    return verify(model, batches, onnx=path), interface
+
+
+def _write(model: ir.Model, interface: Interface, path: Path) -> None:
+    enforce(model.graph, interface)
+    interface.store_in(model)
+    passes.NameFixPass()(model)
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    large = sum(tensor.nbytes for tensor in tensors if tensor is not None) > _MOST_BYTES
+    ir.save(model, path, format="protobuf", external_data=data_file(path).name if large else None)
+
+
+def _check_model(model: nn.Module, target: Target) -> None:
+    layers = quant_layers(model)
+    exportable = (torch.float32, torch.float16)
+    if odd := [name for name, layer in layers.items() if layer.float_dtype not in exportable]:
+        raise PtqError(
+            f"ONNX Runtime cannot run {layers[odd[0]].float_dtype} ({listing(odd, 3)}). Export in "
+            "float32, which keeps every code and scale: --dtype float32, or model.float()"
+        )
+    formats = {name: layer.record.weights.format for name, layer in layers.items()}
+    mixed = not target.mixes_in_a_graph and len(set(formats.values())) > 1
+    problems = {
+        "INT8 and FP8 in one graph": [n for n, f in formats.items() if mixed and f == "int8"]
+    }
+    accepted = {*_ACCEPTED, *features.formats(*filter(target.stored_as, FORMATS))}
+    accepted |= {Feature.MIXED_FORMATS} if target.mixes_in_a_layer else set()
+    accepted |= {Feature.ZERO_POINT} if target.zero_points else set()
+    accepted |= set() if target.multiplies_codes else {Feature.LONG_INTEGER_SUM}
+    features.require(model, accepted, target.name, f"{target.recipe} or int8", problems)
+
+
+def _traces(
+    model: nn.Module, batches: list[Batch], options: OnnxOptions
+) -> Iterator[tuple[Traced, Sizes]]:
+    """Graphs in order of preference, each with the example's own sizes, which it should admit."""
+    layers, target = quant_layers(model), options.target
+    with inference(model), past.with_past(model, options.with_past):
+        batch = _example_step(model, batches[0], target) if options.with_past else batches[0]
+        own = {name: tuple(tensor.shape) for name, tensor in named_inputs(model, batch).items()}
+        varied = set() if options.with_past else varied_axes(model, batches)
+        examples = examples_to_trace(model, batch, options.shapes, varied, target.multiplies_codes)
+    for example in examples:
+        log.info("Tracing the model")
+        with inference(model), past.with_past(model, options.with_past):
+            traced = trace(model, layers, example)
+            wanted = traced.interface.sizes_of(own)
+            if example is not examples[-1] and not _takes(traced.interface, example, own):
+                continue
+            present = expand_placeholders(traced.model, layers, target)
+        _check_words_kept(traced.interface, options.shapes)
+        mark(traced.model, target, unused=[call for call in traced.calls if call not in present])
+        traced.model.producer_name, traced.model.producer_version = "ptq", ptq.__version__
+        yield traced, wanted
+
+
+def _takes(interface: Interface, example: Example, own: Mapping[str, tuple[int, ...]]) -> bool:
+    """Whether the graph admits the user's own example, along the axes meant to be dynamic."""
+    return interface.admits(interface.sizes_of(own)) and all(
+        isinstance(meant, int) or isinstance(found, str) or found == size
+        for name, shape in own.items()
+        for meant, found, size in zip(
+            example.shapes[name], interface.shapes[name], shape, strict=True
+        )
+    )
+
+
+def _example_step(model: nn.Module, batch: Batch, target: Target) -> Batch:
+    """For static shapes, the step of the example's last token."""
+    ids, mask = past.tokens_of(model, batch)
+    start = ids.shape[1] - 1
+    if not target.multiplies_codes:
+        # Batch, past and new tokens all differ in size, so that no two are taken for one axis.
+        ids, start = resized(resized(ids, 0, 2), 1, 8), 5
+        mask = torch.ones_like(ids)
+    return past.step(ids, mask, start, ids.shape[1], past.present_of(model, ids, mask))
+
+
+def _check_words_kept(interface: Interface, asked: Mapping[str, Shape]) -> None:
+    for name, shape in asked.items():
+        for word, found in zip(shape, interface.shapes[name], strict=True):
+            if isinstance(word, str) and isinstance(found, int):
+                raise PtqError(
+                    f"the model's code fixes the axis {word!r} of {name} at {found}, so it cannot "
+                    "be dynamic. Give that number in its place."
+                )
+
+
+def _warn_of_limits(interface: Interface, options: OnnxOptions, varied: set[Axis]) -> None:
+    target, shapes = options.target, interface.shapes
+    if target.prefers_static_shapes and interface.example:
+        name, sizes = next(iter(interface.shapes_at(interface.example).items()))
+        warn(
+            f"{target.name} needs static shapes, and this graph has the dynamic axes "
+            f"{listing(list(interface.example))}. Fix them, as in "
+            f"--shape {name}={','.join(map(str, sizes))}"
+        )
+    if target.multiplies_codes or options.shapes:
+        return
+    if "batch" not in interface.free_axes:
+        warn("the model's code fixes the batch size, so the graph takes only the example's")
+    for name, axis in sorted(varied):
+        if axis and axis < len(shapes.get(name, ())) and isinstance(shapes[name][axis], int):
+            warn(
+                f"axis {axis} of {name} varied in calibration, but the model's code fixes it, so "
+                f"the graph takes only {shapes[name][axis]}"
+            )

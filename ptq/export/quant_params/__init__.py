@@ -1,0 +1,1 @@
+"""The format that Brevitas writes and AMD's sharktank reads: its exporter and its importer."""

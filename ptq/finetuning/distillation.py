@@ -1,0 +1,187 @@
+"""`finetune`: the quantized model learns the float model's outputs, through its own rounding."""
+
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor, nn
+
+from ptq.errors import PtqError, explained, warn
+from ptq.execution.batches import Batch, Batches, call, collected, named_inputs, named_outputs
+from ptq.execution.labels import labelled
+from ptq.execution.padding import real_rows, token_masks
+from ptq.execution.patching import inference, patched, twin_of
+from ptq.finetuning.learner import Learner
+from ptq.finetuning.rerounding import rerounded
+from ptq.layers import QuantLayer, quant_layers, swap_layers
+from ptq.layers.records import amend_record
+from ptq.measure.evaluation import Evaluation, class_last, evaluate, real_positions, scores_name
+from ptq.progress import bar, log
+
+STEPS = 100
+_CHECKS = 4  # on the held-out data, after the first
+_RATE, _NEAR = 0.05, 0.01  # a model farther from float than that learns faster
+
+
+@dataclass(frozen=True)
+class Finetuning:
+    before: Evaluation
+    after: Evaluation
+    """Both on the held-out data."""
+    rerounded: bool
+    """Whether rounding the weights again, before the first step, made the model better."""
+    best_step: int
+    """Where the result comes from. At 0 no step made it better."""
+
+
+def finetune(
+    model: nn.Module,
+    reference: nn.Module,
+    batches: Batches,
+    *,
+    held_out: Batches | None = None,
+    steps: int = STEPS,
+    learning_rate: float | None = None,
+    logits: str | None = None,
+    seed: int = 0,
+) -> Finetuning:
+    """Train a quantized model's codes and biases towards the float `reference`, in place.
+
+    The weights are first rounded again on all of `batches`. Then each step takes one batch. The
+    model ends as its best version on `held_out`, by default the last eighth of `batches`.
+    `logits` is as in `evaluate`. If this raises, the model is as it was.
+    """
+    check_schedule(steps, learning_rate)
+    layers = quant_layers(model)
+    with inference(reference):
+        if any(isinstance(module, QuantLayer) for module in reference.modules()):
+            raise PtqError("the reference is quantized. It has to be the float model.")
+        data, held = _split(reference, batches, held_out)
+    before = best = evaluate(model, reference, held, logits=logits)
+    if not math.isfinite(_distance(before)):
+        raise PtqError("cannot fine-tune: the model's outputs on the held-out data are not finite")
+
+    originals, best_step, best_model = dict(reference.named_modules()), 0, model
+
+    def kept(label: str, new: Mapping[str, QuantLayer]) -> bool:
+        nonlocal best, best_model
+        trial = twin_of(model)
+        swap_layers(trial, {trial.get_submodule(name): layer for name, layer in new.items()})
+        found = evaluate(trial, reference, held, logits=logits)
+        log.info(f"{label}: {_distance(found):.4g} from float, at first {_distance(before):.4g}")
+        if better := _distance(found) < _distance(best):
+            best, best_model = found, trial
+        return better
+
+    was_rerounded = kept("Rounded again", rerounded(model, originals, data))
+    rate = learning_rate or _RATE * min(10, max(1, _distance(best) / _NEAR) ** 0.5)
+    for step, new in _trained(
+        best_model, reference, _epochs(data, seed), steps, rate, logits, seed
+    ):
+        best_step = step if kept(f"Step {step}", new) else best_step
+    if best is before:
+        warn("fine-tuning found nothing better on the held-out data, so the model is as it was")
+    swap_layers(model, {layer: best_model.get_submodule(name) for name, layer in layers.items()})
+    amend_record(model, distance=best.figures())
+    return Finetuning(before, best, was_rerounded, best_step)
+
+
+def _trained(
+    model: nn.Module,
+    reference: nn.Module,
+    batches: Iterator[Batch],
+    steps: int,
+    rate: float,
+    logits: str | None,
+    seed: int,
+) -> Iterator[tuple[int, dict[str, QuantLayer]]]:
+    """A few times along the way, the step and its layers. The model itself does not change."""
+    generator, originals = torch.Generator().manual_seed(seed), dict(reference.named_modules())
+    learners = {n: Learner(q, originals.get(n), generator) for n, q in quant_layers(model).items()}
+    groups = [group for learner in learners.values() for group in learner.groups(rate)]
+    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-20, fused=True)
+    warm_up = max(1, steps // 10)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / warm_up, 1 - step / steps)
+    )
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    for step, batch in enumerate(bar("Fine-tuning", islice(batches, steps), steps), 1):
+        with _learning(model, learners), explained("fine-tuning needs a gradient", RuntimeError):
+            loss = _loss(model, reference, batch, logits)
+            loss.backward(inputs=parameters)
+        if not torch.nn.utils.get_total_norm(
+            [p.grad for p in parameters if p.grad is not None], math.inf
+        ).isfinite():
+            raise PtqError(f"the gradient holds NaN or infinity at step {step}. Check the data.")
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        if step * _CHECKS // steps > (step - 1) * _CHECKS // steps:
+            yield step, {name: learner.quantized() for name, learner in learners.items()}
+
+
+def check_schedule(steps: int, learning_rate: float | None) -> None:
+    if not isinstance(steps, int) or steps < 1:
+        raise PtqError(f"the steps are a whole number, 1 or more; got {steps!r}")
+    if learning_rate is not None and not 0 < learning_rate < math.inf:
+        raise PtqError(f"the learning rate is a positive number; got {learning_rate!r}")
+
+
+def _split(
+    reference: nn.Module, batches: Batches, held_out: Batches | None
+) -> tuple[list[Batch], list[Batch]]:
+    def listed(given: Batches) -> list[Batch]:
+        return [batch for batch, _ in labelled(reference, collected(reference, given))]
+
+    data = listed(batches)
+    cut = len(data) - math.ceil(len(data) / 8)
+    data, held = (data[:cut], data[cut:]) if held_out is None else (data, listed(held_out))
+    if not (data and held):
+        raise PtqError(
+            "fine-tuning needs a batch to train on and one to hold out; "
+            f"there are {len(data)} and {len(held)}"
+        )
+    return data, held
+
+
+def _epochs(data: Sequence[Batch], seed: int) -> Iterator[Batch]:
+    generator = random.Random(seed)
+    while True:
+        yield from generator.sample(data, len(data))
+
+
+@contextmanager
+def _learning(model: nn.Module, learners: Mapping[str, Learner]) -> Iterator[None]:
+    """In eval mode, as the model will run, but with gradients."""
+    forwards = [(learner.layer, learner.forward) for learner in learners.values()]
+    with inference(model), patched("forward", forwards), torch.enable_grad():
+        yield
+
+
+def _loss(model: nn.Module, reference: nn.Module, batch: Batch, logits: str | None) -> Tensor:
+    """KL where there are class scores, and otherwise the relative squared error."""
+    with inference(reference):
+        expected = named_outputs(call(reference, batch))
+    found, masks = named_outputs(call(model, batch)), token_masks(named_inputs(reference, batch))
+    expected = {n: t.to(found[n].device) for n, t in expected.items() if t.is_floating_point()}
+    if name := scores_name(expected, logits, expected=False):
+        p, q = (class_last(side[name]).float().log_softmax(-1) for side in (expected, found))
+        # The cross-entropy has KL's gradient.
+        losses = -(p.exp_() * q.clamp(min=-1e30)).sum(dim=-1)
+        return losses[real_positions(q, masks)].mean()
+    a, b = (
+        torch.cat([real_rows(side[name].float(), masks).flatten() for name in expected])
+        for side in (expected, found)
+    )
+    return (a - b).square().sum() / a.square().sum().clamp(min=1e-30)
+
+
+def _distance(found: Evaluation) -> float:
+    """What `_loss` lowers."""
+    if found.kl is not None:
+        return found.kl
+    return math.nan if found.sqnr_db is None else 10 ** (-found.sqnr_db / 10)

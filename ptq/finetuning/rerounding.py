@@ -1,0 +1,64 @@
+"""Fine-tuning's first move: round the weights again, by GPTQ on all the training data.
+
+A gradient step cannot find these codes. Each weight's share of the error is far below the noise of
+one batch, and it takes the Hessian to spread it over the others.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing, suppress
+from typing import Any
+
+from torch import nn
+
+from ptq.calibrate.blocks import Block, ChainBroken, as_one_block, blocks_of
+from ptq.calibrate.calls import Calls
+from ptq.calibrate.observing import observe_inputs, observe_smoothed
+from ptq.calibrate.ranks import ALONE
+from ptq.calibrate.rounding import gptq
+from ptq.calibrate.selection import Candidate
+from ptq.calibrate.solving import floored, response
+from ptq.execution.batches import Batch
+from ptq.execution.patching import inference
+from ptq.finetuning.learner import original_weight
+from ptq.layers import QuantLayer, parts_of, quant_layers
+from ptq.layers.base import with_codes
+from ptq.recipe import LayerSettings, WeightSpec
+
+_DAMPING = 0.04  # less than in calibration, as held-out data will show an overfit
+
+
+def rerounded(
+    model: nn.Module, originals: Mapping[str, nn.Module], data: Sequence[Batch]
+) -> dict[str, QuantLayer]:
+    """New layers, for those that the data reaches and whose float weights are known."""
+    candidates, weights = [], WeightSpec(rounding="gptq")
+    for name, layer in quant_layers(model).items():
+        if original_weight(layer, originals.get(name)) is not None:
+            settings = LayerSettings(
+                weights=weights, bias_correction=parts_of(layer).bias is not None
+            )
+            candidates.append(Candidate(name, layer, layer.geometry, settings))
+    calls = Calls(model, data, ALONE, folds=False)
+    with inference(model), closing(calls.spool):
+        with suppress(ChainBroken):
+            return _solved(blocks_of(calls, candidates, ALONE), originals)
+        return _solved(as_one_block(calls, candidates, ALONE), originals)
+
+
+def _solved(blocks: Iterable[Block], originals: Mapping[str, Any]) -> dict[str, QuantLayer]:
+    solved = {}
+    for block in blocks:
+        seen = observe_inputs(block, ALONE)
+        transforms = {name: parts_of(o.layer.module).inputs.transform for name, o in seen.items()}
+        _, hessians = observe_smoothed(block, seen, transforms, ALONE, dict.fromkeys(seen, 0))
+        for name, observed in seen.items():
+            layer, transform = observed.layer.module, transforms[name]
+            weight, bias = parts_of(layer).weight, parts_of(layer).bias
+            exact: Any = original_weight(layer, originals[name])
+            hessian = floored(hessians.pop(name), observed, transform)
+            codes = gptq(exact, hessian, weight.scheme, weight.scale, _DAMPING)
+            if bias is not None:  # it keeps the mean output where it was
+                change = (codes - weight.values()) * weight.steps()
+                bias = bias - response(observed, change, transform(observed.mean))
+            solved[name] = with_codes(layer, codes, bias)
+    return solved

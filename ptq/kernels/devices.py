@@ -1,0 +1,51 @@
+"""What the device at hand is, and what it can run."""
+
+import os
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+
+@cache
+def _architecture(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "cpu-vnni" if _has_exact_int8() else "cpu"
+    if device.type != "cuda":
+        return device.type
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return properties.gcnArchName.split(":")[0]
+    return f"sm{properties.major}{properties.minor}"
+
+
+@torch.compiler.assume_constant_result
+def architecture(device: torch.device) -> str:
+    """`sm90`, `gfx942` and the like for a GPU, `cpu` or `cpu-vnni`, or else the device's type."""
+    return _architecture(device)
+
+
+def _has_exact_int8() -> bool:
+    """Without VNNI, `_int_mm` on a CPU is a slow loop, or else it saturates at 16 bits."""
+    cpu: Any = torch.cpu
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and cpu._is_vnni_supported()
+    if not (wide and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    # oneDNN can be told to use less than the processor has.
+    codes = torch.full((64, 64), 127, dtype=torch.int8, device="cpu")
+    return bool((torch._int_mm(codes, codes.T) == 64 * 127**2).all())
+
+
+def reads_only_fnuz(device: torch.device) -> bool:
+    return architecture(device) == "gfx942"
+
+
+def has_vector_kernel() -> bool:
+    """A process that was forked after the kernel started its threads has lost them."""
+    return _numba_process() == os.getpid()
+
+
+@cache
+def _numba_process() -> int | None:
+    return os.getpid() if os.environ.get("PTQ_NUMBA") != "0" and find_spec("numba") else None

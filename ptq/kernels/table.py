@@ -1,0 +1,137 @@
+"""The table of kernels: which formats each one multiplies, and on which devices."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from functools import cache
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ptq.errors import warn
+from ptq.kernels import devices, matmul
+from ptq.kernels.decoding import is_eager_cpu
+from ptq.kernels.matmul import Operand
+
+SCALED_MM, INT_MM, FLOAT = "scaled_mm", "int_mm", "float"
+FEW_ROWS = 4
+"""Up to this many rows, a CPU is quicker to decode the weights as it multiplies."""
+
+
+class Kernel(NamedTuple):
+    function: Callable[..., Tensor]
+    formats: Mapping[str, Collection[tuple[str, str]]]
+    """For a pattern of architectures, the pairs of input and weight formats that it takes there."""
+    most_terms: float = float("inf")
+
+
+def _pairs(*formats: str) -> set[tuple[str, str]]:
+    return set(product(formats, formats))
+
+
+KERNELS = {
+    SCALED_MM: Kernel(
+        matmul.scaled_linear,
+        {
+            "gfx942": _pairs("e4m3fnuz", "e5m2fnuz", "e4m3fn"),  # the last through a conversion
+            "gfx950|gfx120[01]": _pairs("e4m3fn", "e5m2"),
+            r"sm(89|9\d|\d{3})": _pairs("e4m3fn", "e5m2") - {("e5m2", "e5m2")},
+        },
+    ),
+    INT_MM: Kernel(
+        matmul.int_linear,
+        {r"sm([89]\d|\d{3})|gfx(90a|942|950|120[01])|cpu-vnni": _pairs("int8")},
+        most_terms=2**31 // 128**2 - 1,
+    ),
+    FLOAT: Kernel(matmul.float_linear, {}),  # for whatever no other kernel takes
+}
+_RECIPES = {"e4m3fnuz": "fp8-mi300", "e4m3fn": "fp8-h100", "int8": "int8"}
+
+
+class Requirements(NamedTuple):
+    """What a product needs of its kernel."""
+
+    inputs: str
+    weights: str
+    terms: int
+    """How many products are summed into each output."""
+    obstacle: str = ""
+    """Why it is not one matmul of codes, if it is not."""
+
+
+class Choice(NamedTuple):
+    kernel: str
+    reason: str
+
+
+def linear(
+    kernel: str,
+    x: Operand,
+    weight: Operand,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool = False,
+) -> Tensor:
+    """(codes @ weight_codesᵀ) * (scale * weight_scale) + bias.
+
+    The weight's codes hold no NaN and no negative zero, so they need no pass of checks.
+    """
+    function = KERNELS[kernel].function
+    if not (x.codes.numel() and weight.codes.numel()):
+        function = matmul.float_linear
+    elif is_eager_cpu(x.codes) and len(x.codes) <= FEW_ROWS and weight.codes.element_size() == 1:
+        function = matmul.vector_linear if devices.has_vector_kernel() else function
+    return function(x, weight, bias, out_dtype, fast_accum)
+
+
+def choose(device: torch.device, needs: Requirements) -> Choice:
+    """The kernel for a product on this device, and the reason, to show to a user."""
+    arch = devices.architecture(device)
+    kernel, reason = _choose(arch, needs)
+    if arch.startswith("cpu") and not needs.obstacle:
+        few = f"up to {FEW_ROWS} rows take ptq's vector kernel"
+        reason += (
+            f"; {few}" if devices.has_vector_kernel() else "; no vector kernel, as numba is off"
+        )
+    return Choice(kernel, reason)
+
+
+@torch.compiler.assume_constant_result
+def kernel_for(device: torch.device, inputs: str, weights: str, terms: int, obstacle: str) -> str:
+    """The same kernel, for a call that is about to be made. It warns once of a GPU with none."""
+    return _announced(devices.architecture(device), inputs, weights, terms, obstacle)
+
+
+@cache
+def _announced(arch: str, inputs: str, weights: str, terms: int, obstacle: str) -> str:
+    if not arch.startswith("cpu") and _for_formats(arch, inputs, weights) == FLOAT:
+        _warn_once(_choose(arch, Requirements(inputs, weights, terms)).reason)
+    return _choose(arch, Requirements(inputs, weights, terms, obstacle)).kernel
+
+
+@cache
+def _warn_once(reason: str) -> None:
+    warn(f"QOp is exact here, but no faster than float: {reason}")
+
+
+def _choose(arch: str, needs: Requirements) -> Choice:
+    formats, device = (needs.inputs, needs.weights), "this CPU" if arch.startswith("cpu") else arch
+    kernel, both = _for_formats(arch, *formats), " x ".join(dict.fromkeys(formats))
+    if kernel == FLOAT:
+        native = [recipe for f, recipe in _RECIPES.items() if _for_formats(arch, f, f) != FLOAT]
+        advice = f" (the recipe {native[0]} runs natively)" if native else ""
+        return Choice(FLOAT, f"{device} has no matmul for {both}{advice}")
+    if needs.obstacle or needs.terms > KERNELS[kernel].most_terms:
+        return Choice(FLOAT, needs.obstacle or "its sums could overflow 32 bits")
+    if arch == "gfx942" and "e4m3fn" in formats:
+        return Choice(kernel, f"{device} reads e4m3fn exactly as e4m3fnuz, at twice the scale")
+    return Choice(kernel, f"{device} multiplies {both} natively")
+
+
+def _for_formats(arch: str, inputs: str, weights: str) -> str:
+    for name, kernel in KERNELS.items():
+        for pattern, pairs in kernel.formats.items():
+            if re.fullmatch(pattern, arch) and (inputs, weights) in pairs:
+                return name
+    return FLOAT

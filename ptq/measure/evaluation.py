@@ -1,0 +1,245 @@
+"""How far a quantized model is from the float one, with confidence intervals."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ptq.errors import PtqError, warn
+from ptq.execution.batches import Batch, Batches, call, collected, named_inputs, named_outputs
+from ptq.execution.fixed_shapes import run_fitted
+from ptq.execution.labels import UNLABELLED, labelled
+from ptq.execution.padding import token_masks
+from ptq.execution.patching import inference
+from ptq.files import PathLike
+from ptq.models import past
+from ptq.models.hugging_face import is_causal_language_model
+from ptq.progress import bar
+
+LARGE_KL, LOW_SQNR_DB = 0.1, 15.0
+_RESAMPLES = 2000
+
+Terms = Iterator[tuple[str, Tensor, Tensor]]
+"""Each metric's name, with its numerator and denominator for each sample."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A metric is None where it does not apply. Those named float_... are the reference's own."""
+
+    samples: int
+    kl: float | None = None
+    """The mean of KL(float ‖ quantized) over tokens or samples, in nats."""
+    top1_agreement: float | None = None
+    perplexity: float | None = None
+    float_perplexity: float | None = None
+    accuracy: float | None = None
+    float_accuracy: float | None = None
+    cosine: float | None = None
+    sqnr_db: float | None = None
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """95% bootstrap intervals over samples. Empty for a single sample."""
+
+    def figures(self) -> dict[str, float]:
+        """The metrics that apply and are finite."""
+        numbers = {k: v for k, v in vars(self).items() if isinstance(v, int | float)}
+        return {name: value for name, value in numbers.items() if math.isfinite(value)}
+
+
+def far_from_float(figures: Mapping[str, float]) -> str | None:
+    """In words, the figure that is too far, if one is."""
+    if "top1_agreement" in figures and (kl := figures.get("kl", math.inf)) > LARGE_KL:
+        return f"KL {kl:.3g}, above {LARGE_KL}"
+    if (sqnr := figures.get("sqnr_db", math.inf)) < LOW_SQNR_DB:
+        return f"SQNR {sqnr:.1f} dB, below {LOW_SQNR_DB:g}"
+    return None if figures.keys() & {"kl", "cosine"} else "its outputs are not finite"
+
+
+def evaluate(
+    model: nn.Module | PathLike,
+    reference: nn.Module,
+    batches: Batches,
+    *,
+    labels: Iterable[Tensor] | None = None,
+    logits: str | None = None,
+) -> Evaluation:
+    """Compare a quantized model, or the path of its ONNX file, with the float `reference`.
+
+    Class labels come from `labels`, one tensor for each batch, or from a batch's "labels" key.
+    `logits` names the output that holds class scores: by default the one called `logits`, or
+    an unnamed one if there are labels. Padding is left out.
+    """
+    terms: dict[str, list[Tensor]] = defaultdict(list)
+    with ExitStack() as stack:
+        stack.enter_context(inference(reference))
+        run = _runner(model, reference, stack)
+        pairs = labelled(reference, bar("Comparing", collected(reference, batches)), labels)
+        for batch, targets in pairs:
+            for name, top, bottom in _terms(reference, batch, run(batch), targets, logits):
+                terms[name].append(torch.stack([top.double(), bottom.double()], dim=1).cpu())
+    if not terms:
+        raise PtqError("cannot evaluate: there is no data, or the model has no float output")
+    return _estimates({name: torch.cat(parts) for name, parts in terms.items()})
+
+
+def _runner(
+    model: nn.Module | PathLike, reference: nn.Module, stack: ExitStack
+) -> Callable[[Batch], dict[str, Tensor]]:
+    if not isinstance(model, str | os.PathLike):
+        stack.enter_context(inference(model))
+        return lambda batch: named_outputs(call(model, batch))
+    from ptq.execution.onnx_session import Runtime, Session
+
+    if not (path := Path(model).expanduser()).is_file():
+        raise PtqError(f"the ONNX file {path} does not exist")
+    session = Session(Runtime(path))
+    # Signed codes are for another runtime, and can saturate this one's integer kernels.
+    if session.metadata.get("ptq.target", "onnxruntime") != "onnxruntime":
+        session = Session(Runtime(path, integer_kernels=False))
+    if any(name.startswith(f"{past.PAST}.") for name in session.inputs):
+        return lambda batch: session.run(past.first_step(reference, batch, session.inputs))
+    return lambda batch: run_fitted(session.run, session.inputs, named_inputs(reference, batch))
+
+
+def scores_name(outputs: dict[str, Tensor], asked: str | None, expected: bool) -> str | None:
+    """The output that holds class scores, if any does."""
+    if asked is not None and asked not in outputs:
+        raise PtqError(f"the model has no output {asked!r}. Its outputs: {', '.join(outputs)}")
+    # Where scores are expected, an output with no name of its own is taken for them.
+    unnamed = [name for name in outputs if expected and name.partition(".")[0] == "output"]
+    name = asked or next(iter(unnamed), "logits")
+    found = name in outputs and outputs[name].dim() > 1 and class_last(outputs[name]).shape[-1] > 1
+    if asked is not None and not found:
+        raise PtqError(f"the output {asked!r} is not [samples, ..., classes] with several classes")
+    return name if found else None
+
+
+def class_last(scores: Tensor) -> Tensor:
+    """Scores as [samples, positions, classes]. An image's have the classes on axis 1."""
+    scores = scores.movedim(1, -1) if scores.dim() == 4 else scores
+    return scores.reshape(len(scores), -1, scores.shape[-1])
+
+
+def real_positions(output: Tensor, masks: list[Tensor]) -> Tensor:
+    """[samples, positions], false at padding, for an output of [samples, positions, features]."""
+    fitting = [mask.to(output.device) for mask in masks if mask.shape == output.shape[:2]]
+    return fitting[-1] if fitting else output.new_ones(output.shape[:2], dtype=torch.bool)
+
+
+def _terms(
+    reference: nn.Module, batch: Batch, found: dict[str, Tensor], labels: Any, logits: str | None
+) -> Terms:
+    inputs = named_inputs(reference, batch)
+    outputs = named_outputs(call(reference, batch))
+    expected = {name: t for name, t in outputs.items() if t.is_floating_point() and t.numel()}
+    if not expected:
+        return
+    for name, tensor in expected.items():
+        if name not in found or found[name].shape != tensor.shape:
+            raise PtqError(f"the two models differ in their output {name!r}: are they a pair?")
+        found[name] = found[name].to(tensor.device)
+    masks = token_masks(inputs)
+    if scores_name(expected, logits, labels is not None) and "decoder_input_ids" in inputs:
+        expected = {name: t for name, t in expected.items() if not name.startswith("encoder_")}
+    if scores := scores_name(expected, logits, labels is not None):
+        p, q = class_last(expected.pop(scores)), class_last(found[scores])
+        real = real_positions(p, masks)
+        yield from _agreement(p, q, real)
+        if is_causal_language_model(reference) and "input_ids" in inputs:
+            yield from _perplexities(p, q, real, inputs["input_ids"].to(p.device))
+        elif labels is not None:
+            yield from _accuracies(p, q, real, torch.as_tensor(labels, device=p.device))
+    elif labels is not None:
+        warn("no accuracy: the data has labels, but no output is known to hold class scores")
+    if expected:
+        yield from _similarity(expected, found, masks)
+
+
+def _agreement(p: Tensor, q: Tensor, real: Tensor) -> Terms:
+    def kl(a: Tensor, b: Tensor) -> Tensor:
+        a, b = a.float().log_softmax(-1), b.float().log_softmax(-1)
+        return torch.where(a == -math.inf, 0, a.exp() * (a - b)).sum(dtype=torch.float64)
+
+    count = real.sum(dim=1)
+    totals = [kl(a[keep], b[keep]) for a, b, keep in zip(p, q, real, strict=True)]
+    yield "kl", torch.stack(totals).clamp(min=0), count
+    yield "top1_agreement", ((p.argmax(-1) == q.argmax(-1)) & real).sum(dim=1), count
+
+
+def _perplexities(p: Tensor, q: Tensor, real: Tensor, ids: Tensor) -> Terms:
+    if ids.shape != real.shape:
+        return
+    predicted = real[:, :-1] & real[:, 1:]
+    targets = ids[:, 1:].masked_fill(~predicted, UNLABELLED)
+    for name, scores in (("float_perplexity", p), ("perplexity", q)):
+        pairs = zip(scores, targets, strict=True)
+        losses = [F.cross_entropy(s[:-1].float(), t, reduction="sum") for s, t in pairs]
+        yield name, torch.stack(losses), predicted.sum(dim=1)
+
+
+def _accuracies(p: Tensor, q: Tensor, real: Tensor, labels: Tensor) -> Terms:
+    if labels.numel() != real.numel() or labels.is_floating_point():
+        raise PtqError(
+            f"the labels are {labels.dtype} {list(labels.shape)}; "
+            f"expected one class index for each of {real.numel()} predictions"
+        )
+    labels = labels.reshape(real.shape)
+    known = real & (labels >= 0)
+    if (largest := int(labels.max())) >= p.shape[-1]:
+        raise PtqError(f"a label is {largest}, and the model has {p.shape[-1]} classes")
+    for name, scores in (("float_accuracy", p), ("accuracy", q)):
+        yield name, ((scores.argmax(-1) == labels) & known).sum(dim=1), known.sum(dim=1)
+
+
+def _similarity(
+    expected: dict[str, Tensor], found: dict[str, Tensor], masks: list[Tensor]
+) -> Terms:
+    """Cosine and SQNR, with each sample's outputs taken together as one vector."""
+    sizes = {len(t) for t in map(torch.atleast_1d, expected.values())}
+    samples = sizes.pop() if len(sizes) == 1 else 1
+
+    def flat(tensor: Tensor) -> Tensor:
+        if tensor.dim() == 3:
+            tensor = torch.where(real_positions(tensor, masks)[..., None], tensor, 0)
+        return tensor.reshape(samples, -1).double()
+
+    a, b = (torch.cat([flat(side[name]) for name in expected], dim=1) for side in (expected, found))
+    cosine = torch.where((a == b).all(dim=1), 1, F.cosine_similarity(a, b, eps=1e-300))
+    yield "cosine", cosine, torch.ones_like(cosine)
+    yield "sqnr_db", a.square().sum(dim=1), (a - b).square().sum(dim=1)
+
+
+def _estimates(terms: dict[str, Tensor]) -> Evaluation:
+    values: dict[str, Any] = {}
+    intervals = {}
+    for name, pairs in terms.items():
+        if name != "sqnr_db" and not pairs[:, 1].any():
+            continue  # no labelled sample, or no token to predict
+        values[name] = _metric(name, pairs.sum(dim=0)).item()
+        if len(pairs) > 1:
+            generator = torch.Generator().manual_seed(0)
+            draws = (
+                torch.randint(len(pairs), (len(pairs),), generator=generator)
+                for _ in range(_RESAMPLES)
+            )
+            resampled = _metric(name, torch.stack([pairs[draw].sum(dim=0) for draw in draws]))
+            low, high = resampled.nanquantile(
+                pairs.new_tensor([0.025, 0.975]), interpolation="nearest"
+            ).tolist()
+            intervals[name] = (low, high)
+    return Evaluation(samples=max(map(len, terms.values())), intervals=intervals, **values)
+
+
+def _metric(name: str, totals: Tensor) -> Tensor:
+    ratio = totals[..., 0] / totals[..., 1]
+    if name == "sqnr_db":
+        return 10 * ratio.log10()
+    return ratio.exp() if name.endswith("perplexity") else ratio

@@ -1,0 +1,115 @@
+"""Timing a quantized model in QOp against the same model in float."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ptq.execution.batches import Batch, device_of, forward, map_leaves
+from ptq.execution.patching import patched, twin_of
+from ptq.layers import quant_layers, swap_layers
+
+NEW_TOKENS = 16
+_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 50, 2.0
+
+Timer = Callable[[], float]
+"""Does the work once, and returns its seconds."""
+
+
+def float_twin(model: nn.Module) -> nn.Module:
+    """The model with torch's own layers. It takes as long as the original, which is not needed."""
+    twin = twin_of(model)
+    swap_layers(twin, {layer: _float_layer(layer) for layer in quant_layers(twin).values()})
+    return twin
+
+
+def _float_layer(layer: Any) -> nn.Module:
+    plain: nn.Module
+    if layer.geometry.op == "linear":
+        plain = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+    else:
+        names = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation")
+        options = {name: getattr(layer, name) for name in (*names, "groups", "padding_mode")}
+        plain = (nn.Conv1d if layer.geometry.op == "conv1d" else nn.Conv2d)(
+            **options, bias=False, device="meta"
+        )
+    plain.weight = nn.Parameter(layer.geometry.stock_layout(layer.weight).contiguous(), False)
+    plain.bias = layer.bias
+    return plain
+
+
+def medians(timers: Mapping[str, Timer]) -> dict[str, float]:
+    """They take turns, so that a change in the machine's load falls on all alike."""
+    for timer in timers.values():
+        timer(), timer()  # to compile, and to fill caches
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    for _ in _rounds():
+        for name, timer in timers.items():
+            times[name].append(timer())
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def _rounds() -> Iterator[int]:
+    start = time.perf_counter()
+    for done in range(_MOST_ROUNDS):
+        if done >= _FEWEST_ROUNDS and time.perf_counter() - start > _SECONDS:
+            return
+        yield done
+
+
+def now(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def timer_of(work: Callable[[], Any], device: torch.device) -> Timer:
+    def timer() -> float:
+        start = now(device)
+        work()
+        return now(device) - start
+
+    return timer
+
+
+def forward_timer(model: nn.Module, batch: Batch, compiled: bool) -> Timer:
+    device = device_of(model)
+    run = partial(forward, model, map_leaves(lambda tensor: tensor.to(device), batch))
+    if not compiled:
+        return timer_of(run, device)
+    fast = torch.compile(model.forward, dynamic=False)
+
+    def run_compiled() -> None:
+        with patched("forward", [(model, fast)]):
+            run()
+
+    return timer_of(run_compiled, device)
+
+
+def generation_timer(model: Any, ids: torch.Tensor, compiled: bool) -> Timer:
+    """Seconds for each token after the first, which comes with the prompt."""
+    device, prompt = device_of(model), model.forward
+    step = torch.compile(prompt, dynamic=False) if compiled else prompt
+    options = {"cache_implementation": "static", "disable_compile": True} if compiled else {}
+    options |= {"min_new_tokens": NEW_TOKENS + 1, "max_new_tokens": NEW_TOKENS + 1}
+    options |= {"do_sample": False, "num_beams": 1, "pad_token_id": 0, "use_cache": True}
+    ids, marks = ids.to(device), list[float]()
+
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        result = (step if marks else prompt)(*args, **kwargs)
+        marks.append(now(device))
+        return result
+
+    marked.__wrapped__ = prompt  # type: ignore[attr-defined]  # generate reads the signature
+
+    def timer() -> float:
+        marks.clear()
+        with patched("forward", [(model, marked)]):
+            model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        return (marks[-1] - marks[0]) / (len(marks) - 1)
+
+    return timer

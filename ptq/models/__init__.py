@@ -1,0 +1,1 @@
+"""Loading and describing models. The only importer of transformers and diffusers."""

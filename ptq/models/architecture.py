@@ -1,0 +1,124 @@
+"""Describing a model so that its config rebuilds it, and saving that config."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from ptq.errors import explained
+from ptq.layers import QuantLayer
+from ptq.layers.geometry import geometry_of, stock_class
+from ptq.layers.records import record_of
+from ptq.models import diffusion
+from ptq.models.hugging_face import (
+    config_of,
+    is_transformers_model,
+    model_class,
+    quiet,
+)
+from ptq.recipe.settings import Strict
+
+
+class Architecture(Strict):
+    """What rebuilds a model from its config.json, without its weights."""
+
+    name: str
+    """A class in the library, or in the model's remote code."""
+    library: Literal["transformers", "diffusers"] = "transformers"
+    remote_code: bool = False
+    pooler: bool = True
+    """False for an encoder that was saved without one."""
+    # Not any string: transformers takes others for the names of kernels to download.
+    attention: Literal["eager", "sdpa"] | None = None
+
+
+def describe(model: Any) -> Architecture | None:
+    """How to rebuild the model; None if its config would build something else."""
+    home = type(model).__module__.partition(".")[0]
+    if diffusion.is_denoiser(model) and home == "diffusers":
+        architecture = Architecture(name=type(model).__name__, library="diffusers")
+        with torch.device("meta"):
+            stock = diffusion.build(architecture.name, model.config)
+    elif is_transformers_model(model) and home in ("transformers", "transformers_modules"):
+        attention = model.config._attn_implementation
+        architecture = Architecture(
+            name=type(model).__name__,
+            remote_code=home != "transformers",
+            pooler=getattr(model, "pooler", True) is not None,
+            attention=attention if attention in ("eager", "sdpa") else None,
+        )
+        config = type(model.config).from_dict(model.config.to_dict())
+        with quiet(), torch.device("meta"):
+            stock = type(model)._from_config(config, attn_implementation=architecture.attention)
+    else:
+        return None
+    record = record_of(model)
+    changed = {
+        *record.folded_norms,
+        *record.unstacked_experts,
+        *["pooler"] * (not architecture.pooler),
+    }
+    same = dict(_structure(stock, "", changed)) == dict(_structure(model, "", changed))
+    return architecture if same else None
+
+
+def _structure(module: Any, name: str, left_out: set[str]) -> Iterator[tuple[str, Any]]:
+    """Each module's class, and each layer's shape, whether it is quantized or not."""
+    if name in left_out:
+        return
+    if isinstance(module, QuantLayer) or stock_class(module):
+        geometry = module.geometry if isinstance(module, QuantLayer) else geometry_of(module)
+        yield name, geometry.shape
+        return
+    yield name, (type(module), [p.shape for p in module.parameters(recurse=False)])
+    for key, child in module.named_children():
+        yield from _structure(child, f"{name}.{key}".lstrip("."), left_out)
+
+
+def save_companions(model: Any, processor: Any, folder: Path) -> None:
+    """Write the config, the generation config and the tokenizer or processor."""
+    with quiet():
+        if is_transformers_model(model):
+            if not type(model).__module__.startswith("transformers.") and model.is_remote_code():
+                from transformers.dynamic_module_utils import custom_object_save
+
+                custom_object_save(model, folder, config=model.config)
+            model.config.save_pretrained(folder)
+            if model.can_generate():
+                model.generation_config.to_json_file(folder / "generation_config.json")
+        elif diffusion.is_denoiser(model):
+            model.save_config(folder)
+        if processor is not None:
+            processor.save_pretrained(folder)
+
+
+def rebuild(source: str, architecture: Architecture, dtype: torch.dtype | None) -> nn.Module:
+    """The model of a config.json, with its weights allocated but never touched."""
+    folder = Path(source)
+    if architecture.library == "diffusers":
+        with explained(f"cannot build the model from {folder / 'config.json'}"):
+            return diffusion.build(
+                architecture.name, dict(json.loads((folder / "config.json").read_bytes()))
+            )
+    from transformers import GenerationConfig
+    from transformers.initialization import no_init_weights
+
+    with quiet(), explained(f"cannot build the model from {folder / 'config.json'}"):
+        config = config_of(source, architecture.remote_code)
+        cls = model_class(config, architecture.name, source, architecture.remote_code)
+        options = {"dtype": dtype, "attn_implementation": architecture.attention}
+        with no_init_weights():
+            if architecture.remote_code:
+                model = cls.from_config(config, trust_remote_code=True, **options)
+            else:
+                model = cls._from_config(config, experts_implementation=None, **options)
+        if not architecture.pooler:
+            model.pooler = None
+        if model.can_generate():
+            with suppress(OSError):  # it has none of its own
+                model.generation_config = GenerationConfig.from_pretrained(source)
+    return model

@@ -1,0 +1,101 @@
+"""diffusers pipelines: their denoiser is the model that is quantized."""
+
+import inspect
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ptq.errors import PtqError, explained, listing
+from ptq.execution.batches import device_of, float_dtype_of
+
+_INDEX = "model_index.json"
+_DENOISERS = ("unet", "transformer")
+
+
+@contextmanager
+def _library() -> Iterator[Any]:
+    try:
+        import diffusers
+    except ImportError:
+        raise PtqError("this is a diffusers model. Install it: pip install diffusers") from None
+    logging: Any = diffusers.utils.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        yield diffusers
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def is_denoiser(model: nn.Module) -> bool:
+    modeling = sys.modules.get("diffusers.models.modeling_utils")
+    return modeling is not None and isinstance(model, modeling.ModelMixin)
+
+
+def pipeline_index(source: str) -> dict[str, Any] | None:
+    """A pipeline's list of parts, from a folder or the hub. None for any other model."""
+    path = Path(source, _INDEX)
+    if not Path(source).is_dir():
+        from huggingface_hub import hf_hub_download
+
+        try:
+            path = Path(hf_hub_download(source, _INDEX))
+        except Exception:  # loading it as a transformers model says what is wrong
+            return None
+    with explained(f"cannot read {path}"):
+        return dict(json.loads(path.read_bytes())) if path.is_file() else None
+
+
+def denoiser_name(index: Any, source: str) -> str:
+    for name in _DENOISERS:
+        if (index.get(name) or [None])[0]:
+            return name
+    raise PtqError(f"{source} has neither a unet nor a transformer to quantize")
+
+
+def _model_class(diffusers: Any, name: str) -> Any:
+    found = getattr(diffusers, name, None)
+    if not (isinstance(found, type) and issubclass(found, diffusers.ModelMixin)):
+        raise PtqError(f"this version of diffusers has no model {name!r}")
+    return found
+
+
+def load_denoiser(source: str, index: dict[str, Any], dtype: torch.dtype | None) -> nn.Module:
+    name = denoiser_name(index, source)
+    with _library() as diffusers, explained(f"cannot load the {name} of {source!r}"):
+        model, info = _model_class(diffusers, index[name][1]).from_pretrained(
+            source, subfolder=name, torch_dtype=dtype, output_loading_info=True
+        )
+    if missing := sorted(info["missing_keys"]):
+        raise PtqError(f"the {name} of {source} has no weights for {listing(missing)}")
+    vars(model)["name_or_path"] = source
+    return model
+
+
+def load_pipeline(source: str, denoiser: nn.Module) -> Any:
+    """The rest of the pipeline, around a denoiser that is loaded already."""
+    if (index := pipeline_index(source)) is None:
+        raise PtqError(f"prompts need the pipeline, and {source} is not one. Name it with --model.")
+    with _library() as diffusers, explained(f"cannot load the pipeline {source!r}"):
+        parts = {denoiser_name(index, source): denoiser, "torch_dtype": float_dtype_of(denoiser)}
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(source, **parts)
+    if "prompt" not in inspect.signature(pipeline.__call__).parameters:
+        raise PtqError(f"{type(pipeline).__name__} takes no prompt. Calibrate it from Python.")
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline.to(device_of(denoiser))
+
+
+def build(name: str, config: Any) -> nn.Module:
+    """A denoiser with its weights allocated but never touched."""
+    with _library() as diffusers:
+        from diffusers.models.modeling_utils import no_init_weights
+
+        with no_init_weights():
+            return _model_class(diffusers, name).from_config(config)

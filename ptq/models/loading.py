@@ -1,0 +1,124 @@
+"""`--model`: a hub id, a folder, or a function that returns a module."""
+
+import importlib
+import importlib.util
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ptq.errors import PtqError, explained, nearest
+from ptq.models import diffusion, hugging_face
+from ptq.models import streaming as shards
+from ptq.progress import log
+
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """The options of every command that loads a model."""
+
+    model: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    trust_remote_code: bool = False
+    low_memory: bool | None = False
+    """Keep large weights on disk. None: if they would not fit."""
+
+    @property
+    def names_function(self) -> bool:
+        spec = self.model or ""
+        return bool(re.fullmatch(r".+:[^\W\d]\w*", spec)) and not os.path.exists(spec)
+
+    def torch_device(self) -> torch.device:
+        name = self.device or ("cuda" if torch.cuda.is_available() else "cpu")
+        name += (
+            f":{os.environ['LOCAL_RANK']}" if name == "cuda" and "LOCAL_RANK" in os.environ else ""
+        )
+        with explained(f"cannot use the device {name!r}"):
+            torch.zeros(1, device=name).item()
+        return torch.device(name)
+
+    def torch_dtype(self) -> torch.dtype | None:
+        if self.dtype is not None and self.dtype not in DTYPES:
+            raise PtqError(f"--dtype is one of {', '.join(DTYPES)}, not {self.dtype!r}")
+        return None if self.dtype is None else DTYPES[self.dtype]
+
+
+def load_float_model(options: ModelOptions) -> nn.Module:
+    spec, device, dtype = options.model or "", options.torch_device(), options.torch_dtype()
+    if options.names_function and options.low_memory:
+        raise PtqError("--low-memory reads a model's safetensors files, and a function has none")
+    if options.names_function:
+        model = _call_function(spec)
+        return (model if dtype is None else model.to(dtype)).to(device).eval()
+    path = Path(os.path.expanduser(spec))
+    if (path / "ptq.json").is_file():
+        raise PtqError(f"{spec} is a ptq checkpoint, already quantized. --model is a float model.")
+    if path.is_file():
+        raise PtqError(
+            f"{spec} is a file. --model is a hub id, a folder, or a function that builds the "
+            "model, such as model.py:build"
+        )
+    if path.is_dir() and not any((path / f).is_file() for f in ("config.json", "model_index.json")):
+        raise PtqError(f"the folder {spec} has no config.json, so it is not a transformers model")
+    if not path.is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", spec):
+        raise PtqError(f"the model folder {spec!r} does not exist")
+    # CPUs are slow in half precision, and widening is exact.
+    wanted = dtype or (torch.float32 if device.type == "cpu" else None)
+    source = str(path) if path.is_dir() else spec
+    if options.low_memory or (options.low_memory is None and _is_too_large(source, device, wanted)):
+        log.info("Streaming the weights from disk")
+        return shards.load_paged(source, wanted, device, options.trust_remote_code)
+    try:
+        model = hugging_face.load_pretrained(source, wanted or "auto", options.trust_remote_code)
+    except PtqError:
+        if (index := diffusion.pipeline_index(source)) is None:
+            raise
+        model = diffusion.load_denoiser(source, index, dtype)
+    return model.to(device)
+
+
+def _is_too_large(source: str, device: torch.device, dtype: torch.dtype | None) -> bool:
+    try:
+        files = shards.weight_files(source)
+    except PtqError:  # loading it says what is wrong
+        return False
+    return not shards.fits(shards.bytes_when_loaded(files, dtype), device)
+
+
+def _call_function(spec: str) -> nn.Module:
+    place, _, name = spec.rpartition(":")
+    with explained(f"cannot import {place}"):
+        module = _import(place)
+    if not callable(getattr(module, name, None)):
+        near = nearest(name, [key for key, value in vars(module).items() if callable(value)], 1)
+        raise PtqError(
+            f"{place} has no function {name!r}" + (f". Nearest: {near[0]}" if near else "")
+        )
+    with explained(f"{spec} failed"):
+        model = getattr(module, name)()
+    if not isinstance(model, nn.Module):
+        raise PtqError(f"{spec} returned {type(model).__name__}, not a torch.nn.Module")
+    return model
+
+
+def _import(place: str) -> Any:
+    is_file = place.endswith(".py")
+    path = Path(os.path.expanduser(place)).resolve()
+    if is_file and not path.is_file():
+        raise PtqError(f"the model file {place} does not exist")
+    # As `python file.py` and `python -m` do, so that the code finds its neighbours.
+    sys.path.insert(0, str(path.parent) if is_file else os.getcwd())
+    if not is_file:
+        return importlib.import_module(place)
+    spec: Any = importlib.util.spec_from_file_location(f"_ptq_model_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

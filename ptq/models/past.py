@@ -1,0 +1,107 @@
+"""A decoder's cache as plain tensors, under the names that Optimum gives them."""
+
+import inspect
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ptq.errors import PtqError
+from ptq.execution.batches import (
+    Batch,
+    call,
+    device_of,
+    float_dtype_of,
+    named_inputs,
+    named_tensors,
+)
+from ptq.execution.patching import patched
+from ptq.models.hugging_face import is_causal_language_model
+
+PAST = "past_key_values"
+MASK_AXIS = ("attention_mask", 1)
+"""It is as long as the past and the new tokens together."""
+Past = dict[str, dict[str, Tensor]]
+"""For each layer's index, its key and value: [batch, heads, tokens, size]."""
+
+
+@contextmanager
+def with_past(model: Any, enabled: bool = True) -> Iterator[None]:
+    """Make the model take `past_key_values` and return `present`, both as a `Past`."""
+    if enabled and not is_causal_language_model(model):
+        raise PtqError("only a causal language model from transformers has past keys and values")
+    original = model.forward
+    parameters = inspect.signature(original).parameters
+
+    def forward(
+        input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, past_key_values: Past
+    ) -> dict[str, Any]:
+        from transformers import DynamicCache
+
+        cache = DynamicCache()  # without a config, so that a sliding window drops nothing
+        for index, pair in past_key_values.items():
+            cache.update(pair["key"], pair["value"], int(index))
+        inputs = {
+            "attention_mask": attention_mask,
+            "cache" if "cache" in parameters else PAST: cache,
+        }
+        if "position_ids" in parameters:
+            inputs["position_ids"] = position_ids
+        logits = original(input_ids=input_ids, use_cache=True, **inputs).logits
+        layers = enumerate(cache.layers)
+        present = {str(i): {"key": layer.keys, "value": layer.values} for i, layer in layers}  # type: ignore[union-attr]
+        if not present or any(t is None for pair in present.values() for t in pair.values()):
+            raise PtqError("the model keeps another state than a key and a value for each layer")
+        return {"logits": logits, "present": present}
+
+    with patched("forward", [(model, forward)] if enabled else []):
+        yield
+
+
+def past_groups(names: Collection[str]) -> list[list[tuple[str, int]]]:
+    """The axes of a step's inputs that are of one size: batch, new tokens, mask, past tokens."""
+    return [
+        [(name, 0) for name in names],
+        [("input_ids", 1), ("position_ids", 1)],
+        [MASK_AXIS],
+        [(name, 2) for name in names if name.startswith(f"{PAST}.")],
+    ]
+
+
+def tokens_of(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+    """A plain batch's ids and mask."""
+    inputs = named_inputs(model, batch)
+    if "input_ids" not in inputs or inputs.keys() - {"input_ids", "attention_mask"}:
+        raise PtqError(f"past keys and values go with input_ids and a mask, not {list(inputs)}")
+    ids = inputs["input_ids"].to(device_of(model))
+    return ids, inputs.get("attention_mask", torch.ones_like(ids)).to(ids)
+
+
+def step(ids: Tensor, mask: Tensor, start: int, stop: int, past: Past) -> Batch:
+    """The call for the tokens from `start` to `stop`, given the past of at least those before."""
+    positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
+    inputs = {
+        "input_ids": ids[:, start:stop],
+        "attention_mask": mask[:, :stop],
+        "position_ids": positions[:, start:stop],
+        PAST: {i: {k: t[:, :, :start] for k, t in pair.items()} for i, pair in past.items()},
+    }
+    return Batch((), inputs)
+
+
+def present_of(model: Any, ids: Tensor, mask: Tensor) -> Past:
+    """Inside `with_past`: the keys and values of all the tokens."""
+    return call(model, step(ids, mask, 0, ids.shape[1], {}))["present"]
+
+
+def first_step(model: Any, batch: Batch, shapes: Mapping[str, Any]) -> dict[str, Tensor]:
+    """A plain batch as the inputs of a graph with these shapes, with nothing in the past."""
+    ids, mask = tokens_of(model, batch)
+    empty = {
+        name: torch.zeros(len(ids), shape[1], 0, shape[3], dtype=float_dtype_of(model))
+        for name, shape in shapes.items()
+        if name.startswith(f"{PAST}.")
+    }
+    return named_tensors(step(ids, mask, 0, ids.shape[1], {}).kwargs) | empty

@@ -1,0 +1,81 @@
+"""Recording which float model a quantized one came from."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import nn
+
+from ptq.errors import PtqError
+from ptq.execution.batches import float_dtype_of
+from ptq.execution.paging import paged_in
+from ptq.execution.signature import dtype_name
+from ptq.execution.spool import raw_bytes
+from ptq.layers.records import Provenance, record_of
+
+
+def provenance_of(model: nn.Module) -> Provenance:
+    """All but the fingerprint, which takes a pass over the weights."""
+    source = getattr(model, "name_or_path", None)
+    if not source or not isinstance(source, str):
+        source = None
+    elif os.path.isdir(source):
+        source = os.path.abspath(source)
+    return Provenance(
+        source=source,
+        dtype=dtype_name(float_dtype_of(model)),
+        float_bytes=size_in_bytes(model),
+    )
+
+
+def require_values(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise PtqError(f"{name} has no values yet. Load or initialise the weights first.")
+
+
+def fingerprint(parameters: Iterable[nn.Parameter]) -> str:
+    """SHA-256 over a model's parameters, in order."""
+    digest = hashlib.sha256()
+    for parameter in parameters:
+        digest.update(raw_bytes(paged_in(parameter)))
+    return digest.hexdigest()
+
+
+def size_in_bytes(model: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+def source_files(model: nn.Module) -> Iterator[Path]:
+    """The files that a quantized model came from: its float model's, and its checkpoint's."""
+    for source in (record_of(model).provenance.source, getattr(model, "name_or_path", None)):
+        if isinstance(source, str):
+            yield from model_files(source)
+
+
+def model_files(source: str) -> Iterator[Path]:
+    """The files of a folder, of a hub model's cached copy, or of `file.py:function`.
+
+    Exports and reports that were written into the folder are no part of the model.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    folder = Path(os.path.expanduser(source))
+    yield Path(os.path.expanduser(source.rpartition(":")[0]))
+    if not os.path.isdir(folder):
+        with suppress(ValueError):  # it is no hub id
+            for name in ("config.json", "model_index.json"):
+                if isinstance(cached := try_to_load_from_cache(source, name), str):
+                    folder = Path(cached).parent
+    if source and os.path.isdir(folder):
+        yield from (path for path in folder.rglob("*") if not _is_our_output(path))
+
+
+def _is_our_output(path: Path) -> bool:
+    if path.suffix == ".safetensors" and path.is_file():
+        with suppress(SafetensorError), safe_open(path, "pt") as file:
+            return any(key.endswith(".comfy_quant") for key in file.keys())  # noqa: SIM118
+    return path.name.endswith((".onnx", ".onnx.data", ".html"))

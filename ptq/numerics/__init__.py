@@ -1,0 +1,1 @@
+"""Formats, schemes, quantized values and transforms: pure functions of tensors."""

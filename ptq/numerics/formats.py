@@ -1,0 +1,56 @@
+"""The element formats. Recipes read this table too, so it does not import torch at once."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Format:
+    """The values that one code can take."""
+
+    name: str
+    bits: int
+    storage: str
+    """The name of a torch dtype that holds each of its values exactly."""
+    lowest: float
+    largest: float
+    mantissa_bits: int | None = None
+    """None for a format of integers."""
+    smallest_step: float = 1.0
+    """The gap between the codes around zero."""
+
+    @property
+    def dtype(self) -> "torch.dtype":
+        import torch
+
+        return getattr(torch, self.storage)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.mantissa_bits is None
+
+    @property
+    def steps_per_octave(self) -> int:
+        return 1 << (self.mantissa_bits or 0)
+
+    @property
+    def smallest_normal(self) -> float:
+        """Below it, the steps between codes stop getting finer."""
+        return self.smallest_step * self.steps_per_octave
+
+
+FORMATS = {
+    fmt.name: fmt
+    for fmt in (
+        Format("e4m3fnuz", 8, "float8_e4m3fnuz", -240.0, 240.0, 3, 2.0**-10),
+        Format("e4m3fn", 8, "float8_e4m3fn", -448.0, 448.0, 3, 2.0**-9),
+        Format("e5m2", 8, "float8_e5m2", -57344.0, 57344.0, 2, 2.0**-16),
+        Format("e5m2fnuz", 8, "float8_e5m2fnuz", -57344.0, 57344.0, 2, 2.0**-17),
+        Format("int8", 8, "int8", -128.0, 127.0),
+    )
+}
+TORCH_FORMATS = {name: fmt for name, fmt in FORMATS.items() if fmt.bits == 8}
+"""Those that fill their dtype, so that a cast rounds to them and the dtype identifies them."""

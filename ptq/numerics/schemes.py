@@ -1,0 +1,72 @@
+"""Which values share a scale, and the one convention for using it: real = code * scale."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ptq.numerics.codes import encode, round_
+from ptq.numerics.formats import Format
+
+# QOp multiplies two scales, and the product has to stay a normal float32.
+SMALLEST_SCALE = 2.0**-63
+
+
+class Scheme(NamedTuple):
+    """A format, the block of values that share a scale, and the form of those float32 scales.
+
+    A tensor counts as a matrix, with a row for each output channel of a weight or for each token
+    of an input. A block has `rows` by `columns` values, where None means all. So one scale for
+    the tensor is (None, None), one for each channel or token is (1, None), and groups are (1, n).
+    """
+
+    format: Format
+    rows: int | None = None
+    columns: int | None = None
+    power_of_two: bool = False
+    margin: int = 0
+
+    def scale_for(self, amax: Tensor) -> Tensor:
+        """The scale that fits magnitudes up to `amax * 2**margin` into the format."""
+        # Divided by a Python number, a GPU multiplies by its reciprocal, and rounds unlike ONNX.
+        scale = amax.float() / amax.new_full((), self.format.largest, dtype=torch.float32)
+        scale = scale.clamp(min=SMALLEST_SCALE)
+        if self.power_of_two:
+            # Round up by carrying any mantissa bit into the exponent: log2 is not exact.
+            scale = ((scale.view(torch.int32) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
+        return scale * 2.0**self.margin
+
+    def encode(self, values: Tensor, scale: Tensor) -> Tensor:
+        """The codes of `values`, in the format's dtype. `scale` has to broadcast over them."""
+        return encode(values / scale, self.format)
+
+    def round(self, values: Tensor, scale: Tensor) -> Tensor:
+        """The same codes, as float32 numbers."""
+        return round_(values / scale, self.format)
+
+    def fake_quantize(self, values: Tensor, scale: Tensor) -> Tensor:
+        return self.round(values, scale).mul_(scale)
+
+    def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """How many blocks a weight has along its rows and its columns, where it has several."""
+        sides = ((shape[0], self.rows), (prod(shape[1:]), self.columns))
+        return tuple(-(-size // block) for size, block in sides if block)
+
+    def blocks(self, weight: Tensor) -> Tensor:
+        """The weight with one row for each block. Blocks at its edges are filled with zeros."""
+        matrix = weight.flatten(1)
+        rows, columns = self.rows or len(matrix), self.columns or matrix.shape[1]
+        if any(missing := (0, -matrix.shape[1] % columns, 0, -len(matrix) % rows)):
+            matrix = F.pad(matrix, missing)
+        tiles = matrix.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
+        return tiles.transpose(1, 2).reshape(-1, rows * columns)
+
+    def spread(self, scale: Tensor, shape: Sequence[int]) -> Tensor:
+        """A weight's scales or zero points, shaped to broadcast over the weight."""
+        if self.columns is None:
+            return scale.reshape(-1, *[1] * (len(shape) - 1))
+        wide = scale.repeat_interleave(self.rows or shape[0], 0).repeat_interleave(self.columns, 1)
+        return wide[: shape[0], : prod(shape[1:])].reshape(tuple(shape))

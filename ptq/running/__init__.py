@@ -1,1 +1,0 @@
-"""Running any model on any batch: inputs, outputs, padding and temporary changes."""

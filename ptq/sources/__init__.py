@@ -1,1 +1,0 @@
-"""Where models and data come from. Only this package imports transformers and datasets, late."""
