@@ -10,7 +10,7 @@ layer's input differs, the whole model is one block.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import count
@@ -59,6 +59,7 @@ class Block(NamedTuple):
     """Those of `modules` that a streamed model keeps in memory meanwhile."""
 
 
+Blocks = Generator[Block, None, None]
 Chain = dict[nn.Module, nn.Module]
 """The blocks in the order that they run, each with the list that holds it."""
 
@@ -69,20 +70,21 @@ class ChainBroken(Exception):
 
 def blocks_of(
     calls: Calls, layers: list[Candidate], ranks: ProcessGroup, journal: Journal | None = None
-) -> Iterator[Block]:
+) -> Blocks:
     """The blocks that hold these layers, in order. Running one may raise `ChainBroken`."""
     model = calls.model
     if calls.function is not None:  # it may feed the model's outputs back to it
         replay, modules = partial(_replay_function, calls, layers), list(model.modules())
-        return iter([Block(layers, replay, modules, calls.run_first, calls.runs, modules)])
+        yield Block(layers, replay, modules, calls.run_first, calls.runs, modules)
+        return
     chain = find_chain(model, calls.first(), layers)
     if len(set(ranks.gather(len(chain)))) > 1:
         raise PtqError("the ranks disagree on the model's blocks")
     # A rank's outputs are on its own machine, so several ranks compute them again.
-    return _with_progress(calls, layers, chain, journal if ranks.size == 1 else None)
+    yield from _with_progress(calls, layers, chain, journal if ranks.size == 1 else None)
 
 
-def as_one_block(calls: Calls, layers: list[Candidate], ranks: ProcessGroup) -> Iterator[Block]:
+def as_one_block(calls: Calls, layers: list[Candidate], ranks: ProcessGroup) -> Blocks:
     if ranks.size > 1:
         raise PtqError("the blocks that run depend on the data, so use one process")
     log.info("The blocks that run depend on the data; calibrating the model as one block")
@@ -91,7 +93,7 @@ def as_one_block(calls: Calls, layers: list[Candidate], ranks: ProcessGroup) -> 
 
 def _with_progress(
     calls: Calls, layers: list[Candidate], chain: Chain, journal: Journal | None
-) -> Iterator[Block]:
+) -> Blocks:
     if not chain and is_paged(calls.model):
         warn("the model's blocks do not chain, so all its layers have to be in memory at once")
     with bar("Calibrating", total=len(layers)) as progress:
@@ -171,9 +173,7 @@ class _Walk:
         self.outputs: dict[nn.Module, Spool] = {}
         """For each list of blocks, the outputs of its latest finished block."""
 
-    def blocks(
-        self, layers: list[Candidate], chain: Chain, journal: Journal | None
-    ) -> Iterator[Block]:
+    def blocks(self, layers: list[Candidate], chain: Chain, journal: Journal | None) -> Blocks:
         """Each block, and last the layers outside them. None stands for that outside."""
         seen: set[nn.Module] = set()
         resume_at, latest = journal.latest_outputs() if journal else -1, dict[nn.Module, int]()

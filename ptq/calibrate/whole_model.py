@@ -1,7 +1,7 @@
 """`quantize`: choose the layers, run the loop over blocks, and swap the results in."""
 
 import hashlib
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from torch import nn
 
@@ -102,11 +102,11 @@ def _quantize(
                 journal.begin(run)
         with norms_merged(model, candidates, calls, ranks) as norms:
             try:
-                blocks = blocks_of(calls, candidates, ranks, journal)
-                results = calibrate_blocks(model, blocks, ranks, journal)
+                with closing(blocks_of(calls, candidates, ranks, journal)) as blocks:
+                    results = calibrate_blocks(model, blocks, ranks, journal)
             except ChainBroken:
-                blocks = as_one_block(calls, candidates, ranks)
-                results = calibrate_blocks(model, blocks, ranks, journal)
+                with closing(as_one_block(calls, candidates, ranks)) as blocks:
+                    results = calibrate_blocks(model, blocks, ranks, journal)
             folded = Folded.merged(result.folded for result in results)
             # A streamed model would be read from disk twice more for each batch.
             folded.check((lambda: [calls.run_first]) if is_paged(model) else calls.runs, ranks)

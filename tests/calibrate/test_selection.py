@@ -108,6 +108,7 @@ def test_patterns_are_matched_before_any_work_and_only_the_weights_are_hashed(mo
     batches = iter(models.mlp_batches(2))
     with pytest.raises(ptq.PtqError, match="matches no layer"):
         ptq.quantize(models.mlp(), batches, {"exclude": "nothing"})
-    assert not hashes and len(rest := list(batches)) == 2
+    rest = list(batches)
+    assert not hashes and len(rest) == 2
     ptq.quantize(models.mlp(), rest)
     assert len(hashes) == 1, "the fingerprint, which a checkpoint keeps"

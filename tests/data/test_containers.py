@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
-from tests.sources.test_data import BERT, LLAMA, RESNET, read, texts
 
 from ptq import PtqError
 from ptq.data import images, rows, streams
 from ptq.data.samples import read_samples
 from ptq.data.sampling import DataOptions
 from tests import models
+from tests.data.test_data import BERT, LLAMA, RESNET, read, texts
 
 ROWS = models.sentences(6)
 RECORDS = [{"id": index, "text": row} for index, row in enumerate(ROWS)]
