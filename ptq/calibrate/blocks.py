@@ -11,10 +11,10 @@ layer's input differs, the whole model is one block.
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -59,47 +59,54 @@ class Block(NamedTuple):
     """Those of `modules` that a streamed model keeps in memory meanwhile."""
 
 
-Blocks = Generator[Block, None, None]
+Result = TypeVar("Result")
 Chain = dict[nn.Module, nn.Module]
 """The blocks in the order that they run, each with the list that holds it."""
 
 
-class ChainBroken(Exception):
-    """On some batch, the blocks did not run as they did on the first. Use `as_one_block`."""
+class _ChainBroken(Exception):
+    """On some batch, the blocks did not run as they did on the first."""
 
 
-def blocks_of(
-    calls: Calls, layers: list[Candidate], ranks: ProcessGroup, journal: Journal | None = None
-) -> Blocks:
-    """The blocks that hold these layers, in order. Running one may raise `ChainBroken`."""
+def over_blocks(
+    work: Callable[[Iterable[Block]], Result],
+    calls: Calls,
+    layers: list[Candidate],
+    ranks: ProcessGroup,
+    journal: Journal | None = None,
+) -> Result:
+    """Give `work` the blocks that hold these layers, to loop over in order.
+
+    If a batch then shows that the blocks do not chain after all, `work` starts again, with the
+    whole model as one block.
+    """
     model = calls.model
     if calls.function is not None:  # it may feed the model's outputs back to it
         replay, modules = partial(_replay_function, calls, layers), list(model.modules())
-        yield Block(layers, replay, modules, calls.run_first, calls.runs, modules)
-        return
+        return work([Block(layers, replay, modules, calls.run_first, calls.runs, modules)])
     chain = find_chain(model, calls.first(), layers)
     if len(set(ranks.gather(len(chain)))) > 1:
         raise PtqError("the ranks disagree on the model's blocks")
-    # A rank's outputs are on its own machine, so several ranks compute them again.
-    yield from _with_progress(calls, layers, chain, journal if ranks.size == 1 else None)
-
-
-def as_one_block(calls: Calls, layers: list[Candidate], ranks: ProcessGroup) -> Blocks:
-    if ranks.size > 1:
-        raise PtqError("the blocks that run depend on the data, so use one process")
-    log.info("The blocks that run depend on the data; calibrating the model as one block")
-    return _with_progress(calls, layers, {}, None)
+    if chain:
+        # A rank's outputs are on its own machine, so several ranks compute them again.
+        blocks = _with_progress(calls, layers, chain, journal if ranks.size == 1 else None)
+        with suppress(_ChainBroken), closing(blocks):
+            return work(blocks)
+        if ranks.size > 1:
+            raise PtqError("the blocks that run depend on the data, so use one process")
+        log.info("The blocks that run depend on the data; calibrating the model as one block")
+    if is_paged(model):
+        warn("the model's blocks do not chain, so all its layers have to be in memory at once")
+    with closing(_with_progress(calls, layers, {}, None)) as blocks:
+        return work(blocks)
 
 
 def _with_progress(
     calls: Calls, layers: list[Candidate], chain: Chain, journal: Journal | None
-) -> Blocks:
-    if not chain and is_paged(calls.model):
-        warn("the model's blocks do not chain, so all its layers have to be in memory at once")
+) -> Generator[Block, None, None]:
     with bar("Calibrating", total=len(layers)) as progress:
-        for block in _Walk(calls.model, calls.spool, progress.update).blocks(
-            layers, chain, journal
-        ):
+        walk = _Walk(calls.model, calls.spool, progress.update)
+        for block in walk.blocks(layers, chain, journal):
             yield block
             progress.update(len(block.layers))
             release_memory()
@@ -128,7 +135,7 @@ def find_chain(model: nn.Module, batch: Batch, layers: list[Candidate]) -> Chain
         try:
             found = _input_ranges(model, probe, layers, chain)
             torch.testing.assert_close(found, expected, rtol=1e-4, atol=0, equal_nan=True)
-        except (ChainBroken, AssertionError):
+        except (_ChainBroken, AssertionError):
             return {}
         return chain if len(chain) == len(order) else {}
     return {}
@@ -173,7 +180,9 @@ class _Walk:
         self.outputs: dict[nn.Module, Spool] = {}
         """For each list of blocks, the outputs of its latest finished block."""
 
-    def blocks(self, layers: list[Candidate], chain: Chain, journal: Journal | None) -> Blocks:
+    def blocks(
+        self, layers: list[Candidate], chain: Chain, journal: Journal | None
+    ) -> Iterator[Block]:
         """Each block, and last the layers outside them. None stands for that outside."""
         seen: set[nn.Module] = set()
         resume_at, latest = journal.latest_outputs() if journal else -1, dict[nn.Module, int]()
@@ -239,10 +248,10 @@ class _Walk:
             return done.args[0]
         except PtqError as error:
             if stubs and error.__cause__:  # the model failed, perhaps over a stub
-                raise ChainBroken from error
+                raise _ChainBroken from error
             raise
         if block is not None:
-            raise ChainBroken
+            raise _ChainBroken
         return None
 
 

@@ -36,10 +36,7 @@ class Extremes:
             self.rows += len(part)
 
     def merge(self, other: Self) -> None:
-        self.high, self.low = (
-            torch.maximum(self.high, other.high),
-            torch.minimum(self.low, other.low),
-        )
+        self.high, self.low = self.high.maximum(other.high), self.low.minimum(other.low)
         self.rows += other.rows
 
     @property

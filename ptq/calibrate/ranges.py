@@ -1,7 +1,5 @@
 """Choosing scales: by the maximum, by a percentile, or for the least squared error."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -30,8 +28,9 @@ def weight_scale(weight: Tensor, spec: WeightSpec, power: Tensor | None = None) 
     rows = scheme.blocks(weight)
     amax = rows.abs().amax(dim=1)
     if spec.range == "percentile":
-        rank = math.ceil(rows.shape[1] * spec.percentile / 100)
-        clipped = rows.abs().kthvalue(min(rank, rows.shape[1]), dim=1).values
+        real = scheme.blocks(torch.ones_like(weight, dtype=torch.bool)).sum(dim=1, keepdim=True)
+        above = real - (real.double() * spec.percentile / 100).ceil().long().minimum(real)
+        clipped = rows.abs().topk(int(above.max()) + 1, dim=1).values.gather(1, above)[:, 0]
         amax = torch.where(clipped > 0, clipped, amax)  # a sparse row would lose everything
     elif spec.range == "mse":
         amax = _least_error_range(rows, 1.0, amax, scheme, _WEIGHT_FRACTIONS)

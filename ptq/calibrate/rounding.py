@@ -25,8 +25,8 @@ def gptq(
 
     # Errors move along a row. If the row has one scale, they can be counted in codes throughout.
     steps = scheme.spread(scale, weight.shape)
-    column_steps = by_column(steps) if scheme.columns else None
-    columns = by_column(weight if scheme.columns else weight / steps)
+    column_steps = by_column(steps) if scheme.grouped else None
+    columns = by_column(weight if scheme.grouped else weight / steps)
     for start in range(0, columns.shape[1], _COLUMNS_AT_ONCE):
         stop = start + _COLUMNS_AT_ONCE
         near, within = columns[:, start:stop], spread[:, start:stop, start:stop]

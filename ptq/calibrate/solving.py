@@ -77,8 +77,7 @@ def solve(
 
 def floored(hessian: Hessian, seen: Observed, transform: InputTransform) -> Tensor:
     """The Hessian, with each channel's diagonal at least its `peak_power`."""
-    geometry, peaks = seen.layer.geometry, seen.peak_power()
-    peaks = peaks if transform.mul is None else peaks * transform.mul.square()
+    geometry, peaks = seen.layer.geometry, transform.on_power(seen.peak_power())
     floor = peaks.repeat_interleave(prod(geometry.shape[2:])) * hessian.rows
     hessian.sum.diagonal(dim1=1, dim2=2).clamp_(min=floor.reshape(geometry.groups, -1))
     return hessian.sum
@@ -109,21 +108,17 @@ def _input_quantizer(
     if shift is not None:
         # After a ReLU or a gate, most values are at or near zero. Unless zero lands on a code,
         # they all get the same error, and those errors add up instead of cancelling.
-        step, low, high = (
-            scale if mul is None else scale / mul,
-            seen.extremes.low,
-            seen.extremes.high,
-        )
-        has_zero = (low.amin(dim=0) <= step) & (high.amax(dim=0) >= -step)
+        step, ends = scale if mul is None else scale / mul, seen.extremes
+        has_zero = (ends.low.amin(dim=0) <= step) & (ends.high.amax(dim=0) >= -step)
         shift = scheme.fake_quantize(shift, step).where(has_zero, shift)
     return Quantizer(scheme, scale, InputTransform(shift, mul))
 
 
 def _weight_scale(seen: Observed, exact: Tensor, bias: Tensor | None, inputs: Quantizer) -> Tensor:
-    spec, (shift, mul), power = seen.layer.settings.weights, inputs.transform, None
+    spec, power = seen.layer.settings.weights, None
     if spec.range == "weighted":
-        power = seen.power(shift).maximum(seen.peak_power())
-        power = on_columns(power if mul is None else power * mul.square(), exact.shape)
+        power = seen.power(inputs.transform.shift).maximum(seen.peak_power())
+        power = on_columns(inputs.transform.on_power(power), exact.shape)
     scheme, scale = scheme_of(spec), weight_scale(exact, spec, power)
     if bias is not None and (unit := bias_step(scheme, scale.new_ones(()), inputs)) is not None:
         # The bias has to fit an int32 count of steps, even on a channel with almost no weight.

@@ -22,7 +22,7 @@ from ptq.execution.batches import device_of
 
 
 def calibrate_blocks(
-    model: nn.Module, blocks: Iterable[Block], ranks: ProcessGroup, journal: Journal | None
+    model: nn.Module, ranks: ProcessGroup, journal: Journal | None, blocks: Iterable[Block]
 ) -> list[BlockResult]:
     """Calibrate each block in turn, or take its result from an interrupted run's journal."""
     results, paged = [], paging.is_paged(model)

@@ -1,13 +1,14 @@
 """`quantize`: choose the layers, run the loop over blocks, and swap the results in."""
 
 import hashlib
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from functools import partial
 
 from torch import nn
 
 import ptq
 from ptq.calibrate.batchnorm import norms_merged
-from ptq.calibrate.blocks import ChainBroken, as_one_block, blocks_of
+from ptq.calibrate.blocks import over_blocks
 from ptq.calibrate.calls import Calls
 from ptq.calibrate.journal import Journal
 from ptq.calibrate.planning import Folded
@@ -16,10 +17,7 @@ from ptq.calibrate.ranks import ALONE, ProcessGroup
 from ptq.calibrate.selection import Selection, nothing_to_quantize, refuse_unfit, select_layers
 from ptq.calibrate.stages import calibrate_blocks, check_weights
 from ptq.errors import PtqError, listing, warn, warnings_kept
-from ptq.execution.batches import (
-    Batches,
-    device_of,
-)
+from ptq.execution.batches import Batches, device_of
 from ptq.execution.paging import is_paged
 from ptq.execution.patching import full_precision, inference
 from ptq.execution.spool import raw_bytes
@@ -101,12 +99,8 @@ def _quantize(
             if journal:
                 journal.begin(run)
         with norms_merged(model, candidates, calls, ranks) as norms:
-            try:
-                with closing(blocks_of(calls, candidates, ranks, journal)) as blocks:
-                    results = calibrate_blocks(model, blocks, ranks, journal)
-            except ChainBroken:
-                with closing(as_one_block(calls, candidates, ranks)) as blocks:
-                    results = calibrate_blocks(model, blocks, ranks, journal)
+            loop = partial(calibrate_blocks, model, ranks, journal)
+            results = over_blocks(loop, calls, candidates, ranks, journal)
             folded = Folded.merged(result.folded for result in results)
             # A streamed model would be read from disk twice more for each batch.
             folded.check((lambda: [calls.run_first]) if is_paged(model) else calls.runs, ranks)

@@ -48,7 +48,7 @@ def main(
         raise PtqError("--shape, --target and --with-past go with --format onnx")
     if kv_cache and not (format == "compressed-tensors" and shared.optional_data):
         raise PtqError("--kv-cache goes with --format compressed-tensors and --data")
-    from ptq.commands import opening
+    from ptq.commands import opening, results
     from ptq.equivalence.targets import target_named
     from ptq.export import state
     from ptq.export.compressed_tensors import writing as compressed_tensors
@@ -76,7 +76,7 @@ def main(
             model, out
         )
     files = [*out.iterdir()] if out.is_dir() else [out, data_file(out)]
-    return verify.verdict_fields(folder, model, verdict, out if format == "onnx" else None) | {
+    return results.verdict_fields(folder, model, verdict, out if format == "onnx" else None) | {
         "format": format,
         "out": str(out),
         "target": runtime.name if format == "onnx" else None,

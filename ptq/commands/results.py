@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -58,3 +59,21 @@ def kernels_of(model: nn.Module) -> list[dict[str, Any]]:
 
 def kernel_summary(choices: Iterable[kernels.Choice]) -> list[dict[str, Any]]:
     return [choice._asdict() | {"layers": count} for choice, count in Counter(choices).items()]
+
+
+def verdict_fields(
+    folder: Path, model: nn.Module, verdict: Any, onnx: Path | None
+) -> dict[str, Any]:
+    from ptq.equivalence.interface import Interface  # ONNX is slow to import
+
+    interface = onnx and Interface.of_file(onnx)
+    return {
+        "checkpoint": str(folder),
+        "onnx": onnx and str(onnx),
+        "shapes": interface and interface.shapes,
+        "conditions": interface and interface.in_words(),
+        "iree": verdict.iree and asdict(verdict.iree),
+        "ok": verdict.ok,
+        "layers": [asdict(record) for record in verdict.layers],
+        "kernels": kernels_of(model),
+    }

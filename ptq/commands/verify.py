@@ -2,9 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
@@ -12,11 +10,6 @@ import ptq
 from ptq.commands import options as o
 from ptq.commands import tables
 from ptq.commands.harness import Result
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from ptq.equivalence import Verdict
 
 _CHECKS = {
     "codes": "QDQ and QOp codes",
@@ -100,27 +93,9 @@ def main(
     ] = None,
 ) -> Result:
     """Check that QDQ, QOp and an ONNX export compute the same thing. Exits 1 if they do not."""
-    from ptq.commands import opening
+    from ptq.commands import opening, results
 
     model = opening.open_checkpoint(folder, opening.streaming_if(onnx is None, shared.model))
     batches = opening.check_batches(model, folder, shared)
-    return verdict_fields(folder, model, ptq.verify(model, batches, onnx, provider=provider), onnx)
-
-
-def verdict_fields(
-    folder: Path, model: "nn.Module", verdict: "Verdict", onnx: Path | None
-) -> Result:
-    from ptq.commands.results import kernels_of
-    from ptq.equivalence.interface import Interface
-
-    interface = onnx and Interface.of_file(onnx)
-    return {
-        "checkpoint": str(folder),
-        "onnx": onnx and str(onnx),
-        "shapes": interface and interface.shapes,
-        "conditions": interface and interface.in_words(),
-        "iree": verdict.iree and asdict(verdict.iree),
-        "ok": verdict.ok,
-        "layers": [asdict(record) for record in verdict.layers],
-        "kernels": kernels_of(model),
-    }
+    verdict = ptq.verify(model, batches, onnx, provider=provider)
+    return results.verdict_fields(folder, model, verdict, onnx)

@@ -13,7 +13,7 @@ from ptq.errors import PtqError
 from ptq.execution.batches import Batch, call
 from ptq.layers import QuantLayer, parts_of
 from ptq.layers.swap import forwards_replaced
-from ptq.numerics.formats import TORCH_FORMATS, Format
+from ptq.numerics.formats import Format
 
 # FP8 tensor cores keep about 14 bits of a partial sum. Without fast accumulation, they hand it
 # over to float32 every 128 terms.
@@ -47,7 +47,7 @@ def _check_layer(name: str, layer: QuantLayer, x: Tensor, findings: Findings) ->
     for used in (scheme.round(smoothed, scale), scheme.encode(smoothed, scale)):
         findings.add(name, "codes", (used.double() != codes).double().mean().item(), 0.0)
 
-    weight = parts.weight.centered().double().mul_(parts.weight.steps())
+    weight = parts.weight.centered().double().mul_(parts.weight.scales())
     terms = (
         geometry.on_channels(t.double()) for t in (layer.bias, layer.bias_offset) if t is not None
     )
@@ -87,9 +87,8 @@ def _error(
     low = high = reference
     if layer.output_scale is not None:  # the result may lie on either side of a rounding tie
         reach = magnitude * tolerance
-        low, high = (
-            parts_of(layer).finish(reference + s, reference.dtype) for s in (-reach, reach)
-        )
+        finish = parts_of(layer).finish
+        low, high = (finish(reference + s, reference.dtype) for s in (-reach, reach))
     info, found = torch.finfo(output.dtype), output.double()
     distance = (found - found.clamp(low, high)).abs()
     excess = distance - slack - info.eps * (reference.abs() + info.smallest_normal)
@@ -110,7 +109,7 @@ def _nearest_code(values: Tensor, fmt: Format) -> Tensor:
 @cache
 def _grid(fmt: Format) -> tuple[float, int]:
     """An FP8 format's smallest normal value and its steps to the octave, read off its codes."""
-    if fmt.name not in TORCH_FORMATS:  # no dtype has just its codes
+    if not fmt.is_native:  # no dtype has just its codes
         return fmt.smallest_normal, fmt.steps_per_octave
     values = torch.arange(128, dtype=torch.uint8).view(fmt.dtype).double()
     steps = int(((values >= 1) & (values < 2)).sum())

@@ -18,7 +18,6 @@ from ptq.execution.hooks import Stop, inputs_hooked
 from ptq.execution.onnx_session import Runtime, Session
 from ptq.execution.patching import left_as_it_was
 from ptq.layers import QuantLayer, parts_of
-from ptq.numerics.formats import FORMATS
 
 _ROWS = 4
 
@@ -38,7 +37,7 @@ def check_ranges(
     tolerance = tolerance_for(layers)
     for this, site in sites.items():
         layer = layers[this.layer]
-        x = parts_of(layer).inputs.fake_quantize(feeds[_feed(this)].to(layer.weight_scale.device))
+        x = parts_of(layer).inputs.fake_quantize(feeds[_feed(this)])
         error, _ = compared_output(layer, x, outputs[site.output], relative_l2)
         findings.add(this.layer, "range", error, tolerance, "on inputs past its range")
 
@@ -58,13 +57,11 @@ def _shape_for(layer: QuantLayer, x: ir.Value) -> list[int]:
 
 
 def _across_the_range(layer: QuantLayer, shape: list[int], generator: torch.Generator) -> Tensor:
-    fmt, geometry = FORMATS[layer.record.inputs.format], layer.geometry
-    x = torch.randn(shape, generator=generator)
-    x *= 10 ** (5 * torch.rand(shape, generator=generator).square() - 2)
-    if layer.input_scale is not None:
-        x *= fmt.largest * layer.input_scale.cpu()
-    if layer.input_mul is not None:
-        x /= geometry.on_channels(layer.input_mul.cpu())
+    inputs, x = parts_of(layer).inputs, torch.randn(shape, generator=generator)
+    x = (x * 10 ** (5 * torch.rand(shape, generator=generator).square() - 2)).to(layer.weight_scale)
+    if inputs.scale is not None:
+        x *= inputs.scheme.format.largest * inputs.scale
+    x /= inputs.transform._replace(shift=None)(torch.ones_like(x), inputs.spatial)
     largest = torch.finfo(layer.float_dtype).max
     return x.nan_to_num_(0).clamp_(-largest, largest).to(layer.float_dtype)
 
@@ -132,8 +129,6 @@ def _worst_row(found: Tensor, expected: Tensor) -> float:
     if found.shape != expected.shape:
         return float("inf")
     found, expected = (t.cpu().float().reshape(prod(t.shape[:-1]), -1) for t in (found, expected))
-    error, size = (
-        torch.where(found == expected, 0, found - expected).norm(dim=1),
-        expected.norm(dim=1),
-    )
+    error = torch.where(found == expected, 0, found - expected).norm(dim=1)
+    size = expected.norm(dim=1)
     return torch.where(error == 0, 0, error / size.clamp(min=size.mean())).max().item()

@@ -18,7 +18,7 @@ from ptq.equivalence.verdict import Findings
 from ptq.errors import warn
 from ptq.export import features, state
 from ptq.files import PathLike, check_file_destination, staged
-from ptq.layers import QuantLayer, quant_layers
+from ptq.layers import QuantLayer, parts_of, quant_layers
 from ptq.models.provenance import source_files
 
 _ACCEPTED = features.formats("e4m3fn", "e5m2")
@@ -38,7 +38,7 @@ def export_comfyui(model: nn.Module, path: PathLike) -> Verdict:
 def _layer_tensors(layer: QuantLayer) -> dict[str, Tensor | None]:
     description = json.dumps({"format": f"float8_{layer.record.weights.format}"})
     return {
-        "weight": layer.weight_codes,
+        "weight": parts_of(layer).weight.codes,
         "weight_scale": layer.weight_scale,
         "input_scale": layer.input_scale,
         "bias": state.stock_bias(layer),

@@ -7,10 +7,12 @@ out of every export until that exporter has learned it.
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 from enum import StrEnum
+from typing import Any
 
 from torch import nn
 
 from ptq.errors import PtqError, listing
+from ptq.kernels.table import MOST_INT8_TERMS
 from ptq.layers import QuantLayer, parts_of, quant_layers
 from ptq.layers.records import record_of
 
@@ -42,6 +44,8 @@ _TENSORS = {
     "input_shift": Feature.SHIFT,
     "output_scale": Feature.OUTPUT_SCALE,
 }
+# The fields of Scheme and InputTransform that `_features` has a name for.
+_KNOWN_FIELDS = {"format", "block_rows", "block_columns", "power_of_two", "margin", "shift", "mul"}
 
 
 def formats(*names: str) -> set[str]:
@@ -78,21 +82,25 @@ def require(
 def _features(layer: QuantLayer) -> Iterator[str]:
     parts, geometry, corrected = parts_of(layer), layer.geometry, layer.bias_offset is not None
     weights, inputs, dynamic = parts.weight.scheme, parts.inputs.scheme, parts.inputs.scale is None
-    for side, scheme in ("weight", weights), ("input", inputs):
-        if scheme.columns or scheme.rows not in (None, 1):
-            yield f"{side} scales for groups of {scheme.columns}"
-    schemes = (inputs, weights, *([parts.outputs.scheme] if parts.outputs else ()))
-    yield from sorted(formats(*(scheme.format.name for scheme in schemes)))
+    quantizers = {"input": parts.inputs} | ({"output": parts.outputs} if parts.outputs else {})
+    schemes = {"weight": weights} | {side: each.scheme for side, each in quantizers.items()}
+    yield from sorted(formats(*(scheme.format.name for scheme in schemes.values())))
+    yield from (f"{side} scales for groups" for side, scheme in schemes.items() if scheme.grouped)
+    part: Any
+    for part in (*schemes.values(), *(each.transform for each in quantizers.values())):
+        new = (key for key in part._fields if key not in _KNOWN_FIELDS)
+        yield from (f"the setting {key}" for key in new if getattr(part, key))
     has = {
         Feature.MIXED_FORMATS: weights.format != inputs.format,
         Feature.OTHER_OPERATOR: geometry.op != "linear" or geometry.transposed,
-        Feature.CHANNEL_SCALES: weights.rows and not weights.columns,
+        Feature.CHANNEL_SCALES: weights.block_rows and not weights.grouped,
         Feature.DYNAMIC: dynamic,
         Feature.ADJUSTED_DYNAMIC: dynamic and (inputs.power_of_two or inputs.margin),
         Feature.ADDED_BIAS: corrected and layer.bias is None,
         Feature.HALF_BIAS: corrected and layer.bias is not None and layer.float_dtype.itemsize < 4,
         Feature.CHANNEL_OUTPUT_SCALES: layer.output_scale is not None and layer.output_scale.dim(),
-        Feature.LONG_INTEGER_SUM: weights.format.is_integer and geometry.reduction >= 2**17,
+        Feature.LONG_INTEGER_SUM: weights.format.is_integer
+        and geometry.reduction > MOST_INT8_TERMS,
     }
     yield from filter(None, (_TENSORS.get(key, f"the tensor {key}") for key in layer.state_dict()))
     yield from (feature for feature, applies in has.items() if applies)

@@ -41,10 +41,10 @@ class Learner:
         geometry, weight = self.parts.geometry, self.parts.weight
         x = _rounded(input, self.parts.inputs)
         codes = weight.centered(_StraightThrough.apply(self.weights, self.format))
-        if weight.scheme.columns is None:  # cheaper, as outputs are fewer than weights
+        if not weight.scheme.grouped:  # cheaper, as outputs are fewer than weights
             y = geometry.apply(x, codes) * geometry.on_channels(weight.scale)
         else:
-            y = geometry.apply(x, codes * weight.steps())
+            y = geometry.apply(x, codes * weight.scales())
         if self._unit is None and y.numel():
             self._unit = _NOISE * y.detach().abs().median()
         if (bias := self._bias()) is not None:
@@ -67,9 +67,9 @@ def original_weight(layer: QuantLayer, original: nn.Module | None) -> Tensor | N
     if original is None or not stock_class(original) or geometry_of(original) != geometry:
         return None
     parts = parts_of(layer)
-    codes = parts.weight.values()
+    codes = parts.weight.float_codes()
     exact = parts.inputs.transform.into_weight(float_weight(original, geometry).to(codes.device))
-    rounding = exact / parts.weight.steps() - codes
+    rounding = exact / parts.weight.scales() - codes
     return exact if rounding.norm() <= _MOST_ROUNDING * codes.norm() else None
 
 
@@ -81,11 +81,11 @@ def _unrounded(
     From the codes themselves, no weight would change until it had moved by half a step. From the
     very edge, the gradient's noise would change it, and undo what GPTQ has balanced.
     """
-    codes = parts_of(layer).weight.values()
+    codes = parts_of(layer).weight.float_codes()
     offsets = torch.rand(codes.shape, generator=generator).to(codes.device) - 0.5
     choices = [codes + offsets * step_at(codes, fmt)]
     if (exact := original_weight(layer, original)) is not None:
-        choices.append(exact / parts_of(layer).weight.steps())
+        choices.append(exact / parts_of(layer).weight.scales())
     values = codes
     for choice in choices:
         values = choice.where(round_(choice.clone(), fmt) == codes, values)

@@ -5,12 +5,13 @@ one batch, and it takes the Hessian to spread it over the others.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from ptq.calibrate.blocks import Block, ChainBroken, as_one_block, blocks_of
+from ptq.calibrate.blocks import Block, over_blocks
 from ptq.calibrate.calls import Calls
 from ptq.calibrate.observing import observe_inputs, observe_smoothed
 from ptq.calibrate.ranks import ALONE
@@ -40,12 +41,10 @@ def rerounded(
             candidates.append(Candidate(name, layer, layer.geometry, settings))
     calls = Calls(model, data, ALONE, folds=False)
     with inference(model), closing(calls.spool):
-        with suppress(ChainBroken):
-            return _solved(blocks_of(calls, candidates, ALONE), originals)
-        return _solved(as_one_block(calls, candidates, ALONE), originals)
+        return over_blocks(partial(_solved, originals), calls, candidates, ALONE)
 
 
-def _solved(blocks: Iterable[Block], originals: Mapping[str, Any]) -> dict[str, QuantLayer]:
+def _solved(originals: Mapping[str, Any], blocks: Iterable[Block]) -> dict[str, QuantLayer]:
     solved = {}
     for block in blocks:
         seen = observe_inputs(block, ALONE)
@@ -58,7 +57,7 @@ def _solved(blocks: Iterable[Block], originals: Mapping[str, Any]) -> dict[str, 
             hessian = floored(hessians.pop(name), observed, transform)
             codes = gptq(exact, hessian, weight.scheme, weight.scale, _DAMPING)
             if bias is not None:  # it keeps the mean output where it was
-                change = (codes - weight.values()) * weight.steps()
+                change = (codes - weight.float_codes()) * weight.scales()
                 bias = bias - response(observed, change, transform(observed.mean))
             solved[name] = with_codes(layer, codes, bias)
     return solved

@@ -13,8 +13,11 @@ from ptq.errors import warn
 from ptq.kernels import devices, matmul
 from ptq.kernels.decoding import is_eager_cpu
 from ptq.kernels.matmul import Operand
+from ptq.numerics.formats import NATIVE_FORMATS
 
-SCALED_MM, INT_MM, FLOAT = "scaled_mm", "int_mm", "float"
+SCALED_MM, INT_MM, FLOAT, VECTOR = "scaled_mm", "int_mm", "float", "vector"
+MOST_INT8_TERMS = 2**31 // 128**2 - 1
+"""A longer sum of products could overflow 32 bits."""
 FEW_ROWS = 4
 """Up to this many rows, a CPU is quicker to decode the weights as it multiplies."""
 
@@ -42,10 +45,12 @@ KERNELS = {
     INT_MM: Kernel(
         matmul.int_linear,
         {r"sm([89]\d|\d{3})|gfx(90a|942|950|120[01])|cpu-vnni": _pairs("int8")},
-        most_terms=2**31 // 128**2 - 1,
+        most_terms=MOST_INT8_TERMS,
     ),
     FLOAT: Kernel(matmul.float_linear, {}),  # for whatever no other kernel takes
+    VECTOR: Kernel(matmul.vector_linear, {}),  # on a CPU, for FEW_ROWS and _VECTOR_WEIGHTS
 }
+_VECTOR_WEIGHTS = {fmt.dtype for fmt in NATIVE_FORMATS.values()}
 _RECIPES = {"e4m3fnuz": "fp8-mi300", "e4m3fn": "fp8-h100", "int8": "int8"}
 
 
@@ -77,12 +82,13 @@ def linear(
 
     The weight's codes hold no NaN and no negative zero, so they need no pass of checks.
     """
-    function = KERNELS[kernel].function
     if not (x.codes.numel() and weight.codes.numel()):
-        function = matmul.float_linear
-    elif is_eager_cpu(x.codes) and len(x.codes) <= FEW_ROWS and weight.codes.element_size() == 1:
-        function = matmul.vector_linear if devices.has_vector_kernel() else function
-    return function(x, weight, bias, out_dtype, fast_accum)
+        kernel = FLOAT
+    elif (
+        is_eager_cpu(x.codes) and len(x.codes) <= FEW_ROWS and weight.codes.dtype in _VECTOR_WEIGHTS
+    ):
+        kernel = VECTOR if devices.has_vector_kernel() else kernel
+    return KERNELS[kernel].function(x, weight, bias, out_dtype, fast_accum)
 
 
 def choose(device: torch.device, needs: Requirements) -> Choice:
@@ -100,14 +106,15 @@ def choose(device: torch.device, needs: Requirements) -> Choice:
 @torch.compiler.assume_constant_result
 def kernel_for(device: torch.device, inputs: str, weights: str, terms: int, obstacle: str) -> str:
     """The same kernel, for a call that is about to be made. It warns once of a GPU with none."""
-    return _announced(devices.architecture(device), inputs, weights, terms, obstacle)
+    return _announced(devices.architecture(device), Requirements(inputs, weights, terms, obstacle))
 
 
 @cache
-def _announced(arch: str, inputs: str, weights: str, terms: int, obstacle: str) -> str:
-    if not arch.startswith("cpu") and _for_formats(arch, inputs, weights) == FLOAT:
-        _warn_once(_choose(arch, Requirements(inputs, weights, terms)).reason)
-    return _choose(arch, Requirements(inputs, weights, terms, obstacle)).kernel
+def _announced(arch: str, needs: Requirements) -> str:
+    kernel, reason = _choose(arch, needs)
+    if not arch.startswith("cpu") and _for_formats(arch, needs.inputs, needs.weights) == FLOAT:
+        _warn_once(reason)
+    return kernel
 
 
 @cache

@@ -13,7 +13,7 @@ import torch
 from numba.extending import intrinsic
 from torch import Tensor
 
-from ptq.numerics.formats import TORCH_FORMATS, Format
+from ptq.numerics.formats import NATIVE_FORMATS, Format
 
 _RUNNING = threading.Lock()  # numba's default thread pool takes one caller at a time
 _LAST = threading.local()
@@ -43,7 +43,7 @@ def _layout(fmt: Format) -> tuple[np.int32, np.float32]:
     return np.int32(fmt.mantissa_bits or 0), np.float32(unit)
 
 
-_LAYOUTS = {fmt.dtype: _layout(fmt) for fmt in TORCH_FORMATS.values()}
+_LAYOUTS = {fmt.dtype: _layout(fmt) for fmt in NATIVE_FORMATS.values()}
 
 
 @intrinsic

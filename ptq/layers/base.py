@@ -43,10 +43,8 @@ class QuantLayer(nn.Module):
         self.qop = self.fast_accum = False
         # Worked out once, as the forward is too brief to read the record on every call.
         self._requirements = record.requirements(tensors.get("weight_zero_point") is not None)
-        self._weight_scheme, self._input_scheme = (
-            scheme_of(record.weights),
-            scheme_of(record.inputs),
-        )
+        self._weight_scheme = scheme_of(record.weights)
+        self._input_scheme = scheme_of(record.inputs)
         for name in TENSORS:
             self.register_buffer(name, tensors.get(name))
         self.weight_codes = without_negative_zero(self.weight_codes)  # it is NaN on MI300

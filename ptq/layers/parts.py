@@ -57,11 +57,8 @@ class Parts(NamedTuple):
 
     def code_product(self, x: Tensor, dtype: torch.dtype, fast_accum: bool) -> Tensor:
         """QOp from the layer's input, up to the rounding of the output."""
-        geometry, scheme, (weight, weight_scale) = (
-            self.geometry,
-            self.inputs.scheme,
-            self.weight.factored(),
-        )
+        geometry, scheme = self.geometry, self.inputs.scheme
+        weight, weight_scale = self.weight.factored()
         kernel = kernels.kernel_for(weight.device, *self.requirements)
         x, scale = self.inputs.prepare(x)
         # A CPU's kernels take the codes as float32 numbers, which are quicker to make.

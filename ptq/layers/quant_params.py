@@ -10,7 +10,7 @@ from ptq.errors import PtqError, explained, listing
 from ptq.layers.geometry import Geometry, float_weight, geometry_of, obstacle
 from ptq.layers.records import LayerRecord
 from ptq.numerics.codes import encode
-from ptq.numerics.formats import FORMATS, TORCH_FORMATS
+from ptq.numerics.formats import FORMATS, NATIVE_FORMATS
 from ptq.recipe import InputSpec, WeightSpec
 
 ENTRIES_FILE, WEIGHTS_FILE = "quant_params.json", "params.safetensors"
@@ -119,7 +119,7 @@ def _value(entry: Mapping[str, Any], key: str, geometry: Geometry) -> Tensor:
 
 
 def _format(entry: Mapping[str, Any], key: str) -> Any:
-    known = {str(fmt.dtype): name for name, fmt in TORCH_FORMATS.items()}
+    known = {str(fmt.dtype): name for name, fmt in NATIVE_FORMATS.items()}
     if str(entry.get(key)) not in known:
         raise PtqError(f"{key} is {entry.get(key)!r}; expected one of {', '.join(known)}")
     return known[str(entry[key])]

@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ptq import kernels
 from ptq.errors import PtqError, explained
 from ptq.numerics.codes import as_fnuz, decode
-from ptq.numerics.formats import TORCH_FORMATS
+from ptq.numerics.formats import NATIVE_FORMATS
 from ptq.numerics.schemes import Scheme
 
 aten = torch.ops.aten
-_NAMES = {fmt.dtype: name for name, fmt in TORCH_FORMATS.items()}
+_NAMES = {fmt.dtype: name for name, fmt in NATIVE_FORMATS.items()}
 _LOGICAL = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _READ_ONLY = "a QuantizedTensor cannot change in place ({}). Change its dequantize() instead."
 
@@ -60,13 +60,13 @@ class QuantizedTensor(Tensor):
         With `axis`, each index along it has a scale of its own. A computed scale may be rounded
         up to a power of two, and is multiplied by `2**margin`.
         """
-        if format not in TORCH_FORMATS:
-            raise PtqError(f"the format is one of {', '.join(TORCH_FORMATS)}, not {format!r}")
+        if format not in NATIVE_FORMATS:
+            raise PtqError(f"the format is one of {', '.join(NATIVE_FORMATS)}, not {format!r}")
         if not isinstance(tensor, Tensor) or tensor.dtype not in _LOGICAL:
             kind = getattr(tensor, "dtype", type(tensor).__name__)
             raise PtqError(f"from_float takes a float tensor, not {kind}")
         plain = tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor.detach()
-        scheme = Scheme(TORCH_FORMATS[format], power_of_two=power_of_two, margin=margin)
+        scheme = Scheme(NATIVE_FORMATS[format], power_of_two=power_of_two, margin=margin)
         values, kept = plain.float(), _axes(axis, tensor.dim())
         shape = [size if i in kept else 1 for i, size in enumerate(values.shape)] if kept else []
         if scale is not None:

@@ -14,12 +14,7 @@ from ptq.layers import QuantLayer
 from ptq.layers.geometry import geometry_of, stock_class
 from ptq.layers.records import record_of
 from ptq.models import diffusion
-from ptq.models.hugging_face import (
-    config_of,
-    is_transformers_model,
-    model_class,
-    quiet,
-)
+from ptq.models.hugging_face import config_of, is_transformers_model, model_class, quiet
 from ptq.recipe.settings import Strict
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ptq.numerics.formats import TORCH_FORMATS, Format
+from ptq.numerics.formats import Format
 
 # An FP8 code's bits, shifted and masked, are a float16 that is smaller by a constant factor.
 # For each dtype: the shift, the mask and that factor.
@@ -21,7 +21,7 @@ _AS_FLOAT16 = {
 
 def encode(values: Tensor, fmt: Format) -> Tensor:
     """The nearest codes to float32 `values`. Overflow saturates; NaN stays NaN, or is 0 in int8."""
-    if fmt.is_integer or fmt.name not in TORCH_FORMATS:
+    if fmt.is_integer or not fmt.is_native:
         return _round_clamped_(values.clamp(fmt.lowest, fmt.largest), fmt).to(fmt.dtype)
     # Unclamped, a cast overflows to NaN in the fnuz types and to infinity in e5m2.
     return values.clamp(fmt.lowest, fmt.largest).to(fmt.dtype)
@@ -76,7 +76,7 @@ def round_(values: Tensor, fmt: Format) -> Tensor:
 def _round_clamped_(values: Tensor, fmt: Format) -> Tensor:
     if fmt.is_integer:
         return values.round_().nan_to_num_(0.0)
-    if not values.is_cpu and not torch.compiler.is_compiling() and fmt.name in TORCH_FORMATS:
+    if not values.is_cpu and not torch.compiler.is_compiling() and fmt.is_native:
         return values.to(fmt.dtype).float()
     octave = _octave(values, fmt)
     if torch.compiler.is_compiling():  # a compiler may lack the type, or cancel the sum below

@@ -14,7 +14,7 @@ class Format:
     name: str
     bits: int
     storage: str
-    """The name of a torch dtype that holds each of its values exactly."""
+    """The name of a one-byte torch dtype that holds each of its values exactly."""
     lowest: float
     largest: float
     mantissa_bits: int | None = None
@@ -27,6 +27,11 @@ class Format:
         import torch
 
         return getattr(torch, self.storage)
+
+    @property
+    def is_native(self) -> bool:
+        """Whether its dtype has no other values, so that a cast rounds to it."""
+        return self.storage.removeprefix("float8_") == self.name
 
     @property
     def is_integer(self) -> bool:
@@ -52,5 +57,4 @@ FORMATS = {
         Format("int8", 8, "int8", -128.0, 127.0),
     )
 }
-TORCH_FORMATS = {name: fmt for name, fmt in FORMATS.items() if fmt.bits == 8}
-"""Those that fill their dtype, so that a cast rounds to them and the dtype identifies them."""
+NATIVE_FORMATS = {name: fmt for name, fmt in FORMATS.items() if fmt.is_native}

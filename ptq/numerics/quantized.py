@@ -23,11 +23,10 @@ class Quantized(NamedTuple):
         """`codes` are float32 numbers, which are rounded and put into their storage."""
         return cls(scheme, encode(codes, scheme.format).contiguous(), scale)
 
-    def values(self) -> Tensor:
-        """The codes as float32 numbers."""
+    def float_codes(self) -> Tensor:
         return decode(self.codes)
 
-    def steps(self) -> Tensor:
+    def scales(self) -> Tensor:
         """The scale of each code, shaped to broadcast over them."""
         return self.scheme.spread(self.scale, self.codes.shape)
 
@@ -39,14 +38,14 @@ class Quantized(NamedTuple):
         return decode(codes) - self.scheme.spread(self.zero_point, codes.shape)
 
     def dequantize(self) -> Tensor:
-        return decode_finite(self.centered(), self.steps())
+        return decode_finite(self.centered(), self.scales())
 
     def factored(self) -> tuple[Tensor, Tensor]:
         """A tensor to multiply by, and the scale or scales by row that its product then needs.
 
         Scales that vary along a row cannot wait until after the sum, so they are applied at once.
         """
-        if self.scheme.columns is None:
+        if not self.scheme.grouped:
             return self.centered(), self.scale
         return self.dequantize(), self.scale.new_ones(())
 
@@ -54,7 +53,7 @@ class Quantized(NamedTuple):
 def bias_step(scheme: Scheme, weight_scale: Tensor, inputs: Quantizer) -> Tensor | None:
     """INT8 runtimes hold a bias as an int32 count of this step. None for any other layer."""
     is_int8 = scheme.format.name == inputs.scheme.format.name == "int8"
-    has_grid = is_int8 and scheme.columns is None
+    has_grid = is_int8 and not scheme.grouped
     return inputs.scale * weight_scale if has_grid and inputs.scale is not None else None
 
 

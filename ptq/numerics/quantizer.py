@@ -34,6 +34,10 @@ class InputTransform(NamedTuple):
         x = x.float() if self.shift is None else x.float() - on_channels(self.shift, spatial)
         return x if self.mul is None else x * on_channels(self.mul, spatial)
 
+    def on_power(self, power: Tensor) -> Tensor:
+        """What the multiplier makes of each channel's mean square: a Hessian's diagonal."""
+        return power if self.mul is None else power * self.mul.square()
+
     def on_patches(self, rows: Tensor, taps: int) -> Tensor:
         """The multiplier alone, on the rows that a Hessian sums: `taps` values for each channel."""
         return rows if self.mul is None else rows * self.mul.repeat_interleave(taps)
@@ -59,6 +63,7 @@ class Quantizer(NamedTuple):
 
     def prepare(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The transformed input, and its scale."""
+        assert not self.scheme.grouped, "only weights have scales for groups"
         x = self.transform(x, self.spatial)
         if self.scale is not None:
             return x, on_channels(self.scale, self.spatial) if self.scale.dim() else self.scale
@@ -66,7 +71,7 @@ class Quantizer(NamedTuple):
             return x, x.new_ones(())
         sizes = x.detach().abs()
         token = tuple(range(-1 - self.spatial, 0))
-        amax = sizes.amax(token, keepdim=True) if self.scheme.rows else sizes.amax()
+        amax = sizes.amax(token, keepdim=True) if self.scheme.block_rows else sizes.amax()
         return x, self.scheme.scale_for(amax)
 
     def in_codes(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,15 +19,20 @@ class Scheme(NamedTuple):
     """A format, the block of values that share a scale, and the form of those float32 scales.
 
     A tensor counts as a matrix, with a row for each output channel of a weight or for each token
-    of an input. A block has `rows` by `columns` values, where None means all. So one scale for
-    the tensor is (None, None), one for each channel or token is (1, None), and groups are (1, n).
+    of an input. A side of a block that is None spans the matrix. So one scale for the
+    tensor is (None, None), one for each channel or token is (1, None), and groups are (1, n).
     """
 
     format: Format
-    rows: int | None = None
-    columns: int | None = None
+    block_rows: int | None = None
+    block_columns: int | None = None
     power_of_two: bool = False
     margin: int = 0
+
+    @property
+    def grouped(self) -> bool:
+        """Whether its blocks are other than the whole tensor or whole single rows."""
+        return self.block_columns is not None or self.block_rows not in (None, 1)
 
     def scale_for(self, amax: Tensor) -> Tensor:
         """The scale that fits magnitudes up to `amax * 2**margin` into the format."""
@@ -52,13 +57,13 @@ class Scheme(NamedTuple):
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """How many blocks a weight has along its rows and its columns, where it has several."""
-        sides = ((shape[0], self.rows), (prod(shape[1:]), self.columns))
+        sides = ((shape[0], self.block_rows), (prod(shape[1:]), self.block_columns))
         return tuple(-(-size // block) for size, block in sides if block)
 
     def blocks(self, weight: Tensor) -> Tensor:
         """The weight with one row for each block. Blocks at its edges are filled with zeros."""
         matrix = weight.flatten(1)
-        rows, columns = self.rows or len(matrix), self.columns or matrix.shape[1]
+        rows, columns = self._block_of(weight.shape)
         if any(missing := (0, -matrix.shape[1] % columns, 0, -len(matrix) % rows)):
             matrix = F.pad(matrix, missing)
         tiles = matrix.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
@@ -66,7 +71,13 @@ class Scheme(NamedTuple):
 
     def spread(self, scale: Tensor, shape: Sequence[int]) -> Tensor:
         """A weight's scales or zero points, shaped to broadcast over the weight."""
-        if self.columns is None:
+        if not self.grouped:
             return scale.reshape(-1, *[1] * (len(shape) - 1))
-        wide = scale.repeat_interleave(self.rows or shape[0], 0).repeat_interleave(self.columns, 1)
+        rows, columns = self._block_of(shape)
+        grid = scale.reshape(-(-shape[0] // rows), -1)
+        wide = grid.repeat_interleave(rows, dim=0).repeat_interleave(columns, dim=1)
         return wide[: shape[0], : prod(shape[1:])].reshape(tuple(shape))
+
+    def _block_of(self, shape: Sequence[int]) -> tuple[int, int]:
+        rows, columns = shape[0], prod(shape[1:])
+        return min(self.block_rows or rows, rows), min(self.block_columns or columns, columns)

@@ -50,7 +50,7 @@ class Scaler(nn.Module):
         sizes = values.abs()
         peaks = sizes.amax(dim=1), sizes.amax(dim=0)
         values, amax = values.nan_to_num(0, 0, 0), peaks[0].max()
-        if self.scheme.rows is None:
+        if self.scheme.block_rows is None:
             scale = self._tensor_scale(amax, peaks[0].nan_to_num(0, 0).max())
             codes = self._encoded(values / scale, noise)
             pairs = [(codes, scale), (codes.T, scale)]

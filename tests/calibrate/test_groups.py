@@ -49,7 +49,7 @@ def test_every_exporter_refuses_them_and_any_tensor_it_has_not_learned(tmp_path)
     with_groups = ptq.quantize(models.llama(), batches, grouped("e4m3fn"))
     with_news = ptq.quantize(models.llama(), batches, "fp8-comfyui")
     with_news.model.layers[0].mlp.up_proj.register_buffer("rotation", torch.eye(2))
-    for model, message in (with_groups, "scales for groups of 8"), (with_news, "tensor rotation"):
+    for model, message in (with_groups, "weight scales for groups"), (with_news, "tensor rotation"):
         for export in (
             partial(ptq.export_onnx, model, batches[0]),
             partial(ptq.export_compressed_tensors, model),
@@ -64,3 +64,12 @@ def test_every_exporter_refuses_them_and_any_tensor_it_has_not_learned(tmp_path)
 def test_groups_need_channels():
     with pytest.raises(ptq.PtqError, match="group_size needs"):
         ptq.Recipe.load(grouped(granularity="tensor"))
+
+
+@pytest.mark.parametrize("group_size", [16, 10, 128])
+def test_a_percentile_counts_only_a_groups_own_weights(group_size):
+    layer = nn.Linear(16, 1, bias=False)
+    layer.weight.data = torch.arange(1.0, 17)[None]
+    recipe = grouped(group_size=group_size, range="percentile", percentile=50)
+    scales = ptq.quantize(nn.Sequential(layer), [torch.randn(4, 16)], recipe)[0].weight_scale
+    assert (127 * scales[0]).tolist() == pytest.approx([5, 13] if group_size == 10 else [8])

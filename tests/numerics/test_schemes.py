@@ -10,7 +10,10 @@ from ptq.numerics.quantizer import InputTransform
 from ptq.numerics.schemes import Scheme
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(None, None), (1, None), (1, 4), (1, 7), (2, 5)])
+@pytest.mark.parametrize(
+    ("rows", "columns"),
+    [(None, None), (1, None), (1, 4), (1, 7), (2, 5), (2, None), (None, 4), (1, 99)],
+)
 def test_each_weight_gets_the_scale_of_its_own_block(rows, columns):
     scheme, weight = Scheme(FORMATS["int8"], rows, columns), torch.randn(5, 3, 2, 2)
     amax = scheme.blocks(weight).abs().amax(dim=1).reshape(scheme.scale_shape(weight.shape))

@@ -25,7 +25,7 @@ from ptq.export import features, state
 from ptq.export.compressed_tensors.kv_cache import KV_SCHEME, kv_scales
 from ptq.export.features import Feature
 from ptq.files import PathLike
-from ptq.layers import QuantLayer, quant_layers
+from ptq.layers import QuantLayer, parts_of, quant_layers
 from ptq.models import hugging_face
 from ptq.models.architecture import describe, save_companions
 from ptq.models.streaming import bytes_when_loaded
@@ -120,7 +120,7 @@ def _config(model: nn.Module, layers: Mapping[str, QuantLayer], kv_cache: bool) 
 def _layer_tensors(layer: QuantLayer) -> dict[str, Tensor | None]:
     # By channel even if they are all equal: vLLM rounds per-tensor weights again when it fuses.
     return {
-        "weight": layer.weight_codes,
+        "weight": parts_of(layer).weight.codes,
         "weight_scale": layer.weight_scale.expand(layer.geometry.shape[0])[:, None],
         "input_scale": None if layer.input_scale is None else layer.input_scale.reshape(1),
         "bias": state.stock_bias(layer),

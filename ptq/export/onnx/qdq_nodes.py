@@ -86,7 +86,7 @@ def _has_small_weights(layer: QuantLayer) -> bool:
     """The kernels add two products in 16 bits, and 2 * 255 * 64 still fits."""
     if layer.record.weights.format != "int8" or layer.weight_zero_point is not None:
         return False
-    return bool(layer.weight_codes.min() >= -64 and layer.weight_codes.max() <= 64)
+    return bool(parts_of(layer).weight.float_codes().abs().max() <= 64)
 
 
 def _is_narrow(nodes: Nodes, layer: QuantLayer, x: Any) -> bool:
@@ -112,7 +112,7 @@ def _quantize_dequantize(
 
 
 def _product(nodes: Nodes, layer: QuantLayer, x: ir.Value, rescale: ir.Value | None) -> ir.Value:
-    geometry, codes, zero = layer.geometry, layer.weight_codes, layer.weight_zero_point
+    geometry, codes, zero = layer.geometry, parts_of(layer).weight.codes, layer.weight_zero_point
     linear = geometry.op == "linear"
     if zero is None:
         zero = torch.zeros(layer.weight_scale.shape, dtype=codes.dtype)

@@ -50,7 +50,7 @@ def qop_layer(nodes: Nodes, layer: QuantLayer, x: ir.Value, shape: list[int]) ->
     if geometry.spatial == 1:
         x = nodes.op("Unsqueeze", x, nodes.integers(2))
     codes, input_factor = _encoded(nodes, "input", x, scale, format)
-    weight, weight_factor = nodes.stored(layer.weight_codes, format, "weight")
+    weight, weight_factor = nodes.stored(parts_of(layer).weight.codes, format, "weight")
     if geometry.spatial:
         y = _convolution(nodes, geometry, codes, weight)
         y = nodes.op("Squeeze", y, nodes.integers(2)) if geometry.spatial == 1 else y
