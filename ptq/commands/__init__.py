@@ -7,6 +7,6 @@ from ptq.commands.harness import run
 
 
 def main() -> None:
-    # torch then asks for huge pages. Small ones are slow to fault in for every large tensor.
+    # Make torch ask for transparent huge pages. Faulting in small pages for large tensors is slow.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     raise SystemExit(run(app))

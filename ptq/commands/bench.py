@@ -1,4 +1,4 @@
-"""`ptq bench`."""
+"""`ptq bench`: time a checkpoint against float."""
 
 from typing import Annotated
 

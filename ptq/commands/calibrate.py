@@ -1,4 +1,4 @@
-"""`ptq calibrate`."""
+"""`ptq calibrate`: quantize a float model on some data, and write a checkpoint."""
 
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -50,7 +50,7 @@ def main(
                 check_destination(out, opening.input_files(options, data))
             journal = None if ranks.rank else stack.enter_context(journal_for(out))
             model = opening.open_float_model(options, data)
-            # A prompt is dozens of calls.
+            # One prompt is enough for a denoiser, since it gives dozens of calls.
             held_out = 1 if is_denoiser(model) else min(_HELD_OUT, data.samples)
             split = splitting.split_samples(model, options, data, held_out, share=8)
             reference, streamed = patching.twin_of(model), paging.is_paged(model)

@@ -1,4 +1,4 @@
-"""`ptq eval`."""
+"""`ptq eval`: compare a checkpoint, or its ONNX export, with the float model."""
 
 from dataclasses import asdict, replace
 

@@ -1,4 +1,4 @@
-"""`ptq export`."""
+"""`ptq export`: write a checkpoint in a runtime's format, and verify the result."""
 
 from pathlib import Path
 from typing import Annotated

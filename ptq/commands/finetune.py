@@ -1,4 +1,4 @@
-"""`ptq finetune`."""
+"""`ptq finetune`: train a checkpoint towards its float model."""
 
 from dataclasses import asdict
 from typing import Annotated

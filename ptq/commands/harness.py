@@ -60,12 +60,12 @@ def _fail(message: str, code: int) -> int:
 
 
 def printable(text: str) -> str:
-    """Names come from users' files, so a terminal must not act on what they hold."""
+    """Escape control characters, so that a name from a user's file cannot control the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def present(work: Callable[[], Result], as_text: Callable[[Result], str], as_json: bool) -> None:
-    """Do the work with progress on, print its result, and exit 1 if that says it is not ok."""
+    """Run `work` with progress on stderr, and print its result. Exit 1 if its "ok" is false."""
     log, handler, messages = logging.getLogger("ptq"), logging.StreamHandler(sys.stderr), []
 
     def show(message: Warning | str, category: type[Warning], *_: Any) -> None:

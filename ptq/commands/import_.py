@@ -1,4 +1,4 @@
-"""`ptq import`."""
+"""`ptq import`: make a checkpoint from files in the quant_params format."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`ptq inspect`."""
+"""`ptq inspect`: list a checkpoint's layers, or what a recipe would do to a model."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

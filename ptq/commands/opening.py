@@ -32,7 +32,10 @@ from ptq.progress import log
 def processor_loader(
     model: nn.Module, source: str | None, options: ModelOptions
 ) -> Callable[[], Any]:
-    """Loads the tokenizer or processor when it is first needed; a file of tensors needs none."""
+    """Return a function that loads the model's tokenizer, processor or pipeline on first use.
+
+    Loading waits until then because a file of tensors needs none of them.
+    """
 
     @cache
     def processor() -> Any:
@@ -55,7 +58,10 @@ def processor_loader(
 def input_files(
     options: ModelOptions, data: DataOptions | None, checkpoint: Path | None = None
 ) -> Iterator[Path]:
-    """What a command must not overwrite: its model, data and checkpoint, and the last's source."""
+    """The files that a command must not overwrite.
+
+    They are those of its model, its data, its checkpoint, and that checkpoint's float model.
+    """
     yield from model_files(options.model or "")
     if data is not None:
         folder = Path(data.data.partition(":")[0]).expanduser()  # where a saved data set would be
@@ -69,13 +75,14 @@ def input_files(
 
 
 def open_float_model(options: ModelOptions, data: DataOptions) -> nn.Module:
-    """Load the model, unless the work would fail later over a path."""
+    """Load the float model. The data's path is checked first, since loading is slow."""
     check_data(data.data)
     log.info(f"Loading {options.model}")
     return load_float_model(options)
 
 
 def open_checkpoint(folder: Path, options: ModelOptions) -> nn.Module:
+    """Load a checkpoint, streaming its weights if `options.low_memory` calls for that."""
     log.info(f"Loading {folder}")
     device, dtype = options.torch_device(), options.torch_dtype()
     size = sum(file.bytes for file in read_manifest(folder).tensor_files.values())
@@ -93,7 +100,7 @@ def open_reference(folder: Path, options: ModelOptions) -> nn.Module:
     origin = read_manifest(folder).provenance
     source = options.model or origin.source
     own = replace(options, model=source, dtype=origin.dtype if origin.dtype in DTYPES else None)
-    # A checkpoint may come from anyone, so what it names is never taken for a function.
+    # A checkpoint may come from anyone, so a source that it records is never run as a function.
     if source is None or (options.model is None and own.names_function):
         raise PtqError(f"{folder} does not name a float model to load. Pass it with --model.")
     log.info(f"Loading {source}")
@@ -108,25 +115,35 @@ def open_reference(folder: Path, options: ModelOptions) -> nn.Module:
 
 
 def open_pair(folder: Path, options: ModelOptions, reference: nn.Module) -> nn.Module:
-    """The checkpoint, to compare with its float `reference`, which is what --model names here."""
+    """Load the checkpoint in the dtype of its float `reference`, to compare the two.
+
+    Here --model names the reference. It also builds the quantized model only if the checkpoint
+    cannot rebuild its own architecture.
+    """
     rebuilds = read_manifest(folder).architecture is not None
     model = open_checkpoint(folder, replace(options, model=None) if rebuilds else options)
     return model.to(float_dtype_of(reference))
 
 
 def streaming_if(possible: bool, options: ModelOptions) -> ModelOptions:
+    """Settle `low_memory` for work that can, or cannot, run on streamed weights.
+
+    If streaming is `possible`, it happens on --low-memory or when the weights would not fit. If
+    not, --low-memory is an error.
+    """
     if options.low_memory and not possible:
         raise PtqError("--low-memory works for the per-layer check and for compressed-tensors only")
     return replace(options, low_memory=options.low_memory or (None if possible else False))
 
 
 def check_batches(model: nn.Module, folder: Path, shared: Shared) -> list[Batch]:
-    """Batches to verify on: the user's, or else a seeded one."""
+    """The batches to run the equivalence checks on: from --data, or else one seeded batch."""
     data, options = shared.optional_data, shared.model
     if data is not None:
         processor = processor_loader(model, str(folder), options)
         batches = list(read_samples(model, processor, data, data.samples).batches(model))
-        return batches[:: -(-len(batches) // (4 * data.samples))]  # a few steps of each prompt
+        # A prompt gives a batch for each denoising step. Keep at most 4 for each sample asked for.
+        return batches[:: -(-len(batches) // (4 * data.samples))]
     return [seeded_batch(model, folder, shared.values["seed"])]
 
 

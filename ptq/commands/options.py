@@ -90,7 +90,7 @@ HeldOut = Annotated[
 ]
 NewCheckpoint = Annotated[Path, _option("The checkpoint to write", metavar="DIR")]
 
-# A group of options has the type and the default of each, by its name.
+# A group maps each option's name to its annotated type and its default.
 Group = Mapping[str, tuple[Any, Any]]
 _REQUIRED = inspect.Parameter.empty
 _LOADING = {"device": (Device, None), "dtype": (Dtype, None), "trust_remote_code": (Trust, False)}
@@ -107,7 +107,8 @@ OPTIONAL_MODEL: Group = {"model": (OptionalModel, None), **_LOADING}
 STREAMING: Group = {"low_memory": (LowMemory, False)}
 DATA: Group = {"data": (Data, _REQUIRED), "samples": (Samples, 128), **_SAMPLING}
 LABELS: Group = {"label_column": (LabelColumn, None)}
-# The checks need coverage, not statistics, and run the model some ten times for each sample.
+# Few samples by default: the equivalence checks need coverage, not statistics, and they run the
+# model some ten times for each sample.
 DATA_TO_CHECK: Group = {"data": (OptionalData, None), "samples": (Samples, 8), **_SAMPLING}
 
 

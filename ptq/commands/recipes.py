@@ -1,4 +1,4 @@
-"""`ptq recipes`."""
+"""`ptq recipes`: list the built-in recipes, or print one recipe or the JSON Schema."""
 
 import json
 from typing import Annotated

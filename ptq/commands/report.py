@@ -1,4 +1,4 @@
-"""`ptq report`."""
+"""`ptq report`: write an HTML page about a checkpoint's accuracy."""
 
 from itertools import chain
 from pathlib import Path

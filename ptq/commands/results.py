@@ -38,6 +38,7 @@ def saved(model: nn.Module, processor: Any, options: ModelOptions, out: Path) ->
 
 
 def coverage(quantized: Sequence[Geometry], skipped: Sequence[Skipped]) -> dict[str, Any]:
+    """The fields that say how much of the model is quantized, and which layers are not."""
     weights = sum(prod(geometry.shape) for geometry in quantized)
     return {
         "layers_quantized": len(quantized),
@@ -47,6 +48,7 @@ def coverage(quantized: Sequence[Geometry], skipped: Sequence[Skipped]) -> dict[
 
 
 def folding(layers: Iterable[LayerRecord], norms: Sequence[str]) -> dict[str, int] | None:
+    """Count folded and explicit multipliers, and merged BatchNorms. None if nothing was folded."""
     smoothed = [r.statistics for r in layers if r.statistics and r.statistics.alpha is not None]
     folded = sum(statistics.folded_into is not None for statistics in smoothed)
     counts = {"folded": folded, "explicit": len(smoothed) - folded, "batchnorms": len(norms)}
@@ -58,12 +60,14 @@ def kernels_of(model: nn.Module) -> list[dict[str, Any]]:
 
 
 def kernel_summary(choices: Iterable[kernels.Choice]) -> list[dict[str, Any]]:
+    """One entry for each distinct kernel and reason, with its number of layers."""
     return [choice._asdict() | {"layers": count} for choice, count in Counter(choices).items()]
 
 
 def verdict_fields(
     folder: Path, model: nn.Module, verdict: Any, onnx: Path | None
 ) -> dict[str, Any]:
+    """The fields that report the equivalence checks, for `ptq verify` and `ptq export`."""
     from ptq.equivalence.interface import Interface  # ONNX is slow to import
 
     interface = onnx and Interface.of_file(onnx)

@@ -36,8 +36,8 @@ def split_samples(
 ) -> Split:
     """Read the data, and set some samples aside to measure on.
 
-    The held-out samples come on top of --samples. If that leaves none, or with `insist` too few,
-    one in `share` of what there is is held out.
+    The `held_out` samples come on top of --samples. If the data has none to spare, or with `insist`
+    too few, about 1/`share` of it is held out instead (at most `held_out`), with a warning.
     """
     source = getattr(model, "name_or_path", None) if checkpoint is None else str(checkpoint)
     loader = processor_loader(model, source, options)

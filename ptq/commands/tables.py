@@ -30,6 +30,7 @@ def size(count: int) -> str:
 
 
 def coverage(result: Result, verb: str = "Quantized", most: int = 3) -> list[list[str]]:
+    """Table rows for what was quantized. Each reason for float names at most `most` layers."""
     share = f"{result['weights_share']:.1%} of the weights"
     rows = [[verb, f"{result['layers_quantized']} layers, {share}"]]
     by_reason = defaultdict(list)
@@ -51,6 +52,7 @@ def kernels(result: Result) -> list[list[str]]:
 
 
 def distance(found: Result | None) -> str:
+    """One line that sums up an evaluation's distance from float."""
     if found is None:
         return "not measured"
     parts = []

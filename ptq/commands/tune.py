@@ -1,4 +1,4 @@
-"""`ptq tune`."""
+"""`ptq tune`: quantize a float model within an accuracy budget."""
 
 from dataclasses import asdict, replace
 from typing import Annotated, Any
@@ -11,7 +11,7 @@ from ptq.commands import tables
 from ptq.commands.harness import Result
 from ptq.errors import listing
 
-# A window of text is hundreds of predictions, and a classifier's sample is one.
+# A language model needs fewer held-out samples, since a window of text is hundreds of predictions.
 _HELD_OUT_WINDOWS, _HELD_OUT_SAMPLES = 24, 384
 
 

@@ -1,4 +1,4 @@
-"""`ptq verify`."""
+"""`ptq verify`: run the equivalence checks on a checkpoint, and on its ONNX export if given."""
 
 import math
 from collections import defaultdict
@@ -62,7 +62,7 @@ def text(result: Result) -> str:
 
 
 def _graph_rows(result: Result) -> list[list[str]]:
-    """What an ONNX file takes, and what IREE made of it."""
+    """Table rows for an ONNX file's inputs, and for the kernels that IREE compiled it to."""
     shapes = (result["shapes"] or {}).items()
     rows = [["Input", f"{name} [{', '.join(map(str, shape))}]"] for name, shape in shapes]
     if result["conditions"]:

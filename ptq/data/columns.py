@@ -26,10 +26,12 @@ def _is_chat(value: Any) -> bool:
 
 
 def _is_encoded(value: Any) -> bool:
+    """Whether the value is a PIL image, or a data set's `{"bytes": ...}` image or sound."""
     return hasattr(value, "convert") or (isinstance(value, Mapping) and "bytes" in value)
 
 
-# For each kind of input: the usual names, what a value may be, and what marks such a column.
+# For each kind of input: the usual column names, a test that each value must pass, and a test that
+# recognizes such a column by its values when no name matches.
 _KINDS: dict[str, tuple[Sequence[str], Callable[[Any], bool], Callable[[Any], bool]]] = {
     "text": (
         (*TEXT_NAMES, "messages", "conversations", "conversation"),
@@ -44,7 +46,11 @@ _KINDS: dict[str, tuple[Sequence[str], Callable[[Any], bool], Callable[[Any], bo
 def values(
     rows: Iterator[Row], kind: str, options: DataOptions, data: str
 ) -> Iterator[tuple[Any, Any]]:
-    """The non-empty values, each with its label or None. A pair of texts is a tuple."""
+    """Yield (value, label) for each row whose input is not empty.
+
+    The value is a tuple for a pair of texts. The label is None unless labels were asked for and the
+    row has one.
+    """
     preview = list(islice(rows, _PREVIEW_ROWS))
     if not preview:
         return
@@ -86,6 +92,7 @@ def _label_column(names: Sequence[str], column: str | None, data: str) -> str | 
 def _columns(
     rows: list[Row], names: list[str], kind: str, column: str | None, data: str
 ) -> list[str]:
+    """Choose the input's column, or two for pairs of texts: by --column, by name, or by content."""
     if column is not None:
         wanted = [column] if column in names else column.split(",")
         if len(wanted) > (2 if kind == "text" else 1):

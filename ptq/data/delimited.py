@@ -17,15 +17,21 @@ _MOST_LINES_IN_A_FIELD = 1000
 
 
 def is_prose(value: Any) -> bool:
+    """Whether the value is a string with at least one letter."""
     return isinstance(value, str) and any(character.isalpha() for character in value)
 
 
 def plain(name: str) -> str:
+    """Normalize a column's name for comparison."""
     return name.strip().lower()
 
 
 def delimited_rows(path: Path, budget: float, column: str | None) -> Iterator[dict[str, str]]:
-    """From the start only: in the middle, a line may well be part of a quoted field."""
+    """Yield rows by column name, until about `budget` bytes have been read.
+
+    A large file is read from its start and not at random places, because a line in the middle may
+    be part of a quoted field.
+    """
     csv.field_size_limit(2**31 - 1)
     lines = streams.lines(path, budget, 0, may_jump=False)
     head = list(islice(lines, _PREVIEW_LINES))
@@ -62,7 +68,8 @@ def _find_header(lines: Sequence[str], path: Path, column: str | None) -> tuple[
                 return index, delimiter
     if not filled:
         return 0, delimiters[0]
-    # No name to go by: the first line that is as wide as most, and looks like a header.
+    # No known column name was found. Take the first delimiter that splits most lines. The header is
+    # then the first line with several cells (one, for a single column), if they look like names.
     widths = {d: sorted(len(cells[i][d]) for i in filled)[len(filled) // 2] for d in delimiters}
     delimiter = next((d for d in delimiters if widths[d] > 1), delimiters[0])
     for index in filled:
@@ -80,7 +87,7 @@ def _find_header(lines: Sequence[str], path: Path, column: str | None) -> tuple[
 def _split(
     lines: Iterable[str], delimiter: str, path: Path, number: int
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each record's line number and cells. `number` lines came before these."""
+    """Yield each record's line number and cells. `number` counts the lines before `lines`."""
     if delimiter == "\t":
         yield from _split_tabs(lines, number)
         return
@@ -95,10 +102,10 @@ def _split(
 
 
 def _split_tabs(lines: Iterable[str], number: int) -> Iterator[tuple[int, list[str]]]:
-    """Between tabs, a quote is part of the text (as in GLUE) or quotes a field (as in Excel).
+    """Split tab-separated lines, where a quote may be text (GLUE) or enclose a field (Excel).
 
-    It quotes a field only if that field closes properly, and it joins lines only if they do not
-    already stand as rows on their own.
+    A quote encloses a field only if that field closes properly. A quoted field spans several lines
+    only if those lines are not already complete rows.
     """
     stream, ahead, width = iter(lines), deque[str](), None
     while True:

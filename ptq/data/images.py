@@ -21,7 +21,7 @@ def pixels(image: Any, processor: Any, channels: int, origin: str) -> dict[str, 
         if isinstance(image, Mapping):
             image = io.BytesIO(image["bytes"])
         with image if isinstance(image, Image.Image) else Image.open(image) as opened:
-            if opened.width * opened.height > MOST_PIXELS:  # known from its header alone
+            if opened.width * opened.height > MOST_PIXELS:  # checked before decoding
                 size = f"{opened.width} x {opened.height}"
                 raise ValueError(f"it is {size}, and the limit is {MOST_PIXELS:,} pixels")
             upright = ImageOps.exif_transpose(opened)

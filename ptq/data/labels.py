@@ -1,4 +1,4 @@
-"""Class labels, from what data files call them to the model's class indices."""
+"""Converting the labels in data files to the model's class indices."""
 
 import os
 import re
@@ -19,7 +19,11 @@ from ptq.execution.labels import UNLABELLED
 
 
 def class_indices(labels: Sequence[Any], model: Any, origin: str) -> list[Tensor] | None:
-    """Each label is a class's name in the model's config, its index, or empty."""
+    """Convert labels to class indices. None if no sample has a label.
+
+    A label is a class's name in the model's config, or its index. An empty or negative label marks
+    a sample as unlabelled.
+    """
     names = _class_names(model)
     indices = [_index(label, names) for label in labels]
     for label, index in zip(labels, indices, strict=True):
@@ -34,7 +38,10 @@ def class_indices(labels: Sequence[Any], model: Any, origin: str) -> list[Tensor
 def file_labels(
     everything: Sequence[Path], files: Sequence[Path], model: Any, options: DataOptions
 ) -> list[Any]:
-    """From the folder's metadata file, or else from the names of its subfolders."""
+    """The label of each of `files`: from the folder's metadata file, or else its subfolder's name.
+
+    `everything` is all the files of the data, from which `files` were drawn.
+    """
     folder = Path(options.data).expanduser()
     if not folder.is_dir():
         folder = Path(os.path.commonpath([file.parent for file in everything]))

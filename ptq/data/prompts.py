@@ -14,7 +14,7 @@ from ptq.models.diffusion import denoiser_name
 
 @dataclass(frozen=True)
 class Prompts:
-    """Samples for a denoiser. Each prompt gives one batch for every step of the loop."""
+    """Samples for a denoiser. Each prompt gives one batch for every denoising step."""
 
     items: list[tuple[int, str]]
     """Each prompt, with the seed of its noise."""
@@ -32,6 +32,7 @@ class Prompts:
         return None
 
     def batches(self, model: nn.Module) -> Iterator[Batch]:
+        """Run the pipeline on each prompt with `model` as its denoiser, and yield its calls."""
         options: dict[str, Any] = {"output_type": "latent"}  # the decoder is not needed
         options |= {} if self.steps is None else {"num_inference_steps": self.steps}
         setattr(self.pipeline, denoiser_name(self.pipeline.config, "the pipeline"), model)

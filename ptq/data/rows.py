@@ -23,6 +23,7 @@ _GAP = re.compile(r"[\s,]*")
 
 
 def file_rows(path: Path, budget: float, options: DataOptions) -> Iterator[Row]:
+    """Yield the rows of a table file, reading about `budget` bytes of it at most."""
     suffix = streams.suffix_of(path)
     if suffix == ".parquet":
         return _parquet_rows(path, budget, options)
@@ -48,17 +49,18 @@ def _json_lines(path: Path, budget: float, seed: int) -> Iterator[Row]:
 
 
 def _is_json_lines(path: Path) -> bool:
-    """Many a .json file is."""
+    """Whether a .json file really holds JSON Lines, as many do."""
     with open_text(path) as file:
         first, rest = file.readline(_CHUNK).strip(), file.read(_CHUNK).lstrip()
     return first.startswith("{") and first.endswith("}") and rest.startswith("{")
 
 
 def _json_values(path: Path, budget: float) -> Iterator[Any]:
+    """Yield the rows of a JSON file. A top-level list is parsed one item at a time."""
     with open_text(path) as file, explained(f"{path} is not valid JSON"):
         text = file.read(_CHUNK).lstrip()
         if not text.startswith("["):
-            yield from _wrapped(text + file.read(streams.MOST_BYTES), bool(file.read(1)), path)
+            yield from _object_rows(text + file.read(streams.MOST_BYTES), bool(file.read(1)), path)
             return
         decoder, position, read = json.JSONDecoder(), 1, 0
         while read <= budget:
@@ -79,8 +81,11 @@ def _json_values(path: Path, budget: float) -> Iterator[Any]:
         streams.only_the_start(path, budget)
 
 
-def _wrapped(text: str, cut_short: bool, path: Path) -> list[Any]:
-    """An object with a list of rows, with a list for each column, or with the fields of one row."""
+def _object_rows(text: str, cut_short: bool, path: Path) -> list[Any]:
+    """The rows of a JSON file whose top level is not a list.
+
+    An object may hold a list of rows, a list for each column, or the fields of a single row.
+    """
     if cut_short:
         raise PtqError(f"{path} is one large object. Save its rows as a list, or as JSON Lines.")
     content = json.loads(text) if text.strip() else {}
@@ -103,7 +108,7 @@ def _parquet_rows(path: Path, budget: float, options: DataOptions) -> Iterator[R
     with explained(f"cannot read {path} as Parquet"):
         file = pyarrow.parquet.ParquetFile(path, buffer_size=_CHUNK, pre_buffer=False)
         groups, share = list(range(file.num_row_groups)), float("inf")
-        if path.stat().st_size > budget:  # the first rows of some of its groups
+        if path.stat().st_size > budget:  # read only the first rows of a few row groups
             groups = sorted(random.Random(options.seed).sample(groups, min(len(groups), 16)))
             share = max(
                 budget / path.stat().st_size * file.metadata.num_rows, 4 * options.samples
@@ -133,6 +138,6 @@ def dataset_rows(data: str, at_least: int) -> Iterator[Row]:
             raise PtqError(f"choose a split of {name} as {name}:{config}:SPLIT, from {choices}")
         rows = splits[split]
         for column, feature in dict(rows.features or {}).items():
-            if isinstance(feature, datasets.Audio):  # decoding it would need one more library
+            if isinstance(feature, datasets.Audio):  # datasets needs another library to decode it
                 rows = rows.cast_column(column, datasets.Audio(decode=False))
         yield from islice(rows, max(MOST_STREAMED_ROWS, at_least))

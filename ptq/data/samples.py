@@ -1,4 +1,4 @@
-"""`--data`: from files or a data set's name to batches for one model."""
+"""Turning the files or the data set that `--data` names into batches for one model."""
 
 import inspect
 import os
@@ -23,7 +23,7 @@ from ptq.models.hugging_face import decoder_inputs, input_kind, is_causal_langua
 
 Sample = dict[str, Tensor]
 Files = Sequence[Path] | None
-"""None for a data set."""
+"""The files that `--data` names, or None if it names a `datasets` data set."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Inputs:
         return replace(self, items=self.items[part])
 
     def tokens(self) -> int | None:
+        """The number of tokens without padding, or None if the samples have no `input_ids`."""
         ids = [s.get("attention_mask", s["input_ids"] >= 0) for s in self.items if "input_ids" in s]
         return sum(int(mask.sum()) for mask in ids) if ids else None
 
@@ -57,7 +58,7 @@ class Inputs:
     def _stack(self, name: str, values: list[Tensor]) -> Tensor:
         if values[0].dim() != 1:
             return torch.stack(values)
-        # On the right, so that positions are those of the sample alone.
+        # Pad on the right, so that each token has the position that it would have unbatched.
         padding = self.pad_id if name.endswith("input_ids") else UNLABELLED if name == LABELS else 0
         return pad_sequence(values, batch_first=True, padding_value=padding)
 
@@ -66,7 +67,7 @@ Samples = Inputs | Prompts
 
 
 def check_data(data: str) -> Files:
-    """Catch a wrong path before a model is loaded."""
+    """Return the files that `data` names. Call it early, to catch a wrong path before loading."""
     files, name = streams.expand(data), os.path.expanduser(data.partition(":")[0])
     if files and len(files) == 1 and streams.kind_of(files[0]) is None:
         known = ", ".join(filter(None, chain(*streams.KINDS.values())))
@@ -82,7 +83,10 @@ def check_data(data: str) -> Files:
 def read_samples(
     model: nn.Module, processor: Callable[[], Any], options: DataOptions, count: int
 ) -> Samples:
-    """Up to `count` samples, and at least one. `processor` is called only if the data needs it."""
+    """Read up to `count` samples for the model. Finding none is an error.
+
+    `processor` loads the tokenizer or processor, and is called only if the data needs one.
+    """
     files, wanted = check_data(options.data), input_kind(model)
     if options.steps is not None and wanted != "prompts":
         raise PtqError("--steps is for a diffusion pipeline")
@@ -92,7 +96,7 @@ def read_samples(
     kind = "tables"
     if files is not None:
         kind, files = streams.chosen(files, (*kinds, "tensors"), options.data)
-    # Only a model that gives one class for a whole sample can be held to a row's label.
+    # A row has one label, so use labels only if the model predicts one class for a whole sample.
     classifies = re.search(r"(?<!Token)(?<!Frame)Classification", type(model).__name__)
     options = replace(options, labelled=options.labelled and bool(kind == "tensors" or classifies))
 
@@ -114,18 +118,19 @@ def read_samples(
     if not samples.items:
         raise PtqError(f"{options.data} is empty: it holds no samples for this model")
     if isinstance(samples, Inputs) and kind != "tensors":
-        samples = replace(samples, items=[_fitted(item, model) for item in samples.items])
+        samples = replace(samples, items=[_fitted_to_model(item, model) for item in samples.items])
     return samples
 
 
-def _fitted(item: Sample, model: nn.Module) -> Sample:
-    """A processor may add inputs, such as token types, that this model does not have."""
+def _fitted_to_model(item: Sample, model: nn.Module) -> Sample:
+    """Drop the inputs that the model does not take, such as token types, and add decoder inputs."""
     names = inspect.signature(model.forward).parameters
     own = {name: tensor for name, tensor in item.items() if name in names and name != LABELS}
     return own | decoder_inputs(model, own) | ({LABELS: item[LABELS]} if LABELS in item else {})
 
 
 def _table(files: Files, kind: str, options: DataOptions, count: int) -> Iterator[tuple[Any, Any]]:
+    """Yield (value, label) for each row of the table files, or of the data set."""
     if files is None:
         yield from columns.values(
             rows.dataset_rows(options.data, count), kind, options, options.data
@@ -145,6 +150,7 @@ def _lines(files: Files, options: DataOptions) -> Iterator[str]:
 
 
 def _texts(kind: str, files: Files, options: DataOptions, count: int) -> Iterator[tuple[Any, Any]]:
+    """Yield (text, label) for each row of a table, or for each non-empty line of plain text."""
     if kind == "tables":
         return _table(files, "text", options, count)
     return ((line, None) for line in map(str.strip, _lines(files, options)) if line)
@@ -189,6 +195,6 @@ def _text_samples(
         items = [text.tokenized(value, tokenizer, length) for value, _ in drawn]
         items = [s for s in _with_labels(items, drawn, model, options.data) if len(s["input_ids"])]
     pad_id = getattr(model.config, "pad_token_id", None)
-    # A causal model's logits are large, and a classifier with no pad token takes no batch.
+    # Batches of 1 for a causal model, whose logits are large, and for a model that cannot pad.
     default = 1 if causal or pad_id is None else 8
     return Inputs(items, options.batch_size or default, max(pad_id or 0, 0))

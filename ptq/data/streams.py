@@ -23,12 +23,13 @@ KINDS = {
 }
 METADATA = ("metadata.csv", "metadata.jsonl")
 MOST_BYTES = 2**25
-"""Of all the files together, and what the samples are drawn from."""
+"""About how many bytes are read, over all files together, to draw shuffled samples from."""
 _STRETCH, _MOST_FILES = 2**15, 1024
 _BESIDE_DATA = ("readme", "license", "licence", "dataset_info", *METADATA)
 
 
 def suffix_of(path: Path) -> str:
+    """The file's suffix in lower case, ignoring a final .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -37,7 +38,10 @@ def kind_of(path: Path) -> str | None:
 
 
 def expand(data: str) -> list[Path] | None:
-    """A file, or the files of a folder or a glob, in name order. None if it names no such thing."""
+    """The files that `data` names, as a file, a folder or a glob, in name order.
+
+    None if nothing matches, or if `data` is a saved data set.
+    """
     path = Path(os.path.expanduser(data))
     if not data or is_saved_dataset(path):
         return None
@@ -55,12 +59,16 @@ def expand(data: str) -> list[Path] | None:
 
 
 def is_saved_dataset(path: Path) -> bool:
+    """Whether `path` is a folder that `save_to_disk` of `datasets` wrote."""
     saved = (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
     return saved or (path / "dataset_dict.json").is_file()
 
 
 def chosen(files: Sequence[Path], kinds: Sequence[str], data: str) -> tuple[str, list[Path]]:
-    """The files of the first of `kinds` that there is. The others are counted in a warning."""
+    """Pick the first of `kinds` that has any files, and return that kind with its files.
+
+    Files of other kinds are skipped with a warning.
+    """
     for kind in kinds:
         # In a folder, a file with no suffix is more often a stray than text.
         own = {f for f in files if kind_of(f) == kind and (suffix_of(f) or len(files) == 1)}
@@ -75,7 +83,7 @@ def chosen(files: Sequence[Path], kinds: Sequence[str], data: str) -> tuple[str,
 
 
 def _one_split(files: list[Path], data: str) -> list[Path]:
-    """A data set's folder holds its test split too, which must not be calibrated on unawares."""
+    """If the files hold several splits, keep only train, so that test data is not calibrated on."""
     root = os.path.commonpath(files)
     words = [set(re.split(r"[\W_\d]+", os.path.relpath(file, root).lower())) for file in files]
     training = [file for file, own in zip(files, words, strict=True) if "train" in own]
@@ -86,8 +94,8 @@ def _one_split(files: list[Path], data: str) -> list[Path]:
 
 
 def budgets(files: Sequence[Path], options: DataOptions) -> Iterator[tuple[Path, float]]:
-    """The files to read, each with the bytes that it may take."""
-    if not options.shuffle:  # reading stops by itself
+    """The files to read, each with the number of bytes to read from it at most."""
+    if not options.shuffle:  # the reader stops once it has enough samples
         return ((file, float("inf")) for file in files)
     if sum(file.stat().st_size for file in files) <= MOST_BYTES:
         return ((file, MOST_BYTES) for file in files)
@@ -96,7 +104,11 @@ def budgets(files: Sequence[Path], options: DataOptions) -> Iterator[tuple[Path,
 
 
 def lines(path: Path, budget: float, seed: int, may_jump: bool) -> Iterator[str]:
-    """Whole lines. Past `budget` bytes, they come from seeded places, or else from the start."""
+    """Yield the lines of a text file.
+
+    With `may_jump`, only about `budget` bytes are read: from seeded random places if the file is
+    uncompressed UTF-8, and otherwise from its start. Without it, the caller has to stop reading.
+    """
     size, seeks = path.stat().st_size, path.suffix.lower() != ".gz"
     if may_jump and seeks and size > budget and text_encoding(path) == "utf-8-sig":
         yield from _stretches(path, size, int(budget), seed)
@@ -110,11 +122,13 @@ def lines(path: Path, budget: float, seed: int, may_jump: bool) -> Iterator[str]
 
 
 def only_the_start(path: Path, budget: float) -> None:
+    """Warn that the samples come only from the start of a large file."""
     if budget >= MOST_BYTES / 4:  # with many files, a little of each is a fair draw
         warn(f"{path} is large, so the samples come from its first {budget / 2**20:.0f} MB")
 
 
 def _stretches(path: Path, size: int, budget: int, seed: int) -> Iterator[str]:
+    """Yield the lines of randomly chosen stretches of the file, about `budget` bytes in all."""
     slots = range(0, size, _STRETCH)
     with path.open("rb") as file:
         for start in sorted(random.Random(seed).sample(slots, max(1, budget // _STRETCH))):
@@ -125,7 +139,7 @@ def _stretches(path: Path, size: int, budget: int, seed: int) -> Iterator[str]:
                 and suffix_of(path) not in TEXT
             ):
                 continue  # no record starts here
-            while file.tell() <= start + _STRETCH and (line := file.readline(_longest(path))):
+            while file.tell() <= start + _STRETCH and (line := file.readline(_longest_line(path))):
                 # Only a line that was cut can end or start inside a character.
                 errors = "strict" if suffix_of(path) not in TEXT else "ignore"
                 try:
@@ -134,5 +148,5 @@ def _stretches(path: Path, size: int, budget: int, seed: int) -> Iterator[str]:
                     raise PtqError(f"{path} is not valid UTF-8 text near byte {start:,}") from None
 
 
-def _longest(path: Path) -> int:
+def _longest_line(path: Path) -> int:
     return _STRETCH if suffix_of(path) in TEXT else MOST_BYTES

@@ -21,7 +21,11 @@ SUFFIXES = (".safetensors", ".npz", ".npy", ".pt", ".pth")
 def tensor_samples(
     files: Sequence[Path], model: nn.Module, count: int, options: DataOptions
 ) -> list[dict[str, Tensor]]:
-    """Samples keyed by the forward's argument names, or by "" for a lone positional one."""
+    """Draw up to `count` samples from files of tensors.
+
+    Each sample maps the names of the forward's arguments to tensors. A single positional input has
+    the name "".
+    """
     path = options.data
     with explained(f"cannot read {path}"):
         parts = [_read(file) for file in files]

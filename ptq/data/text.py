@@ -16,6 +16,7 @@ _ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT files have them
 
 
 def sequence_length(model: Any, tokenizer: Any, asked: int | None) -> int:
+    """The tokens in a sample: `asked`, or else the default, within the model's limit."""
     config = getattr(model, "config", None)
     positions = getattr(config, "max_position_embeddings", None)
     positions = positions if isinstance(positions, int) and positions > 0 else None
@@ -32,8 +33,11 @@ def sequence_length(model: Any, tokenizer: Any, asked: int | None) -> int:
 def windows(
     lines: Iterable[str], tokenizer: Any, length: int, count: int, options: DataOptions
 ) -> list[dict[str, Tensor]]:
-    """Windows of running text, with no special tokens. Unshuffled, they follow each other."""
-    # Only `count` passages are tokenized, each long enough for a window, however long the file.
+    """Cut running text into up to `count` windows of `length` tokens, with no special tokens.
+
+    Without shuffling, the windows are consecutive.
+    """
+    # However long the file is, only `count` + 1 passages are tokenized, each enough for a window.
     passages = draw(_passages(lines, length * _MOST_CHARACTERS_PER_TOKEN), count + 1, options)
     texts = [
         text for text in (passages if options.shuffle else ["".join(passages)]) if text.strip()
@@ -42,7 +46,8 @@ def windows(
         return []
     encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
     cuts = [torch.tensor(ids, dtype=torch.int64).split(length) for ids in encoded]
-    # One window of each passage before a second of any, and last their ends, joined.
+    # Take one window from each passage before a second from any. The short ends of the passages are
+    # joined into windows, which come last.
     pieces = [piece for turn in zip_longest(*cuts) for piece in turn if piece is not None]
     ends = [piece for piece in pieces if 0 < len(piece) < length]
     whole = [piece for piece in pieces if len(piece) == length]
@@ -51,6 +56,7 @@ def windows(
 
 
 def _passages(lines: Iterable[str], size: int) -> Iterator[str]:
+    """Regroup lines into passages of at least `size` characters. The last may be shorter."""
     passage = ""
     for line in lines:
         for start in range(0, len(line), size):
@@ -62,7 +68,7 @@ def _passages(lines: Iterable[str], size: int) -> Iterator[str]:
 
 
 def tokenized(value: Any, tokenizer: Any, length: int) -> dict[str, Tensor]:
-    """A text, a pair of texts, or a list of chat messages."""
+    """Tokenize one sample: a text, a tuple of two texts, or a list of chat messages."""
     is_chat = isinstance(value, list)
     texts = (
         (_chat(value, tokenizer),) if is_chat else value if isinstance(value, tuple) else (value,)
@@ -73,7 +79,7 @@ def tokenized(value: Any, tokenizer: Any, length: int) -> dict[str, Tensor]:
             truncation=True,
             max_length=length,
             return_attention_mask=True,
-            add_special_tokens=not is_chat,  # the template has put them in
+            add_special_tokens=not is_chat,  # a chat template adds its own
         )
     return {name: torch.tensor(values, dtype=torch.int64) for name, values in encoded.items()}
 

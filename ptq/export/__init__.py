@@ -1,4 +1,4 @@
-"""Exporters. Each refuses what it cannot represent, and checks what it wrote before placing it."""
+"""Exporters. Each refuses what it cannot represent, and checks its output before keeping it."""
 
 from ptq.export.comfyui import export_comfyui
 from ptq.export.compressed_tensors.writing import export_compressed_tensors

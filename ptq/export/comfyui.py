@@ -59,6 +59,7 @@ def _check(layers: Mapping[str, QuantLayer], stored: Mapping[str, Tensor]) -> Ve
 
 
 def _comfy_linear(stored: Mapping[str, Tensor], name: str, x: Tensor) -> Tensor:
+    """Compute a layer's output from the stored tensors, with ComfyUI's own FP8 conversions."""
     import comfy_kitchen as kitchen
 
     dtype = getattr(torch, json.loads(bytes(stored[f"{name}.comfy_quant"].tolist()))["format"])

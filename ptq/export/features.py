@@ -1,7 +1,7 @@
 """What a quantized model makes use of. Each exporter lists the features that it accepts.
 
-Anything else is refused by name before a file is written. So a new format, scheme or tensor stays
-out of every export until that exporter has learned it.
+Any other feature is refused by name before a file is written. So a new format, scheme or tensor
+stays out of every export until that exporter lists it.
 """
 
 from collections import defaultdict
@@ -18,7 +18,7 @@ from ptq.layers.records import record_of
 
 
 class Feature(StrEnum):
-    """The value is the feature's name in a message."""
+    """Something that not every export format can represent. The value names it in errors."""
 
     MERGED_BATCHNORM = "a BatchNorm merged into its convolution"
     OTHER_OPERATOR = "a layer other than nn.Linear"
@@ -36,7 +36,7 @@ class Feature(StrEnum):
     LONG_INTEGER_SUM = "a sum that could overflow 32 bits"
 
 
-# What each of a layer's tensors amounts to. None needs no more than every exporter has.
+# The feature that each of a layer's tensors needs. None means that every exporter supports it.
 _TENSORS = {
     **dict.fromkeys(("weight_codes", "weight_scale", "input_scale", "bias", "bias_offset")),
     "weight_zero_point": Feature.ZERO_POINT,
@@ -44,11 +44,13 @@ _TENSORS = {
     "input_shift": Feature.SHIFT,
     "output_scale": Feature.OUTPUT_SCALE,
 }
-# The fields of Scheme and InputTransform that `_features` has a name for.
+# The fields of Scheme and InputTransform that `_features` handles. Any other field that is set
+# counts as an unknown feature.
 _KNOWN_FIELDS = {"format", "block_rows", "block_columns", "power_of_two", "margin", "shift", "mul"}
 
 
 def formats(*names: str) -> set[str]:
+    """The features that stand for these number formats, for an exporter's accepted set."""
     return {f"the format {name}" for name in names}
 
 
@@ -59,9 +61,10 @@ def require(
     recipe: str,
     problems: Mapping[str, list[str]] | None = None,
 ) -> None:
-    """Refuse a model with any other feature, and suggest `recipe`.
+    """Refuse a model that uses a feature outside `accepted`, and suggest `recipe` instead.
 
-    `problems` are those that the exporter has found itself, each with the names of its layers.
+    `consumer` names the export format in the error. `problems` adds what the exporter has found
+    itself: each description, with the names of the layers that it affects.
     """
     layers, record = quant_layers(model), record_of(model)
     if record.unstacked_experts:

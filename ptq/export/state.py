@@ -19,7 +19,11 @@ LayerTensors = Callable[[QuantLayer], Mapping[str, Tensor | None]]
 def tensors_by_module(
     model: nn.Module, of_layer: LayerTensors, repeat_tied: bool
 ) -> Iterator[dict[str, Tensor]]:
-    """The state dict, a module at a time, with each quantized layer as `of_layer` has it."""
+    """Yield the state dict one module at a time. `of_layer` gives a quantized layer's tensors.
+
+    With `repeat_tied`, a tied tensor appears under each of its names, and otherwise under the
+    first.
+    """
     seen: set[int] = set()
     for prefix, module in model.named_modules(remove_duplicate=False):
         derived = module._non_persistent_buffers_set
@@ -38,6 +42,7 @@ def tensors_by_module(
 
 
 def stock_bias(layer: QuantLayer) -> Tensor | None:
+    """The layer's bias, with any correction, in the dtype of the float layer."""
     bias = parts_of(layer).bias
     return None if bias is None else bias.to(layer.float_dtype)
 
@@ -45,6 +50,7 @@ def stock_bias(layer: QuantLayer) -> Tensor | None:
 def check_folder_destination(
     folder: Path, is_export: Callable[[Path], bool], inputs: Iterable[Path]
 ) -> None:
+    """Require a folder that is new, empty or an earlier export, and holds none of `inputs`."""
     check_writable(folder)
     refuse_overwriting(folder.rglob("*"), inputs)
     if folder.exists() and not (
@@ -57,7 +63,10 @@ def check_folder_destination(
 def staged_export(
     model: nn.Module, folder: Path, is_export: Callable[[Path], bool]
 ) -> Iterator[Path]:
-    """A new folder, which replaces an earlier export only if that loses no other file."""
+    """Yield a temporary folder to write the export in, which becomes `folder` on success.
+
+    An earlier export is replaced only if that loses no file other than its old weights.
+    """
     check_folder_destination(folder, is_export, source_files(model))
     with staged(folder) as new:
         new.mkdir()
@@ -68,6 +77,7 @@ def staged_export(
 
 
 def require_ok(verdict: Verdict, path: Path) -> Verdict:
+    """Return the verdict if it passed. Otherwise raise, which discards the staged export."""
     if not verdict.ok:
         message = f"the export is not equivalent to the model, so {path} was not written"
         raise VerificationError(f"{message}: {verdict}", verdict)

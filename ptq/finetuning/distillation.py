@@ -1,4 +1,4 @@
-"""`finetune`: the quantized model learns the float model's outputs, through its own rounding."""
+"""`finetune`: distil the float model into the quantized one, with rounding in the forward pass."""
 
 import math
 import random
@@ -23,19 +23,22 @@ from ptq.measure.evaluation import Evaluation, class_last, evaluate, real_positi
 from ptq.progress import bar, log
 
 STEPS = 100
-_CHECKS = 4  # on the held-out data, after the first
-_RATE, _NEAR = 0.05, 0.01  # a model farther from float than that learns faster
+_CHECKS = 4  # evaluations on the held-out data during the training steps
+# The default learning rate is _RATE, and up to ten times that for a distance from float over _NEAR.
+_RATE, _NEAR = 0.05, 0.01
 
 
 @dataclass(frozen=True)
 class Finetuning:
+    """The result of `finetune`."""
+
     before: Evaluation
     after: Evaluation
-    """Both on the held-out data."""
+    """`before` and `after` are both measured on the held-out data."""
     rerounded: bool
     """Whether rounding the weights again, before the first step, made the model better."""
     best_step: int
-    """Where the result comes from. At 0 no step made it better."""
+    """The training step whose layers were kept, or 0 if no step made the model better."""
 
 
 def finetune(
@@ -68,6 +71,7 @@ def finetune(
     originals, best_step, best_model = dict(reference.named_modules()), 0, model
 
     def kept(label: str, new: Mapping[str, QuantLayer]) -> bool:
+        """Evaluate the model with the `new` layers, and keep that version if it is the best yet."""
         nonlocal best, best_model
         trial = twin_of(model)
         swap_layers(trial, {trial.get_submodule(name): layer for name, layer in new.items()})
@@ -99,7 +103,10 @@ def _trained(
     logits: str | None,
     seed: int,
 ) -> Iterator[tuple[int, dict[str, QuantLayer]]]:
-    """A few times along the way, the step and its layers. The model itself does not change."""
+    """Train, and yield (step, quantized layers) at a few evenly spaced steps.
+
+    `model` itself does not change: the learners hold the trained values.
+    """
     generator, originals = torch.Generator().manual_seed(seed), dict(reference.named_modules())
     learners = {n: Learner(q, originals.get(n), generator) for n, q in quant_layers(model).items()}
     groups = [group for learner in learners.values() for group in learner.groups(rate)]
@@ -156,7 +163,7 @@ def _epochs(data: Sequence[Batch], seed: int) -> Iterator[Batch]:
 
 @contextmanager
 def _learning(model: nn.Module, learners: Mapping[str, Learner]) -> Iterator[None]:
-    """In eval mode, as the model will run, but with gradients."""
+    """Run each quantized layer through its learner, in eval mode but with gradients."""
     forwards = [(learner.layer, learner.forward) for learner in learners.values()]
     with inference(model), patched("forward", forwards), torch.enable_grad():
         yield
@@ -170,7 +177,7 @@ def _loss(model: nn.Module, reference: nn.Module, batch: Batch, logits: str | No
     expected = {n: t.to(found[n].device) for n, t in expected.items() if t.is_floating_point()}
     if name := scores_name(expected, logits, expected=False):
         p, q = (class_last(side[name]).float().log_softmax(-1) for side in (expected, found))
-        # The cross-entropy has KL's gradient.
+        # The cross-entropy differs from KL by a constant, so it has the same gradient.
         losses = -(p.exp_() * q.clamp(min=-1e30)).sum(dim=-1)
         return losses[real_positions(q, masks)].mean()
     a, b = (
@@ -181,7 +188,7 @@ def _loss(model: nn.Module, reference: nn.Module, batch: Batch, logits: str | No
 
 
 def _distance(found: Evaluation) -> float:
-    """What `_loss` lowers."""
+    """The distance that training lowers: KL, or else the relative squared error."""
     if found.kl is not None:
         return found.kl
     return math.nan if found.sqnr_db is None else 10 ** (-found.sqnr_db / 10)

@@ -12,13 +12,20 @@ from ptq.numerics.codes import round_, step_at
 from ptq.numerics.formats import Format
 from ptq.numerics.quantizer import Quantizer
 
-_NOISE = 0.01  # about what rounding adds to an output, as a share of it
-_MOST_ROUNDING = 0.1  # and the most that it changes a weight by
+# The unit of a bias's change, as a share of the median output: about the noise that rounding adds.
+_NOISE = 0.01
+# The largest relative difference between a float weight and its codes that rounding can explain.
+_MOST_ROUNDING = 0.1
+# How far a trainable weight starts from its code, as a share of the way to its unrounded value.
 _REACH = 0.9
 
 
 class Learner:
-    """Shifts, multipliers and scales stay, so the layer remains as exportable as it was."""
+    """A trainable stand-in for one quantized layer.
+
+    `weights` are unrounded codes, and `nudges` are changes to the bias, in multiples of `_unit`.
+    Shifts, multipliers and scales stay fixed, so the layer remains as exportable as it was.
+    """
 
     def __init__(
         self, layer: QuantLayer, original: nn.Module | None, generator: torch.Generator
@@ -30,7 +37,11 @@ class Learner:
         self._unit: Tensor | None = None
 
     def groups(self, rate: float) -> list[dict[str, Any]]:
-        """For Adam, which moves all of a row's weights in step: the more of them, the slower."""
+        """The parameter groups for Adam, each with its learning rate.
+
+        Adam moves all of a row's weights by a similar amount at once, so longer rows get a lower
+        rate.
+        """
         step = float(step_at(self.weights.detach().abs().mean(), self.format))
         return [
             {"params": [self.weights], "lr": rate * step / self.layer.geometry.reduction**0.5},
@@ -41,7 +52,7 @@ class Learner:
         geometry, weight = self.parts.geometry, self.parts.weight
         x = _rounded(input, self.parts.inputs)
         codes = weight.centered(_StraightThrough.apply(self.weights, self.format))
-        if not weight.scheme.grouped:  # cheaper, as outputs are fewer than weights
+        if not weight.scheme.grouped:  # scale the outputs, which are fewer than the weights
             y = geometry.apply(x, codes) * geometry.on_channels(weight.scale)
         else:
             y = geometry.apply(x, codes * weight.scales())
@@ -54,6 +65,7 @@ class Learner:
 
     @torch.no_grad()
     def quantized(self) -> QuantLayer:
+        """A new quantized layer with the trained codes and bias."""
         return with_codes(self.layer, self.weights, self._bias())
 
     def _bias(self) -> Tensor | None:
@@ -62,7 +74,10 @@ class Learner:
 
 
 def original_weight(layer: QuantLayer, original: nn.Module | None) -> Tensor | None:
-    """The float weight behind the codes, unless a fold or an import has changed it."""
+    """The float weight that the layer's codes were rounded from, with the input transform applied.
+
+    None if `original` no longer matches the codes, as after a fold or an import.
+    """
     geometry = layer.geometry
     if original is None or not stock_class(original) or geometry_of(original) != geometry:
         return None
@@ -76,10 +91,12 @@ def original_weight(layer: QuantLayer, original: nn.Module | None) -> Tensor | N
 def _unrounded(
     layer: QuantLayer, original: nn.Module | None, fmt: Format, generator: torch.Generator
 ) -> Tensor:
-    """Values that round to the layer's codes: the float weights where they do, else random ones.
+    """Starting values for the trainable weights, each of which rounds to its current code.
 
-    From the codes themselves, no weight would change until it had moved by half a step. From the
-    very edge, the gradient's noise would change it, and undo what GPTQ has balanced.
+    They come from the float weight where that rounds to the code, and are random elsewhere.
+    Starting at the code itself, no code would change until its weight had moved by half a step.
+    Starting at a rounding boundary, gradient noise would flip the code and undo what GPTQ has
+    balanced. So the values are pulled a little towards the codes.
     """
     codes = parts_of(layer).weight.float_codes()
     offsets = torch.rand(codes.shape, generator=generator).to(codes.device) - 0.5
@@ -93,7 +110,7 @@ def _unrounded(
 
 
 def _rounded(x: Tensor, quantizer: Quantizer) -> Tensor:
-    """`quantizer.fake_quantize`, with the gradient of the clamp alone."""
+    """Like `quantizer.fake_quantize`, but the gradient passes through rounding (not clamping)."""
     exact, scale = quantizer.in_codes(x)
     return _StraightThrough.apply(exact, quantizer.scheme.format) * scale
 

@@ -1,7 +1,7 @@
-"""Fine-tuning's first move: round the weights again, by GPTQ on all the training data.
+"""The first stage of fine-tuning: round the weights again, by GPTQ on all the training data.
 
-A gradient step cannot find these codes. Each weight's share of the error is far below the noise of
-one batch, and it takes the Hessian to spread it over the others.
+Gradient steps cannot find these codes. One weight's rounding error is far below the noise of a
+batch, and it takes the Hessian to compensate for that error in the other weights.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -31,7 +31,10 @@ _DAMPING = 0.04  # less than in calibration, as held-out data will show an overf
 def rerounded(
     model: nn.Module, originals: Mapping[str, nn.Module], data: Sequence[Batch]
 ) -> dict[str, QuantLayer]:
-    """New layers, for those that the data reaches and whose float weights are known."""
+    """Round again each layer that the data reaches and whose float weight is known.
+
+    Returns the new layers by name. The model does not change.
+    """
     candidates, weights = [], WeightSpec(rounding="gptq")
     for name, layer in quant_layers(model).items():
         if original_weight(layer, originals.get(name)) is not None:
@@ -56,7 +59,7 @@ def _solved(originals: Mapping[str, Any], blocks: Iterable[Block]) -> dict[str, 
             exact: Any = original_weight(layer, originals[name])
             hessian = floored(hessians.pop(name), observed, transform)
             codes = gptq(exact, hessian, weight.scheme, weight.scale, _DAMPING)
-            if bias is not None:  # it keeps the mean output where it was
+            if bias is not None:  # correct the bias, so that the mean output does not move
                 change = (codes - weight.float_codes()) * weight.scales()
                 bias = bias - response(observed, change, transform(observed.mean))
             solved[name] = with_codes(layer, codes, bias)

@@ -26,6 +26,7 @@ def against_float(
     seq_len: int | None,
     compiles: bool,
 ) -> dict[str, Any]:
+    """Time the model and a float copy at each batch size: eager, and compiled if `compiles`."""
     models = {"float": timing.float_twin(model), "qop": model}
     if seq_len is not None:
         example = _with_tokens(model, example, seq_len)
@@ -34,7 +35,7 @@ def against_float(
         for size in batch_sizes:
             batch = with_samples(example, size)
             call(model, batch, f"batch size {size}")
-            for work, make in _works(model, batch):
+            for work, make in _workloads(model, batch):
                 for compiled in (False, True) if compiles else (False,):
                     log.info(f"Timing {work} at batch size {size}{', compiled' * compiled}")
                     row = {"work": work, "batch_size": size, "compiled": compiled}
@@ -50,19 +51,21 @@ def against_float(
 
 
 def _with_tokens(model: nn.Module, batch: Batch, length: int) -> Batch:
+    """Resize a batch of text to `length` tokens."""
     ids = named_inputs(model, batch).get("input_ids")
     if ids is None:
         raise PtqError("--seq-len needs a model that takes input_ids")
     return map_leaves(lambda t: resized(t, 1, length) if t.shape == ids.shape else t, batch)
 
 
-def _works(model: nn.Module, batch: Batch) -> Iterator[tuple[str, MakeTimer]]:
+def _workloads(model: nn.Module, batch: Batch) -> Iterator[tuple[str, MakeTimer]]:
+    """Yield each workload's name, with a function that makes its timer for a model."""
     ids = named_inputs(model, batch).get("input_ids")
     if ids is None or not is_causal_language_model(model):
         yield "forward", partial(timing.forward_timer, batch=batch)
         return
     yield "prompt", partial(timing.forward_timer, batch=batch)
-    # The new tokens take the place of the prompt's last ones, so the model's limit still holds.
+    # Shorten the prompt by the tokens to generate, to stay within the model's length limit.
     yield (
         "generation",
         partial(timing.generation_timer, ids=ids[:, : max(1, ids.shape[1] - timing.NEW_TOKENS)]),

@@ -29,6 +29,7 @@ def excerpt(layer_input: Tensor, spatial: int, masks: list[Tensor]) -> Tensor:
 
 
 def can_take(layer: QuantLayer, x: Tensor) -> bool:
+    """Whether `x` is not empty, and is large enough for a convolution's kernel and padding."""
     geometry = layer.geometry
     spans = (
         gap * (size - 1) + 1
@@ -39,9 +40,10 @@ def can_take(layer: QuantLayer, x: Tensor) -> bool:
 
 
 def relative_error(layer: QuantLayer, error: Tensor, x: Tensor) -> float:
-    """An error's size beside the layer's output for `x`.
+    """The size of an output `error`, relative to the layer's unrounded output for `x`.
 
-    Each token counts alike, so that a huge one cannot hide the others' errors.
+    This is an RMS of per-token ratios, so that one huge token cannot hide the other tokens' errors.
+    A token with an output smaller than the median is measured against the median.
     """
     output = parts_of(layer).unrounded_output(x)
     noise, size = (layer.geometry.channels_last(t).square().sum(dim=-1) for t in (error, output))
@@ -49,7 +51,11 @@ def relative_error(layer: QuantLayer, error: Tensor, x: Tensor) -> float:
 
 
 def input_figures(layer: QuantLayer, x: Tensor, part: Tensor) -> dict[str, float]:
-    """The shares of `x` that are clipped and flushed to zero, and the error on `part` of it."""
+    """Measure what rounding does to a layer's input `x`.
+
+    Returns the shares of `x` that are clipped and flushed to zero, and the relative output error.
+    The error is measured only on `part`, an excerpt of `x`.
+    """
     parts = parts_of(layer)
     fmt, size = parts.inputs.scheme.format, torch.div(*parts.inputs.prepare(x)).abs()
     figures = {
@@ -62,6 +68,7 @@ def input_figures(layer: QuantLayer, x: Tensor, part: Tensor) -> dict[str, float
 
 
 def note(layer: QuantLayer, **figures: object) -> None:
+    """Update fields of the layer's recorded statistics, if it has statistics."""
     if layer.record.statistics is not None:
         statistics = layer.record.statistics.model_copy(update=figures)
         layer.record = layer.record.model_copy(update={"statistics": statistics})
@@ -69,7 +76,10 @@ def note(layer: QuantLayer, **figures: object) -> None:
 
 @contextmanager
 def inputs_measured(model: nn.Module) -> Iterator[None]:
-    """Replace each layer's input figures with those of the held-out data that runs meanwhile."""
+    """Measure each layer's `input_figures` on the held-out data that runs in the `with` block.
+
+    On exit, they replace the figures in the layer's record.
+    """
     found: dict[QuantLayer, list[dict[str, float]]] = defaultdict(list)
     masks: list[Tensor] = []
 

@@ -33,7 +33,10 @@ Terms = Iterator[tuple[str, Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class Evaluation:
-    """A metric is None where it does not apply. Those named float_... are the reference's own."""
+    """How a quantized model compares with its float reference.
+
+    A metric is None where it does not apply. The float_... metrics are measured on the reference.
+    """
 
     samples: int
     kl: float | None = None
@@ -55,7 +58,7 @@ class Evaluation:
 
 
 def far_from_float(figures: Mapping[str, float]) -> str | None:
-    """In words, the figure that is too far, if one is."""
+    """Say in words why the quantized model is too far from float. None if it is close enough."""
     if "top1_agreement" in figures and (kl := figures.get("kl", math.inf)) > LARGE_KL:
         return f"KL {kl:.3g}, above {LARGE_KL}"
     if (sqnr := figures.get("sqnr_db", math.inf)) < LOW_SQNR_DB:
@@ -93,6 +96,7 @@ def evaluate(
 def _runner(
     model: nn.Module | PathLike, reference: nn.Module, stack: ExitStack
 ) -> Callable[[Batch], dict[str, Tensor]]:
+    """Make a function from a batch to the named outputs of the module or ONNX file."""
     if not isinstance(model, str | os.PathLike):
         stack.enter_context(inference(model))
         return lambda batch: named_outputs(call(model, batch))
@@ -101,7 +105,7 @@ def _runner(
     if not (path := Path(model).expanduser()).is_file():
         raise PtqError(f"the ONNX file {path} does not exist")
     session = Session(Runtime(path))
-    # Signed codes are for another runtime, and can saturate this one's integer kernels.
+    # A file for another target has signed codes, which can saturate ONNX Runtime's integer kernels.
     if session.metadata.get("ptq.target", "onnxruntime") != "onnxruntime":
         session = Session(Runtime(path, integer_kernels=False))
     if any(name.startswith(f"{past.PAST}.") for name in session.inputs):
@@ -110,10 +114,13 @@ def _runner(
 
 
 def scores_name(outputs: dict[str, Tensor], asked: str | None, expected: bool) -> str | None:
-    """The output that holds class scores, if any does."""
+    """The name of the output that holds class scores, or None if no output does.
+
+    That is `asked` if it is given, and by default "logits". If scores are `expected`, an unnamed
+    output is taken to hold them.
+    """
     if asked is not None and asked not in outputs:
         raise PtqError(f"the model has no output {asked!r}. Its outputs: {', '.join(outputs)}")
-    # Where scores are expected, an output with no name of its own is taken for them.
     unnamed = [name for name in outputs if expected and name.partition(".")[0] == "output"]
     name = asked or next(iter(unnamed), "logits")
     found = name in outputs and outputs[name].dim() > 1 and class_last(outputs[name]).shape[-1] > 1
@@ -123,13 +130,13 @@ def scores_name(outputs: dict[str, Tensor], asked: str | None, expected: bool) -
 
 
 def class_last(scores: Tensor) -> Tensor:
-    """Scores as [samples, positions, classes]. An image's have the classes on axis 1."""
+    """Reshape scores to [samples, positions, classes]. 4-D scores have their classes on axis 1."""
     scores = scores.movedim(1, -1) if scores.dim() == 4 else scores
     return scores.reshape(len(scores), -1, scores.shape[-1])
 
 
 def real_positions(output: Tensor, masks: list[Tensor]) -> Tensor:
-    """[samples, positions], false at padding, for an output of [samples, positions, features]."""
+    """A [samples, positions] mask, false at padding, for a [samples, positions, ...] output."""
     fitting = [mask.to(output.device) for mask in masks if mask.shape == output.shape[:2]]
     return fitting[-1] if fitting else output.new_ones(output.shape[:2], dtype=torch.bool)
 
@@ -137,6 +144,10 @@ def real_positions(output: Tensor, masks: list[Tensor]) -> Tensor:
 def _terms(
     reference: nn.Module, batch: Batch, found: dict[str, Tensor], labels: Any, logits: str | None
 ) -> Terms:
+    """Run the reference on a batch, and compare the quantized model's outputs, `found`, with it.
+
+    Here and in the functions below, `p` is the float scores and `q` is the quantized scores.
+    """
     inputs = named_inputs(reference, batch)
     outputs = named_outputs(call(reference, batch))
     expected = {name: t for name, t in outputs.items() if t.is_floating_point() and t.numel()}
@@ -218,6 +229,7 @@ def _similarity(
 
 
 def _estimates(terms: dict[str, Tensor]) -> Evaluation:
+    """Turn the per-sample numerators and denominators into metrics with bootstrap intervals."""
     values: dict[str, Any] = {}
     intervals = {}
     for name, pairs in terms.items():

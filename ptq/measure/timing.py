@@ -21,7 +21,10 @@ Timer = Callable[[], float]
 
 
 def float_twin(model: nn.Module) -> nn.Module:
-    """The model with torch's own layers. It takes as long as the original, which is not needed."""
+    """Copy the model with torch's float layers in place of the quantized ones.
+
+    The copy is as fast as the original float model, so timing does not have to load that model.
+    """
     twin = twin_of(model)
     swap_layers(twin, {layer: _float_layer(layer) for layer in quant_layers(twin).values()})
     return twin
@@ -43,7 +46,7 @@ def _float_layer(layer: Any) -> nn.Module:
 
 
 def medians(timers: Mapping[str, Timer]) -> dict[str, float]:
-    """They take turns, so that a change in the machine's load falls on all alike."""
+    """Each timer's median seconds. The timers take turns, so a change in load affects all alike."""
     for timer in timers.values():
         timer(), timer()  # to compile, and to fill caches
     times: dict[str, list[float]] = {name: [] for name in timers}
@@ -62,6 +65,7 @@ def _rounds() -> Iterator[int]:
 
 
 def now(device: torch.device) -> float:
+    """Read the clock, once the device has finished its queued work."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter()
@@ -91,7 +95,7 @@ def forward_timer(model: nn.Module, batch: Batch, compiled: bool) -> Timer:
 
 
 def generation_timer(model: Any, ids: torch.Tensor, compiled: bool) -> Timer:
-    """Seconds for each token after the first, which comes with the prompt."""
+    """A timer of the seconds per generated token. The prompt and first token are not counted."""
     device, prompt = device_of(model), model.forward
     step = torch.compile(prompt, dynamic=False) if compiled else prompt
     options = {"cache_implementation": "static", "disable_compile": True} if compiled else {}

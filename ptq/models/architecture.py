@@ -27,12 +27,12 @@ class Architecture(Strict):
     remote_code: bool = False
     pooler: bool = True
     """False for an encoder that was saved without one."""
-    # Not any string: transformers takes others for the names of kernels to download.
+    # Only these two, because transformers may take another string for a kernel to download.
     attention: Literal["eager", "sdpa"] | None = None
 
 
 def describe(model: Any) -> Architecture | None:
-    """How to rebuild the model; None if its config would build something else."""
+    """Describe how to rebuild the model from its config. None if that would build another model."""
     home = type(model).__module__.partition(".")[0]
     if diffusion.is_denoiser(model) and home == "diffusers":
         architecture = Architecture(name=type(model).__name__, library="diffusers")
@@ -62,7 +62,11 @@ def describe(model: Any) -> Architecture | None:
 
 
 def _structure(module: Any, name: str, left_out: set[str]) -> Iterator[tuple[str, Any]]:
-    """Each module's class, and each layer's shape, whether it is quantized or not."""
+    """Yield what identifies each module, so that two models' structures can be compared.
+
+    A linear or convolution layer gives only its weight's shape, so that it matches its quantized
+    version. Any other module gives its class and the shapes of its parameters.
+    """
     if name in left_out:
         return
     if isinstance(module, QuantLayer) or stock_class(module):
@@ -92,7 +96,7 @@ def save_companions(model: Any, processor: Any, folder: Path) -> None:
 
 
 def rebuild(source: str, architecture: Architecture, dtype: torch.dtype | None) -> nn.Module:
-    """The model of a config.json, with its weights allocated but never touched."""
+    """Build the model from its config.json, with its weights allocated but not initialized."""
     folder = Path(source)
     if architecture.library == "diffusers":
         with explained(f"cannot build the model from {folder / 'config.json'}"):
@@ -114,6 +118,6 @@ def rebuild(source: str, architecture: Architecture, dtype: torch.dtype | None) 
         if not architecture.pooler:
             model.pooler = None
         if model.can_generate():
-            with suppress(OSError):  # it has none of its own
+            with suppress(OSError):  # the model has no generation_config.json
                 model.generation_config = GenerationConfig.from_pretrained(source)
     return model

@@ -1,4 +1,4 @@
-"""diffusers pipelines: their denoiser is the model that is quantized."""
+"""Loading diffusers pipelines. The model that ptq quantizes is a pipeline's denoiser."""
 
 import inspect
 import json
@@ -20,6 +20,7 @@ _DENOISERS = ("unet", "transformer")
 
 @contextmanager
 def _library() -> Iterator[Any]:
+    """Import diffusers, and keep its logging quiet inside the `with` block."""
     try:
         import diffusers
     except ImportError:
@@ -40,20 +41,21 @@ def is_denoiser(model: nn.Module) -> bool:
 
 
 def pipeline_index(source: str) -> dict[str, Any] | None:
-    """A pipeline's list of parts, from a folder or the hub. None for any other model."""
+    """Read a pipeline's model_index.json from a folder or the hub. None if it is no pipeline."""
     path = Path(source, _INDEX)
     if not Path(source).is_dir():
         from huggingface_hub import hf_hub_download
 
         try:
             path = Path(hf_hub_download(source, _INDEX))
-        except Exception:  # loading it as a transformers model says what is wrong
+        except Exception:  # the caller reports the error from loading it with transformers
             return None
     with explained(f"cannot read {path}"):
         return dict(json.loads(path.read_bytes())) if path.is_file() else None
 
 
 def denoiser_name(index: Any, source: str) -> str:
+    """Which part of the pipeline is its denoiser: "unet" or "transformer"."""
     for name in _DENOISERS:
         if (index.get(name) or [None])[0]:
             return name
@@ -80,7 +82,7 @@ def load_denoiser(source: str, index: dict[str, Any], dtype: torch.dtype | None)
 
 
 def load_pipeline(source: str, denoiser: nn.Module) -> Any:
-    """The rest of the pipeline, around a denoiser that is loaded already."""
+    """Load the rest of the pipeline around a denoiser that is already loaded."""
     if (index := pipeline_index(source)) is None:
         raise PtqError(f"prompts need the pipeline, and {source} is not one. Name it with --model.")
     with _library() as diffusers, explained(f"cannot load the pipeline {source!r}"):
@@ -93,7 +95,7 @@ def load_pipeline(source: str, denoiser: nn.Module) -> Any:
 
 
 def build(name: str, config: Any) -> nn.Module:
-    """A denoiser with its weights allocated but never touched."""
+    """Build a denoiser from its config, with its weights allocated but not initialized."""
     with _library() as diffusers:
         from diffusers.models.modeling_utils import no_init_weights
 

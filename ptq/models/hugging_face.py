@@ -24,7 +24,7 @@ _DECODER_TOKENS = 48
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Silence transformers' own load reports; ptq words what matters in them."""
+    """Silence transformers' logging. ptq reports the problems that matter in its own words."""
     from transformers.utils import logging
 
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -40,7 +40,11 @@ def quiet() -> Iterator[None]:
 
 
 def load_pretrained(source: str, dtype: torch.dtype | str, trust_remote_code: bool) -> nn.Module:
-    """The model as it was saved: the class that its config names, with no weight left random."""
+    """Load a float model as the class that its config names. No weight may be left random.
+
+    A missing pooler is removed, and a missing weight that only training uses is set to zero. Any
+    other missing weight is an error.
+    """
     with quiet(), explained(f"cannot load the model {source!r}"):
         config = config_of(source, trust_remote_code)
         if getattr(config, "quantization_config", None):
@@ -82,6 +86,7 @@ def config_of(source: str, trust_remote_code: bool) -> Any:
 
 
 def needs_trust(source: str) -> PtqError:
+    """The error for a model that cannot load without --trust-remote-code."""
     return PtqError(
         f"{source} needs code of its own to load. Read that code, and if you trust it, pass "
         "--trust-remote-code (in Python, trust_remote_code=True)."
@@ -89,6 +94,7 @@ def needs_trust(source: str) -> PtqError:
 
 
 def model_class(config: Any, name: str, source: str, trust_remote_code: bool) -> Any:
+    """The class that loads the architecture `name`. For trusted remote code, an Auto class."""
     import transformers
 
     own = getattr(transformers, name, None)
@@ -128,7 +134,7 @@ def load_processor(source: str, model: Any, trust_remote_code: bool, offline: bo
 
 
 def own_processor(model: nn.Module) -> Any:
-    """The one that the model was loaded beside, if it is on this machine."""
+    """The tokenizer or processor from the model's own source, or None. Never downloads."""
     with suppress(PtqError):  # a model built from a config has none
         if is_transformers_model(model) and (source := getattr(model, "name_or_path", None)):
             return load_processor(source, model, False, offline=True)
@@ -149,14 +155,18 @@ def is_transformers_model(model: nn.Module) -> bool:
 
 
 def input_kind(model: nn.Module) -> str:
-    """text, images, audio or prompts."""
+    """What the model takes: "text", "images", "audio" or, for a denoiser, "prompts"."""
     if diffusion.is_denoiser(model):
         return "prompts"
     return _KINDS.get(getattr(model, "main_input_name", ""), "text")
 
 
 def decoder_inputs(model: Any, sample: dict[str, Tensor]) -> dict[str, Tensor]:
-    """For an encoder-decoder, what its decoder sees in use: its own answer to the sample."""
+    """Make realistic decoder inputs for one sample. Empty unless the model is an encoder-decoder.
+
+    They are the model's own greedy answer to the sample. A model that cannot generate gets the
+    sample's ids, shifted right.
+    """
     if not getattr(model.config, "is_encoder_decoder", False):
         return {}
     names = inspect.signature(model.forward).parameters

@@ -1,4 +1,4 @@
-"""`--model`: a hub id, a folder, or a function that returns a module."""
+"""Loading the float model that `--model` names: a hub id, a folder, or a function."""
 
 import importlib
 import importlib.util
@@ -29,10 +29,11 @@ class ModelOptions:
     dtype: str | None = None
     trust_remote_code: bool = False
     low_memory: bool | None = False
-    """Keep large weights on disk. None: if they would not fit."""
+    """Whether to keep large weights on disk. None means only if they would not fit in memory."""
 
     @property
     def names_function(self) -> bool:
+        """Whether `model` is `file.py:function` or `module:function`."""
         spec = self.model or ""
         return bool(re.fullmatch(r".+:[^\W\d]\w*", spec)) and not os.path.exists(spec)
 
@@ -88,7 +89,7 @@ def load_float_model(options: ModelOptions) -> nn.Module:
 def _is_too_large(source: str, device: torch.device, dtype: torch.dtype | None) -> bool:
     try:
         files = shards.weight_files(source)
-    except PtqError:  # loading it says what is wrong
+    except PtqError:  # the ordinary load, which comes next, reports the problem
         return False
     return not shards.fits(shards.bytes_when_loaded(files, dtype), device)
 

@@ -1,4 +1,4 @@
-"""A decoder's cache as plain tensors, under the names that Optimum gives them."""
+"""A decoder's KV cache (its "past") as plain tensors, named as Optimum names them."""
 
 import inspect
 from collections.abc import Collection, Iterator, Mapping
@@ -22,7 +22,7 @@ from ptq.models.hugging_face import is_causal_language_model
 
 PAST = "past_key_values"
 MASK_AXIS = ("attention_mask", 1)
-"""It is as long as the past and the new tokens together."""
+"""The mask's token axis, which is as long as the past and the new tokens together."""
 Past = dict[str, dict[str, Tensor]]
 """For each layer's index, its key and value: [batch, heads, tokens, size]."""
 
@@ -61,7 +61,10 @@ def with_past(model: Any, enabled: bool = True) -> Iterator[None]:
 
 
 def past_groups(names: Collection[str]) -> list[list[tuple[str, int]]]:
-    """The axes of a step's inputs that are of one size: batch, new tokens, mask, past tokens."""
+    """Group the (input, axis) pairs that must have the same size in a decoding step.
+
+    The groups are, in order: the batch, the new tokens, the mask's length, and the past tokens.
+    """
     return [
         [(name, 0) for name in names],
         [("input_ids", 1), ("position_ids", 1)],
@@ -71,7 +74,7 @@ def past_groups(names: Collection[str]) -> list[list[tuple[str, int]]]:
 
 
 def tokens_of(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-    """A plain batch's ids and mask."""
+    """The `input_ids` and attention mask of a batch. A batch with any other input is refused."""
     inputs = named_inputs(model, batch)
     if "input_ids" not in inputs or inputs.keys() - {"input_ids", "attention_mask"}:
         raise PtqError(f"past keys and values go with input_ids and a mask, not {list(inputs)}")
@@ -80,7 +83,10 @@ def tokens_of(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
 
 
 def step(ids: Tensor, mask: Tensor, start: int, stop: int, past: Past) -> Batch:
-    """The call for the tokens from `start` to `stop`, given the past of at least those before."""
+    """Build the inputs of a decoding step over the tokens from `start` to `stop`.
+
+    `past` must cover at least the tokens before `start`, and is cut to those.
+    """
     positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
     inputs = {
         "input_ids": ids[:, start:stop],
@@ -92,12 +98,15 @@ def step(ids: Tensor, mask: Tensor, start: int, stop: int, past: Past) -> Batch:
 
 
 def present_of(model: Any, ids: Tensor, mask: Tensor) -> Past:
-    """Inside `with_past`: the keys and values of all the tokens."""
+    """Run the model, and return the keys and values of all tokens. Call it inside `with_past`."""
     return call(model, step(ids, mask, 0, ids.shape[1], {}))["present"]
 
 
 def first_step(model: Any, batch: Batch, shapes: Mapping[str, Any]) -> dict[str, Tensor]:
-    """A plain batch as the inputs of a graph with these shapes, with nothing in the past."""
+    """Turn an ordinary batch into the inputs of a graph that takes a past, with that past empty.
+
+    `shapes` has the shape of each of the graph's inputs.
+    """
     ids, mask = tokens_of(model, batch)
     empty = {
         name: torch.zeros(len(ids), shape[1], 0, shape[3], dtype=float_dtype_of(model))

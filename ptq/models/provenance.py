@@ -18,7 +18,7 @@ from ptq.layers.records import Provenance, record_of
 
 
 def provenance_of(model: nn.Module) -> Provenance:
-    """All but the fingerprint, which takes a pass over the weights."""
+    """Record where a float model came from, without the fingerprint, which reads all weights."""
     source = getattr(model, "name_or_path", None)
     if not source or not isinstance(source, str):
         source = None
@@ -57,16 +57,17 @@ def source_files(model: nn.Module) -> Iterator[Path]:
 
 
 def model_files(source: str) -> Iterator[Path]:
-    """The files of a folder, of a hub model's cached copy, or of `file.py:function`.
+    """The files of a model, which no output may overwrite.
 
-    Exports and reports that were written into the folder are no part of the model.
+    `source` is a folder, a hub id (for its cached copy) or `file.py:function`. Exports and reports
+    that were written into the folder are left out.
     """
     from huggingface_hub import try_to_load_from_cache
 
     folder = Path(os.path.expanduser(source))
     yield Path(os.path.expanduser(source.rpartition(":")[0]))
     if not os.path.isdir(folder):
-        with suppress(ValueError):  # it is no hub id
+        with suppress(ValueError):  # the source is not a valid hub id
             for name in ("config.json", "model_index.json"):
                 if isinstance(cached := try_to_load_from_cache(source, name), str):
                     folder = Path(cached).parent
@@ -75,6 +76,7 @@ def model_files(source: str) -> Iterator[Path]:
 
 
 def _is_our_output(path: Path) -> bool:
+    """Whether the file looks like an ONNX export, a ComfyUI export or a report."""
     if path.suffix == ".safetensors" and path.is_file():
         with suppress(SafetensorError), safe_open(path, "pt") as file:
             return any(key.endswith(".comfy_quant") for key in file.keys())  # noqa: SIM118

@@ -20,12 +20,13 @@ from ptq.layers.geometry import stock_class
 from ptq.models.architecture import Architecture, rebuild
 from ptq.models.hugging_face import config_of, quiet
 
-_LARGE_EMBEDDING = 2**22  # weights
-_ROOM = 1.5  # for the codes, and a block's work, beside the float weights
+_LARGE_EMBEDDING = 2**22  # in elements
+# Memory needed, as a multiple of the float weights: the codes and a block's work come on top.
+_ROOM = 1.5
 
 
 def weight_files(source: str) -> list[Path]:
-    """Fetched if the source is a hub id. Empty if its weights are not in safetensors."""
+    """The model's safetensors files, downloaded if `source` is a hub id. Empty if it has none."""
     from transformers.utils import cached_file
 
     def fetch(name: str) -> Path | None:
@@ -53,7 +54,10 @@ def bytes_when_loaded(files: Sequence[Path], dtype: torch.dtype | None) -> int:
 
 
 def fits(size: int, device: torch.device) -> bool:
-    """A model is loaded into the host's memory first, even for a GPU."""
+    """Whether a model of `size` bytes can be loaded whole.
+
+    Host memory counts even for a GPU, because the model is loaded there first.
+    """
     import psutil
 
     room = [psutil.virtual_memory().available]
@@ -69,6 +73,7 @@ def fits(size: int, device: torch.device) -> bool:
 def load_paged(
     source: str, dtype: torch.dtype | None, device: torch.device, trust: bool
 ) -> nn.Module:
+    """Load a float model, leaving its large weights on disk until they are needed."""
     with quiet(), explained(f"cannot load the model {source!r}"):
         config = config_of(source, trust)
     if getattr(config, "quantization_config", None):
@@ -89,7 +94,8 @@ def load_paged(
         read = sources[id(tensor)]
         if isinstance(read, Stored) and read().shape != tensor.shape:
             raise PtqError(f"{name} in {source} is not of shape {list(tensor.shape)}")
-    for tensor in state.values():  # emptied, so that they do not move to the device
+    # Empty the large weights, so that moving the model does not allocate them on the device.
+    for tensor in state.values():
         tensor.data = tensor.data[:0] if id(tensor) in large else tensor.data
     model.to(device)
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -103,7 +109,12 @@ def load_paged(
 
 
 def large_weights(model: nn.Module) -> dict[int, torch.Size]:
-    """Others are small, and models tend to read them without calling their modules."""
+    """The shapes, by tensor id, of the weights to leave on disk.
+
+    Those are the weights of linear and convolution layers, stacked experts and large embeddings.
+    The rest stay in memory: they are small, and models often read them without calling their
+    modules.
+    """
     weights: list[Any] = []
     for module in model.modules():
         embeds = isinstance(module, nn.Embedding) and module.weight.numel() > _LARGE_EMBEDDING
@@ -113,7 +124,11 @@ def large_weights(model: nn.Module) -> dict[int, torch.Size]:
 
 
 def _sources(model: Any, files: Sequence[Path]) -> dict[str, Rows]:
-    """By the model's own names, which transformers may have changed since the files were saved."""
+    """Map each name in the model's state dict to a function that reads that tensor from disk.
+
+    The files may use other names, or hold each expert separately, so transformers' own conversion
+    rules are applied.
+    """
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -145,11 +160,15 @@ def _sources(model: Any, files: Sequence[Path]) -> dict[str, Rows]:
 
 
 def _number(stored: Stored) -> list[int]:
+    """A sort key that puts experts in numeric order: the numbers in a tensor's name."""
     return list(map(int, re.findall(r"\d+", stored.key)))
 
 
 def _experts(experts: Sequence[Sequence[Stored]], rows: Any) -> Tensor:
-    """A stack of experts that were each saved alone, some as a gate and an up projection."""
+    """Read `rows` of a stacked experts' weight from files that hold each expert separately.
+
+    An expert that was saved as a gate and an up projection has the two concatenated.
+    """
     if isinstance(rows, int):
         return torch.cat([part() for part in experts[rows]])
     return torch.stack([_experts(experts, index) for index in range(len(experts))[rows]])

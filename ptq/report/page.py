@@ -56,6 +56,7 @@ def write_report(
 
 
 def _share(rows: list[Row], record: Any) -> float:
+    """The share of the weights that is quantized."""
     weights = sum(row.weights for row in rows)
     return weights / max(1, weights + sum(layer.weights for layer in record.skipped))
 

@@ -1,4 +1,4 @@
-"""What the report says of each layer, and the recipe lines that would mend the worst."""
+"""The report's row for each layer, and the recipe changes that it suggests for the worst layers."""
 
 import glob
 import math
@@ -28,7 +28,10 @@ class Row:
         return math.hypot(self.input_error, self.weight_error)
 
     def curve(self, ranges: Sequence[float]) -> str:
-        """SVG points: each quantile of the channels' ranges, as a share of the widest."""
+        """SVG points that plot the quantiles of the channels' ranges.
+
+        Each is drawn as a share of the widest range, on a log scale.
+        """
         points = []
         for index, value in enumerate(ranges):
             decades = math.log10(ranges[-1] / value) if 0 < value <= ranges[-1] else _DECADES
@@ -37,7 +40,7 @@ class Row:
         return " ".join(points)
 
     def spread(self, ranges: Sequence[float]) -> str:
-        """The widest channel over the median one."""
+        """The ratio of the widest channel's range to the median channel's, as text."""
         median = ranges[len(ranges) // 2] if ranges else 0
         return f"{ranges[-1] / median:,.1f}" if median else "-"
 
@@ -52,7 +55,11 @@ def rows_of(layers: Mapping[str, QuantLayer]) -> list[Row]:
 
 
 def mending(worst: Sequence[Row]) -> str:
-    """For each layer, the mildest change that is left for the larger part of its error."""
+    """Suggest a recipe, as YAML, that reduces the error of the worst layers.
+
+    Each layer gets the mildest change that it does not have yet, for its weights or its inputs,
+    whichever cause more error. A layer with no such change left is excluded.
+    """
     overrides, excluded = [], []
     for row in worst:
         inputs, weights, change = row.record.inputs, row.record.weights, dict[str, Any]()

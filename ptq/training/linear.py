@@ -51,11 +51,13 @@ class TrainLinear(nn.Module):
         return y.to(dtype).reshape(*input.shape[:-1], self.out_features)
 
     def float_layer(self) -> nn.Module:
+        """The original float layer, holding the current weight and bias."""
         (layer,) = self._original
         layer.weight, layer.bias = self.weight, self.bias
         return layer
 
     def get_extra_state(self) -> Tensor:
+        """Save the count of random draws, so that stochastic rounding resumes where it was."""
         return torch.tensor(self._draws)
 
     def set_extra_state(self, state: Tensor) -> None:
@@ -69,7 +71,7 @@ class TrainLinear(nn.Module):
 
     @torch.compiler.disable
     def _begin_step(self) -> None:
-        if backward_pass() < 0:  # or else activation checkpointing is repeating a forward pass
+        if backward_pass() < 0:  # a forward inside a backward pass is checkpointing's repeat
             self.histories.begin_step()
             for scaler in self._scalers:
                 scaler.begin_step()
@@ -82,7 +84,10 @@ class TrainLinear(nn.Module):
 
     @torch.compiler.disable
     def _noise(self) -> torch.Generator:
-        """Each layer, rank and backward pass has its own, so one count restores them all."""
+        """A generator for stochastic rounding, seeded anew for each layer, rank and backward pass.
+
+        So the only random state that a checkpoint needs is the count in `_draws`.
+        """
         rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
         key = hashlib.sha256(repr((self.rules.seed, self._name, rank, self._draws)).encode())
         self._draws += self.training
@@ -90,7 +95,11 @@ class TrainLinear(nn.Module):
 
 
 class _Matmuls(torch.autograd.Function):
-    """Straight through: rounding and clamping count as the identity. Only codes are saved."""
+    """A linear layer's forward matmul and its two backward matmuls, on 8-bit operands.
+
+    Gradients pass straight through rounding and clamping. The backward pass gets the saved codes
+    and scales, and no float copy of the input or weight.
+    """
 
     @staticmethod
     def forward(

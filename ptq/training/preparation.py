@@ -1,4 +1,4 @@
-"""`prepare_training`."""
+"""`prepare_training`: swap a model's linear layers for ones that train with 8-bit matmuls."""
 
 from collections.abc import Callable
 
@@ -39,7 +39,8 @@ def prepare_training(
         raise PtqError("the model is already prepared for training")
     candidates, _ = select_layers(model, recipe, select, keeps_ties=True)
 
-    # These read their weights without calling a layer, or compute them anew for each call.
+    # Layers inside these modules cannot be swapped: the module reads their weights without calling
+    # them, or computes its weights anew for each call.
     out_of_reach = {
         part: name
         for name, module in model.named_modules()

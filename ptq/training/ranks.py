@@ -1,7 +1,8 @@
 """Keeping delayed scales the same on every rank of DistributedDataParallel.
 
-It copies rank 0's buffers over the others' before a forward pass, which would lose their maxima.
-So the histories are merged first, in one message at the end of the backward pass.
+DDP copies rank 0's buffers to the other ranks before a forward pass, which would lose the maxima
+that those ranks saw. So the histories are merged first, in one all-reduce at the end of the
+backward pass.
 """
 
 from collections.abc import Iterable
@@ -15,7 +16,7 @@ from ptq.training.scaling import Scaler
 
 
 class Histories:
-    """Those of all the layers of one model."""
+    """The amax histories of all of a model's layers, which are merged across ranks together."""
 
     def __init__(self, scalers: Iterable[Scaler] = ()) -> None:
         self.scalers = list(scalers)
@@ -26,11 +27,13 @@ class Histories:
         return Histories, (), {"scalers": self.scalers}  # a process group cannot be copied
 
     def begin_step(self) -> None:
+        """Note the process group of the running DDP wrapper, if this step syncs its gradients."""
         wrapper: Any = DistributedDataParallel._get_active_ddp_module()
         syncs = wrapper is not None and wrapper.require_backward_grad_sync
         self._group = wrapper.process_group if syncs else None
 
     def merge_after_backward(self) -> None:
+        """Schedule one merge for the end of the running backward pass, however many layers ask."""
         if self._group is not None and self._queued != backward_pass():
             self._queued = backward_pass()
             torch.autograd.Variable._execution_engine.queue_callback(self._merge)

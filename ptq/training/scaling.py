@@ -24,8 +24,10 @@ _FNUZ = {"e4m3fn": "e4m3fnuz", "e5m2": "e5m2fnuz"}
 
 
 class Scaler(nn.Module):
+    """Scales and rounds one operand of a layer: its input, its weight or its output's gradient."""
+
     scale: Tensor
-    """The latest one, or 0 before the first. Scales by row have no past, and leave it at 0."""
+    """The latest per-tensor scale, or 0 before the first. Per-row scaling leaves it at 0."""
     amax_history: Tensor | None
 
     def __init__(
@@ -40,12 +42,16 @@ class Scaler(nn.Module):
 
     @property
     def scheme(self) -> Scheme:
+        """The recipe's scheme, with its format's FNUZ variant on a device that reads only FNUZ."""
         return self._fnuz if kernels.reads_only_fnuz(self.scale.device) else self._scheme
 
     def operands(
         self, matrix: Tensor, wanted: tuple[bool, bool], noise: torch.Generator | None = None
     ) -> tuple[list[kernels.Operand | None], Tensor]:
-        """The matrix and its transpose as operands, where `wanted`, and its largest magnitude."""
+        """Quantize the matrix and its transpose, and return them with the largest magnitude.
+
+        `wanted` says which of the two are needed. The other is None.
+        """
         values = matrix.detach().float()
         sizes = values.abs()
         peaks = sizes.amax(dim=1), sizes.amax(dim=0)
@@ -60,7 +66,8 @@ class Scaler(nn.Module):
                 (self._encoded(side / scale[:, None], noise) if needed else side, scale)
                 for side, scale, needed in zip((values, values.T), scales, wanted, strict=True)
             ]
-        # Clamping would hide an overflow from a loss scaler, so such a row's scale becomes NaN.
+        # Clamping would hide an overflow from a loss scaler. So `0 * peak` makes the scale NaN for
+        # a row that holds infinity or NaN.
         return [
             kernels.Operand(codes, scale + 0 * peak) if needed else None
             for (codes, scale), peak, needed in zip(pairs, peaks, wanted, strict=True)
@@ -75,10 +82,15 @@ class Scaler(nn.Module):
             self.amax_history.copy_(_advanced(self.amax_history))
 
     def _tensor_scale(self, amax: Tensor, finite: Tensor) -> Tensor:
+        """The per-tensor scale: from the history if scaling is delayed, and otherwise from `amax`.
+
+        If that maximum is zero or not finite, the previous scale is kept. With no previous scale,
+        `finite`, the largest magnitude in the finite rows, sets it.
+        """
         if (history := self.amax_history) is not None:
             past = (history if self.training else _advanced(history))[1:]
             earlier = past[0] if self.most_recent else past.max()
-            amax = earlier.where(earlier > 0, amax)  # the first step scales by itself
+            amax = earlier.where(earlier > 0, amax)  # with no history yet, use this step's own
         usable = (amax > 0) & amax.isfinite()
         kept = self.scheme.scale_for(amax).where(usable, self.scale)
         if self.training:
@@ -95,5 +107,8 @@ class Scaler(nn.Module):
 
 
 def _advanced(history: Tensor) -> Tensor:
-    """With slot 0 empty. A step whose maximum was zero or not finite leaves no entry."""
+    """Shift the history by one step, so that slot 0 is empty for the next.
+
+    A step whose maximum was zero or not finite leaves no entry.
+    """
     return torch.cat([history.new_zeros(1), history[:-1]]).where(history[0] > 0, history)

@@ -1,4 +1,4 @@
-"""`tune`."""
+"""`tune`: search for the fewest weights to move to dynamic scales or float to meet a budget."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -26,17 +26,19 @@ from ptq.tuning.sensitivity import sensitivities
 
 @dataclass(frozen=True)
 class Tuning:
+    """The result of `tune`."""
+
     ok: bool
     """Whether `measured` is within the budget. If not, this is the closest result."""
     measured: float
     """The KL or the drop, on held-out data that did not rank the layers."""
     recipe: Recipe
-    """Gives the same model again, from the same calibration batches."""
+    """The tuned recipe. With the same calibration batches, it reproduces the tuned model."""
     evaluation: Evaluation
     dynamic_layers: tuple[str, ...]
     float_layers: tuple[str, ...]
     dynamic_share: float
-    """Of the weights that the starting recipe quantizes."""
+    """This and `float_share` are shares of the weights that the starting recipe quantizes."""
     float_share: float
 
 
@@ -51,10 +53,10 @@ def tune(
     labels: Iterable[Tensor] | None = None,
     logits: str | None = None,
 ) -> Tuning:
-    """Quantize in place, with the fewest weights moved that keep the model within a budget.
+    """Quantize in place within a budget, moving the fewest weights to dynamic scales or float.
 
     `max_drop` is a fraction of float's accuracy or perplexity. A third of `held_out` ranks the
-    layers, and the rest measures the result; by default it is the second half of `batches`.
+    layers, and the rest measures the result. `held_out` defaults to the second half of `batches`.
     `labels` has one tensor for each held-out batch, and is otherwise as in `evaluate`.
     """
     budget, recipe = check_budget(max_kl, max_drop), Recipe.load(recipe)
@@ -90,6 +92,8 @@ def tune(
     def calibrated(made: Sequence[Move]) -> nn.Module:
         return _trial(reference, calibration, moved(recipe, made))
 
+    # Search cheaply first, by mixing layers that are already quantized. Those are unfolded, so if
+    # the recipe folds, continue the search with a full calibration for each trial.
     count = fewest(moves, partial(trial, partial(_mixed, reference, variants)), budget)
     if any(recipe.settings_for([name]).smoothing.fold for name in variants):
         count = fewest(moves, partial(trial, calibrated), budget, start=count)
@@ -112,6 +116,7 @@ def tune(
 
 
 def check_budget(max_kl: float | None, max_drop: float | None) -> float:
+    """Require exactly one valid budget, and return it."""
     given = [budget for budget in (max_kl, max_drop) if budget is not None]
     if len(given) != 1:
         raise PtqError("give one budget: --max-kl or --max-drop (in Python, max_kl or max_drop)")
@@ -125,6 +130,7 @@ def check_budget(max_kl: float | None, max_drop: float | None) -> float:
 def _split(
     model: nn.Module, batches: Batches, held_out: Batches | None, labels: Any
 ) -> tuple[list[Batch], list[tuple[Batch, Any]]]:
+    """Return the calibration batches, and the held-out batches, each with its labels."""
     given = list(labelled(model, collected(model, batches)))
     if held_out is not None:
         held = list(labelled(model, collected(model, held_out), labels))
@@ -151,7 +157,7 @@ def _logits(model: nn.Module, batch: Batch, asked: str | None) -> str:
 
 
 def _trial(model: nn.Module, batches: list[Batch], recipe: Recipe) -> nn.Module:
-    """A quantized copy, which shares the model's float tensors."""
+    """Quantize a copy of the model. The copy shares the model's float tensors."""
     quantize_together(twin := twin_of(model), batches, recipe, is_trial=True)
     return twin
 
@@ -159,7 +165,10 @@ def _trial(model: nn.Module, batches: list[Batch], recipe: Recipe) -> nn.Module:
 def _variants(
     model: nn.Module, batches: list[Batch], recipe: Recipe
 ) -> dict[str, list[QuantLayer]]:
-    """Each layer as the recipe has it, and with dynamic scales. Unfolded, so each stands alone."""
+    """Quantize each layer twice: as the recipe says, and with dynamic input scales.
+
+    Folding is turned off, so that any of these layers can be swapped into the float model alone.
+    """
     keys = recipe.model_dump(mode="json")
     alone = {"match": "*", "smoothing": {"fold": False}, "fold_batchnorm": False}
     recipes = (
@@ -173,7 +182,11 @@ def _variants(
 def _mixed(
     model: nn.Module, variants: Mapping[str, list[QuantLayer]], moves: Sequence[Move]
 ) -> nn.Module:
-    """Each layer is solved on float inputs, so this is the model that `moved` calibrates to."""
+    """Assemble the model that `moves` would give from the variants, without calibrating again.
+
+    Calibration solves each layer on float inputs, so one layer's move does not change the others.
+    Apart from folding, this is the model that the recipe from `moved` gives.
+    """
     twin, where = twin_of(model), places(moves)
     kept = [name for name in variants if where.get(name) != "float"]
     swap_layers(twin, {twin.get_submodule(name): variants[name][name in where] for name in kept})
@@ -181,13 +194,14 @@ def _mixed(
 
 
 def _kl(found: Evaluation) -> tuple[float, float]:
-    """The KL, and what the search holds to the budget: the top of its interval."""
+    """Return the KL to report, and the value that must meet the budget: its interval's top."""
     kl = math.nan if found.kl is None else found.kl
     top = found.intervals.get("kl", (kl, kl))[1]
     return kl, math.inf if math.isnan(top) else top
 
 
 def _drop(found: Evaluation) -> tuple[float, float]:
+    """Return the relative loss of perplexity or accuracy, as a pair like that of `_kl`."""
     if found.perplexity and found.float_perplexity:
         drop = found.perplexity / found.float_perplexity - 1
     elif found.accuracy is not None and found.float_accuracy:

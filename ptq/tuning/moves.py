@@ -1,4 +1,4 @@
-"""The order in which layers move, and how far down that order to go."""
+"""Ranking the moves of layers to dynamic scales or float, and finding how many a budget needs."""
 
 import glob
 from collections import defaultdict
@@ -9,23 +9,29 @@ from ptq.layers import QuantLayer
 from ptq.recipe import Recipe
 
 DYNAMIC = {"granularity": "token", "scaling": "dynamic", "range": "max"}
-_MOST_TRIALS = 6  # once one has passed
-_CLOSE_ENOUGH = 0.005  # of the weights
+_MOST_TRIALS = 6  # applies only once a trial has met the budget
+_CLOSE_ENOUGH = 0.005  # stop when the undecided moves cost less than this share of the weights
 
 Place = Literal["dynamic", "float"]
 
 
 class Move(NamedTuple):
+    """A change of some layers to dynamic input scales, or to float."""
+
     layers: tuple[str, ...]
     to: Place
     gain: float
-    """The KL that it is expected to remove."""
+    """The KL that the move is expected to remove."""
     cost: float
     """The share of the weights that it moves. Dynamic scales count as half way to float."""
 
 
 def units(layers: Mapping[str, QuantLayer], recipe: Recipe) -> list[tuple[str, ...]]:
-    """What moves as one. In a fully folded model, a runtime fuses the siblings in one module."""
+    """Group the layers that must move together. Most layers move alone.
+
+    With `smoothing.fold: only`, the layers of one module that share an input form a group, because
+    a runtime fuses them.
+    """
     groups: dict[Any, list[str]] = defaultdict(list)
     for name, layer in layers.items():
         seen = layer.record.statistics
@@ -41,7 +47,11 @@ def ordered_moves(
     kls: Mapping[str, Sequence[float]],
     weights: Mapping[str, int],
 ) -> list[Move]:
-    """The best value first. `kls` has each layer's KL as it is, and with dynamic scales."""
+    """List the possible moves, with the most gain for their cost first.
+
+    `kls` has two KLs for each layer: as the recipe quantizes it, and with dynamic scales. A move to
+    dynamic scales is offered only if it removes more than half of the KL.
+    """
     moves, total = [], sum(weights.values())
     for names in movers:
         static, dynamic = (sum(kls[name][variant] for name in names) for variant in range(2))
@@ -55,10 +65,12 @@ def ordered_moves(
 
 
 def places(moves: Sequence[Move]) -> dict[str, Place]:
+    """Where each moved layer ends up. A later move overrides an earlier one."""
     return {name: move.to for move in moves for name in move.layers}
 
 
 def moved(recipe: Recipe, moves: Sequence[Move]) -> Recipe:
+    """The recipe with the moves added, as exclusions and overrides."""
     keys = recipe.model_dump(mode="json")
     for name, place in places(moves).items():
         if place == "float":
@@ -71,9 +83,11 @@ def moved(recipe: Recipe, moves: Sequence[Move]) -> Recipe:
 def fewest(
     moves: Sequence[Move], measure: Callable[[int], float], budget: float, start: int = 0
 ) -> int:
-    """How many moves bring `measure` within the budget, or else closest to it.
+    """Search for how many of `moves`, in order, are needed to meet the budget.
 
-    The last move is never made, since it would leave nothing quantized.
+    `measure(count)` is the loss after the first `count` moves. If no count meets the budget, this
+    returns the closest that it tried. The last move is never made, since it would leave nothing
+    quantized.
     """
     left = [sum(move.gain for move in moves[count:]) for count in range(len(moves) + 1)]
     found = {len(moves): 0.0, start: measure(start)}
@@ -82,11 +96,13 @@ def fewest(
         close = sum(move.cost for move in moves[low + 1 : high]) < _CLOSE_ENOUGH
         if high < len(moves) and (close or len(found) > _MOST_TRIALS):
             break
-        # What is measured is nearly linear in the expected KL that is left.
+        # Interpolate: the measured loss is nearly linear in the expected KL that is left.
         share = (budget - found[high]) / (found[low] - found[high])
         target = left[high] + share * (left[low] - left[high])
         count = next((c for c in range(low + 1, high) if left[c] <= target), high - 1)
-        if len(found) > _MOST_TRIALS - 2 and high == len(moves):  # or not, so move on faster
+        # If several trials have all missed the budget, interpolation is too timid: take larger
+        # steps.
+        if len(found) > _MOST_TRIALS - 2 and high == len(moves):
             count = max(count, min(high - 1, low + 2 * (low - start)))
         found[count] = measure(count)
         low, high = (low, count) if found[count] <= budget else (count, high)

@@ -29,7 +29,8 @@ def sensitivities(
 ) -> dict[str, list[float]]:
     """For each layer of the float model, the KL that each of its quantized variants would add."""
     totals = {name: [0.0] * len(layers) for name, layers in variants.items()}
-    # Added to every layer's output, so that the backward pass reaches them and no parameter.
+    # Added to every layer's output. Differentiating with respect to it sends a gradient through
+    # each of those outputs, without computing the gradient of any parameter.
     zero = torch.zeros((), device=device_of(model), requires_grad=True)
     generator, predictions = torch.Generator().manual_seed(0), 0
 
@@ -60,7 +61,10 @@ def sensitivities(
 
 
 def _fisher_direction(scores: Tensor, generator: torch.Generator) -> Tensor:
-    """Its covariance is diag(p) - p pᵀ. A sampled class has that too, with far more variance."""
+    """Draw a random direction whose covariance is the softmax's Fisher matrix, diag(p) - p pᵀ.
+
+    The gradient for a sampled class has that covariance too, but gives a far noisier estimate.
+    """
     p = scores.float().softmax(dim=-1)
     noise = p.sqrt() * torch.randn(p.shape, generator=generator).to(p.device).sign()
     return noise - p * noise.sum(dim=-1, keepdim=True)

@@ -20,10 +20,10 @@ KV_SCHEME = {
 
 
 def kv_scales(model: nn.Module, batches: Batches) -> dict[str, Tensor]:
-    """`k_scale` and `v_scale` of each attention, from what the quantized model caches.
+    """Calibrate `k_scale` and `v_scale` of each attention module on the quantized model's cache.
 
-    Keys are cached after their rotation, and a fold rescales the values, so neither is simply a
-    float layer's output. The scales have a factor of two to spare, which costs FP8 nothing.
+    The cache itself is measured, because keys are cached after the rotary embedding and a fold
+    rescales the values. The scales leave a factor of two of headroom, which costs FP8 no precision.
     """
     attentions = {
         module.layer_idx: name

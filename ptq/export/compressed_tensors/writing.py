@@ -79,6 +79,8 @@ def _check_model(model: nn.Module, layers: Mapping[str, QuantLayer]) -> None:
 
 
 def _unlike_siblings(model: nn.Module) -> Iterator[str]:
+    """Name the layers that vLLM would fuse, but whose inputs are not quantized the same way."""
+
     def scheme(layer: Any) -> Any:
         if not isinstance(layer, QuantLayer):
             return None
@@ -118,7 +120,8 @@ def _config(model: nn.Module, layers: Mapping[str, QuantLayer], kv_cache: bool) 
 
 
 def _layer_tensors(layer: QuantLayer) -> dict[str, Tensor | None]:
-    # By channel even if they are all equal: vLLM rounds per-tensor weights again when it fuses.
+    # Write a scale for each channel even if all are equal. With per-tensor scales, vLLM would
+    # round the weights again when it fuses layers.
     return {
         "weight": parts_of(layer).weight.codes,
         "weight_scale": layer.weight_scale.expand(layer.geometry.shape[0])[:, None],
@@ -128,7 +131,7 @@ def _layer_tensors(layer: QuantLayer) -> dict[str, Tensor | None]:
 
 
 def _write_weights(model: nn.Module, extra: dict[str, Tensor], folder: Path) -> dict[str, str]:
-    """Returns each tensor's file."""
+    """Write the shards, with an index if there are several. Returns each tensor's file name."""
     groups = chain([extra], state.tensors_by_module(model, _layer_tensors, repeat_tied=False))
     numbered = "model-{index:05}-of-{count:05}.safetensors"
     files = write_shards(groups, folder / "model.safetensors", numbered, _SHARD_BYTES)
@@ -146,6 +149,7 @@ def _check(
     folder: Path,
     files: Mapping[str, str],
 ) -> Verdict:
+    """Read the layers' tensors back and, where possible, load the export with transformers."""
     findings = Findings()
     for name, layer in layers.items():
         with resident([layer.weight_codes]):
@@ -164,7 +168,8 @@ def _check(
             check_equal(findings, re.sub(r"\.\w+$", "", name), found, expected, name)
     with torch.no_grad():
         for name, layer in layers.items():
-            # It divides by 127.5 for a dynamic INT8 scale, where vLLM and ptq divide by 127.
+            # For a dynamic INT8 scale, compressed-tensors divides by 127.5, where vLLM and ptq
+            # divide by 127. So those layers get some slack.
             own_scale = layer.input_scale is None and layer.record.inputs.format == "int8"
             check_consumer(findings, name, layer, loaded.get_submodule(name), 0.02 * own_scale)
     return findings.verdict()

@@ -1,4 +1,4 @@
-"""`import_quant_params`: a checkpoint that Brevitas, or ptq, wrote as quant_params.json."""
+"""Importing the quant_params.json and params.safetensors that Brevitas, or ptq, wrote."""
 
 import json
 from collections.abc import Mapping
@@ -94,7 +94,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _check_tensors(
     state: Mapping[str, Tensor], stored: Mapping[str, Tensor], entries: Mapping[str, Any]
 ) -> None:
-    """Bias correction may have given a quantized layer a bias that the architecture lacks."""
+    """Require the stored tensors to match the model's state dict.
+
+    A quantized layer may have an extra bias, because bias correction can add one.
+    """
     covered = {id(state[key]) for key in stored if key in state}
     added = {f"{name}.bias" for name in entries}
     problems = [f"it lacks {key}" for key, tensor in state.items() if id(tensor) not in covered]
@@ -126,7 +129,11 @@ def _layer(model: nn.Module, name: str, entry: Any, stored: Mapping[str, Tensor]
 
 
 def _unsmooth(model: nn.Module, name: str, entry: Any, stored: dict[str, Tensor]) -> None:
-    """A float layer applies no multiplier, so its stored weight has to take it back."""
+    """Change a skipped layer's tensors in `stored` so that they work in a float layer.
+
+    The stored weight expects an input scaled by `smoothquant_mul`. A float layer does not scale its
+    input, so the multiplier is folded back into the weight.
+    """
     module: Any = dict(model.named_modules(remove_duplicate=False)).get(name)
     if f"{name}.bias" in stored and getattr(module, "bias", None) is None:
         del stored[f"{name}.bias"]  # it corrected an error that the float layer does not make
@@ -144,6 +151,7 @@ def _unsmooth(model: nn.Module, name: str, entry: Any, stored: dict[str, Tensor]
 
 
 def _like(value: Tensor, current: Tensor) -> Tensor:
+    """Copy `value` with the device and dtype of `current`, as a Parameter if `current` is one."""
     value = value.to(current.device, current.dtype, copy=True)
     return (
         nn.Parameter(value, current.requires_grad) if isinstance(current, nn.Parameter) else value

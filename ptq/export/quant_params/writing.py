@@ -43,7 +43,7 @@ def is_export(folder: Path) -> bool:
 
 
 def _layer_tensors(layer: QuantLayer) -> dict[str, Tensor | None]:
-    """The reader encodes the weight again. In float32, that gives back every code."""
+    """The format stores float weights. In float32, the reader rounds them to the same codes."""
     parts = parts_of(layer)
     return {"weight": layer.geometry.stock_layout(parts.weight.dequantize()), "bias": parts.bias}
 
