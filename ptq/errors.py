@@ -25,22 +25,23 @@ class PtqWarning(UserWarning):
     """The work went on, but its result may not be what the user expects."""
 
 
-_KEEPERS: ContextVar[tuple[list[str], ...]] = ContextVar("keepers", default=())
+_COLLECTORS: ContextVar[tuple[list[str], ...]] = ContextVar("keepers", default=())
 
 
 @contextmanager
 def warnings_kept() -> Iterator[list[str]]:
     """Collect ptq's warnings, which are still shown."""
     messages: list[str] = []
-    token = _KEEPERS.set((*_KEEPERS.get(), messages))
+    token = _COLLECTORS.set((*_COLLECTORS.get(), messages))
     try:
         yield messages
     finally:
-        _KEEPERS.reset(token)
+        _COLLECTORS.reset(token)
 
 
 def warn(message: str) -> None:
-    for messages in _KEEPERS.get():
+    """Issue a `PtqWarning`, and add its message once to each open `warnings_kept` list."""
+    for messages in _COLLECTORS.get():
         messages += [] if message in messages else [message]
     warnings.warn(message, PtqWarning, stacklevel=2)
 
@@ -55,7 +56,10 @@ def cause(error: BaseException) -> str:
 
 @contextmanager
 def explained(what: str, kind: type[Exception] = Exception) -> Iterator[None]:
-    """Turn what another library raises over the user's input into `PtqError("what: cause")`."""
+    """Re-raise an exception of type `kind` as `PtqError("what: cause")`.
+
+    Wrap this around another library's code wherever the user's input can make that code fail.
+    """
     try:
         yield
     except PtqError:
@@ -65,6 +69,7 @@ def explained(what: str, kind: type[Exception] = Exception) -> Iterator[None]:
 
 
 def nearest(name: str, choices: Iterable[str], count: int = 3) -> list[str]:
+    """The `count` choices most like `name`, best first, to suggest in a message."""
     return difflib.get_close_matches(name, list(choices), n=count, cutoff=0.0)
 
 

@@ -44,6 +44,7 @@ def _reading(path: Path) -> Iterator[Any]:
 
 
 def text_encoding(path: Path) -> str:
+    """The file's encoding, judged by its byte-order mark. A file with no mark is taken as UTF-8."""
     with _reading(path) as raw:
         head = raw.read(4096)
     if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
@@ -84,6 +85,7 @@ def staged(destination: Path) -> Iterator[Path]:
 
 
 def partial_prefix(destination: Path) -> str:
+    """How the name of the scratch folder that `staged` makes beside `destination` begins."""
     return f".ptq-partial-{destination.name[:100]}-"
 
 
@@ -95,12 +97,16 @@ def check_writable(destination: Path) -> None:
 
 
 def data_file(path: Path) -> Path:
-    """Where an ONNX graph's weights are if they need a file of their own."""
+    """The file beside an ONNX graph that holds its weights, when they are stored externally."""
     return path.with_name(f"{path.name}.data")
 
 
 def check_file_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """`inputs` are the files that the work reads, or that the model came from."""
+    """Fail early if an output file cannot be written at `path`, or would do damage there.
+
+    `inputs` must not be overwritten. They are the files that the work reads, or that the model came
+    from.
+    """
     if path.is_dir():
         raise PtqError(f"{path} is a folder. Name the file to write.")
     refuse_overwriting([path, data_file(path)], inputs)
@@ -110,13 +116,17 @@ def check_file_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
         and path.suffix not in (".onnx", ".html")
     ):
         raise PtqError(f"will not overwrite {path}, which belongs to a checkpoint")
+    # On bools, `a > b` is `a and not b`: the folder has a config, and no such file yet.
     if path.name == "model.safetensors" and (path.parent / "config.json").exists() > path.exists():
         raise PtqError(f"will not write {path}: transformers would take it for that folder's model")
     check_writable(path)
 
 
 def refuse_overwriting(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    """Files are compared by identity, so no link and no other spelling of a path gets by."""
+    """Raise if one of `outputs` is also one of `inputs`.
+
+    Files are compared by device and inode, so links and other spellings of a path are caught.
+    """
 
     def identity(path: Path) -> tuple[int, int]:
         return (status := path.stat()).st_dev, status.st_ino
@@ -147,7 +157,8 @@ def _flush(path: Path) -> None:
 def _replace_folder(new: Path, target: Path) -> None:
     if _exchange(new, target):
         return
-    # Two renames. A crash between them leaves the old folder whole in the scratch folder.
+    # Without an atomic swap, it takes two renames. A crash between them leaves the old folder whole
+    # in the scratch folder.
     old = new.with_name(new.name + ".old")
     try:
         os.rename(target, old)
@@ -158,7 +169,7 @@ def _replace_folder(new: Path, target: Path) -> None:
 
 
 def _exchange(a: Path, b: Path) -> bool:
-    """Swap two paths in one step, where the system and the file system can."""
+    """Swap two paths atomically. Returns False if the system or the file system cannot."""
     renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     at_cwd, rename_exchange = -100, 2
     return bool(renameat2 and renameat2(at_cwd, bytes(a), at_cwd, bytes(b), rename_exchange) == 0)

@@ -16,7 +16,8 @@ from ptq.execution.hooks import inputs_hooked, outputs_hooked
 from ptq.execution.paging import own_tensors, resident
 from ptq.execution.patching import patched
 
-_SLACK = 10  # the rounding of merged weights grows through a deep model
+# The tolerance is widened by this factor: merged weights' rounding grows through a deep model.
+_SLACK = 10
 
 Pairs = Mapping[nn.Module, nn.BatchNorm2d]
 """Convolutions, each with its norm."""
@@ -26,7 +27,10 @@ Pairs = Mapping[nn.Module, nn.BatchNorm2d]
 def norms_merged(
     model: nn.Module, layers: Sequence[Candidate], calls: Calls, ranks: ProcessGroup
 ) -> Iterator[set[nn.Module]]:
-    """While this is open, the norms that it yields do nothing and their convolutions do it all."""
+    """Merge norms into their convolutions while this is open, and yield the merged norms.
+
+    Meanwhile those norms pass their input through, and the convolutions have the merged weights.
+    """
     asked = [c for c in layers if c.settings.fold_batchnorm or c.settings.smoothing.fold]
     tied = tied_modules(model) if asked else set()
     convs = [c.module for c in asked if c.geometry.op == "conv2d" and c.module not in tied]
@@ -65,6 +69,7 @@ def _sound_on_all(pairs: Pairs, runs: Iterable[Run]) -> list[bool]:
 
 
 def _find_pairs(model: nn.Module, convs: Sequence[nn.Module], run: Callable[[], Any]) -> Pairs:
+    """The convolutions whose output goes to one BatchNorm2d and nowhere else, with those norms."""
     norms = [m for m in model.modules() if type(m) is nn.BatchNorm2d and _is_plain(m)]
     if not convs or not norms:
         return {}
@@ -109,7 +114,11 @@ def _is_plain(norm: nn.BatchNorm2d) -> bool:
 
 
 def _exclusive(pairs: Pairs, run: Callable[[], Any], expected: Any) -> bool:
-    """Hand each norm its convolution's output, and everything else NaN in its place."""
+    """Whether each convolution's output is used by its norm alone.
+
+    The output is replaced by NaN, and only the norm gets the real values. Any other use of it then
+    changes the model's output.
+    """
     kept: dict[nn.Module, Tensor] = {}
 
     def withhold(conv: nn.Module, output: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
-"""A model as a series of blocks, each of which sees the float outputs of the one before it.
+"""Running a model block by block, each on the float outputs of the block before it.
 
-Nothing is traced, and nothing is known about the architecture. To run block k, the model itself
-is called with the earlier blocks replaced by stubs that return block k-1's stored output, and is
-stopped after block k. Masks, positions and whatever else lies between blocks are therefore the
-model's own. Layers outside any block come last, with every block stubbed.
+Nothing is traced, and nothing is known about the architecture. To run block k, the model itself is
+called with the earlier blocks replaced by stubs that return block k-1's stored output, and is
+stopped after block k. So the model's own code computes masks, positions and whatever else lies
+between blocks. Layers outside any block come last, with every block stubbed.
 
-That is right only if the blocks chain, so one short sample goes through both ways first. If any
-layer's input differs, the whole model is one block.
+That is right only if the blocks "chain": each needs nothing from the earlier ones but the latest
+output. To check, one short sample is run both with and without stubs. If any layer's input differs,
+the whole model is treated as one block.
 """
 
 from collections import defaultdict
@@ -35,7 +36,7 @@ from ptq.progress import bar, log
 
 
 class Origin(NamedTuple):
-    """The call of the model that a layer's input came from."""
+    """The call that a layer's input came from: its batch's index, and that batch's token masks."""
 
     batch: int
     masks: list[Tensor]
@@ -43,10 +44,12 @@ class Origin(NamedTuple):
 
 Observe = Callable[[Candidate, Tensor, Origin], None]
 Replay = Callable[[Observe], None]
-"""Runs one block over all the data, and shows its layers' inputs to the observer."""
+"""Runs one block over all the data, and passes each layer's input to the given function."""
 
 
 class Block(NamedTuple):
+    """One step of calibration: the layers to quantize together, and the ways to run them."""
+
     layers: list[Candidate]
     replay: Replay
     modules: list[nn.Module]
@@ -54,9 +57,9 @@ class Block(NamedTuple):
     probe: Callable[[], Any]
     """Runs the block on the first batch, and returns its output."""
     runs: Callable[[], Iterable[Run]]
-    """Like `probe`, for each of this rank's batches."""
+    """Yields a function like `probe` for each of this rank's batches."""
     resident: list[nn.Module]
-    """Those of `modules` that a streamed model keeps in memory meanwhile."""
+    """The modules whose weights a streamed model keeps in memory while this block is calibrated."""
 
 
 Result = TypeVar("Result")
@@ -75,20 +78,22 @@ def over_blocks(
     ranks: ProcessGroup,
     journal: Journal | None = None,
 ) -> Result:
-    """Give `work` the blocks that hold these layers, to loop over in order.
+    """Call `work` with the blocks that hold these layers, in order, and return its result.
 
     If a batch then shows that the blocks do not chain after all, `work` starts again, with the
     whole model as one block.
     """
     model = calls.model
-    if calls.function is not None:  # it may feed the model's outputs back to it
+    # A user's function may feed the model's outputs back into it, so the model is one block.
+    if calls.function is not None:
         replay, modules = partial(_replay_function, calls, layers), list(model.modules())
         return work([Block(layers, replay, modules, calls.run_first, calls.runs, modules)])
     chain = find_chain(model, calls.first(), layers)
     if len(set(ranks.gather(len(chain)))) > 1:
         raise PtqError("the ranks disagree on the model's blocks")
     if chain:
-        # A rank's outputs are on its own machine, so several ranks compute them again.
+        # Block outputs are journalled only for a single process. With several ranks, each holds its
+        # outputs on its own machine, so a resumed run computes them again.
         blocks = _with_progress(calls, layers, chain, journal if ranks.size == 1 else None)
         with suppress(_ChainBroken), closing(blocks):
             return work(blocks)
@@ -113,7 +118,7 @@ def _with_progress(
 
 
 def find_chain(model: nn.Module, batch: Batch, layers: list[Candidate]) -> Chain:
-    """The model's blocks if they chain, and otherwise nothing."""
+    """The model's blocks in running order, or {} if stubbing them changes any layer's input."""
     holders = dict(_repeated(model, {layer.module for layer in layers}))
     if not holders:
         return {}
@@ -142,7 +147,11 @@ def find_chain(model: nn.Module, batch: Batch, layers: list[Candidate]) -> Chain
 
 
 def _repeated(module: nn.Module, layers: set[nn.Module]) -> Iterator[tuple[nn.Module, nn.Module]]:
-    """The members of the outermost lists of like modules that hold layers, each with its list."""
+    """Yield (block, its list) for each candidate block.
+
+    Blocks are the children of an outermost ModuleList or Sequential whose children are all of one
+    type, and contain some of `layers` without being such layers themselves.
+    """
     children = list(module.children())
     if (
         isinstance(module, nn.ModuleList | nn.Sequential)
@@ -183,7 +192,10 @@ class _Walk:
     def blocks(
         self, layers: list[Candidate], chain: Chain, journal: Journal | None
     ) -> Iterator[Block]:
-        """Each block, and last the layers outside them. None stands for that outside."""
+        """Yield each block of the chain, and last a `Block` of the layers outside all of them.
+
+        Here and in the methods below, `block is None` means that last, outside part.
+        """
         seen: set[nn.Module] = set()
         resume_at, latest = journal.latest_outputs() if journal else -1, dict[nn.Module, int]()
         with ExitStack() as spools:
@@ -195,7 +207,8 @@ class _Walk:
                 outputs = spools.enter_context(closing(Spool())) if layers else None
                 replay = partial(self._replay, block, own, outputs)
                 if own:
-                    # Outside the blocks lie the embedding and the head, which are large.
+                    # Outside the blocks, page in only the layers to quantize, because the embedding
+                    # and the head are large.
                     resident = [layer.module for layer in own] if block is None else modules
                     probe, runs = partial(self._run_on, block, 0), partial(self._runs, block)
                     yield Block(own, replay, modules, probe, runs, resident)
@@ -216,7 +229,7 @@ class _Walk:
     def _replay(
         self, block: nn.Module | None, own: list[Candidate], outputs: Spool | None, observe: Observe
     ) -> None:
-        """The first replay of a block also collects its outputs."""
+        """Run the block on every batch for `observe`. The first replay also fills `outputs`."""
         for index, batch in enumerate(self.data):
             origin = Origin(index, token_masks(named_inputs(self.model, batch)))
             with _observing(own, observe, _returning(origin)):
@@ -229,12 +242,13 @@ class _Walk:
         return (partial(self._run_on, block, index) for index in range(len(self.data)))
 
     def _run_on(self, block: nn.Module | None, index: int) -> Any:
-        # What lies outside the blocks may come before them, where stubs would hide its effect.
+        # The outside part runs without stubs: a layer there may come before the blocks, and stubs
+        # would hide its effect on the output.
         batch = self.data[index]
         return call(self.model, batch) if block is None else self._run(block, index, batch)
 
     def _run(self, block: nn.Module | None, index: int, batch: Batch) -> Any:
-        """Call the model with stubs for the finished blocks, and stop it with `block`'s output."""
+        """Return `block`'s output: call the model with finished blocks stubbed, and stop there."""
 
         def stop(module: nn.Module, output: Any) -> None:
             raise Stop(output)

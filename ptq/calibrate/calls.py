@@ -36,7 +36,11 @@ class Calls:
         folds: bool,
         digest: Any = None,
     ) -> None:
-        """`digest` is a hash object to show every batch to, if something will use the hash."""
+        """Read and spool the batches. A function is not run yet.
+
+        `folds` says that folds will be checked, which needs a function's calls to be kept. `digest`
+        is a hash object to update with every batch, or None if no hash is needed.
+        """
         self.model, self.function = model, batches if callable(batches) else None
         self.spool = Spool()
         """This rank's share of the batches; or a function's calls, if `folds` will need them."""
@@ -49,7 +53,7 @@ class Calls:
             raise PtqError("there is no calibration data: batches is empty")
 
     def run_function(self) -> None:
-        """Its first run is the one whose calls are recorded."""
+        """Run the user's function. The first time, also record the calls it makes to the model."""
         assert self.function is not None
         record = partial(self._see, keep=self._folds)
         with nullcontext() if self._first else calls_watched(self.model, record):
@@ -70,7 +74,7 @@ class Calls:
         return call(self.model, self.first())
 
     def runs(self) -> Iterator[Run]:
-        """One for each of this rank's batches."""
+        """For each of this rank's batches, a function that runs the model on it."""
         self.first()
         return (partial(call, self.model, batch) for batch in self.spool)
 

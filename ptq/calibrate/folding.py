@@ -1,13 +1,16 @@
-"""Folding multipliers into the module before, with no knowledge of the architecture.
+"""Folding smoothing multipliers into an earlier module, with no knowledge of the architecture.
 
-Each module with a weight for every output channel is tried as a producer. Its channels are scaled
-by random powers of two, and the block is run. A layer whose input changes by just those factors is
-a consumer, and gets its old input back, as dividing its weight would do. If the block's output is
-then unchanged, nothing else depends on the producer, and the fold is sound. Last, the block runs
-with the real multipliers in its weights, on every batch.
+A fold scales the output channels of a "producer", such as a norm, and divides the weights of the
+"consumers" that read those channels. The consumers then need no multiply at run time.
+
+Folds are found by experiment. Each module with a weight for every output channel is tried as a
+producer. Its channels are scaled by random powers of two, and the block is run. A layer whose input
+changes by just those factors is a consumer, and gets its old input back, as dividing its weight
+would do. If the block's output is then unchanged, nothing else depends on the producer, and the
+fold is sound. Last, the block runs with the real multipliers in its weights, on every batch.
 
 Some of the powers are huge, so that an operator which is linear only on small inputs, such as
-ReLU6, shows even if the data never drives it that far.
+ReLU6, is detected even if the data never drives it that far.
 """
 
 from collections import defaultdict
@@ -28,19 +31,21 @@ from ptq.numerics.quantizer import InputTransform
 
 @dataclass(frozen=True)
 class Producer:
+    """A module whose output `channels` can be scaled by changing its weight and bias."""
+
     module: Any
     channels: range
     adds_one: bool = False
-    """It multiplies by 1 + weight, as Gemma's norms do."""
+    """Whether the module multiplies by 1 + weight, as Gemma's norms do."""
 
     def gain(self, mul: Tensor) -> Tensor:
-        """The factor of each of the module's outputs."""
+        """A factor for each of the module's outputs: `mul` on `channels`, and 1 elsewhere."""
         gain = mul.new_ones(_outputs(self.module))
         gain[self.channels.start : self.channels.stop] = mul
         return gain
 
     def scaled(self, gain: Tensor, edits: Edits) -> Edits:
-        """Its parameters with `gain` applied, on top of `edits`."""
+        """The module's parameters with `gain` applied, on top of any changes already in `edits`."""
         module, changes = self.module, {}
         weight = edits.get((module, "weight"), module.weight).float()
         if not stock_class(module):
@@ -57,10 +62,10 @@ class Producer:
 class Fold:
     producer: Producer
     consumers: Mapping[Any, Tensor]
-    """Each layer that reads the producer, with the producer's channel behind each of its own."""
+    """For each layer that reads the producer: which of its `channels` feeds each input channel."""
 
     def edits(self, mul: Tensor, earlier: Edits, skip: Any = ()) -> Edits:
-        """The parameters that carry out the fold, but for those of the modules in `skip`."""
+        """The new parameters that fold `mul`, on top of `earlier`, for modules not in `skip`."""
         edits: Edits = {}
         if self.producer.module not in skip:
             edits |= self.producer.scaled(self.producer.gain(mul), earlier)
@@ -73,7 +78,7 @@ class Fold:
 
 
 class Prover:
-    """One block's behaviour on the probe, for trials to be compared with."""
+    """Finds and tests a block's folds, against its inputs and output on the first batch."""
 
     def __init__(self, block: Block, tied: set[nn.Module]) -> None:
         """`tied` are the modules that share a parameter with another, and must not change."""
@@ -88,11 +93,11 @@ class Prover:
             self.output = block.probe()
 
     def folds(self) -> Iterator[Fold]:
-        """The sound folds, latest producer first. No layer is a consumer in two."""
+        """Yield the sound folds, last producer first. No layer is a consumer in two folds."""
         taken: set[nn.Module] = set(self.tied)
         unseen = {geometry_of(m).in_channels for m in self.layers if m not in self.inputs}
         for module in reversed(dict.fromkeys(self.order)):
-            for producer in self._readings(module):
+            for producer in self._producer_candidates(module):
                 # A layer that the probe missed, such as an expert, could be a consumer too.
                 if len(producer.channels) in unseen or module in self.tied:
                     continue
@@ -103,9 +108,11 @@ class Prover:
                     break
 
     def holds(self, edits: Edits) -> bool:
+        """Whether the block's output on the first batch stays the same with these edits."""
         return keeps_output(self.block.probe, edited(edits), self.output)
 
-    def _readings(self, module: Any) -> Iterator[Producer]:
+    def _producer_candidates(self, module: Any) -> Iterator[Producer]:
+        """The ways that the module might be a producer: all its channels, or a part of them."""
         later = self.order[self.order.index(module) + 1 :]
         if not (widths := [geometry_of(m).in_channels for m in later if stock_class(m)]):
             return
@@ -120,6 +127,7 @@ class Prover:
                 yield Producer(module, range(size - grouped, size))
 
     def _trial(self, producer: Producer) -> dict[nn.Module, Tensor]:
+        """Scale the producer at random, and return its consumers. {} if the fold is unsound."""
         generator = torch.Generator().manual_seed(0)
         may_overflow = producer.module.weight.dtype == torch.float16
         exponents = torch.tensor([-2.0, -1.0, 1.0, *((2.0, 4.0) if may_overflow else (8.0, 12.0))])
@@ -146,7 +154,7 @@ class Prover:
 
 
 def _outputs(module: Any) -> int:
-    """How many output channels the module's weight scales one by one."""
+    """How many output channels can be scaled one by one through the module's weight, or 0."""
     if stock_class(module):
         return 0 if obstacle(module) else geometry_of(module).shape[0]
     weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
@@ -158,7 +166,10 @@ def _outputs(module: Any) -> int:
 def _source_channels(
     module: nn.Module, x: Tensor, before: Tensor, factors: Tensor
 ) -> Tensor | None:
-    """Which factor each of the layer's channels got, or None if its input did not change."""
+    """For each of the layer's input channels, the index of the factor that scaled it.
+
+    Returns None if the input did not change. Raises `Stop` if it changed in any other way.
+    """
     if torch.equal(x, before):
         return None
     geometry = geometry_of(module)
@@ -176,6 +187,7 @@ def _source_channels(
 
 
 def _agreed(calls: Sequence[Tensor | None]) -> Tensor | None:
+    """The channel mapping that every call of a layer gave, or None if they differ."""
     first = calls[0]
     same = first is not None and all(i is not None and torch.equal(i, first) for i in calls)
     return first if same else None

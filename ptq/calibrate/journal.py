@@ -1,7 +1,7 @@
-"""A run's finished blocks on disk, so that the same command can go on after a kill.
+"""A run's finished blocks on disk, so that the same command can resume after being killed.
 
-Every file appears by a rename, whole or not at all. A block's result is written before its
-outputs, and older outputs go only after that, so any moment leaves a state to go on from.
+Every file appears by a rename, whole or not at all. A block's result is written before its outputs,
+and older outputs are deleted only after that. So a run can resume from any moment.
 """
 
 import glob
@@ -38,12 +38,17 @@ class Packed(NamedTuple):
 
 
 class Journal:
+    """A folder with a run's identity, each finished block's result, and the latest outputs."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.resumed = False
 
     def begin(self, run: Mapping[str, Any]) -> None:
-        """`run` is everything that the result depends on."""
+        """Start a new journal, or resume the one in the folder.
+
+        `run` is everything that the result depends on. Resuming is refused if any of it changed.
+        """
         if not (self.folder / _RUN).is_file():
             self.clear()
             with staged(self.folder / _RUN) as new:
@@ -59,14 +64,19 @@ class Journal:
             )
 
     def clear(self) -> None:
-        (self.folder / _RUN).unlink(missing_ok=True)  # first, which disowns the rest
+        # Delete this file first: without it, whatever else is left is never resumed from.
+        (self.folder / _RUN).unlink(missing_ok=True)
         for path in self.folder.iterdir():
             if path.name != _LOCK:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     @contextmanager
     def cleared_unless_worth_resuming(self, streamed: bool) -> Iterator[None]:
-        """A short run that fails leaves nothing behind. A kill leaves the journal in any case."""
+        """Clear the journal on exit, unless the run failed and is worth resuming.
+
+        It is worth resuming if a block has finished, and the run was streamed, resumed or long. A
+        killed process cannot clean up, so it always leaves its journal.
+        """
         start = time.monotonic()
         try:
             yield
@@ -95,6 +105,7 @@ class Journal:
             save_file(tensors, new, {"rest": packed.json})
 
     def latest_outputs(self) -> int:
+        """The index of the last block whose outputs are stored, or -1."""
         return max((int(path.suffix[1:]) for path in self.folder.glob("outputs.*")), default=-1)
 
     def read_outputs(self, index: int, outputs: Spool) -> None:
@@ -104,7 +115,11 @@ class Journal:
                     outputs.append(torch.load(io.BytesIO(file.read(size)), weights_only=True))
 
     def write_outputs(self, index: int, outputs: Spool, outdated: int | None) -> bool:
-        """False if they hold more than tensors. A resumed run then computes them again."""
+        """Store the outputs of block `index`, and then delete those of block `outdated`.
+
+        Returns False, and stores nothing, if the outputs hold more than plain tensors. A resumed
+        run then computes them again.
+        """
         if not _is_plain(outputs[0]):
             return False
         with staged(self.folder / f"outputs.{index}") as new, new.open("wb") as file:
@@ -126,7 +141,10 @@ def _is_plain(output: Any) -> bool:
 
 @contextmanager
 def journal_for(out: Path) -> Iterator[Journal]:
-    """The journal beside a checkpoint, for this run alone. Its folder goes once it is cleared."""
+    """Lock and yield the journal for the checkpoint `out`, in a hidden folder beside it.
+
+    On exit the folder is removed, unless it holds a run to resume.
+    """
     out = out.resolve()
     folder = out.with_name(f".{out.name}.ptq-work")
     missing = [parent for parent in out.parents if not parent.exists()]
@@ -139,7 +157,7 @@ def journal_for(out: Path) -> Iterator[Journal]:
             raise PtqError(f"another run is writing {out}. Wait for it, or stop it.") from None
     try:
         for stale in out.parent.glob(glob.escape(partial_prefix(out)) + "?" * 8):
-            if not any(stale.glob("*.old")):  # that would be the only copy of a checkpoint
+            if not any(stale.glob("*.old")):  # it may be a checkpoint's only copy
                 shutil.rmtree(stale, ignore_errors=True)
         yield Journal(folder)
     finally:

@@ -10,11 +10,12 @@ from ptq.numerics.quantizer import InputTransform
 
 
 class Extremes:
-    """Each channel's highest and lowest value, in each of several folds of the rows.
+    """Each channel's highest and lowest value, in each of several cross-validation folds.
 
-    A search can then set a range by all folds but one, and see what that range does to the fold
-    it held out. Neighbouring tokens are alike, so a fold takes runs of rows. The runs lengthen as
-    rows arrive, which fills every fold early, and they do not depend on the size of a batch.
+    The input rows are split among the folds. A search can then set a range from all folds but one,
+    and measure the clipping on the fold that it held out. Neighbouring tokens are alike, so a fold
+    takes runs of consecutive rows. The runs start short, so that every fold fills early, and
+    lengthen as rows arrive. They do not depend on the size of a batch.
     """
 
     FOLDS = 8
@@ -50,7 +51,7 @@ class Extremes:
 
 
 class Reservoir:
-    """An even sample of the rows, which does not depend on the size of a batch."""
+    """Up to `SIZE` rows, sampled evenly from all the rows, whatever the size of a batch."""
 
     SIZE = 1024
 
@@ -81,13 +82,16 @@ class Reservoir:
 
 
 def spread_keys(start: int, count: int) -> Tensor:
-    """Numbers in [0, 1) whose smallest ones lie evenly, and in step with no period of the data."""
+    """Sampling keys in [0, 1) for `count` rows from row `start`, from the golden-ratio sequence.
+
+    The rows with the smallest keys are spread evenly, and do not line up with a period in the data.
+    """
     golden = (5**0.5 - 1) / 2
     return (torch.arange(start + 1, start + count + 1, dtype=torch.float64) * golden).frac()
 
 
 class Hessian:
-    """For each group of a layer, the sum of x xᵀ over what its weight rows multiply."""
+    """GPTQ's Hessian for each convolution group: the sum of x xᵀ over input rows or patches."""
 
     def __init__(self, groups: int, columns: int, device: torch.device) -> None:
         self.sum = torch.zeros(groups, columns, columns, dtype=torch.float32, device=device)

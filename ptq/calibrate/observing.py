@@ -20,11 +20,11 @@ from ptq.measure.diagnosis import excerpt
 from ptq.numerics.quantizer import InputTransform
 from ptq.recipe.settings import Override
 
-# Neighbouring patches overlap, so more of them add more time than knowledge.
+# Neighbouring patches overlap, so using more of them costs time and adds little information.
 _MOST_PATCHES_OF_AN_IMAGE = 1024
-_FEWEST_ROUTED_ROWS = 32
-_STATE = ("extremes", "reservoir", "image_size", "example")
-_LOUDEST = 8.0  # times the typical row's norm
+_FEWEST_ROUTED_ROWS = 32  # an expert that saw fewer tokens gets dynamic scales
+_STATE = ("extremes", "reservoir", "image_size", "example")  # what the ranks exchange
+_LOUDEST = 8.0  # rows are damped to at most this many times the median norm
 
 
 class Observed:
@@ -64,7 +64,7 @@ class Observed:
             )
 
     def merge(self, states: Sequence[Mapping[str, Any]]) -> None:
-        """Become all the ranks' observations together, and the same on each."""
+        """Replace this rank's observations with those of all ranks, merged alike on every rank."""
         first, *others = [state for state in states if state["extremes"].rows] or states
         vars(self).update(first)
         for other in others:
@@ -73,14 +73,14 @@ class Observed:
 
     @cached_property
     def sample(self) -> Tensor:
-        """The reservoir's rows, in an order that makes any first few an even sample too."""
+        """The reservoir's rows, ordered so that any prefix of them is an even sample too."""
         return self.reservoir.sample[self.reservoir.keys.argsort(stable=True)]
 
     def damping(self, rows: Tensor, taps: int = 1) -> Tensor:
-        """Factors that scale loud rows down to a few times the typical norm.
+        """A factor for each row that scales outliers down to a few times the typical norm.
 
-        A sequence's first token can have a million times the energy of the others, and would be
-        all that a mean or a Hessian saw.
+        A sequence's first token can have a million times the energy of the other tokens, and would
+        otherwise dominate a mean or a Hessian.
         """
         norms = torch.linalg.vector_norm(rows, dim=1)
         return (self._loudest_norm * taps**0.5 / norms).nan_to_num_(1.0).clamp_(max=1)
@@ -92,7 +92,7 @@ class Observed:
 
     @cached_property
     def shares(self) -> Tensor:
-        """What each row of the sample counts for in an average."""
+        """The weight of each row of the sample in an average. They sum to 1; outliers get less."""
         weights = self.damping(self.sample).square()
         return weights / weights.sum()
 
@@ -101,24 +101,25 @@ class Observed:
         return self.shares @ self.sample
 
     def power(self, shift: Tensor | None) -> Tensor:
-        """Each channel's mean square, as far as it carries the weights' errors into the output."""
+        """Each channel's mean square about `centre`: how much it amplifies a weight's error."""
         centre = self.centre(shift)
         return self.shares @ (self.sample if centre is None else self.sample - centre).square()
 
     def peak_power(self) -> Tensor:
-        """The power that each channel's largest value alone gives it, undamped.
+        """A floor for each channel's power: the mean square due to its largest value alone.
 
-        Weights are fitted to typical rows. This floor keeps that fit from spending the accuracy
-        of a rare, huge token, which the sample may not even hold and which all others attend to.
+        Weights are fitted to typical rows, with outliers damped. The floor keeps that fit from
+        sacrificing a rare, huge token, which may be missing from the sample although all the other
+        tokens attend to it.
         """
         return self.extremes.amax.square() / self.extremes.rows
 
     def centre(self, shift: Tensor | None) -> Tensor | None:
-        """The input at which the bias cancels the weights' errors."""
+        """The input for which the bias cancels the weight's rounding error. None means zero."""
         return self.mean if self.layer.settings.bias_correction else shift
 
     def coverage(self) -> Tensor:
-        """For each tap of the kernel, the share of outputs where it meets data, not padding."""
+        """For each kernel position, the share of outputs for which it reads data, not padding."""
         geometry = self.layer.geometry
         if not geometry.pads_with_zeros:
             return self.mean.new_ones(geometry.shape[2:])
@@ -127,14 +128,15 @@ class Observed:
 
 
 def observe_inputs(block: Block, ranks: ProcessGroup) -> dict[str, Observed]:
-    """The first pass. Layers that got no input are left out."""
+    """The first pass: gather each layer's input statistics. Layers with no input are left out."""
     seen = {layer.name: Observed(layer) for layer in block.layers}
     block.replay(lambda layer, x, origin: seen[layer.name].update(x, origin))
     parts = ranks.gather({name: {k: vars(o)[k] for k in _STATE} for name, o in seen.items()})
     by_input: dict[bytes, str] = {}
     for name, observed in seen.items():
         observed.merge([part[name] for part in parts])
-        # Only the same input has the same maximum in every channel and every fold of the rows.
+        # Identify siblings by their maxima: only layers with the same input have the same maximum
+        # in every channel and every fold of the rows.
         observed.first_sibling = by_input.setdefault(bytes(raw_bytes(observed.extremes.high)), name)
         if observed.layer.routed and 0 < observed.extremes.rows < _FEWEST_ROUTED_ROWS:
             observed.layer = _made_dynamic(observed.layer)
@@ -142,6 +144,7 @@ def observe_inputs(block: Block, ranks: ProcessGroup) -> dict[str, Observed]:
 
 
 def _made_dynamic(layer: Candidate) -> Candidate:
+    """The layer with settings that need no calibration data, for an expert that got too little."""
     warn(f"experts that got under {_FEWEST_ROUTED_ROWS} tokens in calibration have dynamic scales")
     inputs = {"granularity": "token", "scaling": "dynamic", "range": "max", "shift": False}
     keys = {"inputs": inputs, "weights": {"rounding": "nearest", "range": "max"}}
@@ -156,9 +159,9 @@ def observe_smoothed(
     ranks: ProcessGroup,
     owners: Mapping[str, int],
 ) -> tuple[dict[str, Histogram], dict[str, Hessian]]:
-    """A second pass, only for the ranges and the rounding that need the smoothed input.
+    """The second pass: histograms and Hessians of the smoothed inputs, for layers that need them.
 
-    Each layer's results are complete on the rank that owns it.
+    A layer's totals are complete only on the rank that `owners` names for it.
     """
     histograms, hessians = {}, {}
     for name, observed in seen.items():
@@ -194,7 +197,7 @@ def _rows(layer: Candidate, x: Tensor, origin: Origin) -> Tensor:
 
 
 def _operands(seen: Observed, transform: InputTransform, x: Tensor, origin: Origin) -> Tensor:
-    """What the weight rows multiply, centred, smoothed and damped: one row for each output."""
+    """The rows for a Hessian: tokens or convolution patches, centred, smoothed and damped."""
     geometry = seen.layer.geometry
     taps = prod(geometry.shape[2:])
     if geometry.spatial:

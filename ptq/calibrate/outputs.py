@@ -13,7 +13,8 @@ from ptq.execution.hooks import outputs_hooked
 from ptq.layers import QuantLayer
 from ptq.layers.records import scheme_of
 
-# One channel's maximum rests on few values, and a quiet channel may wake.
+# A channel's range gets headroom, because its maximum comes from few values. It also has a floor,
+# as a share of the widest channel's, because a quiet channel may be larger on other data.
 _HEADROOM, _NARROWEST = 1.5, 1 / 32
 
 
@@ -39,7 +40,7 @@ def quantize_outputs(
     expected = block.probe()
     for module, *ends in zip(wanted, *parts, strict=True):
         low, high = torch.stack([end for pair in ends if pair for end in pair]).aminmax(dim=0)
-        # Before a ReLU, the negative values may be clipped at no cost.
+        # If adding a ReLU here changes nothing, the negative values may be clipped at no cost.
         with outputs_hooked([module], lambda _, y: y.relu()):
             amax = high if unchanged(block.probe(), expected) else torch.maximum(high, -low)
         layer, spec = wanted[module], wanted[module].record.inputs
@@ -71,7 +72,11 @@ def _extremes(
 
 
 def _next_input_scale(amax: Tensor, format: str, layers: Mapping[str, QuantLayer]) -> Tensor | None:
-    """If a layer takes this output as it is, sharing its scale spares a second rounding."""
+    """The input scale of a layer that appears to read this output unchanged, or None.
+
+    Using that scale for the output too avoids a second rounding. The layer is recognized by having
+    the same maximum.
+    """
     for layer in layers.values():
         plain = layer.input_mul is None and layer.input_shift is None
         statistics = layer.record.statistics

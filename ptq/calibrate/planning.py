@@ -22,14 +22,14 @@ from ptq.layers.geometry import geometry_of
 
 @dataclass
 class Folded:
-    """What folds do to the model. It is carried out when calibration has succeeded."""
+    """The changes that folds make to the model. They are applied once calibration succeeds."""
 
     edits: Edits = field(default_factory=dict)
     """The new parameters of modules that stay in float."""
     gains: dict[nn.Module, Tensor] = field(default_factory=dict)
-    """For a quantized layer, the multiplier of a later one, which it applies to its outputs."""
+    """For a quantized producer, the factors on its outputs: a later layer's multiplier."""
     divisors: dict[nn.Module, Tensor] = field(default_factory=dict)
-    """For a quantized layer, the multiplier that its input arrives with."""
+    """For a quantized consumer, the multiplier already in its input. It divides the weight."""
 
     def add(self, fold: Fold, mul: Tensor, quantized: Iterable[nn.Module]) -> None:
         quantized = set(quantized)
@@ -39,7 +39,7 @@ class Folded:
             self.gains[fold.producer.module] = fold.producer.gain(mul)
 
     def named(self, model: nn.Module) -> dict[str, Tensor]:
-        """As plain tensors, for a file or another rank."""
+        """The changes as a flat dict of tensors, for a file or another rank."""
         names = {module: name for name, module in model.named_modules()}
         tensors = {f"edit:{names[m]}:{key}": t for (m, key), t in self.edits.items()}
         tensors |= {f"gain:{names[m]}:": t for m, t in self.gains.items()}
@@ -68,7 +68,11 @@ class Folded:
         return whole
 
     def check(self, runs: Callable[[], Iterable[Run]], ranks: ProcessGroup) -> None:
-        """Blocks may pass values to each other on the side, which no block's own proof sees."""
+        """Raise unless the whole float model gives the same output with all the folds applied.
+
+        Each fold was proven on its own block only. That misses values that blocks pass to each
+        other outside their outputs.
+        """
         own = not self.divisors or all(
             keeps_output(run, self._simulated(), run(), slack=10) for run in runs()
         )
@@ -111,7 +115,7 @@ class _Proposal(NamedTuple):
 def plan(
     model: nn.Module, block: Block, seen: Mapping[str, Observed], ranks: ProcessGroup
 ) -> tuple[dict[str, InputPlan], Folded]:
-    """Each layer's plan, and the folds among them."""
+    """Choose each layer's `InputPlan`, and fold the multipliers that can be folded."""
     plans, folded = dict[str, InputPlan](), Folded()
     smoothings = [observed.layer.settings.smoothing for observed in seen.values()]
     if any(smoothing.fold and smoothing.alpha != "none" for smoothing in smoothings):
@@ -132,12 +136,13 @@ def plan(
 
 
 def _siblings(one: Observed, seen: Mapping[str, Observed]) -> dict[str, Observed]:
-    """The layer's siblings that have its settings. A runtime may fuse them."""
+    """The layers with this layer's input and settings, itself included. A runtime may fuse them."""
     key = one.first_sibling, one.layer.settings
     return {name: o for name, o in seen.items() if (o.first_sibling, o.layer.settings) == key}
 
 
 def _proposals(model: nn.Module, block: Block, seen: Mapping[str, Observed]) -> Iterator[_Proposal]:
+    """Choose a multiplier for each of the block's folds, and yield those that hold on one batch."""
     names = {module: name for name, module in model.named_modules()}
     quantized = {observed.layer.module: observed for observed in seen.values()}
     prover, proven = Prover(block, tied_modules(model)), Edits()
@@ -168,7 +173,7 @@ def _proposals(model: nn.Module, block: Block, seen: Mapping[str, Observed]) -> 
 def _proven(
     model: nn.Module, block: Block, proposals: list[_Proposal], ranks: ProcessGroup
 ) -> list[_Proposal]:
-    """Those that together keep the block's output on every batch of every rank."""
+    """The proposals that together keep the block's output on every batch of every rank."""
     while proposals:
         culprits = ranks.gather(_first_unsound(model, block, proposals))
         if all(index is None for index in culprits):
@@ -178,7 +183,8 @@ def _proven(
 
 
 def _first_unsound(model: nn.Module, block: Block, proposals: Sequence[_Proposal]) -> int | None:
-    steps = [Edits()]  # the edits of the first few proposals together
+    """The index of the first proposal that changes the block's output on a batch, or None."""
+    steps = [Edits()]  # steps[i] has the edits of the first i proposals together
     for proposal in proposals:
         steps.append(steps[-1] | proposal.fold(model).edits(proposal.mul, steps[-1]))
     for run in block.runs():
@@ -190,5 +196,8 @@ def _first_unsound(model: nn.Module, block: Block, proposals: Sequence[_Proposal
 
 
 def _normaliser(mul: Tensor, amax: Tensor) -> Tensor:
-    """A folded multiplier acts in the model's dtype, so it centres on 1 and raises no maximum."""
+    """A factor for a folded multiplier, to keep activations in range of the model's dtype.
+
+    It brings the multiplier's geometric mean to 1, or lower if the input's maximum would grow.
+    """
     return (-mul.log().mean()).exp().fmin(amax.max() / (amax * mul).max())

@@ -25,6 +25,7 @@ def apply(edits: Edits) -> None:
 
 @contextmanager
 def edited(edits: Edits) -> Iterator[None]:
+    """Apply the edits while this is open, and put the old parameters back afterwards."""
     saved = [(module, name, module._parameters[name]) for module, name in edits]
     try:
         apply(edits)
@@ -35,7 +36,7 @@ def edited(edits: Edits) -> Iterator[None]:
 
 
 def tied_modules(model: nn.Module) -> set[nn.Module]:
-    """The modules that hold a parameter which another module holds too, or that is computed."""
+    """The modules unsafe to edit: those that share a parameter, or that are parametrized."""
     held = [(m, id(p)) for m in model.modules() for p in m.parameters(recurse=False)]
     holders = Counter(parameter for _, parameter in held)
     computed = {module for module in model.modules() if is_parametrized(module)}
@@ -43,13 +44,14 @@ def tied_modules(model: nn.Module) -> set[nn.Module]:
 
 
 def tolerance(dtype: torch.dtype) -> float:
+    """The relative difference that counts as mere rounding in this dtype."""
     return max(1e-4, 4 * torch.finfo(dtype).eps)
 
 
 def keeps_output(
     run: Callable[[], Any], change: AbstractContextManager[Any], expected: Any, slack: float = 1.0
 ) -> bool:
-    """Whether `run` still gives `expected` under a change. A model that fails under it does not."""
+    """Whether `run()` still gives `expected` inside the context `change`. False if it fails."""
     try:
         with change:
             return unchanged(run(), expected, slack)

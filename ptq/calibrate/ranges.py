@@ -13,16 +13,18 @@ from ptq.recipe import InputSpec, WeightSpec
 _WEIGHT_FRACTIONS = [2 ** (-step / 16) for step in range(33)]
 _INPUT_FRACTIONS = [2 ** (-step / 16) for step in range(161)]
 _INTEGER_FRACTIONS = [1.0, 0.98, 0.96, 0.93, 0.9, 0.85, 0.8, 0.7]
-# FP8 loses nothing to a wider range, so its scale may go wherever in the octave puts the weights
-# that matter most nearest to codes.
+# FP8 loses no precision to a wider range. So try ranges from 1 to 2 times the maximum, to find the
+# one that puts the most important weights nearest to codes.
 _PHASES = [2 ** (step / 8) for step in range(8)]
-_CACHED = 2**16  # weights that a CPU tries every range on before it reads the next
+# A CPU tries every range on this many weights before moving on, so that they stay in its cache.
+_CACHED = 2**16
 
 
 def weight_scale(weight: Tensor, spec: WeightSpec, power: Tensor | None = None) -> Tensor:
     """One scale for each block of the weight's scheme.
 
-    `power` is that of the input which each weight multiplies. The range `weighted` needs it.
+    `power` is the mean square of the input that each weight multiplies. Only `range: weighted` uses
+    it.
     """
     scheme = scheme_of(spec)
     rows = scheme.blocks(weight)
@@ -60,7 +62,10 @@ def input_scale(amax: Tensor, histogram: Histogram | None, spec: InputSpec) -> T
 def _least_error_range(
     rows: Tensor, counts: Tensor | float, amax: Tensor, scheme: Scheme, fractions: list[float]
 ) -> Tensor:
-    """For each row, the fraction of its maximum that gives the least squared error."""
+    """For each row, the range with the least squared error, among `fractions` of its maximum.
+
+    `counts` weights each value's error.
+    """
     scheme = scheme._replace(margin=0)  # headroom goes on top of the best range
     factors, fmt = amax.new_tensor(fractions), scheme.format
     scales = scheme.scale_for(factors[:, None] * amax)

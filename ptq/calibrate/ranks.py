@@ -15,12 +15,14 @@ from ptq.errors import explained
 from ptq.progress import launched_rank
 
 Item = TypeVar("Item")
-_PATIENCE = timedelta(hours=1)  # for a rank that is alive, but does not answer
+_TIMEOUT = timedelta(hours=1)  # for a rank that is alive, but does not answer
 _LOST = "another rank has stopped, or cannot be reached"
 
 
 @dataclass(frozen=True)
 class ProcessGroup:
+    """This process's place among the ranks, and the collective operations that calibration uses."""
+
     rank: int = 0
     size: int = 1
     device: torch.device | None = None
@@ -48,18 +50,20 @@ class ProcessGroup:
         def place(storage: Any, where: str) -> Any:
             return storage if where == "cpu" else storage.to(device=self.device)
 
-        # The ranks run the same program, and torch.distributed trusts them as well.
+        # Unpickling is acceptable here: the ranks run the same program, and torch.distributed
+        # already trusts them.
         return torch.load(io.BytesIO(part.numpy().data), map_location=place, weights_only=False)
 
     def from_first(self, make: Callable[[], Item]) -> Item:
-        """What rank 0 alone makes."""
+        """Call `make` on rank 0 only, and return its result on every rank."""
         return self.gather(make() if self.rank == 0 else None)[0]  # type: ignore[return-value]
 
     def joined(self, own: Mapping[str, Item]) -> dict[str, Item]:
+        """The union of every rank's dict."""
         return {name: item for part in self.gather(dict(own)) for name, item in part.items()}
 
     def owners(self, costs: Mapping[str, float]) -> dict[str, int]:
-        """A rank for each piece of work, the largest first, each to the least busy."""
+        """Assign each piece of work to a rank: the costliest first, each to the least busy rank."""
         loads, owners = [0.0] * self.size, {}
         for name in sorted(costs, key=lambda name: -costs[name]):
             owners[name] = loads.index(min(loads))
@@ -67,7 +71,7 @@ class ProcessGroup:
         return owners
 
     def add_up(self, tensor: Tensor, owner: int) -> None:
-        """In place, on the owner."""
+        """Sum the tensor over all ranks, in place. Only rank `owner` gets the sum."""
         if self.size > 1:
             with explained(_LOST, RuntimeError):
                 dist.reduce(tensor, owner)
@@ -78,6 +82,7 @@ ALONE = ProcessGroup()
 
 @contextmanager
 def launched_ranks(device: torch.device) -> Iterator[ProcessGroup]:
+    """Join the process group that torchrun started, or yield `ALONE` if there is none."""
     if launched_rank() is None:
         yield ALONE
         return
@@ -85,7 +90,7 @@ def launched_ranks(device: torch.device) -> Iterator[ProcessGroup]:
         torch.cuda.set_device(device)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # nccl is RCCL on ROCm
     with explained("cannot join the other ranks"):
-        dist.init_process_group(backend, timeout=_PATIENCE)
+        dist.init_process_group(backend, timeout=_TIMEOUT)
     try:
         yield ProcessGroup(dist.get_rank(), dist.get_world_size(), device)
     finally:

@@ -34,7 +34,7 @@ class BlockResult:
 
     @classmethod
     def unpacked(cls, model: nn.Module, packed: Packed) -> "BlockResult":
-        """This gives the result's warnings again, as they came from another run or rank."""
+        """Rebuild a result from another run or rank, and issue its warnings again here."""
         tensors, rest = packed.tensors, json.loads(packed.json)
         for message in rest["warnings"]:
             warn(message)

@@ -6,7 +6,8 @@ from torch import Tensor
 from ptq.numerics.codes import round_
 from ptq.numerics.schemes import Scheme
 
-# The share of the Hessian's diagonal that is added to it. A few thousand rows overfit with less.
+# The Hessian's diagonal is raised by this share of itself. With less damping, GPTQ overfits a
+# calibration set of a few thousand rows.
 DAMPING = 0.2
 _COLUMNS_AT_ONCE = 64
 
@@ -15,7 +16,7 @@ def gptq(
     weight: Tensor, hessian: Tensor, scheme: Scheme, scale: Tensor, damping: float = DAMPING
 ) -> Tensor:
     """The weight's codes, in float32. `hessian` is [a convolution's groups, columns, columns]."""
-    # The columns with the strongest inputs go first, while the most others can still help.
+    # Columns with the strongest inputs go first, while many columns remain to absorb their errors.
     order = hessian.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
     spread = _error_spread(hessian, order, damping)
     index = order[:, :, None].expand(-1, -1, len(weight) // len(hessian))
@@ -46,11 +47,13 @@ def _error_spread(hessian: Tensor, order: Tensor, damping: float) -> Tensor:
 
     That is the inverse Hessian's upper Cholesky factor, with each row divided by its diagonal.
     """
-    backwards = order.flip(1)  # factoring it backwards and inverting that spares the inverse
+    # Factor the Hessian in reverse order and invert the factor, to avoid inverting the Hessian.
+    backwards = order.flip(1)
     group = torch.arange(len(order), device=order.device)[:, None, None]
     h = hessian[group, backwards[:, :, None], backwards[:, None, :]]
-    # As correlations, with the damping, it is well conditioned in float32 whatever the channels'
-    # sizes. A silent column is unrelated to the others, and is rounded to its nearest code.
+    # Normalized to correlations and damped, the Hessian is well conditioned in float32 whatever the
+    # channels' sizes. A column whose input is all zeros correlates with no other column, so it is
+    # simply rounded to its nearest code.
     size = h.diagonal(dim1=1, dim2=2).sqrt()
     size = size.where(size > 1e-15, 1.0)
     h = h.div_(size[:, :, None]).div_(size[:, None, :])

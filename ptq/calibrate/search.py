@@ -4,8 +4,8 @@ A candidate is scored by the squared error that it adds to the layer's output, i
 rounding the input, clipping it, and rounding the weight. Errors in different channels are taken to
 be independent, so each part is a sum over channels, and no candidate costs a matmul.
 
-Clipping is scored on held-out rows. By the rows that set the range nothing is ever clipped, and
-the tightest fit would always win.
+Clipping is scored on held-out rows: a cross-validation fold of `Extremes`. The rows that set a
+range are never clipped by it, so scoring on those would always favour the tightest range.
 """
 
 from collections.abc import Iterator, Sequence
@@ -28,28 +28,33 @@ _CAPS = (1.0, 0.99, 0.9)
 _INTEGER_HEADROOMS = (1.0, 1.25, 1.6, 2.0, 2.5, 0.8, 0.63, 0.5)
 _FLOAT_HEADROOMS = (2.0, 4.0, 1.0)  # FP8's error is relative, so headroom is nearly free
 _NEAR_TIE = 1.02
-# A clipped value is one large error in one token, which costs a model more than as much energy
-# spread thinly; and new data strays farther than a held-out fold does.
+# Clipping error counts this many times over. One large error in one token hurts a model more than
+# the same energy spread thinly, and new data strays farther than a held-out fold does.
 _CLIPPING_WEIGHT = 10.0
 _MOST_ROWS = 512  # of a weight, for estimating its rounding error
 _TYPICAL_ROWS = 32
 
 
 class Consumer:
-    """A layer that a multiplier is chosen for. Its channel c takes the multiplier's `index[c]`."""
+    """A layer that a multiplier is chosen for, with estimates of its quantization error.
+
+    Layers may share a multiplier. This layer's input channel c uses element `index[c]` of it.
+    """
 
     def __init__(self, seen: Observed, index: Tensor | None = None) -> None:
         self.seen, self.geometry, self.settings = seen, seen.layer.geometry, seen.layer.settings
         self.format = FORMATS[self.settings.inputs.format]
         high, low = seen.extremes.high, seen.extremes.low
         self.index = torch.arange(high.shape[1], device=high.device) if index is None else index
-        # Row f of these leaves fold f out. The last row is of all the data.
-        top, bottom = _others_max(high), -_others_max(-low)
+        # In `top`, `bottom` and `self.amax`, row f leaves fold f out. The last row covers all data.
+        top, bottom = _leave_one_out_max(high), -_leave_one_out_max(-low)
         inputs, centres = self.settings.inputs, torch.zeros_like(top)
-        # A shift would turn zero padding into other values than the bias makes up for.
+        # No shift with zero padding: the bias would undo it at padded positions too, which were
+        # never shifted.
         shifts = inputs.shift and not self.geometry.pads_with_zeros
         if shifts:
-            # Even steps want the narrowest range. Relative error wants the smallest values.
+            # Integer steps are even, so centre on the midpoint, for the narrowest range. Otherwise
+            # centre on the mean, for the smallest values: FP8's error is relative.
             even = self.format.is_integer and inputs.scaling == "static" and inputs.range == "max"
             centres = (top + bottom) / 2 if even else seen.mean.expand_as(top)
         self.shift = centres[-1].clone() if shifts else None
@@ -70,13 +75,17 @@ class Consumer:
 
     @property
     def headrooms(self) -> tuple[float, ...]:
+        """The ranges to try, as multiples of the smoothed input's maximum."""
         inputs = self.settings.inputs
         if inputs.scaling == "dynamic" or inputs.range != "max":
             return (1.0,)
         return _INTEGER_HEADROOMS if self.format.is_integer else _FLOAT_HEADROOMS
 
     def error(self, mul: Tensor, headroom: Tensor) -> Tensor:
-        """For each headroom. `mul` has a row for each row of `amax`."""
+        """The output's estimated squared error under `mul`, for each value in `headroom`.
+
+        `mul` has a row for each row of `amax`.
+        """
         mul = mul[:, self.index]
         inputs = (
             self._static_error if self.settings.inputs.scaling == "static" else self._dynamic_error
@@ -100,7 +109,10 @@ class Consumer:
         return (self._rounding(limits[None]) @ self.energy).expand_as(headroom)
 
     def _rounding(self, limits: Tensor) -> Tensor:
-        """Each channel's noise from the even steps near zero. Tiny values lose only themselves."""
+        """Each channel's rounding noise from the format's evenly spaced codes near zero.
+
+        A value's squared error is capped at its own square, since at worst it rounds to zero.
+        """
         noise = _even_noise(limits, self.format)
         return torch.minimum(self.seen.sample[:_TYPICAL_ROWS].square(), noise).mean(dim=1)
 
@@ -117,7 +129,7 @@ class Consumer:
 
     @cached_property
     def _relative_error(self) -> Tensor:
-        """FP8's error on normal values. No candidate changes it, but it decides a near tie."""
+        """FP8's error on normal values. No candidate changes it, but it widens the near ties."""
         inputs, weights = (FORMATS[s.format] for s in (self.settings.inputs, self.settings.weights))
         power = self.seen.shares @ self._centred.square()
         return (
@@ -148,7 +160,10 @@ class _Option(NamedTuple):
 
 
 def choose(consumers: Sequence[Consumer], smooth: bool = True) -> list[InputPlan]:
-    """One multiplier and headroom for layers that have to share them, or for one layer."""
+    """An `InputPlan` for each layer, all with one shared multiplier and headroom.
+
+    With `smooth=False`, the layers get no multiplier.
+    """
     alpha = consumers[0].settings.smoothing.alpha
     amax = _shared(consumers, [c.amax for c in consumers], "amax")
     best = _Option(torch.ones_like(amax))
@@ -177,7 +192,9 @@ def _search(consumers: Sequence[Consumer], options: Sequence[_Option]) -> _Optio
 
 
 def _smoothed(consumers: Sequence[Consumer], amax: Tensor) -> Iterator[_Option]:
-    # Rounding noise meets a whole column, so the column's norm matters and not its maximum.
+    """The options to try: every alpha with every cap."""
+    # An input's rounding noise is multiplied by a whole weight column, so use the column's norm,
+    # not its maximum.
     columns = _shared(consumers, [c.energy for c in consumers], "sum").sqrt()
     for alpha in _ALPHAS:
         mul = multiplier(amax, columns, alpha)
@@ -187,7 +204,10 @@ def _smoothed(consumers: Sequence[Consumer], amax: Tensor) -> Iterator[_Option]:
 
 
 def _shared(consumers: Sequence[Consumer], values: Sequence[Tensor], reduce: str) -> Tensor:
-    """The layers' per-channel values, none negative, reduced to the multiplier's channels."""
+    """Combine the layers' per-channel values into one for each channel of their multiplier.
+
+    `reduce` is "amax" or "sum". The values must not be negative.
+    """
     size = max(int(c.index.max()) for c in consumers) + 1
     total = values[0].new_zeros(*values[0].shape[:-1], size)
     for consumer, value in zip(consumers, values, strict=True):
@@ -195,13 +215,15 @@ def _shared(consumers: Sequence[Consumer], values: Sequence[Tensor], reduce: str
     return total
 
 
-def _others_max(folds: Tensor) -> Tensor:
+def _leave_one_out_max(folds: Tensor) -> Tensor:
+    """Row f is the maximum over all folds but f. One more row has the maximum over them all."""
     first, second = folds.topk(2, dim=0).values
     second = second.where(second.isfinite(), first)  # so few rows that they fill only one fold
     return torch.cat([torch.where(folds == first, second, first), first[None]])
 
 
 def _even_noise(limits: Tensor, fmt: Format) -> Tensor:
+    """The variance of rounding to the format's smallest step, when its range ends at `limits`."""
     return (limits * (fmt.smallest_step / fmt.largest)).square() / 12
 
 

@@ -1,4 +1,4 @@
-"""Which layers a recipe quantizes, and why each of the others stays in float."""
+"""Which layers a recipe quantizes, and why each remaining layer stays in float."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -20,12 +20,14 @@ from ptq.recipe.patterns import matches, require_match
 
 @dataclass(frozen=True)
 class Candidate:
+    """A float layer that the recipe selects, with its settings."""
+
     name: str
     module: Any
     geometry: Geometry
     settings: LayerSettings
     routed: bool = False
-    """It is an expert, and sees only the tokens that are sent to it."""
+    """Whether the layer belongs to an expert, and so sees only the tokens routed to it."""
 
     def skipped(self, reason: str) -> Skipped:
         return Skipped(name=self.name, reason=reason, weights=self.module.weight.numel())
@@ -44,7 +46,11 @@ def select_layers(
     select: Callable[[nn.Module, str], bool] | None = None,
     keeps_ties: bool = False,
 ) -> Selection:
-    """`select` narrows the recipe's choice. With `keeps_ties`, a tied weight is no obstacle."""
+    """Sort the model's layers into those to quantize and those to leave in float.
+
+    `select(module, name)` can narrow the recipe's choice. A layer with a tied weight is left in
+    float, unless `keeps_ties` says that the caller will preserve the tie.
+    """
     refuse_unfit(model)
     names: dict[nn.Module, list[str]] = defaultdict(list)
     # A parametrization, such as weight norm, keeps a layer's weight in a module inside it.
@@ -83,7 +89,7 @@ def select_layers(
                 Candidate(name, module, geometry_of(module), settings, module in routed)
             )
             continue
-        elif stock_class(module):  # the recipe asked for it, so the list alone is too quiet
+        elif stock_class(module):  # the recipe selected this layer, so warn as well as list it
             warn(f"{name} stays in float: {reason}")
         # A tied matrix counts once, for its first holder.
         weights = sum(m.numel() for m in matrices if holders[id(m)][0] == name)
@@ -111,6 +117,7 @@ def _matrices(module: nn.Module) -> list[nn.Parameter]:
 
 
 def refuse_unfit(model: nn.Module) -> None:
+    """Raise if the model is already quantized, is one bare layer, or has no weight values."""
     eight_bit = {fmt.dtype for fmt in FORMATS.values()}
     if (
         any(isinstance(module, QuantLayer) for module in model.modules())

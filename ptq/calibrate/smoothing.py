@@ -24,15 +24,16 @@ def multiplier(input_max: Tensor, column_max: Tensor, alpha: float) -> Tensor:
 
     `input_max` may have a leading axis, for several sets of maxima at once.
     """
-    # A channel that was silent in calibration may wake later, so it is taken for a typical one.
-    # A weight column of zeros ignores its channel, so that channel should not set the scale.
+    # A channel that was all zeros in calibration may be active later, so it gets the median
+    # maximum. A weight column of zeros ignores its channel, so it gets the smallest maximum, to
+    # keep that channel from setting the input's scale.
     a = _filled(input_max, quantile=0.5)
     w = _filled(column_max, quantile=0.0)
     return (w.pow(1 - alpha) / a.pow(alpha)).clamp(2.0**-60, 2.0**60).float()
 
 
 def _filled(maxima: Tensor, quantile: float) -> Tensor:
-    """In float64, with zeros replaced by a quantile of the others."""
+    """The maxima in float64, with zeros replaced by a quantile of the nonzero ones."""
     maxima = maxima.double()
     live = maxima > 0
     if live.all():

@@ -27,7 +27,10 @@ def solve(
     hessian: Hessian | None,
     gain: Tensor | None,
 ) -> QuantLayer:
-    """`gain` is a later layer's multiplier, which this layer applies to its outputs."""
+    """Build one quantized layer from its input statistics and its plan.
+
+    `gain` is a later layer's multiplier that is folded into this layer's outputs, or None.
+    """
     module, geometry, spec = seen.layer.module, seen.layer.geometry, _input_spec(seen, plan)
     inputs = _input_quantizer(seen, spec, plan, histogram)
     shift, mul = transform = inputs.transform
@@ -45,7 +48,7 @@ def solve(
     weight, rounded = Quantized.from_codes(scheme, codes, scale), codes * steps
     offset = _bias_offset(seen, inputs, exact, rounded)
     if (step := bias_step(weight.scheme, weight.scale, inputs)) is not None:
-        if offset is not None:  # the sum of the two has to lie on the grid
+        if offset is not None:  # bias + offset has to lie on the grid
             stored = 0.0 if bias is None else bias.to(module.weight.dtype).float()
             offset = on_grid(stored + offset, step) - stored
         elif bias is not None:
@@ -76,7 +79,7 @@ def solve(
 
 
 def floored(hessian: Hessian, seen: Observed, transform: InputTransform) -> Tensor:
-    """The Hessian, with each channel's diagonal at least its `peak_power`."""
+    """The Hessian's sum, with its diagonal raised in place to at least `Observed.peak_power`."""
     geometry, peaks = seen.layer.geometry, transform.on_power(seen.peak_power())
     floor = peaks.repeat_interleave(prod(geometry.shape[2:])) * hessian.rows
     hessian.sum.diagonal(dim1=1, dim2=2).clamp_(min=floor.reshape(geometry.groups, -1))
@@ -84,12 +87,12 @@ def floored(hessian: Hessian, seen: Observed, transform: InputTransform) -> Tens
 
 
 def response(seen: Observed, weight: Tensor, x: Tensor) -> Tensor:
-    """Each channel's mean output for an input that is `x` everywhere."""
+    """Each output channel's mean, without bias, when `weight` gets `x` at every position."""
     return (weight * (on_columns(x, weight.shape) * seen.coverage())).flatten(1).sum(dim=1)
 
 
 def _input_spec(seen: Observed, plan: InputPlan) -> InputSpec:
-    """The recipe's, unless the data gave nothing to set a static scale by."""
+    """The recipe's input settings, made dynamic if the transformed input was always zero."""
     spec = seen.layer.settings.inputs
     if spec.scaling == "dynamic" or seen.extremes.after(plan.transform).any():
         return spec
@@ -130,7 +133,7 @@ def _weight_scale(seen: Observed, exact: Tensor, bias: Tensor | None, inputs: Qu
 def _bias_offset(
     seen: Observed, inputs: Quantizer, exact: Tensor, rounded: Tensor
 ) -> Tensor | None:
-    """What makes up for the shift and, with bias correction, for the output's mean error."""
+    """What to add to the bias to undo the shift and, with bias correction, the mean error."""
     shift, multiplied = inputs.transform.shift, inputs.transform._replace(shift=None)
     if not seen.layer.settings.bias_correction:
         return None if shift is None else response(seen, exact, multiplied(shift))
@@ -158,7 +161,10 @@ def _quantiles(ranges: Tensor) -> tuple[float, ...]:
 
 
 def _diagnose(layer: QuantLayer, x: Tensor, weight_error: Tensor, centre: Tensor | None) -> None:
-    """Record the layer's errors on `x`. At the input `centre`, the bias cancels the weight's."""
+    """Record the layer's errors on the example input `x` in its statistics.
+
+    The weight's error is measured about `centre`, the input for which the bias cancels it.
+    """
     smoothed = parts_of(layer).inputs.transform(x, layer.geometry.spatial)
     centred = smoothed if centre is None else smoothed - layer.geometry.on_channels(centre)
     error = relative_error(layer, layer.geometry.apply(centred, weight_error), smoothed)

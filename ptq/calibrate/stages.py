@@ -79,7 +79,10 @@ def check_weights(layers: list[Candidate]) -> None:
 
 
 def _solving_costs(seen: Mapping[str, Observed]) -> dict[str, float]:
-    """GPTQ factors a Hessian, and then spreads each weight's error along its row."""
+    """A rough cost of solving each layer, for sharing the layers out among the ranks.
+
+    Every layer costs its number of weights. GPTQ adds the size of its Hessians.
+    """
     costs = {}
     for name, observed in seen.items():
         geometry, gptq = observed.layer.geometry, observed.layer.settings.weights.rounding == "gptq"

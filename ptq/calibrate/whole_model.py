@@ -54,8 +54,8 @@ def quantize_together(
 ) -> None:
     """Quantize one model across all ranks. Each must pass the same batches.
 
-    Only rank 0 has the journal, and only its model ends up quantized. A trial is a model that will
-    never be saved, so it needs no fingerprint.
+    Only rank 0 has the journal, and only its model ends up quantized. `is_trial` says that the
+    model will never be saved, so its weights need no fingerprint.
     """
     with inference(model), full_precision():
         experts = unstacked(model)
@@ -102,7 +102,7 @@ def _quantize(
             loop = partial(calibrate_blocks, model, ranks, journal)
             results = over_blocks(loop, calls, candidates, ranks, journal)
             folded = Folded.merged(result.folded for result in results)
-            # A streamed model would be read from disk twice more for each batch.
+            # Check a streamed model on the first batch only: each batch reads it from disk twice.
             folded.check((lambda: [calls.run_first]) if is_paged(model) else calls.runs, ranks)
     if ranks.rank:
         return
@@ -128,7 +128,7 @@ def _quantize(
 
 
 def _settings_of(model: nn.Module) -> str:
-    """What the fingerprint of its parameters leaves out: its modules, config and buffers."""
+    """A hash of what the parameters' fingerprint leaves out: module types, config and buffers."""
     describe = getattr(getattr(model, "config", None), "to_json_string", str)
     digest = hashlib.sha256(f"{[type(m).__name__ for m in model.modules()]}{describe()}".encode())
     for buffer in model.buffers():

@@ -14,10 +14,11 @@ from ptq.recipe.settings import Strict
 
 MANIFEST = "ptq.json"
 FORMAT_VERSION = 2
-"""`schemas/` has each version's frozen JSON Schema, and a test holds the records to the latest.
+"""The version of the checkpoint format that `save` writes.
 
-Format 2 adds `varied`, `group_size` and `first_sibling`. A format 1 manifest is migrated by
-reading it with their defaults, which mean what their absence meant.
+`schemas/` has each version's frozen JSON Schema, and a test checks the records against the latest.
+Format 2 adds `varied`, `group_size` and `first_sibling`. A format 1 manifest needs no conversion:
+those fields take their defaults, which give format 1's behaviour.
 """
 
 
@@ -48,6 +49,8 @@ class StoredLayer(LayerRecord):
 
 
 class Manifest(ModelRecord):
+    """The contents of ptq.json."""
+
     format_version: int
     ptq_version: str
     architecture: Architecture | None
@@ -61,7 +64,7 @@ class Manifest(ModelRecord):
 
     @property
     def own_files(self) -> set[str]:
-        """The folder may hold others, which the user has put there."""
+        """The files that ptq wrote. The folder may also hold files that the user has put there."""
         return {MANIFEST, *self.tensor_files, *self.other_files}
 
 
@@ -91,6 +94,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def _refuse_links_out(folder: Path, name: str) -> None:
+    """Raise if the file `name` resolves, through links, to a place outside the folder."""
     with explained(f"cannot read {folder / name}"):
         inside = (folder / name).resolve().is_relative_to(folder.resolve())
         (folder / name).exists()

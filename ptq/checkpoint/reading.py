@@ -42,7 +42,10 @@ def read_checkpoint(
     trust_remote_code: bool,
     paged_to: torch.device | None = None,
 ) -> nn.Module:
-    """With `paged_to`, the model is for that device, and its large weights stay on disk."""
+    """`load`, with optional paging.
+
+    With `paged_to`, the model is loaded for that device, and its large weights stay on disk.
+    """
     manifest = read_manifest(folder)
     check_files(folder, manifest)
     if model is None:
@@ -60,6 +63,7 @@ def read_checkpoint(
 def _fill(
     model: nn.Module, folder: Path, manifest: Manifest, paged_to: torch.device | None
 ) -> None:
+    """Put the checkpoint's quantized layers and remaining tensors into the float model."""
     device = paged_to or device_of(model)
     device = torch.device("cpu") if device.type == "meta" else device
     on_disk = _large_weights(model, manifest) if paged_to else set()
@@ -81,7 +85,7 @@ def _fill(
     for name in manifest.folded_norms:
         norm = _module(model, name, lambda m: isinstance(m, nn.BatchNorm2d), "BatchNorm2d", folder)
         layers[norm] = nn.Identity()
-    assignments = _match_the_rest(model, layers, tensors, folder)
+    assignments = _match_float_tensors(model, layers, tensors, folder)
 
     parameters: dict[int, nn.Parameter] = {}  # so that tied names get one Parameter
     for module, key, tensor in assignments:
@@ -92,7 +96,8 @@ def _fill(
             tensor = parameters.setdefault(id(tensor), new)
         setattr(module, key, tensor)
     swap_layers(model, layers)
-    for module in model.modules() if paged_to else ():  # `.to` would lose what is paged
+    # Move the non-persistent buffers one by one, because `model.to` would break paged tensors.
+    for module in model.modules() if paged_to else ():
         for key in module._non_persistent_buffers_set:
             if (buffer := module._buffers.get(key)) is not None:
                 module._buffers[key] = buffer.to(device)
@@ -100,6 +105,7 @@ def _fill(
 
 
 def tensor_names(folder: Path, manifest: Manifest) -> set[str]:
+    """The names of all the checkpoint's tensors, including the aliases of tied ones."""
     return {*manifest.tied, *(key for _, key, _ in _mapped(folder, manifest))}
 
 
@@ -132,7 +138,10 @@ def _rebuild(folder: Path, manifest: Manifest, trust_remote_code: bool) -> nn.Mo
 def _read_tensors(
     folder: Path, manifest: Manifest, device: torch.device, on_disk: set[str]
 ) -> tuple[dict[str, Tensor], dict[int, paging.Stored]]:
-    """The tensors, and where each of those that stay on disk is, by its placeholder's id."""
+    """Read the tensors by name. Those named in `on_disk` get a placeholder instead.
+
+    Also returns where each placeholder's values are stored, by the placeholder's id.
+    """
     tensors, sources = {}, {}
     for path, key, mapped in _mapped(folder, manifest):
         if key in on_disk:
@@ -168,7 +177,7 @@ def _module(
     return module
 
 
-def _match_the_rest(
+def _match_float_tensors(
     model: nn.Module, layers: dict[nn.Module, nn.Module], tensors: dict[str, Tensor], folder: Path
 ) -> list[tuple[nn.Module, str, Tensor]]:
     """Pair each parameter and buffer outside the quantized layers with its stored tensor."""

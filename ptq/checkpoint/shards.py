@@ -13,10 +13,10 @@ from ptq.execution.paging import release_memory
 def write_shards(
     groups: Iterable[Mapping[str, Tensor]], single: Path, numbered: str, most_bytes: float
 ) -> dict[str, str]:
-    """Write `single`, or if that would exceed `most_bytes`, several files beside it.
+    """Write the tensors to the file `single`, or to several beside it if they exceed `most_bytes`.
 
-    `numbered` is their name, with `{index}` and `{count}` in it. The tensors of a group stay in
-    one file. Returns the name of each tensor's file.
+    `numbered` is the pattern for those files' names, with `{index}` and `{count}` in it. The
+    tensors of a group stay in one file. Returns the name of each tensor's file.
     """
     shards: list[list[str]] = []
     pending: dict[str, Tensor] = {}

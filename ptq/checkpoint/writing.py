@@ -1,4 +1,4 @@
-"""`save`."""
+"""Saving a quantized model as a checkpoint."""
 
 import json
 import os
@@ -78,7 +78,11 @@ def save(model: nn.Module, folder: PathLike, *, processor: Any = None) -> None:
 
 
 def check_destination(folder: Path, inputs: Iterable[Path] = ()) -> None:
-    """Only an empty folder or a checkpoint may be replaced, and none of its files be an input."""
+    """Fail early if a checkpoint may not be written to `folder`.
+
+    An existing folder is replaced only if it is empty or a checkpoint, and only if none of that
+    checkpoint's files is among `inputs`.
+    """
     check_writable(folder)
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         try:
@@ -91,7 +95,7 @@ def check_destination(folder: Path, inputs: Iterable[Path] = ()) -> None:
 
 
 def _tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Every parameter and buffer, each stored once, and the other names that they go by."""
+    """Every parameter and buffer once, by name; and for tied ones, each alias's stored name."""
     for name, module in model.named_modules():
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             raise PtqError(f"cannot save {name or 'the model'}: it has extra, non-tensor state")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ptq.errors import PtqError, cause
 
 Batches = Iterable[Any] | Callable[[Any], Any]
+"""An iterable of batches, or a function that takes the model and runs it."""
 
 
 class Batch(NamedTuple):
@@ -49,7 +50,7 @@ def as_batches(batches: Any) -> Iterator[Batch]:
 
 
 def calls_watched(model: nn.Module, watch: Callable[[Batch], Any]) -> AbstractContextManager[Any]:
-    """Show `watch` the arguments of each call of the model."""
+    """While this is open, pass the arguments of each call of the model to `watch`."""
 
     def on_call(_: nn.Module, args: Any, kwargs: Any) -> None:
         watch(Batch(args, kwargs))
@@ -66,7 +67,7 @@ def calls_recorded(model: nn.Module) -> Iterator[list[Batch]]:
 
 
 def collected(model: nn.Module, batches: Batches) -> Iterable[Batch]:
-    """The batches; or if they are a function, the calls that it makes to the model."""
+    """The batches as `Batch`es. If `batches` is a function, run it and record its model calls."""
     if not callable(batches):
         each = as_batches(batches)
         return list(each) if isinstance(batches, list | tuple) else each
@@ -138,6 +139,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def float_dtype_of(model: nn.Module) -> torch.dtype:
+    """The dtype of the first float parameter, else of the first quantized layer, else float32."""
     dtypes = chain(
         (p.dtype for p in model.parameters() if p.is_floating_point()),
         (vars(m)["float_dtype"] for m in model.modules() if "float_dtype" in vars(m)),
@@ -146,7 +148,7 @@ def float_dtype_of(model: nn.Module) -> torch.dtype:
 
 
 def forward(model: nn.Module, batch: Batch) -> Any:
-    """Call the model as it is, except that a Hugging Face decoder builds no cache."""
+    """Call the model on the batch, by default with a Hugging Face decoder's KV cache off."""
     caches = getattr(getattr(model, "config", None), "use_cache", False)
     if caches and "use_cache" in inspect.signature(model.forward).parameters:
         return model(*batch.args, **({"use_cache": False} | batch.kwargs))

@@ -15,7 +15,11 @@ Tensors = dict[str, Tensor]
 def run_fitted(
     run: Callable[[Tensors], Tensors], shapes: Mapping[str, Sequence[object]], inputs: Tensors
 ) -> Tensors:
-    """`shapes` are the graph's. Samples go in groups of its size, and short text is padded."""
+    """Call `run` on inputs of any batch size, for a graph whose input shapes are `shapes`.
+
+    If the graph's batch size is fixed, the samples run in groups of that size. If its sequence
+    length is fixed, shorter text is padded. The outputs are cut back to match the inputs.
+    """
     if inputs.keys() != shapes.keys():
         return run(inputs)  # the runtime names what is missing
     mask, length = inputs.get("attention_mask"), [*shapes.get("attention_mask", ()), 0, 0][1]

@@ -8,14 +8,17 @@ from torch import Tensor, nn
 
 
 class Stop(BaseException):
-    """A hook raises this to end a call early. It is no Exception, so the model cannot catch it."""
+    """Raised by a hook to end a call early. The model's `except Exception` cannot catch it."""
 
 
 @contextmanager
 def inputs_hooked(
     modules: Iterable[nn.Module], hook: Callable[[Any, Tensor], Any]
 ) -> Iterator[None]:
-    """Show `hook` each module and its first input. A tensor that it returns replaces the input."""
+    """Call `hook(module, x)` before each module runs, where `x` is the module's first input.
+
+    If the hook returns a tensor, that tensor becomes the module's only argument.
+    """
 
     def on_call(module: nn.Module, args: Any, kwargs: Any) -> Any:
         x = hook(module, args[0] if args else next(iter(kwargs.values()), None))  # type: ignore[arg-type]
@@ -29,7 +32,7 @@ def inputs_hooked(
 
 @contextmanager
 def outputs_hooked(modules: Iterable[nn.Module], hook: Callable[[Any, Any], Any]) -> Iterator[None]:
-    """Show `hook` each module and its output. A value that it returns replaces the output."""
+    """Call `hook(module, output)` after each module runs. A returned value replaces the output."""
     with ExitStack() as hooks:
         for module in modules:
             hooks.enter_context(module.register_forward_hook(lambda m, _, y: hook(m, y)))

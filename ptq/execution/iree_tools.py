@@ -1,4 +1,4 @@
-"""Compiling an ONNX file with IREE, for MI300 or for this machine's CPU, and running the latter."""
+"""Compiling an ONNX file with IREE, for MI300 or this machine's CPU, and running the CPU build."""
 
 import re
 import subprocess
@@ -29,7 +29,7 @@ def is_installed() -> bool:
 
 
 def imported(onnx: Path, folder: Path) -> Path:
-    """The file as MLIR text, from `iree-import-onnx`."""
+    """Convert an ONNX file to MLIR text in `folder`, with `iree-import-onnx`. Returns its path."""
     mlir = folder / f"{onnx.stem}.mlir"
     tool = [sys.executable, "-m", "iree.compiler.tools.import_onnx"]
     _run("import", [*tool, str(onnx.resolve()), "-o", str(mlir)])
@@ -37,7 +37,7 @@ def imported(onnx: Path, folder: Path) -> Path:
 
 
 def compiled(mlir: Path, flags: Sequence[str]) -> Path:
-    """The binary that `iree-compile` makes."""
+    """Compile an MLIR file with `iree-compile`. Returns the path of the binary, beside it."""
     from iree.compiler.tools.binaries import find_tool
 
     binary = mlir.with_suffix(".vmfb")
@@ -53,7 +53,7 @@ def _run(verb: str, command: list[str], folder: Path | None = None) -> None:
 
 
 class CpuSession:
-    """An ONNX file, compiled for this machine's CPU. `folder` has to outlive it."""
+    """Compiles and runs an imported graph on this CPU. The folder of `mlir` must outlive it."""
 
     def __init__(self, mlir: Path, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         import iree.runtime

@@ -14,7 +14,7 @@ UNLABELLED = -100
 
 
 def needs_labels(model: nn.Module) -> bool:
-    """Whether `labels` is an input that the model cannot do without, as in class conditioning."""
+    """Whether `labels` is a required argument of the model, as in class conditioning."""
     parameter = inspect.signature(model.forward).parameters.get(LABELS)
     return parameter is not None and parameter.default is parameter.empty
 
@@ -22,7 +22,11 @@ def needs_labels(model: nn.Module) -> bool:
 def labelled(
     model: nn.Module, batches: Iterable[Batch], labels: Iterable[Any] | None = None
 ) -> Iterator[tuple[Batch, Any]]:
-    """Each batch without its labels, and those labels: from `labels`, or else its own, or None."""
+    """Yield (batch, labels) pairs, with the `labels` key taken out of each batch.
+
+    The labels come from the `labels` argument if it is given, else from that key, else are None. A
+    model that requires `labels` as an input keeps the key, and it is not used as the labels.
+    """
     given = None if labels is None else iter(labels)
     for batch in batches:
         kwargs = dict(batch.kwargs)

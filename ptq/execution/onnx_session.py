@@ -20,7 +20,7 @@ _SILENT = 4  # errors are raised, so the runtime need not print them too
 
 
 class RuntimeFailure(PtqError):
-    """ONNX Runtime refused to load or to run the graph."""
+    """ONNX Runtime or IREE refused to load or to run the graph."""
 
 
 def provider_named(name: str | None) -> str:
@@ -37,16 +37,20 @@ def provider_named(name: str | None) -> str:
 
 @dataclass(frozen=True)
 class Runtime:
-    """Where a file's graph runs."""
+    """An ONNX file, and how ONNX Runtime should run it."""
 
     file: Path
     provider: str = CPU
     integer_kernels: bool = True
-    """Off for signed INT8 on a CPU, where they saturate. Such a graph is for another runtime."""
+    """Whether ONNX Runtime may fuse QDQ nodes into integer kernels.
+
+    It is off for signed INT8 on a CPU, where those kernels saturate. Such a graph is meant for
+    another runtime.
+    """
 
 
 class Session:
-    """A session with default options, or with optimization off."""
+    """An ONNX Runtime session with the default graph optimizations, or with none."""
 
     def __init__(
         self,
@@ -59,7 +63,7 @@ class Session:
         self.operators: Counter[str] = Counter()
         """With `count`, how many of each operator the optimized graph has."""
         options = _options(runtime, optimize)
-        # TF32 would cost a GPU 13 of float32's 24 bits.
+        # Turn off TF32, which drops 13 of float32's 24 significant bits.
         exact = {"use_tf32": "0"} if runtime.provider == "CUDAExecutionProvider" else {}
         providers: dict[str, Any] = {runtime.provider: exact} | {CPU: {}}
         with tempfile.TemporaryDirectory(prefix="ptq-") as scratch:
@@ -83,7 +87,7 @@ class Session:
                 raise RuntimeFailure(f"{runtime.provider} left the whole graph to the CPU")
 
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Every output, with FP8 ones as their bytes."""
+        """Run the graph, and return every output by name. FP8 outputs come back as uint8 bytes."""
         options = onnxruntime.RunOptions()
         options.log_severity_level = _SILENT
         names = [output.name for output in self._session.get_outputs()]

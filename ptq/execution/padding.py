@@ -8,20 +8,24 @@ from torch import Tensor
 
 
 def mask_polarity(name: str) -> bool | None:
-    """The value that marks a real token in the input of this name; None if it is no mask."""
+    """Whether the mask of this name is True or False at real tokens. None if it is no mask."""
     if name.endswith("attention_mask"):  # Hugging Face's convention
         return True
     return False if name.endswith("key_padding_mask") else None  # torch.nn's
 
 
 def masked_axes(inputs: Mapping[str, Tensor]) -> dict[tuple[str, int], tuple[str, int]]:
-    """For each axis of a mask, the axis of the input that it masks: by their names and shapes."""
+    """Map each axis of each mask to the input axis that it covers, both as (name, axis).
+
+    Masks are matched to inputs by their names and shapes.
+    """
     stems = {n: re.sub(r"(attention_|key_padding_)?mask$", "", n) for n in inputs}
     masks = [name for name, stem in stems.items() if stem != name]
     prefixes = ("decoder_", *filter(None, (stems[mask] for mask in masks)))
     found: dict[tuple[str, int], tuple[str, int]] = {}
     for mask in masks:
-        # decoder_attention_mask is for decoder_input_ids, and attention_mask for what is left.
+        # A mask with a prefix covers the inputs with that prefix: decoder_attention_mask covers
+        # decoder_input_ids. A plain attention_mask covers the inputs with no such prefix.
         stem = stems[mask]
         others = [name for name in inputs if name not in masks]
         named = [n for n in others if (n.startswith(stem) if stem else not n.startswith(prefixes))]
@@ -33,7 +37,10 @@ def masked_axes(inputs: Mapping[str, Tensor]) -> dict[tuple[str, int], tuple[str
 
 
 def _matching_axes(mask: Tensor, x: Tensor) -> list[int]:
-    """The first axes of `x`, or its batch axis and its last ones, if the mask has their sizes."""
+    """The axes of `x` that have the mask's sizes, or [] if there are none.
+
+    The leading axes are tried first, and then the batch axis together with the trailing axes.
+    """
     if 2 <= mask.dim() <= x.dim():
         for axes in (range(mask.dim()), (0, *range(x.dim() - mask.dim() + 1, x.dim()))):
             if mask.shape == tuple(x.shape[axis] for axis in axes):
@@ -53,10 +60,11 @@ def token_masks(inputs: Mapping[str, Tensor]) -> list[Tensor]:
 
 
 def real_rows(x: Tensor, masks: list[Tensor]) -> Tensor:
-    """`x` as [rows, last axis], less the rows that are padding.
+    """`x` as [rows, last axis], without the rows that are padding.
 
-    A mask applies when its shape is that of the leading axes: [batch, sequence, ...], the two
-    flattened into one, or [sequence, batch, ...]. Where several apply, any may keep a row.
+    A mask applies if its shape matches the leading axes of `x`: [batch, sequence], those two
+    flattened into one, or [sequence, batch]. If several masks apply, a row is kept when any of them
+    marks it as real.
     """
     rows = x.reshape(prod(x.shape[:-1]), x.shape[-1] if x.dim() else 1)
     leading = x.shape[:-1]

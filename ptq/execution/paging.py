@@ -1,7 +1,8 @@
 """Weights that stay on disk, and are in memory only while they are needed.
 
-A tensor that is paged out keeps its identity, shape, dtype and device, but all its elements are
-one NaN in memory. So code that reads it without asking fails loudly.
+A tensor that is paged out keeps its identity, shape, dtype and device, but its data is a single NaN
+(0 for integers), expanded to that shape. So code that reads a float weight without paging it in
+gets NaN, not a plausible result.
 """
 
 import ctypes
@@ -23,8 +24,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ptq.errors import explained
 
 _CHUNK_BYTES = 2**26
-_SOURCES: Any = WeakIdKeyDictionary()
-_PRESENT: set[int] = set()
+_SOURCES: Any = WeakIdKeyDictionary()  # for each paged tensor, the `Rows` that reads it
+_PRESENT: set[int] = set()  # the ids of the paged tensors that are in memory now
 
 Rows = Callable[[Any], Tensor]
 """Reads a stored tensor at an index, a slice or a tensor of indices along its first axis."""
@@ -32,21 +33,25 @@ Rows = Callable[[Any], Tensor]
 
 @dataclass(frozen=True)
 class Stored:
+    """One tensor in a safetensors file. Calling it reads rows, so it serves as a `Rows`."""
+
     file: Path
     key: str
 
     def __call__(self, rows: Any = ...) -> Tensor:
-        """A view of the mapped file, whose pages leave memory again with the view."""
+        """Read rows from the memory-mapped file. Their pages are freed along with the result."""
         with explained(f"cannot read {self.file}"), safe_open(self.file, "pt") as file:
             return file.get_tensor(self.key)[rows]
 
 
 def placeholder(like: Tensor, device: torch.device | None = None) -> Tensor:
+    """A tensor with the shape and dtype of `like` that stores one element: NaN, or 0."""
     value = torch.nan if like.is_floating_point() else 0
     return torch.full((), value, device=device or like.device).to(like.dtype).expand(like.shape)
 
 
 def page_out(tensor: Tensor, source: Rows) -> None:
+    """Drop the tensor's data. `source` will read the values whenever they are needed."""
     tensor.data = placeholder(tensor)
     _SOURCES[tensor] = source
 
@@ -60,6 +65,7 @@ def is_paged(model: nn.Module) -> bool:
 
 
 def own_tensors(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """The parameters and buffers that these modules hold directly, not through their children."""
     held = (t for m in modules for t in (*m._parameters.values(), *m._buffers.values()))
     return [tensor for tensor in held if tensor is not None]
 
@@ -75,7 +81,7 @@ def _chunks(tensor: Tensor) -> list[slice]:
 
 @contextmanager
 def resident(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Page in those of the tensors that are out."""
+    """Keep the tensors in memory while this is open. Those that it pages in go out again after."""
     loaded = []
     try:
         for tensor in filter(_is_out, tensors):
@@ -100,7 +106,10 @@ def paged_in(tensor: Tensor) -> Tensor:
 
 
 class _ByRows(TorchFunctionMode):
-    """An embedding or an output head can be larger than a whole block, so only parts are read."""
+    """Runs `F.embedding` and `F.linear` on a paged-out weight, reading some rows at a time.
+
+    An embedding or an output head can be larger than a whole block, so it is not read whole.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in (F.embedding, F.linear) or not _is_out(args[1]):
@@ -115,7 +124,7 @@ class _ByRows(TorchFunctionMode):
 
 @contextmanager
 def on_demand(model: nn.Module) -> Iterator[None]:
-    """Page each module's weights in for the time of its call."""
+    """While this is open, page each module's weights in for the duration of its call."""
     if not is_paged(model):
         yield
         return
@@ -132,7 +141,7 @@ def on_demand(model: nn.Module) -> Iterator[None]:
         if calls and calls[-1][0] is module:
             calls.pop()[1].close()
 
-    # Hooks on all modules, since a layer with a hook of its own counts as unfit to quantize.
+    # The hooks are global, because a layer with a hook of its own is refused for quantization.
     with (
         register_module_forward_pre_hook(before),
         register_module_forward_hook(after, always_call=True),
@@ -145,6 +154,10 @@ def on_demand(model: nn.Module) -> Iterator[None]:
 
 
 def release_memory() -> None:
-    """glibc keeps freed memory between live blocks, which would grow with a model's depth."""
+    """Return freed heap memory to the operating system.
+
+    glibc holds on to freed memory between live allocations, so without this the process would grow
+    with the model's depth.
+    """
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -36,7 +36,10 @@ def inference(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Keep float32 exact. NVIDIA GPUs run its convolutions in TF32, with 11 of its 24 bits."""
+    """Turn off TF32 and similar shortcuts, so that float32 operators use all 24 bits.
+
+    By default, NVIDIA GPUs run float32 convolutions in TF32, which keeps only 11.
+    """
     flags: Any = torch.backends
     backends = [flags.cuda.matmul, flags.cudnn.conv, flags.mkldnn.matmul, flags.mkldnn.conv]
     saved = [backend.fp32_precision for backend in backends]
@@ -51,9 +54,10 @@ def full_precision() -> Iterator[None]:
 
 @contextmanager
 def left_as_it_was(model: nn.Module) -> Iterator[None]:
-    """Undo what a model does to its own attributes when it is called with made-up inputs.
+    """On exit, undo any change that the model made to its own attributes.
 
-    BigBird swaps its attention for good on a short input, and dynamic RoPE its frequencies.
+    Use this around calls with made-up inputs. On a short input, BigBird permanently switches its
+    kind of attention, and dynamic RoPE replaces its frequencies to suit the input's length.
     """
     tables: list[dict[str, Any]] = [
         table

@@ -45,6 +45,7 @@ def with_few_tokens(batch: Batch, most: int) -> Batch:
 
 
 def accepts(model: nn.Module, batch: Batch) -> bool:
+    """Whether the model runs on the batch without an error. Its attributes are restored after."""
     try:
         with left_as_it_was(model):
             call(model, batch)

@@ -26,7 +26,10 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 class Argument(Strict):
-    """One argument of a call. The whole signature is a tuple of (args, kwargs)."""
+    """A description of one argument of a call, which may hold nested arguments in `items`.
+
+    A whole signature is an `Argument` too: the tuple (args, kwargs).
+    """
 
     kind: Literal["tensor", "constant", "tuple", "list", "dict", "other"]
     name: str | None = None
@@ -34,7 +37,7 @@ class Argument(Strict):
     shape: tuple[NonNegativeInt, ...] = ()
     low: float = 0
     high: float = 0
-    """Integers are drawn evenly from low to high. For floats these are the mean -/+ one sigma."""
+    """For integers, `low` and `high` are the extremes. For floats, the mean -/+ one sigma."""
     value: bool | int | float | str | None = None
     items: dict[str, "Argument"] = Field(default_factory=dict)
     varied: tuple[NonNegativeInt, ...] = ()
@@ -62,6 +65,7 @@ class ShapeWatch:
 
 
 def record_signature(model: nn.Module, batch: Batch, varied: Container[Axis] = ()) -> Argument:
+    """Describe the batch's structure, shapes and value ranges, for `make_inputs` to imitate."""
     names = {id(tensor): name for name, tensor in named_inputs(model, batch).items()}
 
     def describe(value: Any) -> Argument:
@@ -87,7 +91,8 @@ def record_signature(model: nn.Module, batch: Batch, varied: Container[Axis] = (
             return Argument(kind="constant", value=value)
         return Argument(kind="other", name=type(value).__name__)
 
-    # The outermost dtype is the model's: inputs of that type follow when the model is converted.
+    # The root's `dtype` records the model's float dtype. If the model is later converted,
+    # `make_inputs` converts the inputs that had that dtype too.
     return describe(batch).model_copy(update={"dtype": dtype_name(float_dtype_of(model))})
 
 

@@ -29,7 +29,10 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 
 
 class Spool:
-    """Items go in and come out as copies, so changing either side's tensors is safe."""
+    """An append-only list of nested tensors. Past `BUDGET`, they go to a temporary file.
+
+    Tensors are copied on the way in and on the way out, so callers may change theirs in place.
+    """
 
     def __init__(self) -> None:
         self._items: list[Any] = []

@@ -1,4 +1,7 @@
-"""The only caller of low-precision matmuls. The kernel is chosen before the call, never after."""
+"""The only caller of low-precision matmuls.
+
+A kernel is chosen before the call. If it fails, there is no fallback to another kernel.
+"""
 
 from ptq.kernels.decoding import float_mm
 from ptq.kernels.devices import reads_only_fnuz

@@ -1,4 +1,4 @@
-"""A float32 matmul with a weight that is decoded on the way."""
+"""A float32 matmul that decodes the weight's codes as it goes, a tile at a time on a CPU."""
 
 import platform
 import threading
@@ -31,12 +31,16 @@ def float_mm(values: Tensor, codes: Tensor, scale: Tensor | None = None) -> Tens
 
 
 def is_eager_cpu(x: Tensor) -> bool:
+    """Whether `x` is a plain CPU tensor that is not being compiled or traced."""
     traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
     return not traced and x.is_cpu and type(x) is Tensor
 
 
 def _scratch() -> tuple[Tensor, Tensor]:
-    """Reused, because the page faults of fresh memory cost several times more than decoding."""
+    """This thread's buffers for decoding a tile.
+
+    They are reused because the page faults of fresh memory cost several times more than decoding.
+    """
     if not hasattr(_SCRATCH, "buffers"):
         with torch.inference_mode(False):
             types = (torch.int16, torch.float32)
@@ -52,7 +56,7 @@ def _mm(values: Tensor, weight: Tensor) -> Tensor:
 
 @cache
 def _is_amd() -> bool:
-    """On AMD's processors oneDNN is up to twice as fast as MKL, which `@` uses."""
+    """Whether to use oneDNN, which on AMD CPUs is up to twice as fast as the MKL behind `@`."""
     info = Path("/proc/cpuinfo")
     vendor = info.read_text() if info.is_file() else platform.processor()
     return "AuthenticAMD" in vendor and torch.backends.mkldnn.is_available()

@@ -27,22 +27,30 @@ def architecture(device: torch.device) -> str:
 
 
 def _has_exact_int8() -> bool:
-    """Without VNNI, `_int_mm` on a CPU is a slow loop, or else it saturates at 16 bits."""
+    """Whether `torch._int_mm` is fast and exact on this CPU.
+
+    That takes VNNI instructions. Without them it is a slow loop, or it saturates at 16 bits.
+    """
     cpu: Any = torch.cpu
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and cpu._is_vnni_supported()
     if not (wide and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False
-    # oneDNN can be told to use less than the processor has.
+    # oneDNN can be configured to ignore VNNI, so try a product that would saturate without it.
     codes = torch.full((64, 64), 127, dtype=torch.int8, device="cpu")
     return bool((torch._int_mm(codes, codes.T) == 64 * 127**2).all())
 
 
 def reads_only_fnuz(device: torch.device) -> bool:
+    """Whether the device's FP8 matmul takes only the fnuz formats, as MI300's does."""
     return architecture(device) == "gfx942"
 
 
 def has_vector_kernel() -> bool:
-    """A process that was forked after the kernel started its threads has lost them."""
+    """Whether this process can run the numba kernel in `vector.py`.
+
+    numba has to be installed, and not turned off by PTQ_NUMBA=0. A process forked after the first
+    check cannot run the kernel, because numba's threads do not survive a fork.
+    """
     return _numba_process() == os.getpid()
 
 

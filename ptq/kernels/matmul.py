@@ -1,6 +1,7 @@
-"""The kernels in the table. All take the arguments of `table.linear`.
+"""The kernels that `table.KERNELS` lists. All take the arguments of `table.linear`.
 
-Every kernel gets the operands that it demands, padded with zeros, and its errors are not caught.
+Operands are padded with zeros to the sizes that torch's matmuls require. Errors from those matmuls
+are not caught.
 """
 
 from typing import NamedTuple
@@ -20,14 +21,17 @@ Bias = Tensor | None
 
 
 class Operand(NamedTuple):
+    """One side of a matmul: its codes and their scale."""
+
     codes: Tensor
-    """[rows, terms]. Unless the kernel is `scaled_mm`, they may be their values in float32."""
+    """[rows, terms to sum]. Every kernel but `scaled_mm` also takes input codes as float32."""
     scale: Tensor
     """A scalar, or one for each row."""
 
 
 def scaled_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: bool) -> Tensor:
-    x, w = _as_the_device_has_them(x, w)
+    """Multiply FP8 codes on a GPU, with `torch._scaled_mm`."""
+    x, w = _in_device_formats(x, w)
     e4m3 = x.codes.dtype in _E4M3 and w.codes.dtype in _E4M3
     if dtype == torch.bfloat16 and e4m3 and devices.architecture(x.codes.device) in _SCALES_BY_ROW:
         return _scaled_mm(x, w, bias, dtype, fast)
@@ -38,15 +42,17 @@ def scaled_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: 
 
 
 def int_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: bool) -> Tensor:
+    """Multiply int8 codes with `torch._int_mm`, which sums in int32."""
     return _rescaled(_int_mm(x.codes.to(torch.int8), w.codes).float(), x, w, bias).to(dtype)
 
 
 def float_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: bool) -> Tensor:
-    """The product of any two codes is exact in float32, so only the summation rounds."""
+    """Multiply codes in float32. Each product of two codes is exact, so only the sum rounds."""
     return _rescaled(float_mm(x.codes.float(), w.codes), x, w, bias).to(dtype)
 
 
 def vector_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: bool) -> Tensor:
+    """Multiply a few rows on a CPU, with the numba kernel in `vector.py`."""
     from ptq.kernels.vector import few_rows  # numba is slow to import
 
     return few_rows(*x, *w, bias).to(dtype)
@@ -57,7 +63,11 @@ def _rescaled(product: Tensor, x: Operand, w: Operand, bias: Bias) -> Tensor:
     return product if bias is None else product.add_(bias)
 
 
-def _as_the_device_has_them(x: Operand, weight: Operand) -> tuple[Operand, Operand]:
+def _in_device_formats(x: Operand, weight: Operand) -> tuple[Operand, Operand]:
+    """On MI300, convert e4m3fn operands to e4m3fnuz at twice the scale, which is exact.
+
+    A weight holds no NaN and no negative zero, so its bytes only need to be reinterpreted.
+    """
     if not devices.reads_only_fnuz(x.codes.device):
         return x, weight
     if x.codes.dtype == torch.float8_e4m3fn:

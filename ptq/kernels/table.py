@@ -17,7 +17,7 @@ from ptq.numerics.formats import NATIVE_FORMATS
 
 SCALED_MM, INT_MM, FLOAT, VECTOR = "scaled_mm", "int_mm", "float", "vector"
 MOST_INT8_TERMS = 2**31 // 128**2 - 1
-"""A longer sum of products could overflow 32 bits."""
+"""The most int8 products that can be summed with no risk of overflowing int32."""
 FEW_ROWS = 4
 """Up to this many rows, a CPU is quicker to decode the weights as it multiplies."""
 
@@ -25,7 +25,7 @@ FEW_ROWS = 4
 class Kernel(NamedTuple):
     function: Callable[..., Tensor]
     formats: Mapping[str, Collection[tuple[str, str]]]
-    """For a pattern of architectures, the pairs of input and weight formats that it takes there."""
+    """By a regex of architectures, the (input, weight) format pairs that the kernel takes."""
     most_terms: float = float("inf")
 
 
@@ -55,14 +55,14 @@ _RECIPES = {"e4m3fnuz": "fp8-mi300", "e4m3fn": "fp8-h100", "int8": "int8"}
 
 
 class Requirements(NamedTuple):
-    """What a product needs of its kernel."""
+    """What a layer's matmul requires of a kernel. `inputs` and `weights` are format names."""
 
     inputs: str
     weights: str
     terms: int
     """How many products are summed into each output."""
     obstacle: str = ""
-    """Why it is not one matmul of codes, if it is not."""
+    """Why the layer cannot run as one matmul of codes. Empty if it can."""
 
 
 class Choice(NamedTuple):
@@ -78,9 +78,10 @@ def linear(
     out_dtype: torch.dtype,
     fast_accum: bool = False,
 ) -> Tensor:
-    """(codes @ weight_codesᵀ) * (scale * weight_scale) + bias.
+    """Compute `(x.codes @ weight.codes.T) * (x.scale * weight.scale) + bias` with `kernel`.
 
-    The weight's codes hold no NaN and no negative zero, so they need no pass of checks.
+    Empty operands take the float kernel instead, and a few rows on a CPU take the vector kernel.
+    The weight's codes must hold no NaN and no negative zero: the kernels do not check for them.
     """
     if not (x.codes.numel() and weight.codes.numel()):
         kernel = FLOAT
@@ -105,12 +106,16 @@ def choose(device: torch.device, needs: Requirements) -> Choice:
 
 @torch.compiler.assume_constant_result
 def kernel_for(device: torch.device, inputs: str, weights: str, terms: int, obstacle: str) -> str:
-    """The same kernel, for a call that is about to be made. It warns once of a GPU with none."""
+    """The name of the kernel that `choose` picks, for use in a forward pass.
+
+    It warns once if a GPU has no native matmul for these formats.
+    """
     return _announced(devices.architecture(device), Requirements(inputs, weights, terms, obstacle))
 
 
 @cache
 def _announced(arch: str, needs: Requirements) -> str:
+    """The chosen kernel's name, with a warning if a GPU has no native matmul for the formats."""
     kernel, reason = _choose(arch, needs)
     if not arch.startswith("cpu") and _for_formats(arch, needs.inputs, needs.weights) == FLOAT:
         _warn_once(reason)

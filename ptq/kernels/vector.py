@@ -1,7 +1,8 @@
-"""A few rows times a matrix of codes, on a CPU, decoding each weight in a register.
+"""A CPU kernel for a few input rows, which decodes each weight in a register as it multiplies.
 
-Generating a token reads every weight once, so this is bound by memory, and reads a quarter of
-float32's bytes. numba compiles it for the processor at first use, and keeps the result on disk.
+Generating a token reads every weight once, so memory bandwidth sets the speed, and codes are a
+quarter of float32's size. numba compiles the kernel for this processor at first use, and caches it
+on disk.
 """
 
 import threading
@@ -23,6 +24,7 @@ _NO_BIAS = np.zeros(0, np.float32)
 def few_rows(
     x: Tensor, scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None
 ) -> Tensor:
+    """`(x @ weight.T) * (scale * weight_scale) + bias` in float32. `x` and `weight` are codes."""
     values = np.ascontiguousarray(x.float().numpy())
     codes = np.ascontiguousarray(weight.view(torch.int8).numpy())
     out = np.empty((len(values), len(codes)), np.float32)
@@ -38,7 +40,7 @@ def few_rows(
 
 
 def _layout(fmt: Format) -> tuple[np.int32, np.float32]:
-    """The mantissa's bits, and what `_dot`'s reading of a code has to be multiplied by."""
+    """The format's mantissa bits, and the factor that turns `_dot`'s result into true values."""
     unit = 1 if fmt.is_integer else fmt.smallest_normal * 2**30
     return np.int32(fmt.mantissa_bits or 0), np.float32(unit)
 
@@ -48,12 +50,15 @@ _LAYOUTS = {fmt.dtype: _layout(fmt) for fmt in NATIVE_FORMATS.values()}
 
 @intrinsic
 def _fp8(_: Any, byte: Any, mantissa_bits: Any) -> Any:
-    """An FP8 code's value, scaled so that its smallest normal is 2^-30.
+    """An FP8 code's value, scaled so that the format's smallest normal is 2^-30.
 
-    Its bits go into a float32 with the exponent raised by 96, which keeps clear of float32's slow
-    subnormals. That reads a subnormal code v with a leading 1 too many, and the true value is
-    2v - 2^-30. For a normal code that is at least v, so the smaller of the two is always right.
-    In LLVM's own terms, because numba widens integers to 64 bits, and halves the vectors.
+    The code's bits go into a float32 with the exponent raised by 96, which avoids float32's slow
+    subnormals. Call that float v. For a subnormal code, v has an implicit leading 1 that the code
+    lacks, and the true value is 2v - 2^-30. For a normal code the true value is v, and 2v - 2^-30
+    is at least v. So the smaller of the two is always right.
+
+    This is written as LLVM IR because numba widens integers to 64 bits, which would halve the
+    number of values in a SIMD vector.
     """
 
     def build(context: Any, ir: Any, signature: Any, arguments: Any) -> Any:
@@ -80,7 +85,7 @@ def _dot(values: Any, codes: Any, mantissa_bits: Any) -> Any:
     return total
 
 
-def _rows_by_codes(
+def _multiply_rows(
     values: Any,
     codes: Any,
     scale: Any,
@@ -98,6 +103,6 @@ def _rows_by_codes(
 
 
 try:
-    _multiply = numba.njit(_rows_by_codes, parallel=True, nogil=True, cache=True)
-except RuntimeError:  # there is no folder to keep it in, so each process compiles it anew
-    _multiply = numba.njit(_rows_by_codes, parallel=True, nogil=True)
+    _multiply = numba.njit(_multiply_rows, parallel=True, nogil=True, cache=True)
+except RuntimeError:  # there is no folder for numba's cache, so each process compiles anew
+    _multiply = numba.njit(_multiply_rows, parallel=True, nogil=True)

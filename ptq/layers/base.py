@@ -30,7 +30,10 @@ class QuantLayer(nn.Module):
     input_scale: Tensor | None
     output_scale: Tensor | None
     bias_offset: Tensor | None
-    """What a shift and bias correction add to the bias. Half precision would round it away."""
+    """What the input shift and bias correction add to the bias.
+
+    It is kept apart, in float32, because a half-precision bias would round it away.
+    """
 
     def __init__(
         self, record: LayerRecord, tensors: Mapping[str, Tensor | None], dtype: torch.dtype
@@ -41,13 +44,13 @@ class QuantLayer(nn.Module):
         self.geometry = record.geometry
         self.float_dtype = dtype
         self.qop = self.fast_accum = False
-        # Worked out once, as the forward is too brief to read the record on every call.
+        # Cached, because deriving these from the record on every call would slow the forward.
         self._requirements = record.requirements(tensors.get("weight_zero_point") is not None)
         self._weight_scheme = scheme_of(record.weights)
         self._input_scheme = scheme_of(record.inputs)
         for name in TENSORS:
             self.register_buffer(name, tensors.get(name))
-        self.weight_codes = without_negative_zero(self.weight_codes)  # it is NaN on MI300
+        self.weight_codes = without_negative_zero(self.weight_codes)  # -0 is NaN on MI300
         bias = tensors.get("bias")
         self.bias = None if bias is None else nn.Parameter(bias.to(dtype), requires_grad=False)
 
@@ -71,7 +74,8 @@ class QuantLayer(nn.Module):
     def qop_forward(self, x: Tensor) -> Tensor:
         """Real low precision: multiply the codes, then rescale."""
         parts, dtype = parts_of(self), self._output_dtype(x)
-        # A shift's bias can dwarf the result, so it has to be added before any rounding.
+        # The bias that undoes a shift can dwarf the result, so it has to be added in float32. An
+        # output that will be quantized has to stay in float32 until then too.
         wide = parts.inputs.transform.shift is not None or parts.outputs is not None
         with no_autocast(x):
             y = parts.code_product(
@@ -117,6 +121,7 @@ class QuantLayer(nn.Module):
 
 
 def parts_of(layer: QuantLayer) -> Parts:
+    """The layer's geometry, weight, quantizers and bias: how other packages read a layer."""
     spatial, outputs = layer.geometry.spatial, None
     if layer.record.output_format is not None:
         scheme = Scheme(FORMATS[layer.record.output_format])
@@ -137,7 +142,11 @@ def parts_of(layer: QuantLayer) -> Parts:
 
 
 def with_codes(layer: QuantLayer, values: Tensor, bias: Tensor | None) -> QuantLayer:
-    """A copy of the layer, with these values rounded for its codes, and this whole bias."""
+    """A copy of the layer with new weight codes and, unless `bias` is None, a new bias.
+
+    `values` are in units of codes, and are rounded here. `bias` is the total, which includes any
+    `bias_offset`.
+    """
     parts = parts_of(layer)
     tensors: dict[str, Any] = {key: getattr(layer, key) for key in (*TENSORS, "bias")}
     tensors["weight_codes"] = Quantized.from_codes(
@@ -155,8 +164,9 @@ def with_codes(layer: QuantLayer, values: Tensor, bias: Tensor | None) -> QuantL
 
 
 def moved_only(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    """What `.to()` or `.half()` makes of a tensor, but for any change of its dtype."""
-    # Those leave integers alone, so the tensor's bits go through as integers. `.type()` does not.
+    """Apply `convert`, such as `.to()` or `.half()`, to a tensor, but keep the tensor's dtype."""
+    # Module.to() and .half() never cast integers, so the bits go through as integers. Module.type()
+    # does cast them, and then only the device of its result is used.
     bits = tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int32)
     moved = convert(bits)
     return (moved if moved.dtype == bits.dtype else bits.to(moved.device)).view(tensor.dtype)

@@ -4,7 +4,7 @@ from ptq.layers.base import QuantLayer
 
 
 class QuantConv(QuantLayer):
-    """With any stride, padding, padding mode, dilation and groups."""
+    """The base of the quantized convolutions: any stride, padding (and mode), dilation, groups."""
 
     in_channels = property(lambda self: self.geometry.in_channels)
     out_channels = property(lambda self: self.geometry.shape[0])

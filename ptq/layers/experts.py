@@ -13,7 +13,10 @@ from ptq.layers.swap import swap_layers
 
 
 class Experts(nn.Module):
-    """Takes the stacked module's arguments. Expert i is the child `i`, with two linear layers."""
+    """Replaces a module of stacked experts with two linear layers for each expert.
+
+    Its forward takes the stacked module's arguments. Expert i is the child named `i`.
+    """
 
     def __init__(self, stacked: Any) -> None:
         super().__init__()
@@ -21,6 +24,8 @@ class Experts(nn.Module):
         for index in range(self.num_experts):
             layers = {name: _linear(stacked, name, index) for name in self.names}
             self.add_module(str(index), nn.ModuleDict(layers))
+        # Borrow the activation from a copy with no parameters, so that the stacked weights can be
+        # freed. The list keeps it from being registered as a submodule.
         hollow = copy.copy(stacked)
         hollow._parameters = {}
         self.activation = [hollow._apply_gate if stacked.has_gate else hollow.act_fn]
@@ -36,7 +41,7 @@ class Experts(nn.Module):
 
 
 def is_stacked(module: Any) -> bool:
-    """Whether it follows transformers' interface for experts, and holds nothing else."""
+    """Whether the module follows transformers' interface for experts, with no other tensors."""
     if not all(
         hasattr(module, a) for a in ("has_gate", "has_bias", "is_transposed", "num_experts")
     ):
@@ -46,13 +51,21 @@ def is_stacked(module: Any) -> bool:
 
 
 def unstacked(model: nn.Module) -> dict[nn.Module, nn.Module]:
-    """A stand-in for each stacked module that computes the same. They share their memory."""
+    """Map each stacked module to an `Experts` that shares its memory.
+
+    A module is left out if the two give different outputs on a random input.
+    """
     found = {module: Experts(module) for module in model.modules() if is_stacked(module)}
-    return {stacked: experts for stacked, experts in found.items() if _agree(stacked, experts)}
+    return {
+        stacked: experts for stacked, experts in found.items() if _same_outputs(stacked, experts)
+    }
 
 
 def settle(model: nn.Module, stand_ins: Mapping[nn.Module, nn.Module]) -> tuple[str, ...]:
-    """After calibration: put back each stacked module that stayed in float, and name the others."""
+    """After calibration, put back each stacked module in which no layer was quantized.
+
+    Returns the names of the `Experts` modules that stay in the model.
+    """
     used = {m for m in stand_ins.values() if any(isinstance(c, QuantLayer) for c in m.modules())}
     swap_layers(model, {new: old for old, new in stand_ins.items() if new not in used})
     for parameter in (parameter for experts in used for parameter in experts.parameters()):
@@ -86,7 +99,7 @@ def _part(stack: Tensor, index: int, transposed: bool) -> nn.Parameter:
     return part
 
 
-def _agree(stacked: nn.Module, experts: Experts) -> bool:
+def _same_outputs(stacked: nn.Module, experts: Experts) -> bool:
     weight: Any = experts.get_submodule(f"0.{experts.names[0]}").weight
     generator, count = torch.Generator().manual_seed(0), experts.num_experts
     x = torch.randn(count, weight.shape[1], generator=generator).to(weight.device, weight.dtype)

@@ -21,6 +21,8 @@ _HOLDERS = ("_parameters", "_buffers", "_modules")
 
 
 class Geometry(Strict):
+    """A layer's operator, weight shape and convolution settings."""
+
     op: Operator
     shape: tuple[NonNegativeInt, ...]
     transposed: bool = False
@@ -41,6 +43,7 @@ class Geometry(Strict):
 
     @property
     def spatial(self) -> int:
+        """The number of spatial axes: 0 for linear, 1 for conv1d and 2 for conv2d."""
         return len(self.shape) - 2
 
     @property
@@ -53,7 +56,7 @@ class Geometry(Strict):
 
     @property
     def skips_positions(self) -> bool:
-        """A strided convolution with a kernel of one: a plain one on every few positions."""
+        """Whether it is a strided convolution with a kernel of size 1, which skips some inputs."""
         return prod(self.shape[2:]) == 1 and prod(self.stride) > 1
 
     @property
@@ -78,11 +81,11 @@ class Geometry(Strict):
         return weight.reshape(self.groups, self.shape[0] // self.groups, self.shape[1], -1)
 
     def column_max(self, weight: Tensor) -> Tensor:
-        """For each input channel, the largest magnitude among the weights that it meets."""
+        """For each input channel, the largest magnitude among the weights that multiply it."""
         return self.grouped(weight.abs()).amax(dim=1).amax(dim=-1).flatten()
 
     def column_energy(self, weight: Tensor) -> Tensor:
-        """For each input channel, the sum of squares of the weights that it meets."""
+        """For each input channel, the sum of squares of the weights that multiply it."""
         return self.grouped(weight.square()).sum(dim=1).sum(dim=-1).flatten()
 
     @property
@@ -116,7 +119,7 @@ class Geometry(Strict):
 
 
 def stock_class(module: nn.Module) -> Any:
-    """The quantizable class that the module is an instance of, or None."""
+    """Which of `nn.Linear`, `nn.Conv1d`, `nn.Conv2d` or HF's `Conv1D` the module is, or None."""
     for cls in type(module).__mro__:
         is_conv1d = cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
         if cls in (nn.Linear, nn.Conv1d, nn.Conv2d) or is_conv1d:
@@ -159,15 +162,15 @@ def obstacle(module: nn.Module) -> str | None:
         return f"{type(module).__name__} is not a linear, Conv1d or Conv2d layer"
     for method in ("forward", "_conv_forward"):
         own = getattr(type(module), method, 0) is not getattr(stock, method, 0)
-        if method in vars(module) or (own and not _is_linear_in_other_words(module)):
+        if method in vars(module) or (own and not _behaves_as_linear(module)):
             return f"{type(module).__name__} has a forward of its own, which would be lost"
     if module._forward_hooks or module._forward_pre_hooks:
         return "it has forward hooks, which would be lost"
     return None
 
 
-def _is_linear_in_other_words(module: Any) -> bool:
-    """A subclass that holds nothing of its own, and gives nn.Linear's results, as Falcon's does."""
+def _behaves_as_linear(module: Any) -> bool:
+    """Whether a subclass of nn.Linear adds no state and gives the same results, like Falcon's."""
     stock = nn.Linear(3, 2, module.bias is not None, device="meta")
     alike = all(vars(module)[k].keys() == vars(stock)[k].keys() for k in _HOLDERS)
     extra = {

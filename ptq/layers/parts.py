@@ -29,7 +29,7 @@ class Parts(NamedTuple):
     inputs: Quantizer
     outputs: Quantizer | None
     bias: Tensor | None
-    """In float32, with what a shift and bias correction have added."""
+    """The total bias in float32, including what the input shift and bias correction add."""
     requirements: kernels.Requirements
 
     def kernel(self) -> kernels.Choice:
@@ -48,15 +48,15 @@ class Parts(NamedTuple):
         return y.reshape(*leading, y.shape[1])
 
     def unrounded_output(self, x: Tensor) -> Tensor:
-        """QDQ from a transformed input on, up to the rounding of the output."""
+        """The float operator plus the bias, on a transformed input. The output is not quantized."""
         return self._with_bias(self.float_product(x))
 
     def finish(self, y: Tensor, dtype: torch.dtype) -> Tensor:
-        """The output rounded, if the layer rounds it, and cast."""
+        """Fake-quantize the output if the layer has an output scale, and cast it to `dtype`."""
         return (y if self.outputs is None else self.outputs.fake_quantize(y)).to(dtype)
 
     def code_product(self, x: Tensor, dtype: torch.dtype, fast_accum: bool) -> Tensor:
-        """QOp from the layer's input, up to the rounding of the output."""
+        """QOp up to `finish`: encode the raw input, multiply codes, rescale and add the bias."""
         geometry, scheme = self.geometry, self.inputs.scheme
         weight, weight_scale = self.weight.factored()
         kernel = kernels.kernel_for(weight.device, *self.requirements)

@@ -53,7 +53,10 @@ def read_multiplier(geometry: Geometry, entry: Mapping[str, Any]) -> Tensor:
 def read_entry(
     geometry: Geometry, weight: Tensor, entry: Mapping[str, Any]
 ) -> tuple[LayerRecord, dict[str, Tensor | None]]:
-    """Everything but the bias. `weight` is smoothed, in float32 and in ptq's layout."""
+    """An entry's layer record, and all the layer's tensors except the bias.
+
+    `weight` has to be smoothed already, in float32 and in ptq's layout.
+    """
     values = _values(entry, geometry)
     name = _format(entry, "input_zp_dtype")
     if not weight.isfinite().all():

@@ -36,26 +36,30 @@ class Statistics(Strict):
     input_max: float
     smoothed_max: float
     cap: float = 1.0
-    """The quantile of the smoothed channels' maxima that larger ones were lowered to."""
+    """Smoothed channels whose maximum was above this quantile were scaled down to it."""
     headroom: float = 1.0
     """The range that the search chose, as a multiple of `smoothed_max`."""
     folded_into: str | None = None
     """The module that applies this layer's multiplier, if the layer does not."""
     ranges_before: tuple[float, ...] = ()
-    """Even quantiles of the input channels' largest magnitudes, from the least to the most."""
+    """Evenly spaced quantiles of the input channels' largest magnitudes, before smoothing."""
     ranges_after: tuple[float, ...] = ()
     weight_error: float | None = None
-    """What rounding the weight adds to the layer's output, as a share of it."""
+    """The error that rounding the weight causes in the layer's output, relative to that output."""
     input_error: float | None = None
     clipped: float | None = None
+    """The share of input values beyond the format's range."""
     flushed: float | None = None
+    """The share of input values that are not zero, but round to zero."""
     held_out: bool = False
-    """Whether the last three come from data that did not calibrate the layer."""
+    """Whether `input_error`, `clipped` and `flushed` come from data not used to calibrate."""
     first_sibling: str | None = None
     """The first of the layers in its block that get the same input, which may be itself."""
 
 
 class LayerRecord(Strict):
+    """Everything about a quantized layer except its tensors."""
+
     geometry: Geometry
     weights: WeightSpec
     inputs: InputSpec
@@ -100,6 +104,8 @@ class Provenance(Strict):
 
 
 class ModelRecord(Strict):
+    """What ptq knows about a quantized model as a whole. It is saved in the checkpoint."""
+
     recipe: dict[str, Any] | None = None
     skipped: tuple[Skipped, ...] = ()
     folded_norms: tuple[str, ...] = ()
@@ -107,7 +113,7 @@ class ModelRecord(Strict):
     unstacked_experts: tuple[str, ...] = ()
     """The modules whose stacked weights became a pair of layers for each expert."""
     distance: dict[str, float] | None = None
-    """From the float model, on held-out data."""
+    """How far the outputs are from the float model's, on held-out data."""
     warnings: tuple[str, ...] = ()
     signature: Argument | None = None
     provenance: Provenance = Provenance()
@@ -127,7 +133,10 @@ def amend_record(model: nn.Module, **changes: Any) -> None:
 
 
 def check_tensors(record: LayerRecord, tensors: Mapping[str, Tensor | None]) -> None:
-    """Refuse tensors that would broadcast or decode into something the record does not say."""
+    """Raise unless the tensors are valid, and have the shapes and dtypes that the record implies.
+
+    A wrong one might otherwise broadcast or decode silently into wrong results.
+    """
     geometry = record.geometry
     out, channels = geometry.shape[:1], (geometry.in_channels,)
     scales = scheme_of(record.weights).scale_shape(geometry.shape)
@@ -170,7 +179,8 @@ def check_tensors(record: LayerRecord, tensors: Mapping[str, Tensor | None]) -> 
 def _all_finite(codes: Tensor) -> bool:
     if not codes.is_floating_point() or not codes.numel():
         return True
-    # With the sign cleared, NaN and infinity are the largest bytes, or in the fnuz types 0x80.
+    # Only two bytes need decoding. NaN and infinity are the largest bytes once the sign is cleared,
+    # except in the fnuz types, where NaN is 0x80: the smallest byte as an int8.
     bits = codes.view(torch.uint8)
     suspects = torch.stack([(bits & 0x7F).max(), bits.view(torch.int8).min().view(torch.uint8)])
     return bool(suspects.view(codes.dtype).float().isfinite().all())

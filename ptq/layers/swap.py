@@ -32,7 +32,7 @@ def swap_layers(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -
         for name, child in parent._modules.items():
             if child is not None and child in replacements:
                 parent._modules[name] = replacements[child].train(child.training)
-        # torch's fused encoder reads its layers' weights and never calls them.
+        # Turn off torch's fused encoder path, which reads its layers' weights without calling them.
         if isinstance(parent, nn.TransformerEncoderLayer):
             parent.activation_relu_or_gelu = 0
         elif isinstance(parent, nn.TransformerEncoder):
@@ -41,7 +41,7 @@ def swap_layers(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -
 
 @contextmanager
 def swapped(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> Iterator[None]:
-    """`swap_layers`, undone if an exception follows."""
+    """Swap the layers on entry. They stay swapped, unless the `with` block raises."""
     try:
         swap_layers(model, replacements)
         yield
@@ -57,7 +57,7 @@ def float_originals(model: nn.Module) -> dict[nn.Module, nn.Module]:
 
 
 def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
-    """The model's quantized layers, each under its first name. There has to be one."""
+    """The model's quantized layers, each under its first name. Raises if there are none."""
     require_module(model)
     layers = {name: m for name, m in model.named_modules() if isinstance(m, QuantLayer)}
     if not layers:

@@ -22,10 +22,11 @@ _READ_ONLY = "a QuantizedTensor cannot change in place ({}). Change its dequanti
 
 
 class QuantizedTensor(Tensor):
-    """It stands for `codes * scale`, in `dtype`. `scale` is float32, and broadcasts over `codes`.
+    """A tensor that stores 8-bit `codes` and a `scale`, and acts as `codes * scale` in `dtype`.
 
-    Products of two of them run on low-precision kernels. Views stay quantized where the scale
-    can follow, every other operator gets the dequantized tensor, and in-place ones raise.
+    `scale` is float32, and broadcasts over `codes`. A matmul of two such tensors runs on a
+    low-precision kernel. A view stays quantized if the scale can be viewed the same way. Every
+    other operator gets the dequantized tensor, and in-place operators raise.
     """
 
     codes: Tensor
@@ -113,7 +114,9 @@ class QuantizedTensor(Tensor):
         if not self.dim() or weight.dim() != 2:
             return F.linear(self.dequantize(), _plain(weight), _plain(bias)).to(out_dtype)
         count, width = prod(self.shape[:-1]), self.shape[-1]
-        if self.scale.dim() and self.scale.shape[-1] == 1:  # no view, but the scale can follow
+        # With a scale for each row, reshape codes and scale directly. A plain reshape may not be a
+        # view, and would then dequantize.
+        if self.scale.dim() and self.scale.shape[-1] == 1:
             scale = self.scale.expand(*self.shape[:-1], 1).reshape(count, 1)
             rows: Tensor = QuantizedTensor(self.codes.reshape(count, width), scale, self.dtype)
         else:
@@ -143,7 +146,7 @@ class QuantizedTensor(Tensor):
         # Left to torch, a linear on a strided input becomes a batched matmul, and dequantizes.
         if func is F.linear and len(args) > 1 and all(isinstance(a, cls) for a in args[:2]):
             return args[0].linear(*args[1:], **kwargs)
-        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):  # these read the memory
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):  # these read raw memory
             return func(_plain(args[0]), *args[1:], **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
@@ -164,7 +167,7 @@ class QuantizedTensor(Tensor):
         elif operator in _OPERATORS:
             return _OPERATORS[operator](*args, **kwargs)
         elif (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-            return result  # under inference_mode, reshape, to and matmul arrive whole
+            return result  # under inference_mode, reshape, to and matmul come undecomposed
         return func(*_plain(args), **_plain(kwargs))
 
 
@@ -199,9 +202,10 @@ def _checked(given: Tensor | float, like: Tensor, shape: list[int] | None) -> Te
 
 
 def _same_layout(a: Any, b: Any) -> bool:
+    """Whether `b` can be copied into `a` by copying its codes and its scale as they are."""
     if not (isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)):
         return False
-    # A view shares its scale with rows that the copy would not reach.
+    # `a` must not be part of a larger tensor, whose other rows could share the overwritten scale.
     whole = a.codes.untyped_storage().nbytes() == a.numel()
     return whole and (a.format, a.shape, a.scale.shape) == (b.format, b.shape, b.scale.shape)
 
@@ -215,7 +219,10 @@ def _refuse_writes(func: Any, args: Any, kwargs: Any) -> None:
 
 
 def _view(func: Any, x: QuantizedTensor, *args: Any, **kwargs: Any) -> Any:
-    """The scale, stretched over the codes, takes the same view and is shrunk again."""
+    """Apply a view operator to codes and scale alike. None if the scale cannot take that view.
+
+    The scale is expanded to the codes' shape, viewed, and cut back to size 1 on its broadcast axes.
+    """
     if func is aten.view.dtype:
         raise PtqError("a QuantizedTensor has no bits of its logical dtype to view. Use .codes.")
     codes = func(x.codes, *args, **kwargs)
@@ -267,7 +274,11 @@ def _factors_out(x: Tensor, summed: int) -> bool:
 
 
 def _operand(x: Any, kernel: str) -> kernels.Operand:
-    """These codes may hold NaN, which the kernels' shortcuts for weights would misread."""
+    """`x` as a kernel's operand.
+
+    Its codes may hold NaN, which the kernels' fast ways of decoding a weight would misread. So the
+    codes are converted here, the safe way.
+    """
     scale = x.scale.reshape(()) if x.scale.numel() == 1 else x.scale.flatten()
     if kernel == kernels.FLOAT and x.format != "int8":
         return kernels.Operand(decode(x.codes), scale)

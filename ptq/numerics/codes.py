@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ptq.numerics.formats import Format
 
-# An FP8 code's bits, shifted and masked, are a float16 that is smaller by a constant factor.
-# For each dtype: the shift, the mask and that factor.
+# A fast way to decode FP8: a code's bits, shifted and masked, read as a float16 that is the code's
+# value divided by a constant factor. For each dtype: the shift, the mask and that factor.
 _AS_FLOAT16 = {
     torch.float8_e4m3fn: (7, ~0x4000, 256.0),
     torch.float8_e4m3fnuz: (7, ~0x4000, 128.0),
@@ -37,7 +37,8 @@ def decode_finite(
 ) -> Tensor:
     """`decode(codes) * scale` for codes with no NaN, several times faster on a CPU.
 
-    `scratch` is a flat int16 and a flat float32 buffer to work in, and to hold the result.
+    `scratch`, if given, is a flat int16 buffer and a flat float32 buffer to work in. The result is
+    then a view of the float32 buffer.
     """
 
     def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -56,6 +57,7 @@ def decode_finite(
 
 
 def without_negative_zero(codes: Tensor) -> Tensor:
+    """The codes with -0 replaced by +0. The byte of -0, 0x80, means NaN in the fnuz formats."""
     if codes.dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
         return codes
     bits = codes.view(torch.uint8)
@@ -69,7 +71,10 @@ def as_fnuz(codes: Tensor) -> Tensor:
 
 
 def round_(values: Tensor, fmt: Format) -> Tensor:
-    """`decode(encode(values))` in place, and several times faster than the two casts on a CPU."""
+    """`decode(encode(values))`, several times faster on a CPU. It overwrites `values`.
+
+    Use the returned tensor: on some paths, `values` itself is only clamped.
+    """
     return _round_clamped_(values.clamp_(fmt.lowest, fmt.largest), fmt)
 
 
@@ -79,10 +84,12 @@ def _round_clamped_(values: Tensor, fmt: Format) -> Tensor:
     if not values.is_cpu and not torch.compiler.is_compiling() and fmt.is_native:
         return values.to(fmt.dtype).float()
     octave = _octave(values, fmt)
-    if torch.compiler.is_compiling():  # a compiler may lack the type, or cancel the sum below
+    # A compiler may lack the FP8 dtype, or optimize away the add and subtract below.
+    if torch.compiler.is_compiling():
         step = octave * (1 / fmt.steps_per_octave)
         return (values / step).round() * step
-    # Adding a number whose last bit is worth one step of the format rounds to that step.
+    # Add a number so large that its last float32 bit is worth one step of the format. The addition
+    # rounds the value to that step, and the subtraction removes the number again.
     large = 1.5 * 2**23 / fmt.steps_per_octave
     return values.add_(octave, alpha=large).sub_(octave, alpha=large)
 
@@ -99,7 +106,7 @@ def step_at(values: Tensor, fmt: Format) -> Tensor | float:
 
 
 def round_stochastically(values: Tensor, fmt: Format, generator: torch.Generator) -> Tensor:
-    """To the code below or the one above, with the odds that make the mean exact."""
+    """Round each value up or down to a code at random, so that the result is right on average."""
     values = values.clamp(fmt.lowest, fmt.largest)
     step = step_at(values, fmt)
     noise = torch.rand(values.shape, generator=generator, dtype=values.dtype, device=values.device)

@@ -1,4 +1,4 @@
-"""The element formats. Recipes read this table too, so it does not import torch at once."""
+"""The table of element formats. Recipes read it too, so torch is imported only when needed."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -30,7 +30,7 @@ class Format:
 
     @property
     def is_native(self) -> bool:
-        """Whether its dtype has no other values, so that a cast rounds to it."""
+        """Whether the storage dtype is exactly this format, so that a plain cast rounds to it."""
         return self.storage.removeprefix("float8_") == self.name
 
     @property
@@ -39,11 +39,12 @@ class Format:
 
     @property
     def steps_per_octave(self) -> int:
+        """How many codes a float format has from one power of two up to the next."""
         return 1 << (self.mantissa_bits or 0)
 
     @property
     def smallest_normal(self) -> float:
-        """Below it, the steps between codes stop getting finer."""
+        """The smallest normal magnitude. Below it, the steps between codes stop getting finer."""
         return self.smallest_step * self.steps_per_octave
 
 

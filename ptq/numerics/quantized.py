@@ -10,7 +10,10 @@ from ptq.numerics.schemes import Scheme
 
 
 class Quantized(NamedTuple):
-    """It stands for `(codes - zero_point) * scale`. Only this class knows how codes are stored."""
+    """A quantized weight, whose real values are `(codes - zero_point) * scale`.
+
+    Only this class knows how the codes are stored.
+    """
 
     scheme: Scheme
     codes: Tensor
@@ -20,7 +23,7 @@ class Quantized(NamedTuple):
 
     @classmethod
     def from_codes(cls, scheme: Scheme, codes: Tensor, scale: Tensor) -> Self:
-        """`codes` are float32 numbers, which are rounded and put into their storage."""
+        """Build a weight from codes given as float32 numbers, which are rounded and stored."""
         return cls(scheme, encode(codes, scheme.format).contiguous(), scale)
 
     def float_codes(self) -> Tensor:
@@ -31,7 +34,7 @@ class Quantized(NamedTuple):
         return self.scheme.spread(self.scale, self.codes.shape)
 
     def centered(self, values: Tensor | None = None) -> Tensor:
-        """The codes, or `values` in their place, less the zero point."""
+        """The codes minus the zero point, if any. `values` replaces the stored codes if given."""
         codes = self.codes if values is None else values
         if self.zero_point is None:
             return codes
@@ -41,9 +44,11 @@ class Quantized(NamedTuple):
         return decode_finite(self.centered(), self.scales())
 
     def factored(self) -> tuple[Tensor, Tensor]:
-        """A tensor to multiply by, and the scale or scales by row that its product then needs.
+        """Split the weight into a matmul operand and a scale to apply to the matmul's result.
 
-        Scales that vary along a row cannot wait until after the sum, so they are applied at once.
+        Usually these are the centered codes and the scale of the tensor or of each row. Group
+        scales vary along a row and cannot be applied after the sum, so a grouped weight is
+        dequantized here, and its scale is 1.
         """
         if not self.scheme.grouped:
             return self.centered(), self.scale
@@ -51,11 +56,15 @@ class Quantized(NamedTuple):
 
 
 def bias_step(scheme: Scheme, weight_scale: Tensor, inputs: Quantizer) -> Tensor | None:
-    """INT8 runtimes hold a bias as an int32 count of this step. None for any other layer."""
+    """The scale of the int32 bias in INT8 runtimes: the input scale times the weight scale.
+
+    None unless the weight and the input are both int8, with a static input scale and no groups.
+    """
     is_int8 = scheme.format.name == inputs.scheme.format.name == "int8"
     has_grid = is_int8 and not scheme.grouped
     return inputs.scale * weight_scale if has_grid and inputs.scale is not None else None
 
 
 def on_grid(bias: Tensor, step: Tensor | None) -> Tensor:
+    """The bias rounded to a multiple of `step`, or unchanged if `step` is None."""
     return bias if step is None else (bias / step).round() * step

@@ -30,16 +30,19 @@ class InputTransform(NamedTuple):
     mul: Tensor | None = None
 
     def __call__(self, x: Tensor, spatial: int = 0) -> Tensor:
-        """`spatial` axes follow the channels of `x`. The result is float32."""
+        """Transform `x`, in float32. `spatial` is the number of axes after its channel axis."""
         x = x.float() if self.shift is None else x.float() - on_channels(self.shift, spatial)
         return x if self.mul is None else x * on_channels(self.mul, spatial)
 
     def on_power(self, power: Tensor) -> Tensor:
-        """What the multiplier makes of each channel's mean square: a Hessian's diagonal."""
+        """Apply the multiplier to each channel's mean square, such as a Hessian's diagonal."""
         return power if self.mul is None else power * self.mul.square()
 
     def on_patches(self, rows: Tensor, taps: int) -> Tensor:
-        """The multiplier alone, on the rows that a Hessian sums: `taps` values for each channel."""
+        """Apply the multiplier, but not the shift, to the input rows that a Hessian is built from.
+
+        A row has `taps` consecutive values for each channel, one for each position in the kernel.
+        """
         return rows if self.mul is None else rows * self.mul.repeat_interleave(taps)
 
     def into_weight(self, weight: Tensor) -> Tensor:
@@ -56,10 +59,10 @@ class Quantizer(NamedTuple):
 
     scheme: Scheme
     scale: Tensor | None
-    """None if each input is scaled by its own maximum."""
+    """The static scale, or None for dynamic scaling by each input's own maximum."""
     transform: InputTransform = InputTransform()
     spatial: int = 0
-    """How many axes follow the channels. For a scheme by token, one image is one token."""
+    """How many axes follow the channels. With per-token scales, one image counts as one token."""
 
     def prepare(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The transformed input, and its scale."""

@@ -16,11 +16,11 @@ SMALLEST_SCALE = 2.0**-63
 
 
 class Scheme(NamedTuple):
-    """A format, the block of values that share a scale, and the form of those float32 scales.
+    """A format, the block of values that share a float32 scale, and how that scale is computed.
 
-    A tensor counts as a matrix, with a row for each output channel of a weight or for each token
-    of an input. A side of a block that is None spans the matrix. So one scale for the
-    tensor is (None, None), one for each channel or token is (1, None), and groups are (1, n).
+    A tensor is treated as a matrix, with a row for each output channel of a weight or for each
+    token of an input. A block is (`block_rows`, `block_columns`), where None means the whole axis.
+    So per-tensor is (None, None), per-channel or per-token is (1, None), and groups are (1, n).
     """
 
     format: Format
@@ -31,12 +31,13 @@ class Scheme(NamedTuple):
 
     @property
     def grouped(self) -> bool:
-        """Whether its blocks are other than the whole tensor or whole single rows."""
+        """Whether the scales are by group or tile, and not by tensor, channel or token."""
         return self.block_columns is not None or self.block_rows not in (None, 1)
 
     def scale_for(self, amax: Tensor) -> Tensor:
         """The scale that fits magnitudes up to `amax * 2**margin` into the format."""
-        # Divided by a Python number, a GPU multiplies by its reciprocal, and rounds unlike ONNX.
+        # Divide by a tensor. Given a Python number, a GPU multiplies by the reciprocal instead,
+        # which rounds differently from ONNX.
         scale = amax.float() / amax.new_full((), self.format.largest, dtype=torch.float32)
         scale = scale.clamp(min=SMALLEST_SCALE)
         if self.power_of_two:
@@ -49,14 +50,14 @@ class Scheme(NamedTuple):
         return encode(values / scale, self.format)
 
     def round(self, values: Tensor, scale: Tensor) -> Tensor:
-        """The same codes, as float32 numbers."""
+        """Like `encode`, but the codes are returned as float32 numbers."""
         return round_(values / scale, self.format)
 
     def fake_quantize(self, values: Tensor, scale: Tensor) -> Tensor:
         return self.round(values, scale).mul_(scale)
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """How many blocks a weight has along its rows and its columns, where it has several."""
+        """The shape of a weight's scales: the number of blocks along each axis that is split."""
         sides = ((shape[0], self.block_rows), (prod(shape[1:]), self.block_columns))
         return tuple(-(-size // block) for size, block in sides if block)
 

@@ -26,6 +26,7 @@ def matches(pattern: str, names: Iterable[str]) -> bool:
 
 
 def require_match(key: str, pattern: str, names: list[str]) -> None:
+    """Raise, suggesting similar names, if a pattern under the recipe's `key` matches no layer."""
     if matches(pattern, names):
         return
     plain = re.sub(r"^re:|[*\\^$]", "", pattern).strip(".")

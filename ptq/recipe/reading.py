@@ -25,7 +25,8 @@ class Recipe(RecipeKeys):
         super().__init__(**_resolve(keys, "the recipe", {}, ()))
         base = stacked = self.settings_for([])
         for override in self.overrides:
-            # An override may rely on an earlier one; `settings_for` checks what a layer gets.
+            # An override may rely on an earlier one, so it is refused only if it conflicts both
+            # alone and on top of the earlier ones. `settings_for` checks each real layer later.
             stacked = stacked.overridden(override)
             if stacked.conflict() and (conflict := base.overridden(override).conflict()):
                 raise PtqError(f"the recipe's override {override.match!r}: {conflict}")
@@ -46,7 +47,7 @@ class Recipe(RecipeKeys):
         return cls(**keys)
 
     def settings_for(self, names: Sequence[str]) -> LayerSettings:
-        """The settings of the layer that goes by `names`."""
+        """One layer's settings with the overrides applied. `names` are all that layer's names."""
         settings = LayerSettings(**{key: getattr(self, key) for key in LayerSettings.model_fields})
         for override in self.overrides:
             if matches(override.match, names):
@@ -76,7 +77,10 @@ def json_schema() -> dict[str, Any]:
 
 
 def _read(name: str, children: tuple[Path, ...]) -> dict[str, Any]:
-    """The keys of a built-in or a file. `children` are the files that extend it, nearest last."""
+    """The resolved keys of a built-in recipe or a file.
+
+    `children` is the chain of files whose `extends` led here, with the direct child last.
+    """
     builtins = builtin_recipes()
     path = builtins.get(name) or Path(
         children[-1].parent if children else "", os.path.expanduser(name)
@@ -101,6 +105,10 @@ def _read(name: str, children: tuple[Path, ...]) -> dict[str, Any]:
 def _resolve(
     keys: Mapping[str, Any], origin: str, lines: Lines, files: tuple[Path, ...]
 ) -> dict[str, Any]:
+    """Validate `keys`, and merge them over the recipe that they extend.
+
+    `exclude` and `overrides` are appended to the parent's lists. Other values replace the parent's.
+    """
     own = _validated(keys, origin, lines)
     extends = own.pop("extends", None)
     parent = {} if extends is None else _read(extends, files)
@@ -109,6 +117,7 @@ def _resolve(
 
 
 def _changed(keys: dict[str, Any], change: str) -> dict[str, Any]:
+    """The keys with one `--set KEY=VALUE` change applied."""
     origin = f"--set {change}"
     path, equals, text = (part.strip() for part in change.partition("="))
     if not (path and equals and text):
@@ -147,6 +156,7 @@ def _validated(keys: Mapping[str, Any], origin: str, lines: Lines) -> dict[str, 
 
 
 def _keys_at(place: tuple[str | int, ...]) -> list[str]:
+    """The valid keys of the section at `place`, which is a pydantic error location."""
     section: Any = RecipeFile
     for key in place:
         is_record = isinstance(section, type) and issubclass(section, BaseModel)

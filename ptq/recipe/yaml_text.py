@@ -15,6 +15,7 @@ MOST_VALUES = 100_000  # with aliases expanded
 MOST_DEPTH = 12
 
 Lines = dict[tuple[str | int, ...], int]
+"""The line number of each key or list item, by its path from the root."""
 
 
 def parse_yaml(text: str, origin: str) -> tuple[Any, Lines]:
