@@ -67,6 +67,10 @@ Chain = dict[nn.Module, nn.Module]
 """The blocks in the order that they run, each with the list that holds it."""
 
 
+class _BlockDone(Stop):
+    """Carries a block's output. Any other `Stop` is meant for whoever runs the block."""
+
+
 class _ChainBroken(Exception):
     """On some batch, the blocks did not run as they did on the first."""
 
@@ -251,14 +255,14 @@ class _Walk:
         """Return `block`'s output: call the model with finished blocks stubbed, and stop there."""
 
         def stop(module: nn.Module, output: Any) -> None:
-            raise Stop(output)
+            raise _BlockDone(output)
 
         earlier = {holder: spool[index] for holder, spool in self.outputs.items()}
         stubs = [(done, _returning(earlier[holder])) for done, holder in self.finished.items()]
         try:
             with outputs_hooked([] if block is None else [block], stop), patched("forward", stubs):
                 call(self.model, batch, f"batch {index}")
-        except Stop as done:
+        except _BlockDone as done:
             return done.args[0]
         except PtqError as error:
             if stubs and error.__cause__:  # the model failed, perhaps over a stub

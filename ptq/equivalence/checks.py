@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 
 import onnx.checker
+from onnx.shape_inference import InferenceError
 from torch import Tensor, nn
 
 from ptq.equivalence.constants import check_float_tensors, check_weights
@@ -136,7 +137,7 @@ class _GraphChecker:
         try:
             onnx.checker.check_model(graph.path, full_check=True)
             findings.add(GRAPH, "onnx", 0.0, 0.0)
-        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        except (onnx.checker.ValidationError, InferenceError, ValueError) as error:
             findings.fail(GRAPH, "onnx", f"the ONNX checker rejects it: {cause(error)}")
         findings.add(GRAPH, "target", 0.0, 0.0, graph.target.name)
         for node, problem in broken_rules(graph.nodes, graph.target):
@@ -147,7 +148,9 @@ class _GraphChecker:
 
     def _session_on_values(self) -> Session:
         sites, inputs = self.graph.sites.values(), self.graph.interface.shapes
-        points = (name for site in sites for name in (str(site.input.name), site.output))
+        points = (
+            name for site in sites for name in (str(site.input.name), site.codes, site.output)
+        )
         exposed = self.graph.exposing(name for name in points if name not in inputs)
         return Session(self.runtime, exposed, optimize=False)
 

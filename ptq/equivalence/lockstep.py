@@ -160,21 +160,27 @@ class Lockstep:
     def _follow_values(self, this: Call, site: Site, x: Tensor) -> Tensor:
         theirs = self.values[str(site.input.name)]
         self._errors[_Point(*this, "at its input")] = self._distance(theirs, x)
-        parts = parts_of(self.layers[this.layer])
-        return self._follow_output(this, site, parts.inputs.fake_quantize(_adopted(theirs, x)))
+        layer, x = self.layers[this.layer], _adopted(theirs, x)
+        if layer.float_dtype == torch.float32:
+            return self._follow_output(this, site, parts_of(layer).inputs.fake_quantize(x))
+        # ONNX Runtime may skip a cast to float16 and back, so the layer saw more bits than these.
+        return self._follow_output(this, site, self._their_rounding(this, site, x))
 
     def _follow_codes(self, this: Call, site: Site, x: Tensor) -> Tensor:
-        layer = self.layers[this.layer]
-        parts = parts_of(layer)
-        exact, scale = parts.inputs.in_codes(x)
-        own = encode(exact, parts.inputs.scheme.format)
+        layer, rounded = self.layers[this.layer], self._their_rounding(this, site, x)
+        if layer.output_scale is None:
+            return parts_of(layer).unrounded_output(rounded).to(layer.float_dtype)
+        return self._follow_output(this, site, rounded)
+
+    def _their_rounding(self, this: Call, site: Site, x: Tensor) -> Tensor:
+        """Check the graph's codes for the input `x`, and return the values that they stand for."""
+        inputs = parts_of(layer := self.layers[this.layer]).inputs
+        exact, scale = inputs.in_codes(x)
+        own = encode(exact, inputs.scheme.format)
         codes = self._layer_codes(site, layer, own)
         error = _beyond_rounding(decode(codes), decode(own), exact, self._distance)
-        self._errors[_Point(*this, "at its input")] = error
-        rounded = decode(_adopted(codes, own)).mul_(scale)
-        if parts.outputs is None:
-            return parts.unrounded_output(rounded).to(layer.float_dtype)
-        return self._follow_output(this, site, rounded)
+        self._errors[_Point(*this, "in its codes")] = error
+        return decode(_adopted(codes, own)).mul_(scale)
 
     def _follow_output(self, this: Call, site: Site, rounded: Tensor) -> Tensor:
         layer, theirs = self.layers[this.layer], self.values[site.output]

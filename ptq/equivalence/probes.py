@@ -22,6 +22,7 @@ from ptq.layers import quant_layers
 from ptq.models import past
 
 _LONGEST = 10_000
+_LONGEST_END = 1024  # the upper end of an axis's range is tried if it is no more than this
 _MOST_ELEMENTS = 2**22  # of one input, when an axis is made long
 _MOST_SAMPLES = 80
 _IDS_AT_ONCE = 4096
@@ -145,10 +146,10 @@ class Probes:
             most = _MOST_SAMPLES if is_batch else _LONGEST
             most = min(most, _MOST_ELEMENTS // 4**is_batch // self._elements(others, word))
             most = min(most, limit) if isinstance(limit, int) and limit > 0 else most
-            marks = {n for n in self.numbers | windows if n < most - 2}
-            wanted = min(
-                most, max([5 if is_batch else _LONG_LENGTH, *(n + n // 8 + 8 for n in marks)])
-            )
+            marks = {n + n // 8 + 8 for n in self.numbers | windows if n < most - 2}
+            ends = (c[2] for c in self.interface.conditions if c[:2] == ["<=", word])
+            marks |= {n for n in ends if isinstance(n, int) and n <= _LONGEST_END}
+            wanted = min(most, max({5 if is_batch else _LONG_LENGTH, *marks}))
             for size in (max(wanted, self.base[word] + 1), wanted // 2, self.base[word] + 1):
                 sizes = self.interface.nearest(others | {word: size})
                 if probe := self.made_up(sizes, Depth.LOCKSTEP):

@@ -7,12 +7,15 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import transformers as hf
 from onnx import numpy_helper
 from torch import nn
 
 import ptq
 from ptq.equivalence import checks
+from ptq.equivalence.values import embedded_inputs
 from ptq.equivalence.verdict import Findings
+from ptq.execution.batches import as_batch
 from ptq.execution.onnx_session import Session
 from ptq.numerics import schemes
 from tests import models
@@ -227,3 +230,10 @@ def test_correct_layers_pass_in_any_dtype_even_on_a_long_constant_sum(format, dt
         dtype
     )
     assert ptq.verify(ptq.quantize(model, [x], models.recipe(format, "none")), [x, x[8]]).ok
+
+
+def test_a_table_of_positions_that_is_given_the_ids_does_not_limit_the_ids_tried():
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    config = hf.BartConfig(vocab_size=5000, d_model=32, max_position_embeddings=40, **sizes)
+    batch = as_batch(models.token_batches(1)[0])
+    assert embedded_inputs(hf.BartModel(config).eval(), batch) == {"input_ids": 5000}

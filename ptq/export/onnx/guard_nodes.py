@@ -39,7 +39,9 @@ def enforce(graph: ir.Graph, interface: Interface) -> None:
     for an impossible shape otherwise. The node's name, which runtimes print, has the conditions.
     """
     _remove_guard(graph)
-    x = next((value for value in graph.inputs if value.uses() and value.shape), None)
+    # A runtime may work out the shape of an input ahead of time, but never its values.
+    read = (v for v in graph.inputs if any(node.op_type != "Shape" for node in v.consumers()))
+    x = next((value for value in read if value.shape), None)
     if x is None or not interface.example:
         return
     readers, builder, rank = list(x.uses()), _Builder(graph, interface), len(x.shape or ())

@@ -51,11 +51,14 @@ def traced_interface(
     """What the traced graph admits, and the word for each of the tracer's names for a size."""
     nodes = {node.name: node for node in program.graph.nodes}
     fakes = [nodes[str(name)].meta["val"] for name in program.graph_signature.user_inputs]
+    # Not the tracer's live ranges: later passes narrow those for their own ends, as at an LSTM.
+    ranges = program.range_constraints
+    fixed = {symbol: own.lower for symbol, own in ranges.items() if own.is_singleton()}
     traced = {
         (name, axis): size.node
         for name, fake in zip(inputs, fakes, strict=True)
         for axis, size in enumerate(fake.shape)
-        if isinstance(size, torch.SymInt) and not _is_fixed(size.node)
+        if isinstance(size, torch.SymInt) and size.node.expr.free_symbols - fixed.keys()
     }
     words = _words(traced, asked, inputs)
     shapes = {
@@ -69,8 +72,8 @@ def traced_interface(
     if traced:
         past = {word for (name, axis), word in words.items() if name.startswith(PAST) and axis}
         shape_env = next(iter(traced.values())).shape_env
-        fixed = {s: r.lower for s, r in shape_env.var_to_range.items() if r.is_singleton()}
-        conditions += _conditions(shape_env, symbols, past, fixed | _mask_as_a_sum(traced, inputs))
+        known = fixed | _mask_as_a_sum(traced, inputs)
+        conditions += _conditions(shape_env, ranges, symbols, past, known)
     for axis, node in traced.items():
         if symbols.get(node.expr) != words[axis]:  # the model ties it to other axes
             conditions.append(_derived(words[axis], node.expr, symbols, example))
@@ -82,10 +85,6 @@ def traced_interface(
     ordered = sorted(unique, key=lambda condition: max(map(order.index, words_in(condition))))
     names = {str(node.expr): words[axis] for axis, node in reversed(traced.items())}
     return Interface(shapes, tuple(ordered), example), names
-
-
-def _is_fixed(size: Any) -> bool:
-    return bool(size.shape_env.bound_sympy(size.expr).is_singleton())
 
 
 def _mask_as_a_sum(traced: Mapping[Axis, Any], inputs: Mapping[str, Tensor]) -> dict[Any, Any]:
@@ -121,9 +120,10 @@ def _usual_word(name: str, axis: int, rank: int) -> str:
 
 
 def _conditions(
-    shape_env: Any, words: Mapping[Any, str], past: set[str], known: dict[Any, Any]
+    shape_env: Any, traced: Any, words: Mapping[Any, str], past: set[str], known: dict[Any, Any]
 ) -> Iterator[Expression]:
-    """`words` names the tracer's symbols, and `known` has those that follow from others.
+    """`traced` has the range of each of the tracer's symbols, and `words` its name. `known` has
+    the symbols that follow from others.
 
     The tracer rules out sizes of 0 and 1 for many reasons that do not change the result, and
     sometimes without a note. So an axis goes down to 1, and a past to 0, unless the model needs
@@ -131,9 +131,9 @@ def _conditions(
     """
     by_word = {word: symbol for symbol, word in words.items()}
     alike = {symbol: by_word[word] for symbol, word in words.items()}
-    ranges = {symbol: shape_env.var_to_range[symbol] for symbol in by_word.values()}
+    ranges = {symbol: traced[symbol] for symbol in by_word.values()}
     for symbol, twin in alike.items():
-        ranges[twin] &= shape_env.var_to_range[symbol]
+        ranges[twin] &= traced[symbol]
     deferred = (each for group in shape_env.deferred_runtime_asserts.values() for each in group)
     guards = [
         shape_env.replace(guard.expr).xreplace(known).xreplace(alike)

@@ -184,3 +184,9 @@ def test_code_that_cannot_be_traced_gets_one_line(tmp_path):
     model = ptq.quantize(Branching(nn.Linear(12, 2)), models.mlp_batches())
     with pytest.raises(ptq.PtqError, match=r"^PyTorch cannot export[^\n]*$"):
         ptq.export_onnx(model, torch.randn(4, 12), tmp_path / "m.onnx")
+
+
+def test_a_float16_network_passes_though_the_runtime_keeps_more_bits(tmp_path):
+    batch = {"pixel_values": torch.randn(2, 3, 32, 32).half()}
+    model = ptq.quantize(models.resnet().half(), [batch])
+    assert ptq.export_onnx(model, batch, tmp_path / "m.onnx").ok

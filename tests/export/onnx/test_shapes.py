@@ -191,6 +191,13 @@ def test_a_mask_and_token_types_follow_the_ids(target, tmp_path):
     assert shapes_of(tmp_path / "m.onnx") == {name: [3, 40] for name in batch}
 
 
+def test_a_recurrent_layers_length_stays_dynamic(tmp_path):
+    model = Between(lambda h: model.lstm(h)[0])
+    model.lstm = nn.LSTM(6, 6, batch_first=True)
+    session = exported(model, torch.randn(2, 7, 6), tmp_path / "m.onnx")
+    assert runs(session, model, torch.randn(1, 30, 6))
+
+
 def test_a_past_of_fixed_length(tmp_path):
     model = ptq.quantize(models.llama(num_hidden_layers=1), batches := models.token_batches())
     shapes = {"input_ids": (1, 1), "attention_mask": (1, 33)}
