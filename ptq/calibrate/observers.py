@@ -102,10 +102,6 @@ class Hessian:
         self.sum.baddbmm_(grouped.mT, grouped)
         self.rows += len(rows)
 
-    def merge(self, other: Self) -> None:
-        self.sum += other.sum
-        self.rows += other.rows
-
 
 class Histogram:
     """Counts of magnitudes up to `amax`, in bins that each span 0.14% of their value.

@@ -43,8 +43,7 @@ class Folded:
         names = {module: name for name, module in model.named_modules()}
         tensors = {f"edit:{names[m]}:{key}": t for (m, key), t in self.edits.items()}
         tensors |= {f"gain:{names[m]}:": t for m, t in self.gains.items()}
-        tensors |= {f"divisor:{names[m]}:": t for m, t in self.divisors.items()}
-        return {name: tensor.contiguous() for name, tensor in tensors.items()}
+        return tensors | {f"divisor:{names[m]}:": t for m, t in self.divisors.items()}
 
     @classmethod
     def from_named(cls, model: nn.Module, tensors: Mapping[str, Tensor]) -> "Folded":

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
@@ -11,7 +10,7 @@ from ptq.calibrate.planning import Folded
 from ptq.errors import warn
 from ptq.execution.signature import dtype_name, dtype_named
 from ptq.layers import QuantLayer, build_layer
-from ptq.layers.records import LayerRecord
+from ptq.layers.records import TENSORS, LayerRecord
 
 
 @dataclass
@@ -23,13 +22,12 @@ class BlockResult:
     def packed(self, model: nn.Module) -> Packed:
         tensors = self.folded.named(model)
         for name, layer in self.layers.items():
-            tensors |= {
-                tensor_name(name, key): t.contiguous() for key, t in layer.state_dict().items()
-            }
+            tensors |= {tensor_name(name, key): t for key, t in layer.state_dict().items()}
         layers = {
             name: [layer.record.model_dump(mode="json"), dtype_name(layer.float_dtype)]
             for name, layer in self.layers.items()
         }
+        tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
         return Packed(tensors, json.dumps({"layers": layers, "warnings": self.warnings}))
 
     @classmethod
@@ -40,10 +38,7 @@ class BlockResult:
             warn(message)
         layers = {}
         for name, (record, dtype) in rest["layers"].items():
-            prefix = tensor_name(name, "")
-            own: Any = {
-                k.removeprefix(prefix): t for k, t in tensors.items() if k.startswith(prefix)
-            }
+            own = {key: tensors.get(tensor_name(name, key)) for key in (*TENSORS, "bias")}
             layers[name] = build_layer(LayerRecord(**record), own, dtype_named(dtype))
         return cls(layers, Folded.from_named(model, tensors), rest["warnings"])
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
@@ -33,19 +33,12 @@ class Candidate:
         return Skipped(name=self.name, reason=reason, weights=self.module.weight.numel())
 
 
-class Selection(NamedTuple):
-    """Every module that holds a weight matrix is in one of the two lists."""
-
-    candidates: list[Candidate]
-    skipped: list[Skipped]
-
-
 def select_layers(
     model: nn.Module,
     recipe: Recipe,
     select: Callable[[nn.Module, str], bool] | None = None,
     keeps_ties: bool = False,
-) -> Selection:
+) -> tuple[list[Candidate], list[Skipped]]:
     """Sort the model's layers into those to quantize and those to leave in float.
 
     `select(module, name)` can narrow the recipe's choice. A layer with a tied weight is left in
@@ -96,7 +89,7 @@ def select_layers(
         skipped.append(Skipped(name=name or "(the model itself)", reason=reason, weights=weights))
     if not candidates:
         raise nothing_to_quantize(skipped)
-    return Selection(candidates, skipped)
+    return candidates, skipped
 
 
 def nothing_to_quantize(skipped: list[Skipped]) -> PtqError:

@@ -14,7 +14,7 @@ from ptq.calibrate.journal import Journal
 from ptq.calibrate.planning import Folded
 from ptq.calibrate.proof import apply
 from ptq.calibrate.ranks import ALONE, ProcessGroup
-from ptq.calibrate.selection import Selection, nothing_to_quantize, refuse_unfit, select_layers
+from ptq.calibrate.selection import Candidate, nothing_to_quantize, refuse_unfit, select_layers
 from ptq.calibrate.stages import calibrate_blocks, check_weights
 from ptq.errors import PtqError, listing, warn, warnings_kept
 from ptq.execution.batches import Batches, device_of
@@ -23,7 +23,7 @@ from ptq.execution.patching import full_precision, inference
 from ptq.execution.spool import raw_bytes
 from ptq.layers import swap_layers
 from ptq.layers.experts import settle, unstacked
-from ptq.layers.records import ModelRecord, Provenance, amend_record, attach_record
+from ptq.layers.records import ModelRecord, amend_record, attach_record
 from ptq.layers.swap import Model, float_originals, swapped
 from ptq.models.provenance import fingerprint, provenance_of
 from ptq.recipe import Recipe, RecipeLike
@@ -63,24 +63,24 @@ def quantize_together(
         refuse_unfit(model)
         provenance, weights = provenance_of(model), list(model.parameters())
         with swapped(model, experts):
-            selection = select_layers(model, recipe)
-            if not is_trial:
-                provenance = provenance.model_copy(update={"fingerprint": fingerprint(weights)})
-            del weights
-            _quantize(model, batches, recipe, selection, provenance, ranks, journal)
+            candidates, skipped = select_layers(model, recipe)
+            hashed = {} if is_trial else {"fingerprint": fingerprint(weights)}
+            provenance = provenance.model_copy(update=hashed)
+            keys = recipe.model_dump(mode="json")
+            record = ModelRecord(recipe=keys, skipped=tuple(skipped), provenance=provenance)
+            _quantize(model, batches, candidates, record, ranks, journal)
     amend_record(model, warnings=tuple(messages), unstacked_experts=settle(model, experts))
 
 
 def _quantize(
     model: nn.Module,
     batches: Batches,
-    recipe: Recipe,
-    selection: Selection,
-    provenance: Provenance,
+    candidates: list[Candidate],
+    record: ModelRecord,
     ranks: ProcessGroup,
     journal: Journal | None,
 ) -> None:
-    candidates = selection.candidates
+    """Calibrate the candidates, and on rank 0 swap them in. `record` is completed and attached."""
     check_weights([] if is_paged(model) else candidates)  # else each block checks its own
     folds = any(c.settings.smoothing.fold or c.settings.fold_batchnorm for c in candidates)
     digest = hashlib.sha256() if journal or ranks.size > 1 else None
@@ -89,9 +89,13 @@ def _quantize(
         stack.callback(calls.spool.close)
         if digest:  # to compare with the other ranks' runs, or with an interrupted one
             run = {
-                "model": [provenance.fingerprint, provenance.dtype, _settings_of(model)],
+                "model": [
+                    record.provenance.fingerprint,
+                    record.provenance.dtype,
+                    _settings_of(model),
+                ],
                 "data": digest.hexdigest(),
-                "recipe": recipe.model_dump_json(),
+                "recipe": record.recipe,
                 "machine": [device_of(model).type, ranks.size, ptq.__version__],
             }
             if any(other != run for other in ranks.gather(run)):
@@ -114,17 +118,13 @@ def _quantize(
     if unreached:
         names = listing([layer.name for layer in unreached])
         warn(f"calibration gave no input to these layers, so they stay in float: {names}")
-    record = ModelRecord(
-        recipe=recipe.model_dump(mode="json"),
-        skipped=(*selection.skipped, *unreached),
-        folded_norms=tuple(name for name, module in model.named_modules() if module in norms),
-        signature=calls.signature(),
-        provenance=provenance,
-    )
+    merged = tuple(name for name, module in model.named_modules() if module in norms)
     layers = {c.module: solved[c.name] for c in candidates if c.name in solved}
     apply(folded.edits)
     swap_layers(model, layers | {norm: nn.Identity() for norm in norms})
     attach_record(model, record)
+    skipped = (*record.skipped, *unreached)
+    amend_record(model, skipped=skipped, folded_norms=merged, signature=calls.signature())
 
 
 def _settings_of(model: nn.Module) -> str:

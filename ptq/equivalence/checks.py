@@ -25,11 +25,10 @@ from ptq.execution.batches import Batch, Batches, call, collected, named_inputs
 from ptq.execution.onnx_session import CPU, Runtime, RuntimeFailure, Session, provider_named
 from ptq.execution.patching import full_precision, inference, left_as_it_was
 from ptq.files import PathLike
-from ptq.layers import QuantLayer, quant_layers
+from ptq.layers import quant_layers
 from ptq.models import past
 from ptq.progress import bar
 
-Layers = Mapping[str, QuantLayer]
 GRAPH = "(graph)"
 
 # Exposing a value keeps ONNX Runtime from merging twin quantizers and moving them past operators

@@ -33,12 +33,8 @@ def tensors_by_module(
             seen.update(map(id, own.values()))
         with resident(tensor for tensor in own.values() if tensor is not None):
             tensors = of_layer(module) if isinstance(module, QuantLayer) else own
-            copies = {
-                f"{prefix}.{key}".lstrip("."): tensor.detach().cpu()
-                for key, tensor in tensors.items()
-                if tensor is not None
-            }
-        yield copies
+            copies = {key: t.detach().cpu() for key, t in tensors.items() if t is not None}
+        yield {f"{prefix}.{key}".lstrip("."): tensor for key, tensor in copies.items()}
 
 
 def stock_bias(layer: QuantLayer) -> Tensor | None:
@@ -53,9 +49,8 @@ def check_folder_destination(
     """Require a folder that is new, empty or an earlier export, and holds none of `inputs`."""
     check_writable(folder)
     refuse_overwriting(folder.rglob("*"), inputs)
-    if folder.exists() and not (
-        folder.is_dir() and (not any(folder.iterdir()) or is_export(folder))
-    ):
+    replaceable = folder.is_dir() and (not any(folder.iterdir()) or is_export(folder))
+    if folder.exists() and not replaceable:
         raise PtqError(f"will not replace {folder}, which is not such an export. Choose another.")
 
 

@@ -77,10 +77,9 @@ class QuantLayer(nn.Module):
         # The bias that undoes a shift can dwarf the result, so it has to be added in float32. An
         # output that will be quantized has to stay in float32 until then too.
         wide = parts.inputs.transform.shift is not None or parts.outputs is not None
+        inner = torch.float32 if wide else dtype
         with no_autocast(x):
-            y = parts.code_product(
-                self._checked(x), torch.float32 if wide else dtype, self.fast_accum
-            )
+            y = parts.code_product(self._checked(x), inner, self.fast_accum)
         return parts.finish(y, dtype)
 
     @property
@@ -122,23 +121,18 @@ class QuantLayer(nn.Module):
 
 def parts_of(layer: QuantLayer) -> Parts:
     """The layer's geometry, weight, quantizers and bias: how other packages read a layer."""
-    spatial, outputs = layer.geometry.spatial, None
+    own: Any = layer._buffers  # several times quicker than reading them as attributes
+    spatial, bias, outputs = layer.geometry.spatial, own["bias_offset"], None
     if layer.record.output_format is not None:
         scheme = Scheme(FORMATS[layer.record.output_format])
-        outputs = Quantizer(scheme, layer.output_scale, spatial=spatial)
-    bias, offset = layer.bias, layer.bias_offset
-    total = offset if bias is None else bias.detach().float()
-    transform = InputTransform(layer.input_shift, layer.input_mul)
-    return Parts(
-        layer.geometry,
-        Quantized(
-            layer._weight_scheme, layer.weight_codes, layer.weight_scale, layer.weight_zero_point
-        ),
-        Quantizer(layer._input_scheme, layer.input_scale, transform, spatial),
-        outputs,
-        total if total is None or bias is None or offset is None else total + offset,
-        layer._requirements,
-    )
+        outputs = Quantizer(scheme, own["output_scale"], spatial=spatial)
+    if (stock := layer.bias) is not None:
+        bias = stock.detach().float() if bias is None else stock.detach().float() + bias
+    stored = own["weight_codes"], own["weight_scale"], own["weight_zero_point"]
+    transform = InputTransform(own["input_shift"], own["input_mul"])
+    inputs = Quantizer(layer._input_scheme, own["input_scale"], transform, spatial)
+    weight = Quantized(layer._weight_scheme, *stored)
+    return Parts(layer.geometry, weight, inputs, outputs, bias, layer._requirements)
 
 
 def with_codes(layer: QuantLayer, values: Tensor, bias: Tensor | None) -> QuantLayer:
@@ -149,9 +143,8 @@ def with_codes(layer: QuantLayer, values: Tensor, bias: Tensor | None) -> QuantL
     """
     parts = parts_of(layer)
     tensors: dict[str, Any] = {key: getattr(layer, key) for key in (*TENSORS, "bias")}
-    tensors["weight_codes"] = Quantized.from_codes(
-        parts.weight.scheme, values, layer.weight_scale
-    ).codes
+    scheme = parts.weight.scheme
+    tensors["weight_codes"] = Quantized.from_codes(scheme, values, layer.weight_scale).codes
     if bias is not None:
         bias = on_grid(bias, parts.bias_step())
         if layer.bias_offset is None:

@@ -142,7 +142,8 @@ def _check_model(model: nn.Module, target: Target) -> None:
     accepted |= {Feature.MIXED_FORMATS} if target.mixes_in_a_layer else set()
     accepted |= {Feature.ZERO_POINT} if target.zero_points else set()
     accepted |= set() if target.multiplies_codes else {Feature.LONG_INTEGER_SUM}
-    features.require(model, accepted, target.name, f"{target.recipe} or int8", problems)
+    recipes = " or ".join(dict.fromkeys((target.recipe, "int8")))
+    features.require(model, accepted, target.name, recipes, problems)
 
 
 def _traces(
