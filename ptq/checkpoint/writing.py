@@ -26,7 +26,7 @@ from ptq.execution.signature import dtype_name
 from ptq.files import PathLike, check_writable, refuse_overwriting, staged
 from ptq.layers import quant_layers
 from ptq.layers.records import record_of
-from ptq.models import hugging_face
+from ptq.models import processors
 from ptq.models.architecture import describe, save_companions
 
 # Not model.safetensors: transformers would load that, and give the quantized layers random weights.
@@ -46,7 +46,7 @@ def save(model: nn.Module, folder: PathLike, *, processor: Any = None) -> None:
     check_destination(folder)
     tensors, tied = _tensors(model)
     architecture = None if record.provenance.from_function else describe(model)
-    processor = hugging_face.own_processor(model) if processor is None else processor
+    processor = processors.own_processor(model) if processor is None else processor
 
     with staged(folder) as new, explained(f"cannot write {folder}"):
         new.mkdir()

@@ -21,7 +21,7 @@ from ptq.execution.patching import inference
 from ptq.execution.resizing import accepts, batch_size, with_samples
 from ptq.execution.signature import make_inputs
 from ptq.layers.records import record_of
-from ptq.models import hugging_face
+from ptq.models import hugging_face, processors
 from ptq.models.diffusion import is_denoiser
 from ptq.models.loading import DTYPES, ModelOptions, load_float_model
 from ptq.models.provenance import fingerprint, model_files, require_values
@@ -44,13 +44,13 @@ def processor_loader(
             pipeline = (
                 origin or record_of(model).provenance.source or vars(model).get("name_or_path")
             )
-            return hugging_face.load_processor(str(pipeline), model, False)
+            return processors.load_processor(str(pipeline), model, False)
         if not source or not hugging_face.is_transformers_model(model):
             raise PtqError(
                 "this model has no tokenizer or image processor, so --data has to be a file of "
                 "tensors (.safetensors, .npz, .npy or .pt) that holds its inputs"
             )
-        return hugging_face.load_processor(source, model, options.trust_remote_code)
+        return processors.load_processor(source, model, options.trust_remote_code)
 
     return processor
 

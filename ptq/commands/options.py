@@ -70,6 +70,12 @@ BatchSize = Annotated[
 Column = Annotated[
     str | None, _option("The column that holds the input, or A,B for pairs", panel="Data")
 ]
+Encoding = Annotated[
+    str | None,
+    _option(
+        "Of text files. Default: a UTF or cp1252, whichever fits", panel="Data", metavar="NAME"
+    ),
+]
 Seed = Annotated[
     int, _option("Decides which samples are drawn", panel="Data", min=0, max=2**63 - 1)
 ]
@@ -98,6 +104,7 @@ _SAMPLING = {
     "seq_len": (SeqLen, None),
     "batch_size": (BatchSize, None),
     "column": (Column, None),
+    "encoding": (Encoding, None),
     "seed": (Seed, 0),
     "no_shuffle": (NoShuffle, False),
     "steps": (Steps, None),

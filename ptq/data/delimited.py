@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ptq.data import streams
+from ptq.data.sampling import DataOptions
 from ptq.errors import PtqError
 
 TEXT_NAMES = ("text", "sentence", "content", "prompt", "document")
@@ -33,7 +34,7 @@ def delimited_rows(path: Path, budget: float, column: str | None) -> Iterator[di
     be part of a quoted field.
     """
     csv.field_size_limit(2**31 - 1)
-    lines = streams.lines(path, budget, 0, may_jump=False)
+    lines = streams.lines(path, budget, DataOptions(str(path)), may_jump=False)
     head = list(islice(lines, _PREVIEW_LINES))
     start, delimiter = _find_header(head, path, column)
     header, read = None, 0

@@ -31,16 +31,16 @@ def file_rows(path: Path, budget: float, options: DataOptions) -> Iterator[Row]:
         return delimited_rows(path, budget, options.column)
     if suffix == ".json" and not _is_json_lines(path):
         return map(_as_row, _json_values(path, budget))
-    return _json_lines(path, budget, options.seed)
+    return _json_lines(path, budget, options)
 
 
 def _as_row(value: Any) -> Row:
     return value if isinstance(value, dict) else {"text": value}
 
 
-def _json_lines(path: Path, budget: float, seed: int) -> Iterator[Row]:
+def _json_lines(path: Path, budget: float, options: DataOptions) -> Iterator[Row]:
     whole = path.stat().st_size <= budget
-    for number, line in enumerate(streams.lines(path, budget, seed, may_jump=True), start=1):
+    for number, line in enumerate(streams.lines(path, budget, options, may_jump=True), start=1):
         if line := line.strip().lstrip("\ufeff"):
             where = f"line {number}" if whole else f"the line {line[:40]!r}"
             with explained(f"{path}, {where} is not a whole JSON value"):

@@ -19,7 +19,8 @@ from ptq.data.sampling import DataOptions, draw
 from ptq.errors import PtqError
 from ptq.execution.batches import Batch, float_dtype_of
 from ptq.execution.labels import LABELS, UNLABELLED
-from ptq.models.hugging_face import decoder_inputs, input_kind, is_causal_language_model
+from ptq.models.hugging_face import is_causal_language_model
+from ptq.models.processors import decoder_inputs, input_kind
 
 Sample = dict[str, Tensor]
 Files = Sequence[Path] | None
@@ -144,7 +145,7 @@ def _lines(files: Files, options: DataOptions) -> Iterator[str]:
         raise PtqError(f"{options.data} is plain text, so it has no column {column!r}")
     for path, budget in streams.budgets(files or (), options):
         line = "\n"
-        for line in streams.lines(path, budget, options.seed, may_jump=True):
+        for line in streams.lines(path, budget, options, may_jump=True):
             yield line
         yield "" if line.endswith("\n") or len(files or ()) == 1 else "\n"
 

@@ -25,6 +25,8 @@ class DataOptions:
     labelled: bool = False
     """Read class labels too, if the data has them."""
     label_column: str | None = None
+    encoding: str | None = None
+    """Of text files. By default it is found from their bytes."""
 
 
 def draw(items: Iterable[Item], count: int, options: DataOptions) -> list[Item]:

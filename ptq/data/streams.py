@@ -103,7 +103,12 @@ def budgets(files: Sequence[Path], options: DataOptions) -> Iterator[tuple[Path,
     return ((file, MOST_BYTES / len(some)) for file in sorted(some))
 
 
-def lines(path: Path, budget: float, seed: int, may_jump: bool) -> Iterator[str]:
+def encoding_of(path: Path, options: DataOptions) -> str:
+    """The encoding that the text file is read in."""
+    return options.encoding or text_encoding(path)
+
+
+def lines(path: Path, budget: float, options: DataOptions, may_jump: bool) -> Iterator[str]:
     """Yield the lines of a text file.
 
     With `may_jump`, only about `budget` bytes are read: from seeded random places if the file is
@@ -111,7 +116,7 @@ def lines(path: Path, budget: float, seed: int, may_jump: bool) -> Iterator[str]
     """
     size, seeks = path.stat().st_size, path.suffix.lower() != ".gz"
     if may_jump and seeks and size > budget and text_encoding(path) == "utf-8-sig":
-        yield from _stretches(path, size, int(budget), seed)
+        yield from _stretches(path, size, int(budget), options.seed)
         return
     with open_text(path) as file:
         read = 0

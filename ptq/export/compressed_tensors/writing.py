@@ -26,7 +26,7 @@ from ptq.export.compressed_tensors.kv_cache import KV_SCHEME, kv_scales
 from ptq.export.features import Feature
 from ptq.files import PathLike
 from ptq.layers import QuantLayer, parts_of, quant_layers
-from ptq.models import hugging_face
+from ptq.models import hugging_face, processors
 from ptq.models.architecture import describe, save_companions
 from ptq.models.streaming import bytes_when_loaded
 
@@ -48,7 +48,7 @@ def export_compressed_tensors(
     _check_model(model, layers)
     extra = {} if kv_cache is None else kv_scales(model, kv_cache)
     with state.staged_export(model, folder, is_export) as new:
-        save_companions(model, processor or hugging_face.own_processor(model), new)
+        save_companions(model, processor or processors.own_processor(model), new)
         config = json.loads((new / "config.json").read_text(encoding="utf-8"))
         config["architectures"] = [type(model).__name__]
         config["dtype"] = dtype_name(float_dtype_of(model))
