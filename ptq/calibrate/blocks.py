@@ -29,7 +29,7 @@ from ptq.execution.batches import Batch, call, calls_watched, named_inputs
 from ptq.execution.hooks import Stop, inputs_hooked, outputs_hooked
 from ptq.execution.padding import token_masks
 from ptq.execution.paging import is_paged, release_memory
-from ptq.execution.patching import patched
+from ptq.execution.patching import left_as_it_was, patched
 from ptq.execution.resizing import with_few_tokens, with_samples
 from ptq.execution.spool import Spool
 from ptq.progress import bar, log
@@ -123,7 +123,14 @@ def _with_progress(
 
 def find_chain(model: nn.Module, batch: Batch, layers: list[Candidate]) -> Chain:
     """The model's blocks in running order, or {} if stubbing them changes any layer's input."""
-    holders = dict(_repeated(model, {layer.module for layer in layers}))
+    modules = {layer.module for layer in layers}
+    mixed, alike = (dict(_repeated(model, modules, mixes)) for mixes in (True, False))
+    chain = _proven_chain(model, batch, layers, mixed)
+    return chain if chain or alike == mixed else _proven_chain(model, batch, layers, alike)
+
+
+def _proven_chain(model: nn.Module, batch: Batch, layers: list[Candidate], holders: Chain) -> Chain:
+    """The candidate blocks `holders` in running order, if they chain, and otherwise {}."""
     if not holders:
         return {}
     for probe in (with_few_tokens(with_samples(batch, 1), 32), batch):
@@ -137,8 +144,8 @@ def find_chain(model: nn.Module, batch: Batch, layers: list[Candidate]) -> Chain
             t.isfinite().all() for each in expected.values() for t in each
         ):
             raise PtqError(
-                "cannot stream this model: it gives NaN. Either its weights hold NaN, or it uses "
-                "a layer's weight without calling the layer."
+                "cannot stream this model: it gives NaN or infinity. Either its weights hold NaN, "
+                "it overflows its dtype, or it passes a weight to a kernel outside torch."
             )
         chain = {block: holders[block] for block in order}
         try:
@@ -150,24 +157,27 @@ def find_chain(model: nn.Module, batch: Batch, layers: list[Candidate]) -> Chain
     return {}
 
 
-def _repeated(module: nn.Module, layers: set[nn.Module]) -> Iterator[tuple[nn.Module, nn.Module]]:
+def _repeated(
+    module: nn.Module, layers: set[nn.Module], mixes: bool
+) -> Iterator[tuple[nn.Module, nn.Module]]:
     """Yield (block, its list) for each candidate block.
 
     Blocks are the children of an outermost ModuleList or Sequential whose children are all of one
-    type, and contain some of `layers` without being such layers themselves.
+    type, and contain some of `layers` without being such layers themselves. With `mixes`, those of
+    a ModuleList may be of several types, as a hybrid model's attention and state-space blocks are.
     """
     children = list(module.children())
     if (
         isinstance(module, nn.ModuleList | nn.Sequential)
         and len(children) > 1
-        and len({type(child) for child in children}) == 1
+        and (len(set(map(type, children))) == 1 or (mixes and isinstance(module, nn.ModuleList)))
         and not layers.intersection(children)
         and layers.intersection(module.modules())
     ):
         yield from ((child, module) for child in children)
     else:
         for child in children:
-            yield from _repeated(child, layers)
+            yield from _repeated(child, layers, mixes)
 
 
 def _input_ranges(
@@ -234,13 +244,15 @@ class _Walk:
         self, block: nn.Module | None, own: list[Candidate], outputs: Spool | None, observe: Observe
     ) -> None:
         """Run the block on every batch for `observe`. The first replay also fills `outputs`."""
-        for index, batch in enumerate(self.data):
-            origin = Origin(index, token_masks(named_inputs(self.model, batch)))
-            with _observing(own, observe, _returning(origin)):
-                output = self._run(block, index, batch)
-            if outputs is not None and len(outputs) == index:
-                outputs.append(output)
-            self.tick(0)
+        # A model may change itself as it runs, and every replay has to start from the same model.
+        with left_as_it_was(self.model):
+            for index, batch in enumerate(self.data):
+                origin = Origin(index, token_masks(named_inputs(self.model, batch)))
+                with _observing(own, observe, _returning(origin)):
+                    output = self._run(block, index, batch)
+                if outputs is not None and len(outputs) == index:
+                    outputs.append(output)
+                self.tick(0)
 
     def _runs(self, block: nn.Module | None) -> Iterator[Run]:
         return (partial(self._run_on, block, index) for index in range(len(self.data)))

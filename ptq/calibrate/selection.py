@@ -45,6 +45,8 @@ def select_layers(
     float, unless `keeps_ties` says that the caller will preserve the tie.
     """
     refuse_unfit(model)
+    if not keeps_ties:  # a caller that trains keeps the float weights, and so an adapter works
+        _refuse_unmerged_adapter(model)
     names: dict[nn.Module, list[str]] = defaultdict(list)
     # A parametrization, such as weight norm, keeps a layer's weight in a module inside it.
     inner = {m for layer in model.modules() if stock_class(layer) for m in [*layer.modules()][1:]}
@@ -116,6 +118,7 @@ def refuse_unfit(model: nn.Module) -> None:
         any(isinstance(module, QuantLayer) for module in model.modules())
         or any(type(m).__module__.startswith("torch.ao.nn.quantized") for m in model.modules())
         or any(p.dtype in eight_bit for p in model.parameters())
+        or any(_holds_integer_weights(module) for module in model.modules())
         or getattr(getattr(model, "config", None), "quantization_config", None)
     ):
         raise PtqError("the model is already quantized. Start from the float model.")
@@ -125,6 +128,21 @@ def refuse_unfit(model: nn.Module) -> None:
             "Wrap it: torch.nn.Sequential(layer)"
         )
     require_values(model)
+
+
+def _holds_integer_weights(module: nn.Module) -> bool:
+    """Whether the module is a layer whose weight another tool has replaced with packed codes."""
+    weight = module._parameters.get("weight") if stock_class(module) else None
+    is_integer = weight is not None and not (weight.is_floating_point() or weight.is_complex())
+    return is_integer or "qweight" in (*module._parameters, *module._buffers)
+
+
+def _refuse_unmerged_adapter(model: nn.Module) -> None:
+    if any(type(module).__module__.startswith("peft.") for module in model.modules()):
+        raise PtqError(
+            "the model has a peft adapter that is not merged into its weights. Merge it first "
+            "(model = model.merge_and_unload()), or pass the adapter's folder as --model."
+        )
 
 
 def _check_patterns(recipe: Recipe, names: list[str]) -> None:

@@ -19,6 +19,7 @@ from ptq.calibrate.solving import solve
 from ptq.errors import PtqError, warnings_kept
 from ptq.execution import paging
 from ptq.execution.batches import device_of
+from ptq.execution.patching import left_as_it_was
 
 
 def calibrate_blocks(
@@ -30,7 +31,7 @@ def calibrate_blocks(
         names = [layer.name for layer in block.layers]
         result = _from_journal(model, names, ranks, journal)
         if result is None:
-            with paging.resident(paging.own_tensors(block.resident)):
+            with paging.resident(paging.own_tensors(block.resident)), left_as_it_was(model):
                 check_weights(block.layers if paged else [])
                 result = calibrate_block(model, block, ranks)
             if journal:

@@ -1,11 +1,12 @@
 """Weights that stay on disk, and are in memory only while they are needed.
 
 A tensor that is paged out keeps its identity, shape, dtype and device, but its data is a single NaN
-(0 for integers), expanded to that shape. So code that reads a float weight without paging it in
-gets NaN, not a plausible result.
+(0 for integers), expanded to that shape. Inside `on_demand`, any torch operator pages in what it
+reads. Other code that reads a float weight without paging it in gets NaN, not a plausible result.
 """
 
 import ctypes
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,11 +22,17 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ptq.errors import explained
+from ptq.errors import PtqError, explained
 
 _CHUNK_BYTES = 2**26
 _SOURCES: Any = WeakIdKeyDictionary()  # for each paged tensor, the `Rows` that reads it
 _PRESENT: set[int] = set()  # the ids of the paged tensors that are in memory now
+# Tensor methods that do not read the values, and the few attributes that do.
+_BLIND_METHODS = re.compile(
+    r"__(set|len|hash)__|size|dim|ndimension|numel|nelement|stride|element_size|data_ptr|get_device"
+    r"|requires_grad_|is_\w+|new_\w+|(empty|zeros|ones|full)_like"
+)
+_VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "real")
 
 Rows = Callable[[Any], Tensor]
 """Reads a stored tensor at an index, a slice or a tensor of indices along its first axis."""
@@ -79,15 +86,24 @@ def _chunks(tensor: Tensor) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(tensor), step)]
 
 
+def _read_whole(tensor: Tensor) -> Tensor:
+    values = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    for rows in _chunks(tensor):
+        chunk = _SOURCES[tensor](rows)
+        # Keep the layout of a weight that is stored transposed: a matmul's rounding depends on it.
+        if rows.start == 0 and chunk.dim() == 2 and chunk.stride(0) < chunk.stride(1):
+            values = values.view(tensor.shape[::-1]).T
+        values[rows] = chunk
+    return values
+
+
 @contextmanager
 def resident(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Keep the tensors in memory while this is open. Those that it pages in go out again after."""
     loaded = []
     try:
         for tensor in filter(_is_out, tensors):
-            values = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-            for rows in _chunks(tensor):
-                values[rows] = _SOURCES[tensor](rows)
+            values = _read_whole(tensor)
             loaded.append((tensor, tensor.data))
             tensor.data = values
             _PRESENT.add(id(tensor))
@@ -115,16 +131,54 @@ class _ByRows(TorchFunctionMode):
         if func not in (F.embedding, F.linear) or not _is_out(args[1]):
             return func(*args, **(kwargs or {}))
         x, weight, read = args[0], args[1], _SOURCES[args[1]]
+        kind = weight.device, weight.dtype
         if func is F.embedding:
             ids, places = x.unique(return_inverse=True)
-            return torch.cat([read(some.cpu()) for some in ids.split(256)]).to(weight)[places]
-        y = torch.cat([F.linear(x, read(rows).to(weight)) for rows in _chunks(weight)], dim=-1)
+            return torch.cat([read(some.cpu()) for some in ids.split(256)]).to(*kind)[places]
+        y = torch.cat([F.linear(x, read(rows).to(*kind)) for rows in _chunks(weight)], dim=-1)
         return y if len(args) < 3 or args[2] is None else y + args[2]
+
+
+class _PagingOperands(TorchFunctionMode):
+    """Pages a weight in for one operator, when a model reads it without calling its module.
+
+    State-space layers do that with their convolution, and some models with their embedding.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not (out := _paged_out_among([*args, *kwargs.values()])):
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        attribute = getattr(func.__self__, "__name__", "") if name == "__get__" else None
+        if name == "detach" or attribute == "data":
+            alias = func(*args, **kwargs)
+            _SOURCES[alias] = _SOURCES[out[0]]
+            return alias
+        if _BLIND_METHODS.fullmatch(name) or attribute not in (None, *_VIEW_ATTRIBUTES):
+            return func(*args, **kwargs)
+        if args and args[0] is out[0]:
+            if name == "__getitem__" and type(args[1]) is int:  # one expert of a stack
+                return _SOURCES[out[0]](args[1]).to(out[0].device, out[0].dtype, copy=True)
+            if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+                raise PtqError("cannot stream this model: it changes its own weights as it runs")
+        with resident(out):
+            return func(*args, **kwargs)
+
+
+def _paged_out_among(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, list | tuple):
+            found += _paged_out_among(value)
+        elif isinstance(value, Tensor) and _is_out(value):
+            found.append(value)
+    return found
 
 
 @contextmanager
 def on_demand(model: nn.Module) -> Iterator[None]:
-    """While this is open, page each module's weights in for the duration of its call."""
+    """While this is open, page weights in for each call of their module, and for any other use."""
     if not is_paged(model):
         yield
         return
@@ -145,6 +199,7 @@ def on_demand(model: nn.Module) -> Iterator[None]:
     with (
         register_module_forward_pre_hook(before),
         register_module_forward_hook(after, always_call=True),
+        _PagingOperands(),
     ):
         try:
             yield

@@ -13,6 +13,8 @@ from torch import nn
 
 from ptq.errors import PtqError, explained, listing
 from ptq.execution.batches import device_of, float_dtype_of
+from ptq.models.adapters import refuse_adapter_files
+from ptq.models.prequantized import refuse_dropped_tensors, refuse_quantized
 
 _INDEX = "model_index.json"
 _DENOISERS = ("unet", "transformer")
@@ -69,12 +71,20 @@ def _model_class(diffusers: Any, name: str) -> Any:
     return found
 
 
+def _refuse_misread(source: str, part: str) -> None:
+    """Raise if diffusers would take a part's codes for weights, or ignore its adapter."""
+    refuse_adapter_files(source, part)
+    refuse_quantized(source, part)
+
+
 def load_denoiser(source: str, index: dict[str, Any], dtype: torch.dtype | None) -> nn.Module:
     name = denoiser_name(index, source)
+    _refuse_misread(source, name)
     with _library() as diffusers, explained(f"cannot load the {name} of {source!r}"):
         model, info = _model_class(diffusers, index[name][1]).from_pretrained(
             source, subfolder=name, torch_dtype=dtype, output_loading_info=True
         )
+    refuse_dropped_tensors(source, model, info["unexpected_keys"])
     if missing := sorted(info["missing_keys"]):
         raise PtqError(f"the {name} of {source} has no weights for {listing(missing)}")
     vars(model)["name_or_path"] = source
@@ -85,6 +95,10 @@ def load_pipeline(source: str, denoiser: nn.Module) -> Any:
     """Load the rest of the pipeline around a denoiser that is already loaded."""
     if (index := pipeline_index(source)) is None:
         raise PtqError(f"prompts need the pipeline, and {source} is not one. Name it with --model.")
+    for part, entry in index.items():
+        is_present = isinstance(entry, list) and any(entry)
+        if is_present and part != denoiser_name(index, source):
+            _refuse_misread(source, part)
     with _library() as diffusers, explained(f"cannot load the pipeline {source!r}"):
         parts = {denoiser_name(index, source): denoiser, "torch_dtype": float_dtype_of(denoiser)}
         pipeline = diffusers.DiffusionPipeline.from_pretrained(source, **parts)

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ptq.errors import PtqError, cause, explained, listing
+from ptq.errors import PtqError, explained, listing
+from ptq.models.prequantized import refuse_dropped_tensors, refuse_quantized
+from ptq.models.stored_files import find_file, not_supplied
 
 _ONLY_FOR_TRAINING = ("masked_spec_embed", "mask_token")
 
@@ -39,26 +41,52 @@ def load_pretrained(source: str, dtype: torch.dtype | str, trust_remote_code: bo
     A missing pooler is removed, and a missing weight that only training uses is set to zero. Any
     other missing weight is an error.
     """
-    with quiet(), explained(f"cannot load the model {source!r}"):
-        config = config_of(source, trust_remote_code)
-        if getattr(config, "quantization_config", None):
-            raise PtqError(f"{source} is already quantized. Start from the float model.")
-        name = (config.architectures or ["AutoModel"])[0]
-        model, info = model_class(config, name, source, trust_remote_code).from_pretrained(
-            source, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
-        )
-    missing = sorted(info["missing_keys"])
-    if any(name.startswith("pooler.") for name in missing):
-        model.pooler, missing = None, [n for n in missing if not n.startswith("pooler.")]
-    for name in [name for name in missing if name.endswith(_ONLY_FOR_TRAINING)]:
-        nn.init.zeros_(model.get_parameter(name))
-        missing.remove(name)
+    model, missing = load_incomplete(source, dtype, trust_remote_code)
     if missing:
         raise PtqError(
             f"{source} has no weights for {listing(missing)}, so {type(model).__name__} would "
             "get random ones. Check `architectures` in its config.json."
         )
     return model
+
+
+def load_incomplete(
+    source: str,
+    dtype: torch.dtype | str,
+    trust_remote_code: bool,
+    class_name: str | None = None,
+    **config_changes: Any,
+) -> tuple[Any, list[str]]:
+    """Load a float model without any adapter, and return it with the names of its random weights.
+
+    `class_name` is an Auto class, to use in place of the class that the config names.
+    """
+    import transformers
+
+    with quiet(), explained(f"cannot load the model {source!r}"):
+        config = config_of(source, trust_remote_code)
+        refuse_quantized(source)
+        name = (config.architectures or ["AutoModel"])[0]
+        options = config_changes | {"dtype": dtype, "trust_remote_code": trust_remote_code}
+        if find_file(source, "adapter_config.json"):
+            # transformers would attach the adapter, and report its keys instead of the model's.
+            # No option turns that off, so have it look for the adapter where there is none.
+            options["adapter_kwargs"] = {"subfolder": "no-adapter"}
+        if class_name:
+            cls, options["ignore_mismatched_sizes"] = getattr(transformers, class_name), True
+        else:
+            cls = model_class(config, name, source, trust_remote_code)
+        model, info = cls.from_pretrained(source, output_loading_info=True, **options)
+    refuse_dropped_tensors(source, model, info["unexpected_keys"])
+    if class_name:
+        model.config.architectures = [type(model).__name__]
+    missing = sorted({*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])})
+    if any(name.startswith("pooler.") for name in missing):
+        model.pooler, missing = None, [n for n in missing if not n.startswith("pooler.")]
+    for name in [name for name in missing if name.endswith(_ONLY_FOR_TRAINING)]:
+        nn.init.zeros_(model.get_parameter(name))
+        missing.remove(name)
+    return model, missing
 
 
 def config_of(source: str, trust_remote_code: bool) -> Any:
@@ -73,10 +101,7 @@ def config_of(source: str, trust_remote_code: bool) -> Any:
     except OSError as error:
         if os.path.isdir(source):
             raise
-        raise PtqError(
-            f"the model {source!r} is not a local folder, and the hub did not supply it: "
-            f"{cause(error.__cause__ or error)[:200]}"
-        ) from error
+        raise not_supplied(source, error) from error
 
 
 def needs_trust(source: str) -> PtqError:

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ptq.errors import PtqError, explained, nearest
-from ptq.models import diffusion, hugging_face
+from ptq.errors import PtqError, explained, nearest, warn
+from ptq.models import adapters, diffusion, hugging_face
 from ptq.models import streaming as shards
+from ptq.models.prequantized import refuse_quantized
 from ptq.progress import log
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -67,13 +68,15 @@ def load_float_model(options: ModelOptions) -> nn.Module:
             f"{spec} is a file. --model is a hub id, a folder, or a function that builds the "
             "model, such as model.py:build"
         )
-    if path.is_dir() and not any((path / f).is_file() for f in ("config.json", "model_index.json")):
-        raise PtqError(f"the folder {spec} has no config.json, so it is not a transformers model")
     if not path.is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", spec):
         raise PtqError(f"the model folder {spec!r} does not exist")
     # CPUs are slow in half precision, and widening is exact.
     wanted = dtype or (torch.float32 if device.type == "cpu" else None)
     source = str(path) if path.is_dir() else spec
+    if adapters.has_adapter(source):
+        return _load_adapted(source, options, wanted).to(device)
+    if path.is_dir() and not any((path / f).is_file() for f in ("config.json", "model_index.json")):
+        raise PtqError(f"the folder {spec} has no config.json, so it is not a transformers model")
     if options.low_memory or (options.low_memory is None and _is_too_large(source, device, wanted)):
         log.info("Streaming the weights from disk")
         return shards.load_paged(source, wanted, device, options.trust_remote_code)
@@ -86,8 +89,20 @@ def load_float_model(options: ModelOptions) -> nn.Module:
     return model.to(device)
 
 
+def _load_adapted(source: str, options: ModelOptions, dtype: torch.dtype | None) -> nn.Module:
+    """Load an adapter merged into its base, which takes the whole model in memory."""
+    advice = "To stream it, merge it with peft's merge_and_unload, and save that model first."
+    if options.low_memory:
+        raise PtqError(f"--low-memory cannot merge the adapter in {source}. {advice}")
+    device = options.torch_device()
+    if options.low_memory is None and _is_too_large(adapters.base_of(source), device, dtype):
+        warn(f"the adapter in {source} is merged in memory, where its base may not fit. {advice}")
+    return adapters.load_merged(source, dtype or "auto", options.trust_remote_code)
+
+
 def _is_too_large(source: str, device: torch.device, dtype: torch.dtype | None) -> bool:
     try:
+        refuse_quantized(source)  # before its weights are downloaded
         files = shards.weight_files(source)
     except PtqError:  # the ordinary load, which comes next, reports the problem
         return False

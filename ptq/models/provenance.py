@@ -15,11 +15,12 @@ from ptq.execution.paging import paged_in
 from ptq.execution.signature import dtype_name
 from ptq.execution.spool import raw_bytes
 from ptq.layers.records import Provenance, record_of
+from ptq.models import adapters
 
 
 def provenance_of(model: nn.Module) -> Provenance:
     """Record where a float model came from, without the fingerprint, which reads all weights."""
-    source = getattr(model, "name_or_path", None)
+    source = vars(model).get(adapters.MERGED_FROM) or getattr(model, "name_or_path", None)
     if not source or not isinstance(source, str):
         source = None
     elif os.path.isdir(source):
@@ -60,15 +61,23 @@ def model_files(source: str) -> Iterator[Path]:
     """The files of a model, which no output may overwrite.
 
     `source` is a folder, a hub id (for its cached copy) or `file.py:function`. Exports and reports
-    that were written into the folder are left out.
+    that were written into the folder are left out. An adapter's files include its base's.
     """
+    yield from _own_files(source)
+    folder = os.path.expanduser(source)
+    if source and Path(folder, adapters.CONFIG).is_file():
+        with suppress(PtqError):  # a base that cannot be found has no files to protect
+            yield from _own_files(adapters.base_of(folder))
+
+
+def _own_files(source: str) -> Iterator[Path]:
     from huggingface_hub import try_to_load_from_cache
 
     folder = Path(os.path.expanduser(source))
     yield Path(os.path.expanduser(source.rpartition(":")[0]))
     if not os.path.isdir(folder):
         with suppress(ValueError):  # the source is not a valid hub id
-            for name in ("config.json", "model_index.json"):
+            for name in ("config.json", "model_index.json", adapters.CONFIG):
                 if isinstance(cached := try_to_load_from_cache(source, name), str):
                     folder = Path(cached).parent
     if source and os.path.isdir(folder):

@@ -1,6 +1,5 @@
 """A transformers model whose large weights stay in their safetensors files."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,6 +18,8 @@ from ptq.layers.experts import is_stacked
 from ptq.layers.geometry import stock_class
 from ptq.models.architecture import Architecture, rebuild
 from ptq.models.hugging_face import config_of, quiet
+from ptq.models.prequantized import refuse_dropped_tensors, refuse_quantized
+from ptq.models.stored_files import find_weights
 
 _LARGE_EMBEDDING = 2**22  # in elements
 # Memory needed, as a multiple of the float weights: the codes and a block's work come on top.
@@ -27,21 +28,8 @@ _ROOM = 1.5
 
 def weight_files(source: str) -> list[Path]:
     """The model's safetensors files, downloaded if `source` is a hub id. Empty if it has none."""
-    from transformers.utils import cached_file
-
-    def fetch(name: str) -> Path | None:
-        found = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
-        return Path(found) if found else None
-
-    with quiet(), explained(f"cannot load the model {source!r}"):
-        if single := fetch("model.safetensors"):
-            return [single]
-        index = fetch("model.safetensors.index.json")
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index else []
-        files = [fetch(name) for name in names]
-        if lost := [name for name, file in zip(names, files, strict=True) if file is None]:
-            raise PtqError(f"{source} lacks its shards {listing(lost)}")
-    return [file for file in files if file]
+    with quiet():
+        return find_weights(source, ["model.safetensors"])
 
 
 def bytes_when_loaded(files: Sequence[Path], dtype: torch.dtype | None) -> int:
@@ -76,18 +64,22 @@ def load_paged(
     """Load a float model, leaving its large weights on disk until they are needed."""
     with quiet(), explained(f"cannot load the model {source!r}"):
         config = config_of(source, trust)
-    if getattr(config, "quantization_config", None):
-        raise PtqError(f"{source} is already quantized. Start from the float model.")
+    refuse_quantized(source)
     if not (files := weight_files(source)) or not config.architectures:
         raise PtqError(
             f"streaming needs safetensors, and `architectures` in the config of {source}"
         )
     remote = trust and bool(getattr(config, "auto_map", None))
     architecture = Architecture(name=config.architectures[0], remote_code=remote)
-    model: Any = rebuild(source, architecture, dtype or config.dtype)
+    dtype = dtype or config.dtype or _stored_dtype(files[0])
+    model: Any = rebuild(source, architecture, dtype)
     model.tie_weights()
+    _widen_as_transformers_does(model, dtype)
+    readers, unused = _sources(model, files)
+    refuse_dropped_tensors(source, model, unused)
+    _untie_where_stored_apart(model, readers)
     state, large = model.state_dict(keep_vars=True), large_weights(model)
-    sources = {id(state[name]): read for name, read in _sources(model, files).items()}
+    sources = {id(state[name]): read for name, read in readers.items()}
     if missing := [name for name, tensor in state.items() if id(tensor) not in sources]:
         raise PtqError(f"{source} has no weights that can be streamed for {listing(missing)}")
     for name, tensor in state.items():
@@ -108,12 +100,45 @@ def load_paged(
     return model.eval()
 
 
+def _stored_dtype(path: Path) -> torch.dtype:
+    """The dtype of a file's first float tensor, which transformers uses if the config has none."""
+    with explained(f"cannot read {path}"), safe_open(path, "pt") as file:
+        dtypes = (tensor.dtype for tensor in map(file.get_tensor, file.keys()))
+        return next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
+
+
+def _widen_as_transformers_does(model: Any, dtype: torch.dtype) -> None:
+    """Give float32 to the tensors that `from_pretrained` keeps in it in a half-precision model."""
+    from transformers.core_model_loading import build_glob_alternation
+
+    if not (plan := model._get_dtype_plan(dtype)):
+        return
+    pattern, globs, _ = build_glob_alternation(list(plan))
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if match := pattern.search(name):
+            tensor.data = torch.empty_like(tensor, dtype=plan[globs[str(match.lastgroup)]])
+
+
+def _untie_where_stored_apart(model: nn.Module, readers: dict[str, Rows]) -> None:
+    """Untie parameters that the config ties but the files give different values.
+
+    `from_pretrained` does the same.
+    """
+    first: dict[int, Rows] = {}
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if (read := readers.get(name)) is None:
+            continue
+        other = first.setdefault(id(parameter), read)
+        if other is not read and not torch.equal(other(...), read(...)):
+            module, _, key = name.rpartition(".")
+            setattr(model.get_submodule(module), key, nn.Parameter(torch.empty_like(parameter)))
+
+
 def large_weights(model: nn.Module) -> dict[int, torch.Size]:
     """The shapes, by tensor id, of the weights to leave on disk.
 
     Those are the weights of linear and convolution layers, stacked experts and large embeddings.
-    The rest stay in memory: they are small, and models often read them without calling their
-    modules.
+    The rest are small, and stay in memory.
     """
     weights: list[Any] = []
     for module in model.modules():
@@ -123,11 +148,11 @@ def large_weights(model: nn.Module) -> dict[int, torch.Size]:
     return {id(weight): weight.shape for weight in weights}
 
 
-def _sources(model: Any, files: Sequence[Path]) -> dict[str, Rows]:
+def _sources(model: Any, files: Sequence[Path]) -> tuple[dict[str, Rows], list[str]]:
     """Map each name in the model's state dict to a function that reads that tensor from disk.
 
     The files may use other names, or hold each expert separately, so transformers' own conversion
-    rules are applied.
+    rules are applied. Also returns the names of the stored tensors that the model has no use for.
     """
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -136,6 +161,7 @@ def _sources(model: Any, files: Sequence[Path]) -> dict[str, Rows]:
     converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
     renamings: Any = [t for t in transforms if t not in converters]
     sources: dict[str, Rows] = {}
+    unused = []
     pieces: dict[str, dict[str, list[Stored]]] = defaultdict(lambda: defaultdict(list))
     for path in files:
         with explained(f"cannot read {path}"), safe_open(path, "pt") as file:
@@ -149,6 +175,8 @@ def _sources(model: Any, files: Sequence[Path]) -> dict[str, Rows]:
                 sources[name] = Stored(path, key)
             elif name in state and pattern:
                 pieces[name][pattern].append(Stored(path, key))
+            else:
+                unused.append(key)
     for name, parts in pieces.items():
         converter = next(c for c in converters if parts.keys() <= set(c.source_patterns))
         steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
@@ -156,7 +184,7 @@ def _sources(model: Any, files: Sequence[Path]) -> dict[str, Rows]:
             columns = [sorted(parts[pattern], key=_number) for pattern in converter.source_patterns]
             if all(len(column) == len(state[name]) for column in columns):
                 sources[name] = partial(_experts, list(zip(*columns, strict=True)))
-    return sources
+    return sources, unused
 
 
 def _number(stored: Stored) -> list[int]:

@@ -9,17 +9,21 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers as hf
 from safetensors.torch import load_file
 
+from ptq import PtqError
 from ptq.calibrate import stages
 from ptq.calibrate.journal import Journal, journal_for
 from ptq.checkpoint import writing
 from ptq.execution import paging
+from ptq.execution.patching import inference
 from ptq.models import streaming as shards
+from ptq.models.loading import ModelOptions, load_float_model
 from ptq.recipe import builtin_descriptions
 from tests import models
 from tests.commands.refusals import assert_refused
-from tests.test_architectures import build
+from tests.test_architectures import HEADS, LM, build
 
 pytestmark = pytest.mark.usefixtures("here")
 INFERENCE = [name for name in builtin_descriptions() if not name.startswith("train")]
@@ -78,6 +82,62 @@ def test_other_architectures_stream(cli, command, name):
         assert result.code == 0, result.err
     assert tensors("streamed") == tensors("whole")
     assert cli("eval", "streamed", "--data", command[4], "--samples", 2).code == 0
+
+
+HYBRIDS = {
+    "Qwen3_5ForCausalLM": HEADS
+    | {"layer_types": ["linear_attention", "full_attention"]}
+    | {f"linear_{side}_head_dim": 8 for side in ("key", "value")}
+    | {f"linear_num_{side}_heads": 2 for side in ("key", "value")},
+    "MambaForCausalLM": LM | {"state_size": 4},
+    "JambaForCausalLM": LM | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), list(zip(HYBRIDS, ("bfloat16", "float16", "float32"), strict=True))
+)
+def test_hybrid_and_state_space_models_stream_block_by_block(cli, command, name, dtype):
+    cls = getattr(hf, name)
+    saved(cls(cls.config_class(**HYBRIDS[name])))
+    for out, options in (("whole", ()), ("streamed", ("--low-memory",))):
+        result = cli(*command, "--recipe", "int8", "--dtype", dtype, "--out", out, *options)
+        assert (result.code, "do not chain" in result.err) == (0, False), result.err
+    assert tensors("streamed") == tensors("whole")
+
+
+def both_ways(dtype):
+    return [load_float_model(ModelOptions("model", "cpu", dtype, low_memory=s)) for s in (0, 1)]
+
+
+@pytest.mark.parametrize("name", ["T5ForConditionalGeneration", "GptOssForCausalLM"])
+def test_streaming_keeps_in_float32_what_transformers_does(name):
+    saved(build(name))
+    whole, streamed = (model.state_dict(keep_vars=True) for model in both_ways("float16"))
+    assert {tensor.dtype for tensor in whole.values()} == {torch.float16, torch.float32}
+    found = {key: paging.paged_in(tensor) for key, tensor in streamed.items()}
+    torch.testing.assert_close(found, dict(whole), rtol=0, atol=0)
+
+
+def test_weights_that_only_the_config_ties_stream_apart():
+    model = models.llama(tie_word_embeddings=False)
+    model.config.tie_word_embeddings = True
+    saved(model)
+    (batch,), (whole, streamed) = models.token_batches(1), both_ways("float32")
+    with inference(streamed):
+        assert torch.equal(models.output(streamed, batch), models.output(whole, batch))
+
+
+def test_a_streamed_weight_can_be_read_in_any_way_but_not_changed():
+    saved(models.llama())
+    whole, streamed = both_ways("float32")
+    values, weight = (model.model.layers[0].mlp.up_proj.weight for model in (whole, streamed))
+    with inference(streamed):
+        for read in (lambda w: w.T, lambda w: w.data[3], lambda w: torch.cat([w.float(), w])):
+            assert torch.equal(read(weight), read(values))
+        with pytest.raises(PtqError, match="changes its own weights"):
+            weight.div_(2)
+    assert weight.isnan().all()
 
 
 def test_it_streams_by_itself_and_never_holds_more_than_a_block(cli, command, monkeypatch):

@@ -1,0 +1,65 @@
+"""Finding a model's files, in a folder or on the hub."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ptq.errors import PtqError, cause, explained, listing
+
+SAFETENSORS = ("model.safetensors", "diffusion_pytorch_model.safetensors")
+PICKLES = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
+
+
+def find_file(source: str, name: str, subfolder: str = "") -> Path | None:
+    """One file of a model, downloaded if `source` is a hub id. None if the model has none."""
+    if Path(source).is_dir():
+        path = Path(source, subfolder, name)
+        return path if path.is_file() else None
+    from transformers.utils import cached_file
+
+    try:
+        # Offline, a file that is not in the cache counts as absent, as it does for transformers.
+        found = cached_file(
+            source,
+            name,
+            subfolder=subfolder,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
+    except Exception as error:
+        raise not_supplied(source, error) from error
+    return Path(found) if found else None
+
+
+def not_supplied(source: str, error: BaseException) -> PtqError:
+    """The error for a hub id that could not be downloaded."""
+    return PtqError(
+        f"the model {source!r} is not a local folder, and the hub did not supply it: "
+        f"{cause(error.__cause__ or error)[:200]}"
+    )
+
+
+def read_json(source: str, name: str, subfolder: str = "") -> dict[str, Any] | None:
+    """The object in one of a model's JSON files. None if the model has no such file."""
+    if (path := find_file(source, name, subfolder)) is None:
+        return None
+    with explained(f"cannot read {path}"):
+        return dict(json.loads(path.read_bytes()))
+
+
+def find_weights(
+    source: str, names: Sequence[str] = (*SAFETENSORS, *PICKLES), subfolder: str = ""
+) -> list[Path]:
+    """The first of the files `names` that the model has, or that file's shards. Else empty."""
+    for name in names:
+        if single := find_file(source, name, subfolder):
+            return [single]
+        if index := read_json(source, f"{name}.index.json", subfolder):
+            with explained(f"cannot read {name}.index.json of {source}"):
+                shards = sorted(set(index["weight_map"].values()))
+            files = {shard: find_file(source, shard, subfolder) for shard in shards}
+            if lost := [shard for shard, file in files.items() if file is None]:
+                raise PtqError(f"{source} lacks its shards {listing(lost)}")
+            return [file for file in files.values() if file]
+    return []
