@@ -18,6 +18,7 @@ from ptq.execution.batches import (
     map_leaves,
     named_tensors,
 )
+from ptq.execution.labels import inputs_only
 from ptq.execution.signature import Argument, ShapeWatch, record_signature
 from ptq.execution.spool import Spool, raw_bytes
 
@@ -35,19 +36,23 @@ class Calls:
         ranks: ProcessGroup,
         folds: bool,
         digest: Any = None,
+        on_read: Callable[[Batch], Any] = lambda batch: None,
     ) -> None:
         """Read and spool the batches. A function is not run yet.
 
         `folds` says that folds will be checked, which needs a function's calls to be kept. `digest`
-        is a hash object to update with every batch, or None if no hash is needed.
+        is a hash object to update with every batch, or None if no hash is needed. `on_read` is
+        called with every batch too.
         """
         self.model, self.function = model, batches if callable(batches) else None
         self.spool = Spool()
         """This rank's share of the batches; or a function's calls, if `folds` will need them."""
         self._folds, self._first, self._shapes = folds, list[Batch](), ShapeWatch()
-        for index, batch in enumerate(() if callable(batches) else as_batches(batches)):
+        given = () if callable(batches) else inputs_only(model, as_batches(batches))
+        for index, batch in enumerate(given):
             for name, tensor in named_tensors(batch).items() if digest else ():
                 digest.update(f"{name}{tensor.shape}".encode() + raw_bytes(tensor))
+            on_read(batch)
             self._see(batch, keep=index % ranks.size == ranks.rank)
         if not (self._first or callable(batches)):
             raise PtqError("there is no calibration data: batches is empty")

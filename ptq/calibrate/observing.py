@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ptq.calibrate.blocks import Block, Origin
+from ptq.calibrate.blocks import Block, Observe, Origin
 from ptq.calibrate.observers import Extremes, Hessian, Histogram, Reservoir, spread_keys
 from ptq.calibrate.ranks import ProcessGroup
 from ptq.calibrate.selection import Candidate
@@ -17,6 +17,7 @@ from ptq.errors import PtqError, warn
 from ptq.execution.padding import real_rows
 from ptq.execution.spool import raw_bytes
 from ptq.measure.diagnosis import excerpt
+from ptq.measure.sequences import Sequences
 from ptq.numerics.quantizer import InputTransform
 from ptq.recipe.settings import Override
 
@@ -125,6 +126,20 @@ class Observed:
             return self.mean.new_ones(geometry.shape[2:])
         patches = geometry.patches(geometry.pad(self.mean.new_ones(1, *self.image_size)))
         return patches.reshape(-1, *geometry.shape[2:]).mean(dim=0)
+
+
+def with_own_masks(block: Block, sequences: Sequences) -> Block:
+    """The block, with each layer's input given only the masks of its own sequence."""
+
+    def replay(observe: Observe) -> None:
+        def narrowed(layer: Candidate, x: Tensor, origin: Origin) -> None:
+            if (masks := masks_of(layer.module)) is not None:
+                observe(layer, x, origin._replace(masks=masks))
+
+        with sequences.followed() as masks_of:
+            block.replay(narrowed)
+
+    return block._replace(replay=replay)
 
 
 def observe_inputs(block: Block, ranks: ProcessGroup) -> dict[str, Observed]:

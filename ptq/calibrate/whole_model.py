@@ -1,19 +1,21 @@
 """`quantize`: choose the layers, run the loop over blocks, and swap the results in."""
 
 import hashlib
+from collections.abc import Iterable
 from contextlib import ExitStack
-from functools import partial
 
 from torch import nn
 
 import ptq
 from ptq.calibrate.batchnorm import norms_merged
-from ptq.calibrate.blocks import over_blocks
+from ptq.calibrate.blocks import Block, over_blocks
 from ptq.calibrate.calls import Calls
 from ptq.calibrate.journal import Journal
+from ptq.calibrate.observing import with_own_masks
 from ptq.calibrate.planning import Folded
 from ptq.calibrate.proof import apply
 from ptq.calibrate.ranks import ALONE, ProcessGroup
+from ptq.calibrate.results import BlockResult
 from ptq.calibrate.selection import Candidate, nothing_to_quantize, refuse_unfit, select_layers
 from ptq.calibrate.stages import calibrate_blocks, check_weights
 from ptq.errors import PtqError, listing, warn, warnings_kept
@@ -25,6 +27,7 @@ from ptq.layers import swap_layers
 from ptq.layers.experts import settle, unstacked
 from ptq.layers.records import ModelRecord, amend_record, attach_record
 from ptq.layers.swap import Model, float_originals, swapped
+from ptq.measure.sequences import Sequences
 from ptq.models.provenance import fingerprint, provenance_of
 from ptq.recipe import Recipe, RecipeLike
 
@@ -34,9 +37,10 @@ UNREACHED = "calibration never called it (its weight may be used directly)"
 def quantize(model: Model, batches: Batches, recipe: RecipeLike = "fp8-mi300") -> Model:
     """Calibrate on `batches` and swap in quantized layers. Returns the same model, in QDQ mode.
 
-    `batches` is an iterable of tensors, of tuples or lists (positional arguments), or of mappings
-    (keyword arguments); or else a function that takes the model and runs it, and may be called
-    more than once. `recipe` is a built-in name, a YAML file, a dict or a `Recipe`.
+    `batches` is an iterable of tensors, of tuples or lists (positional arguments), of mappings
+    (keyword arguments) or of (input, label) pairs; or else a function that takes the model and runs
+    it, and may be called more than once. `recipe` is a built-in name, a YAML file, a dict or a
+    `Recipe`.
 
     If this raises, the model is as it was.
     """
@@ -84,8 +88,15 @@ def _quantize(
     check_weights([] if is_paged(model) else candidates)  # else each block checks its own
     folds = any(c.settings.smoothing.fold or c.settings.fold_batchnorm for c in candidates)
     digest = hashlib.sha256() if journal or ranks.size > 1 else None
+    sequences = Sequences(model, (layer.module for layer in candidates))
+
+    def loop(blocks: Iterable[Block]) -> list[BlockResult]:
+        masked = (with_own_masks(block, sequences) for block in blocks)
+        return calibrate_blocks(model, ranks, journal, masked)
+
     with inference(model), full_precision(), ExitStack() as stack:
-        calls = Calls(model, batches, ranks, folds, digest)
+        # Match masks to layers as the batches are read, since later the blocks are stubbed.
+        calls = Calls(model, batches, ranks, folds, digest, on_read=sequences.masks_in)
         stack.callback(calls.spool.close)
         if digest:  # to compare with the other ranks' runs, or with an interrupted one
             run = {
@@ -103,7 +114,6 @@ def _quantize(
             if journal:
                 journal.begin(run)
         with norms_merged(model, candidates, calls, ranks) as norms:
-            loop = partial(calibrate_blocks, model, ranks, journal)
             results = over_blocks(loop, calls, candidates, ranks, journal)
             folded = Folded.merged(result.folded for result in results)
             # Check a streamed model on the first batch only: each batch reads it from disk twice.

@@ -13,6 +13,7 @@ _METRICS = {
     "float_perplexity": ("Float perplexity", ".2f"),
     "accuracy": ("Accuracy", ".2%"),
     "float_accuracy": ("Float accuracy", ".2%"),
+    "embedding_cosine": ("Embedding cosine", ".5f"),
     "cosine": ("Cosine", ".5f"),
     "sqnr_db": ("SQNR in dB", ".1f"),
 }
@@ -58,6 +59,8 @@ def distance(found: Result | None) -> str:
     parts = []
     if found["kl"] is not None:
         parts += [f"KL {found['kl']:.3g}", f"top-1 agreement {found['top1_agreement']:.1%}"]
+    if found["embedding_cosine"] is not None:
+        parts.append(f"embedding cosine {found['embedding_cosine']:.5f}")
     if found["sqnr_db"] is not None:
         parts += [f"SQNR {found['sqnr_db']:.1f} dB", f"cosine {found['cosine']:.4f}"]
     return f"{', '.join(parts)}, on {found['samples']} held-out samples"

@@ -22,6 +22,7 @@ from ptq.equivalence.verdict import Findings, Verdict
 from ptq.errors import PtqError, cause, listing, warn
 from ptq.execution import iree_tools
 from ptq.execution.batches import Batch, Batches, call, collected, named_inputs
+from ptq.execution.labels import inputs_only
 from ptq.execution.onnx_session import CPU, Runtime, RuntimeFailure, Session, provider_named
 from ptq.execution.patching import full_precision, inference, left_as_it_was
 from ptq.files import PathLike
@@ -50,7 +51,7 @@ def verify(
     provider = provider_named(provider)
     graph = None if onnx is None else Graph(Path(onnx).expanduser())
     with inference(model), full_precision():
-        data = list(collected(model, batches))
+        data = list(inputs_only(model, collected(model, batches)))
         if not data:
             raise PtqError("cannot verify: there is no data")
         reached: set[str] = set()

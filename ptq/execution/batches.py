@@ -169,7 +169,7 @@ def call(model: nn.Module, batch: Batch, label: str = "the batch") -> Any:
         message = f"the model failed on {label} ({', '.join(shapes)}): {cause(error)}"
         if len(batch.args) > 1:
             message += (
-                ". Every item of a tuple or list is passed to the model. If these are "
-                "(input, label) pairs, drop the labels: (x for x, label in batches)"
+                ". Every item of this tuple or list was passed to the model. If some are labels, "
+                "drop the labels, or give pairs of a dict and its labels: ({name: input}, labels)"
             )
         raise PtqError(message) from error

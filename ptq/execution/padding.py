@@ -14,22 +14,36 @@ def mask_polarity(name: str) -> bool | None:
     return False if name.endswith("key_padding_mask") else None  # torch.nn's
 
 
+def is_mask(name: str) -> bool:
+    return name.endswith("mask")
+
+
+def inputs_named_for(mask: str, inputs: Mapping[str, Tensor]) -> list[str]:
+    """The inputs that a mask may cover, going by their names.
+
+    A mask with a prefix covers the inputs with that prefix: decoder_attention_mask covers
+    decoder_input_ids. A plain attention_mask covers the inputs with no such prefix.
+    """
+    stems = {n: re.sub(r"(attention_|key_padding_)?mask$", "", n) for n in filter(is_mask, inputs)}
+    stem, prefixes = stems[mask], ("decoder_", *filter(None, stems.values()))
+    others = [name for name in inputs if not is_mask(name)]
+    return [n for n in others if (n.startswith(stem) if stem else not n.startswith(prefixes))]
+
+
+def sequence_axes(mask: Tensor, x: Tensor) -> list[int]:
+    """The one axis of `x` that could be a [batch, sequence] mask's sequence, or [] if none can."""
+    return _matching_axes(mask, x)[1:] or ([0] if x.shape[:2] == mask.T.shape else [])
+
+
 def masked_axes(inputs: Mapping[str, Tensor]) -> dict[tuple[str, int], tuple[str, int]]:
     """Map each axis of each mask to the input axis that it covers, both as (name, axis).
 
     Masks are matched to inputs by their names and shapes.
     """
-    stems = {n: re.sub(r"(attention_|key_padding_)?mask$", "", n) for n in inputs}
-    masks = [name for name, stem in stems.items() if stem != name]
-    prefixes = ("decoder_", *filter(None, (stems[mask] for mask in masks)))
+    others = [name for name in inputs if not is_mask(name)]
     found: dict[tuple[str, int], tuple[str, int]] = {}
-    for mask in masks:
-        # A mask with a prefix covers the inputs with that prefix: decoder_attention_mask covers
-        # decoder_input_ids. A plain attention_mask covers the inputs with no such prefix.
-        stem = stems[mask]
-        others = [name for name in inputs if name not in masks]
-        named = [n for n in others if (n.startswith(stem) if stem else not n.startswith(prefixes))]
-        for name in named or others:
+    for mask in filter(is_mask, inputs):
+        for name in inputs_named_for(mask, inputs) or others:
             if axes := _matching_axes(inputs[mask], inputs[name]):
                 found |= {(mask, own): (name, axis) for own, axis in enumerate(axes)}
                 break
@@ -50,13 +64,18 @@ def _matching_axes(mask: Tensor, x: Tensor) -> list[int]:
 
 def token_masks(inputs: Mapping[str, Tensor]) -> list[Tensor]:
     """Each [batch, sequence] mask, true at real tokens. Empty when nothing is padded."""
-    masks = []
+    return list(named_token_masks(inputs).values())
+
+
+def named_token_masks(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`token_masks`, each under its input's name."""
+    masks = {}
     for name, tensor in inputs.items():
         real = mask_polarity(name)
         if real is not None and tensor.dim() == 2:
             additive = tensor.is_floating_point() and bool((tensor < 0).any())
-            masks.append(tensor == 0 if additive or not real else tensor != 0)
-    return masks if any(not mask.all() for mask in masks) else []
+            masks[name] = tensor == 0 if additive or not real else tensor != 0
+    return masks if any(not mask.all() for mask in masks.values()) else {}
 
 
 def real_rows(x: Tensor, masks: list[Tensor]) -> Tensor:

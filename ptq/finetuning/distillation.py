@@ -11,15 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from ptq.errors import PtqError, explained, warn
-from ptq.execution.batches import Batch, Batches, call, collected, named_inputs, named_outputs
+from ptq.execution.batches import Batch, Batches, call, collected, named_outputs
 from ptq.execution.labels import labelled
-from ptq.execution.padding import real_rows, token_masks
+from ptq.execution.padding import real_rows
 from ptq.execution.patching import inference, patched, twin_of
 from ptq.finetuning.learner import Learner
 from ptq.finetuning.rerounding import rerounded
 from ptq.layers import QuantLayer, quant_layers, swap_layers
 from ptq.layers.records import amend_record
 from ptq.measure.evaluation import Evaluation, class_last, evaluate, real_positions, scores_name
+from ptq.measure.sequences import Sequences
 from ptq.progress import bar, log
 
 STEPS = 100
@@ -116,9 +117,10 @@ def _trained(
         optimizer, lambda step: min((step + 1) / warm_up, 1 - step / steps)
     )
     parameters = [parameter for group in groups for parameter in group["params"]]
+    sequences = Sequences(reference)
     for step, batch in enumerate(bar("Fine-tuning", islice(batches, steps), steps), 1):
         with _learning(model, learners), explained("fine-tuning needs a gradient", RuntimeError):
-            loss = _loss(model, reference, batch, logits)
+            loss = _loss(model, sequences, batch, logits)
             loss.backward(inputs=parameters)
         if not torch.nn.utils.get_total_norm(
             [p.grad for p in parameters if p.grad is not None], math.inf
@@ -169,19 +171,20 @@ def _learning(model: nn.Module, learners: Mapping[str, Learner]) -> Iterator[Non
         yield
 
 
-def _loss(model: nn.Module, reference: nn.Module, batch: Batch, logits: str | None) -> Tensor:
+def _loss(model: nn.Module, sequences: Sequences, batch: Batch, logits: str | None) -> Tensor:
     """KL where there are class scores, and otherwise the relative squared error."""
+    reference = sequences.model
     with inference(reference):
         expected = named_outputs(call(reference, batch))
-    found, masks = named_outputs(call(model, batch)), token_masks(named_inputs(reference, batch))
+    masks_of, found = sequences.masks_in(batch), named_outputs(call(model, batch))
     expected = {n: t.to(found[n].device) for n, t in expected.items() if t.is_floating_point()}
     if name := scores_name(expected, logits, expected=False):
         p, q = (class_last(side[name]).float().log_softmax(-1) for side in (expected, found))
         # The cross-entropy differs from KL by a constant, so it has the same gradient.
         losses = -(p.exp_() * q.clamp(min=-1e30)).sum(dim=-1)
-        return losses[real_positions(q, masks)].mean()
+        return losses[real_positions(q, masks_of(name))].mean()
     a, b = (
-        torch.cat([real_rows(side[name].float(), masks).flatten() for name in expected])
+        torch.cat([real_rows(side[name].float(), masks_of(name)).flatten() for name in expected])
         for side in (expected, found)
     )
     return (a - b).square().sum() / a.square().sum().clamp(min=1e-30)

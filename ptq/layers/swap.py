@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +37,28 @@ def swap_layers(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -
             parent.activation_relu_or_gelu = 0
         elif isinstance(parent, nn.TransformerEncoder):
             parent.use_nested_tensor = False
+    _guard_save_pretrained(model)
+
+
+def _guard_save_pretrained(model: nn.Module) -> None:
+    """Make `save_pretrained` refuse on each module that holds quantized layers, and on no other.
+
+    transformers and diffusers would write the codes, and on loading give those layers random
+    weights. The refusal is a plain function on the instance, so copying and pickling still work.
+    """
+    for module in (m for m in model.modules() if hasattr(type(m), "save_pretrained")):
+        if any(isinstance(inner, QuantLayer) for inner in module.modules()):
+            vars(module)["save_pretrained"] = refuse_save_pretrained
+        elif vars(module).get("save_pretrained") is refuse_save_pretrained:
+            del vars(module)["save_pretrained"]
+
+
+def refuse_save_pretrained(*args: Any, **kwargs: Any) -> NoReturn:
+    raise PtqError(
+        "save_pretrained cannot store quantized layers: they would load with random weights. Use "
+        "ptq.save(model, folder) and ptq.load(folder), or ptq.export_compressed_tensors for a "
+        "folder that transformers loads."
+    )
 
 
 @contextmanager

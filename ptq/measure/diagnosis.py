@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from ptq.errors import warn
-from ptq.execution.batches import Batch, calls_watched, named_inputs
+from ptq.execution.batches import Batch
 from ptq.execution.hooks import inputs_hooked
-from ptq.execution.padding import real_rows, token_masks
+from ptq.execution.padding import real_rows
 from ptq.layers import QuantLayer, parts_of, quant_layers
 from ptq.layers.records import amend_record
 from ptq.measure.evaluation import Evaluation, evaluate, far_from_float
+from ptq.measure.sequences import Sequences
 
 _MOST_ROWS, _MOST_PIXELS = 64, 32
 
@@ -81,17 +82,16 @@ def inputs_measured(model: nn.Module) -> Iterator[None]:
     On exit, they replace the figures in the layer's record.
     """
     found: dict[QuantLayer, list[dict[str, float]]] = defaultdict(list)
-    masks: list[Tensor] = []
-
-    def on_call(batch: Batch) -> None:
-        masks[:] = token_masks(named_inputs(model, batch))
+    layers = quant_layers(model).values()
 
     def observe(layer: QuantLayer, x: Tensor) -> None:
+        if (masks := masks_of(layer)) is None:
+            return
         if can_take(layer, part := excerpt(x, layer.geometry.spatial, masks)):
             whole = x if layer.geometry.spatial else real_rows(x, masks)
             found[layer].append(input_figures(layer, whole, part))
 
-    with calls_watched(model, on_call), inputs_hooked(quant_layers(model).values(), observe):
+    with Sequences(model, layers).followed() as masks_of, inputs_hooked(layers, observe):
         yield
     for layer, calls in found.items():
         means = {key: torch.tensor([c[key] for c in calls]).nan_to_num(0, 0) for key in calls[0]}

@@ -17,15 +17,19 @@ from ptq.errors import PtqError, warn
 from ptq.execution.batches import Batch, Batches, call, collected, named_inputs, named_outputs
 from ptq.execution.fixed_shapes import run_fitted
 from ptq.execution.labels import UNLABELLED, labelled
-from ptq.execution.padding import token_masks
 from ptq.execution.patching import inference
 from ptq.files import PathLike
+from ptq.measure.sequences import Sequences
 from ptq.models import past
 from ptq.models.hugging_face import is_causal_language_model
+from ptq.models.pooling import TOKEN_STATES, Pooling, pooling_of
 from ptq.progress import bar
 
 LARGE_KL, LOW_SQNR_DB = 0.1, 15.0
+LOW_EMBEDDING_COSINE = 0.985  # what noise at LOW_SQNR_DB gives
 _RESAMPLES = 2000
+# The config's ids for the tokens that hold the place of a picture or a sound in a text.
+_PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 Terms = Iterator[tuple[str, Tensor, Tensor]]
 """Each metric's name, with its numerator and denominator for each sample."""
@@ -50,6 +54,8 @@ class Evaluation:
     sqnr_db: float | None = None
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     """95% bootstrap intervals over samples. Empty for a single sample."""
+    embedding_cosine: float | None = None
+    """For a sentence encoder, the mean cosine between the two models' pooled embeddings."""
 
     def figures(self) -> dict[str, float]:
         """The metrics that apply and are finite."""
@@ -61,6 +67,8 @@ def far_from_float(figures: Mapping[str, float]) -> str | None:
     """Say in words why the quantized model is too far from float. None if it is close enough."""
     if "top1_agreement" in figures and (kl := figures.get("kl", math.inf)) > LARGE_KL:
         return f"KL {kl:.3g}, above {LARGE_KL}"
+    if (cosine := figures.get("embedding_cosine", 1.0)) < LOW_EMBEDDING_COSINE:
+        return f"embedding cosine {cosine:.4f}, below {LOW_EMBEDDING_COSINE}"
     if (sqnr := figures.get("sqnr_db", math.inf)) < LOW_SQNR_DB:
         return f"SQNR {sqnr:.1f} dB, below {LOW_SQNR_DB:g}"
     return None if figures.keys() & {"kl", "cosine"} else "its outputs are not finite"
@@ -76,17 +84,19 @@ def evaluate(
 ) -> Evaluation:
     """Compare a quantized model, or the path of its ONNX file, with the float `reference`.
 
-    Class labels come from `labels`, one tensor for each batch, or from a batch's "labels" key.
-    `logits` names the output that holds class scores: by default the one called `logits`, or
-    an unnamed one if there are labels. Padding is left out.
+    Class labels come from `labels`, one tensor for each batch, from a batch's "labels" key, or from
+    (input, label) pairs. `logits` names the output that holds class scores: by default the one
+    called `logits`, or an unnamed one if there are labels. Padding is left out.
     """
     terms: dict[str, list[Tensor]] = defaultdict(list)
     with ExitStack() as stack:
         stack.enter_context(inference(reference))
         run = _runner(model, reference, stack)
         pairs = labelled(reference, bar("Comparing", collected(reference, batches)), labels)
+        sequences, pooling = Sequences(reference), pooling_of(reference, model)
         for batch, targets in pairs:
-            for name, top, bottom in _terms(reference, batch, run(batch), targets, logits):
+            found = run(batch)
+            for name, top, bottom in _terms(sequences, batch, found, targets, logits, pooling):
                 terms[name].append(torch.stack([top.double(), bottom.double()], dim=1).cpu())
     if not terms:
         raise PtqError("cannot evaluate: there is no data, or the model has no float output")
@@ -142,12 +152,18 @@ def real_positions(output: Tensor, masks: list[Tensor]) -> Tensor:
 
 
 def _terms(
-    reference: nn.Module, batch: Batch, found: dict[str, Tensor], labels: Any, logits: str | None
+    sequences: Sequences,
+    batch: Batch,
+    found: dict[str, Tensor],
+    labels: Any,
+    logits: str | None,
+    pooling: Pooling | None,
 ) -> Terms:
     """Run the reference on a batch, and compare the quantized model's outputs, `found`, with it.
 
     Here and in the functions below, `p` is the float scores and `q` is the quantized scores.
     """
+    reference = sequences.model
     inputs = named_inputs(reference, batch)
     outputs = named_outputs(call(reference, batch))
     expected = {name: t for name, t in outputs.items() if t.is_floating_point() and t.numel()}
@@ -157,21 +173,30 @@ def _terms(
         if name not in found or found[name].shape != tensor.shape:
             raise PtqError(f"the two models differ in their output {name!r}: are they a pair?")
         found[name] = found[name].to(tensor.device)
-    masks = token_masks(inputs)
-    if scores_name(expected, logits, labels is not None) and "decoder_input_ids" in inputs:
-        expected = {name: t for name, t in expected.items() if not name.startswith("encoder_")}
+    masks_of = sequences.masks_in(batch)
+    if pooling is not None and TOKEN_STATES in expected:
+        real = real_positions(expected[TOKEN_STATES], masks_of(TOKEN_STATES))
+        cosine = _cosines(*(pooling(side[TOKEN_STATES], real) for side in (expected, found)))
+        yield "embedding_cosine", cosine, torch.ones_like(cosine)
+    elif pooling is not None:
+        warn(f"no embedding cosine: {type(reference).__name__} gives no {TOKEN_STATES} to pool")
     if scores := scores_name(expected, logits, labels is not None):
         p, q = class_last(expected.pop(scores)), class_last(found[scores])
-        real = real_positions(p, masks)
+        # The scores already show the effect of the states before them, and decide the loss.
+        shown = ("image_hidden_states", *["encoder_"] * ("decoder_input_ids" in inputs))
+        expected = {name: t for name, t in expected.items() if not name.startswith(shown)}
+        if labels is not None:
+            expected.pop("loss", None)
+        real = real_positions(p, masks_of(scores))
         yield from _agreement(p, q, real)
         if is_causal_language_model(reference) and "input_ids" in inputs:
-            yield from _perplexities(p, q, real, inputs["input_ids"].to(p.device))
+            yield from _perplexities(p, q, real, _targets(reference, inputs["input_ids"]))
         elif labels is not None:
             yield from _accuracies(p, q, real, torch.as_tensor(labels, device=p.device))
     elif labels is not None:
         warn("no accuracy: the data has labels, but no output is known to hold class scores")
     if expected:
-        yield from _similarity(expected, found, masks)
+        yield from _similarity(expected, found, masks_of)
 
 
 def _agreement(p: Tensor, q: Tensor, real: Tensor) -> Terms:
@@ -185,10 +210,19 @@ def _agreement(p: Tensor, q: Tensor, real: Tensor) -> Terms:
     yield "top1_agreement", ((p.argmax(-1) == q.argmax(-1)) & real).sum(dim=1), count
 
 
+def _targets(model: nn.Module, ids: Tensor) -> Tensor:
+    """The ids, with UNLABELLED for placeholders, which the model is never asked to predict."""
+    for name in _PLACEHOLDERS:
+        if (placeholder := getattr(model.config, name, None)) is not None:
+            ids = ids.masked_fill(ids == placeholder, UNLABELLED)
+    return ids
+
+
 def _perplexities(p: Tensor, q: Tensor, real: Tensor, ids: Tensor) -> Terms:
     if ids.shape != real.shape:
         return
-    predicted = real[:, :-1] & real[:, 1:]
+    ids = ids.to(p.device)
+    predicted = real[:, :-1] & real[:, 1:] & (ids[:, 1:] != UNLABELLED)
     targets = ids[:, 1:].masked_fill(~predicted, UNLABELLED)
     for name, scores in (("float_perplexity", p), ("perplexity", q)):
         pairs = zip(scores, targets, strict=True)
@@ -211,21 +245,29 @@ def _accuracies(p: Tensor, q: Tensor, real: Tensor, labels: Tensor) -> Terms:
 
 
 def _similarity(
-    expected: dict[str, Tensor], found: dict[str, Tensor], masks: list[Tensor]
+    expected: dict[str, Tensor], found: dict[str, Tensor], masks_of: Callable[[str], list[Tensor]]
 ) -> Terms:
     """Cosine and SQNR, with each sample's outputs taken together as one vector."""
     sizes = {len(t) for t in map(torch.atleast_1d, expected.values())}
     samples = sizes.pop() if len(sizes) == 1 else 1
 
-    def flat(tensor: Tensor) -> Tensor:
+    def flat(tensor: Tensor, masks: list[Tensor]) -> Tensor:
         if tensor.dim() == 3:
             tensor = torch.where(real_positions(tensor, masks)[..., None], tensor, 0)
         return tensor.reshape(samples, -1).double()
 
-    a, b = (torch.cat([flat(side[name]) for name in expected], dim=1) for side in (expected, found))
-    cosine = torch.where((a == b).all(dim=1), 1, F.cosine_similarity(a, b, eps=1e-300))
+    a, b = (
+        torch.cat([flat(side[name], masks_of(name)) for name in expected], dim=1)
+        for side in (expected, found)
+    )
+    cosine = _cosines(a, b)
     yield "cosine", cosine, torch.ones_like(cosine)
     yield "sqnr_db", a.square().sum(dim=1), (a - b).square().sum(dim=1)
+
+
+def _cosines(a: Tensor, b: Tensor) -> Tensor:
+    """The cosine between each row of `a` and that of `b`. Equal rows give 1, even if all zero."""
+    return torch.where((a == b).all(dim=1), 1, F.cosine_similarity(a, b, eps=1e-300))
 
 
 def _estimates(terms: dict[str, Tensor]) -> Evaluation:

@@ -15,6 +15,7 @@ from ptq.layers.geometry import geometry_of, stock_class
 from ptq.layers.records import record_of
 from ptq.models import diffusion
 from ptq.models.hugging_face import config_of, is_transformers_model, model_class, quiet
+from ptq.models.pooling import save_pooling
 from ptq.recipe.settings import Strict
 
 
@@ -79,7 +80,7 @@ def _structure(module: Any, name: str, left_out: set[str]) -> Iterator[tuple[str
 
 
 def save_companions(model: Any, processor: Any, folder: Path) -> None:
-    """Write the config, the generation config and the tokenizer or processor."""
+    """Write the config, the generation config, any pooling files, and the processor."""
     with quiet():
         if is_transformers_model(model):
             if not type(model).__module__.startswith("transformers.") and model.is_remote_code():
@@ -87,6 +88,7 @@ def save_companions(model: Any, processor: Any, folder: Path) -> None:
 
                 custom_object_save(model, folder, config=model.config)
             model.config.save_pretrained(folder)
+            save_pooling(model, folder)
             if model.can_generate():
                 model.generation_config.to_json_file(folder / "generation_config.json")
         elif diffusion.is_denoiser(model):

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from ptq.errors import explained
-from ptq.execution.batches import Batch, call, device_of, named_inputs, named_outputs
-from ptq.execution.padding import token_masks
+from ptq.execution.batches import Batch, call, device_of, named_outputs
 from ptq.execution.patching import inference
 from ptq.layers import QuantLayer
 from ptq.measure.evaluation import class_last, real_positions
+from ptq.measure.sequences import Sequences
 from ptq.progress import bar
 
 
@@ -33,6 +33,8 @@ def sensitivities(
     # each of those outputs, without computing the gradient of any parameter.
     zero = torch.zeros((), device=device_of(model), requires_grad=True)
     generator, predictions = torch.Generator().manual_seed(0), 0
+    sequences = Sequences(model)
+    masked = [(batch, sequences.masks_in(batch)(logits)) for batch in batches]
 
     def score(name: str, x: Tensor, y: Tensor, gradient: Tensor) -> None:
         for index, layer in enumerate(variants[name]):
@@ -50,9 +52,9 @@ def sensitivities(
         for name in variants:
             layer = model.get_submodule(name)
             hooks.enter_context(layer.register_forward_hook(partial(watch, name), with_kwargs=True))
-        for batch in bar("Ranking layers", batches):
+        for batch, masks in bar("Ranking layers", masked):
             scores = class_last(named_outputs(call(model, batch))[logits])
-            real = real_positions(scores, token_masks(named_inputs(model, batch)))
+            real = real_positions(scores, masks)
             direction = _fisher_direction(scores.detach(), generator) * real[..., None]
             with explained("ranking the layers needs the model's gradient", RuntimeError):
                 torch.autograd.grad(scores, zero, direction.to(scores.dtype))

@@ -170,7 +170,7 @@ def interrupted(model):
         ([], ptq.PtqError, "no calibration data"),
         (torch.zeros(4, 12), ptq.PtqError, r"\[batch\]"),
         (["text"], ptq.PtqError, "not str"),
-        ([(torch.zeros(4, 12), torch.zeros(4))], ptq.PtqError, "drop the labels"),
+        ([(torch.zeros(4, 12), torch.zeros(4), 0)], ptq.PtqError, "drop the labels"),
         ([torch.ones(4, 12), torch.ones(4, 5)], ptq.PtqError, r"batch 1 \(input \[4, 5\]\)"),
         (
             [torch.ones(4, 12), torch.full((4, 12), torch.nan)],

@@ -18,7 +18,8 @@ from ptq.equivalence.graph import mark
 from ptq.equivalence.interface import Interface, Shape, Sizes
 from ptq.equivalence.targets import Target, target_named
 from ptq.errors import PtqError, listing, warn
-from ptq.execution.batches import Batch, as_batch, named_inputs
+from ptq.execution.batches import Batch, as_batch, named_inputs, require_module
+from ptq.execution.labels import inputs_only
 from ptq.execution.patching import inference
 from ptq.execution.resizing import Axis, resized
 from ptq.export import features
@@ -77,7 +78,9 @@ def export_onnx(
     leaves `path` as it was.
     """
     options = OnnxOptions(target_named(target), with_past, checked_shapes(shapes or {}))
-    return export_verified(model, [as_batch(batch)], Path(path).expanduser(), options)
+    require_module(model)
+    batches = list(inputs_only(model, [as_batch(batch)]))
+    return export_verified(model, batches, Path(path).expanduser(), options)
 
 
 def export_verified(
