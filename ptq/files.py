@@ -1,62 +1,18 @@
-"""Reading text as editors save it, and writing files and folders atomically."""
+"""Writing files and folders atomically."""
 
-import codecs
 import ctypes
 import errno
-import gzip
-import io
 import os
 import shutil
 import sys
 import tempfile
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
 
-from ptq.errors import PtqError, cause, explained
+from ptq.errors import PtqError, explained
 
 PathLike = str | os.PathLike[str]
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Open UTF-8, UTF-16 or UTF-32 text, with any byte-order mark dropped and newlines unified."""
-    encoding = text_encoding(path)
-    with _reading(path) as raw:
-        try:
-            yield io.TextIOWrapper(raw, encoding=encoding)
-        except UnicodeError as error:
-            raise PtqError(
-                f"{path} is not valid {encoding.removesuffix('-sig').upper()} text. "
-                "Save it with the UTF-8 encoding."
-            ) from error
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[Any]:
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
-            yield raw
-    except (OSError, EOFError, zlib.error) as error:
-        raise PtqError(f"cannot read {path}: {cause(error)}") from error
-
-
-def text_encoding(path: Path) -> str:
-    """The file's encoding, judged by its byte-order mark. A file with no mark is taken as UTF-8."""
-    with _reading(path) as raw:
-        head = raw.read(4096)
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in head:
-        raise PtqError(
-            f"{path} holds NUL bytes: it is binary, or UTF-16 with no byte-order mark. "
-            "Save it as UTF-8 text."
-        )
-    return "utf-8-sig"
 
 
 @contextmanager

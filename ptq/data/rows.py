@@ -13,13 +13,16 @@ from ptq.data import streams
 from ptq.data.delimited import delimited_rows
 from ptq.data.sampling import DataOptions
 from ptq.errors import PtqError, explained, listing
-from ptq.files import open_text
+from ptq.text_files import open_text
 
 Row = Mapping[str, Any]
 # A data set is streamed, and drawing across all of it could take days.
 MOST_STREAMED_ROWS = 10_000
 _CHUNK = 2**20
-_GAP = re.compile(r"[\s,]*")
+# What may stand between rows: commas, lines of comment, and the code fence of a pasted file.
+_REMARKS = ("//", "#", "```")
+_GAP = re.compile(r"(?:[\s,]+|(?://|#|```).*\n?)*")
+_STRING_OR_LAST_COMMA = re.compile(r'("(?:[^"\\]|\\.)*")|,\s*(?=[}\]])')
 
 
 def file_rows(path: Path, budget: float, options: DataOptions) -> Iterator[Row]:
@@ -28,10 +31,10 @@ def file_rows(path: Path, budget: float, options: DataOptions) -> Iterator[Row]:
     if suffix == ".parquet":
         return _parquet_rows(path, budget, options)
     if suffix in (".csv", ".tsv"):
-        return delimited_rows(path, budget, options.column)
-    if suffix == ".json" and not _is_json_lines(path):
-        return map(_as_row, _json_values(path, budget))
-    return _json_lines(path, budget, options)
+        return delimited_rows(path, budget, options)
+    if _is_json_lines(path, options):
+        return _json_lines(path, budget, options)
+    return map(_as_row, _json_values(path, budget, options))
 
 
 def _as_row(value: Any) -> Row:
@@ -41,36 +44,53 @@ def _as_row(value: Any) -> Row:
 def _json_lines(path: Path, budget: float, options: DataOptions) -> Iterator[Row]:
     whole = path.stat().st_size <= budget
     for number, line in enumerate(streams.lines(path, budget, options, may_jump=True), start=1):
-        if line := line.strip().lstrip("\ufeff"):
+        line = line.lstrip("\ufeff").strip()
+        if line and not line.startswith(_REMARKS):
             where = f"line {number}" if whole else f"the line {line[:40]!r}"
+            if re.search(r",\s*[}\]]", line):  # a comma after the last item, as Python allows
+                line = _STRING_OR_LAST_COMMA.sub(r"\1", line)
             with explained(f"{path}, {where} is not a whole JSON value"):
                 row = json.loads(line)
             yield _as_row(row)
 
 
-def _is_json_lines(path: Path) -> bool:
-    """Whether a .json file really holds JSON Lines, as many do."""
-    with open_text(path) as file:
-        first, rest = file.readline(_CHUNK).strip(), file.read(_CHUNK).lstrip()
-    return first.startswith("{") and first.endswith("}") and rest.startswith("{")
+def _after_gap(text: str, position: int = 0) -> int:
+    """The first position from `position` on that is not in a gap between rows."""
+    return _GAP.match(text, position).end()  # type: ignore[union-attr]
 
 
-def _json_values(path: Path, budget: float) -> Iterator[Any]:
+def _is_json_lines(path: Path, options: DataOptions) -> bool:
+    """Whether the file has one value on each line. Either kind is often named as the other."""
+    with open_text(path, options.encoding) as file:
+        head = file.read(2 * _CHUNK)
+    first, _, rest = head[_after_gap(head) :].partition("\n")
+    first, rest = first.strip(), rest[_after_gap(rest) :]
+    if streams.suffix_of(path) == ".json":
+        return first.startswith("{") and first.endswith("}") and rest.startswith("{")
+    # A line may itself be a list: the turns of one chat.
+    is_chat = re.match(r'\[\s*\{.*"(role|from)"\s*:', first) and not re.search(r":\s*\[", first)
+    return not first.startswith("[") or bool(is_chat or (first.endswith("]") and rest))
+
+
+def _json_values(path: Path, budget: float, options: DataOptions) -> Iterator[Any]:
     """Yield the rows of a JSON file. A top-level list is parsed one item at a time."""
-    with open_text(path) as file, explained(f"{path} is not valid JSON"):
-        text = file.read(_CHUNK).lstrip()
+    encoding = streams.encoding_of(path, options)
+    with explained(f"{path} is not valid JSON"), open_text(path, encoding) as file:
+        text = file.read(_CHUNK)
+        text = text[_after_gap(text) :]
         if not text.startswith("["):
             yield from _object_rows(text + file.read(streams.MOST_BYTES), bool(file.read(1)), path)
             return
         decoder, position, read = json.JSONDecoder(), 1, 0
         while read <= budget:
-            position = _GAP.match(text, position).end()  # type: ignore[union-attr]
-            if text.startswith("]", position):
-                if (text[position + 1 :] + file.read(_CHUNK)).strip():
+            start = _after_gap(text, position)
+            if text.startswith("]", start):
+                rest = text[start + 1 :] + file.read(_CHUNK)
+                if _after_gap(rest) < len(rest):
                     raise ValueError("there is more after the end of its list")
                 return
             try:
-                value, end = decoder.raw_decode(text, position)
+                value, end = decoder.raw_decode(text, start)
             except json.JSONDecodeError:
                 if len(text) - position > streams.MOST_BYTES or not (more := file.read(_CHUNK)):
                     raise
@@ -88,7 +108,9 @@ def _object_rows(text: str, cut_short: bool, path: Path) -> list[Any]:
     """
     if cut_short:
         raise PtqError(f"{path} is one large object. Save its rows as a list, or as JSON Lines.")
-    content = json.loads(text) if text.strip() else {}
+    content, end = json.JSONDecoder().raw_decode(text) if text else ({}, 0)
+    if _after_gap(text, end) < len(text):
+        raise json.JSONDecodeError("Extra data", text, end)
     if not isinstance(content, dict):
         return [content]
     lists = {key: value for key, value in content.items() if isinstance(value, list)}

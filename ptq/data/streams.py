@@ -1,16 +1,19 @@
 """The files that `--data` names, and reading a bounded part of them however large they are."""
 
+import codecs
 import glob
+import io
 import os
 import random
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ptq.data import audio, images, tensors
 from ptq.data.sampling import DataOptions
 from ptq.errors import PtqError, listing, warn
-from ptq.files import open_text, text_encoding
+from ptq.text_files import decoding, open_text, text_encoding
 
 TEXT = (".txt", ".text", ".md", ".raw", ".tokens", "")
 TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
@@ -25,7 +28,10 @@ METADATA = ("metadata.csv", "metadata.jsonl")
 MOST_BYTES = 2**25
 """About how many bytes are read, over all files together, to draw shuffled samples from."""
 _STRETCH, _MOST_FILES = 2**15, 1024
-_BESIDE_DATA = ("readme", "license", "licence", "dataset_info", *METADATA)
+# README.md, license.txt, README.en.md and LICENSE-MIT, but not license_plates.txt.
+_NOTICE = re.compile(r"(?i:(readme|licen[cs]e)(\.[a-z-]+)*)|(README|LICEN[CS]E)[-_][^\d].*")
+_ABOUT_DATA = ("dataset_info.json", "dataset_infos.json", *METADATA)
+_HELD_OUT = {"test", "dev", "val", "valid", "validation"}
 
 
 def suffix_of(path: Path) -> str:
@@ -55,7 +61,14 @@ def expand(data: str) -> list[Path] | None:
         # Hidden files include the ._name.jpg that macOS leaves beside each image on a foreign disk.
         folders[:] = [name for name in folders if not name.startswith(".")]
         files += [Path(parent, name) for name in names if not name.startswith(".")]
-    return sorted(file for file in files if not file.name.lower().startswith(_BESIDE_DATA))
+    return sorted(file for file in files if not _describes_data(file))
+
+
+def _describes_data(file: Path) -> bool:
+    """Whether the file is a README, a licence or metadata, which are not samples."""
+    if kind_of(file) in ("text", None) and _NOTICE.fullmatch(file.name):
+        return True
+    return file.name.lower().removesuffix(".gz") in _ABOUT_DATA
 
 
 def is_saved_dataset(path: Path) -> bool:
@@ -84,13 +97,49 @@ def chosen(files: Sequence[Path], kinds: Sequence[str], data: str) -> tuple[str,
 
 def _one_split(files: list[Path], data: str) -> list[Path]:
     """If the files hold several splits, keep only train, so that test data is not calibrated on."""
-    root = os.path.commonpath(files)
-    words = [set(re.split(r"[\W_\d]+", os.path.relpath(file, root).lower())) for file in files]
-    training = [file for file, own in zip(files, words, strict=True) if "train" in own]
-    if training and any(own & {"test", "dev", "val", "valid", "validation"} for own in words):
+    kept = sorted(_without_held_out(files, len(Path(os.path.commonpath(files)).parts)))
+    if len(kept) < len(files):
         warn(f"{data} holds several splits, and only train is read. A glob chooses another.")
-        return training
-    return files
+    return kept
+
+
+def _without_held_out(files: list[Path], depth: int) -> list[Path]:
+    """Keep train in each folder that holds splits. The files share their first `depth` parts."""
+    if len(files) == 1:
+        return files
+    entries = defaultdict(list)
+    for file in files:
+        entries[file.parts[depth]].append(file)
+    if training := _training_entries(entries, depth):
+        return [file for name in training for file in entries[name]]
+    return [file for own in entries.values() for file in _without_held_out(own, depth + 1)]
+
+
+def _training_entries(entries: dict[str, list[Path]], depth: int) -> list[str]:
+    """The train split among one folder's files and subfolders. Empty if they are not splits.
+
+    Splits have names that differ only in the split's word, such as wiki.train and wiki.test. The
+    classes bullet_train and test_tube do not.
+    """
+    # Numbers, and a shard's ending such as -00000-of-00004-9f3c, are not words.
+    words = {
+        n: set(re.findall(r"[^\W\d_]+", re.sub(r"\d+-of-\d+.*", "", n.lower()))) for n in entries
+    }
+    training = [name for name in entries if "train" in words[name]]
+    held_out = [name for name in entries if words[name] & _HELD_OUT and name not in training]
+    if not (training and held_out):
+        return []
+    first = entries[training[0]][0]
+    levels_below = len(first.parts) - depth - 1
+    is_table = levels_below == 0 and kind_of(first) == "tables"
+    others = {frozenset(words[name] - _HELD_OUT) for name in held_out}
+    twins = any(words[name] - {"train"} in others for name in training)
+    bare = is_table and any(name.lower().startswith("train.") for name in training)  # as in GLUE
+    # Beside cat and dog, a train that holds only samples is one more class or picture.
+    holds_samples = kind_of(first) != "tables" and levels_below == 1
+    is_sample = kind_of(first) in ("images", "audio") and levels_below == 0
+    is_class = (holds_samples or is_sample) and len(training) + len(held_out) < len(entries)
+    return training if (twins or bare) and not is_class else []
 
 
 def budgets(files: Sequence[Path], options: DataOptions) -> Iterator[tuple[Path, float]]:
@@ -105,20 +154,28 @@ def budgets(files: Sequence[Path], options: DataOptions) -> Iterator[tuple[Path,
 
 def encoding_of(path: Path, options: DataOptions) -> str:
     """The encoding that the text file is read in."""
-    return options.encoding or text_encoding(path)
+    encoding = text_encoding(path, options.encoding)
+    if options.encoding is None and encoding == "cp1252":
+        warn(
+            f"{options.data} holds text that is not UTF-8, and it is read as cp1252 (Western "
+            "Windows). If that is wrong, name its encoding with --encoding."
+        )
+    return encoding
 
 
 def lines(path: Path, budget: float, options: DataOptions, may_jump: bool) -> Iterator[str]:
     """Yield the lines of a text file.
 
     With `may_jump`, only about `budget` bytes are read: from seeded random places if the file is
-    uncompressed UTF-8, and otherwise from its start. Without it, the caller has to stop reading.
+    uncompressed UTF-8 or cp1252, and otherwise from its start. Without it, the caller has to stop
+    reading.
     """
-    size, seeks = path.stat().st_size, path.suffix.lower() != ".gz"
-    if may_jump and seeks and size > budget and text_encoding(path) == "utf-8-sig":
-        yield from _stretches(path, size, int(budget), options.seed)
-        return
-    with open_text(path) as file:
+    size, encoding = path.stat().st_size, encoding_of(path, options)
+    seeks = path.suffix.lower() != ".gz" and encoding in ("utf-8", "cp1252")
+    with open_text(path, options.encoding) as file:
+        if may_jump and seeks and size > budget:
+            yield from _stretches(path, encoding, int(budget), options.seed)
+            return
         read = 0
         while line := file.readline(MOST_BYTES):
             yield line
@@ -132,26 +189,21 @@ def only_the_start(path: Path, budget: float) -> None:
         warn(f"{path} is large, so the samples come from its first {budget / 2**20:.0f} MB")
 
 
-def _stretches(path: Path, size: int, budget: int, seed: int) -> Iterator[str]:
+def _stretches(path: Path, encoding: str, budget: int, seed: int) -> Iterator[str]:
     """Yield the lines of randomly chosen stretches of the file, about `budget` bytes in all."""
+    size, is_text = path.stat().st_size, suffix_of(path) in TEXT
     slots = range(0, size, _STRETCH)
-    with path.open("rb") as file:
+    longest = _STRETCH if is_text else MOST_BYTES  # running text may be cut, and a record may not
+    with path.open("rb") as file, decoding(path, encoding):
         for start in sorted(random.Random(seed).sample(slots, max(1, budget // _STRETCH))):
             file.seek(start)
-            if (
-                start
-                and not file.readline(_STRETCH).endswith(b"\n")
-                and suffix_of(path) not in TEXT
-            ):
-                continue  # no record starts here
-            while file.tell() <= start + _STRETCH and (line := file.readline(_longest_line(path))):
-                # Only a line that was cut can end or start inside a character.
-                errors = "strict" if suffix_of(path) not in TEXT else "ignore"
-                try:
-                    yield line.decode("utf-8-sig", errors).replace("\r\n", "\n")
-                except UnicodeError:
-                    raise PtqError(f"{path} is not valid UTF-8 text near byte {start:,}") from None
-
-
-def _longest_line(path: Path) -> int:
-    return _STRETCH if suffix_of(path) in TEXT else MOST_BYTES
+            if start and not file.readline(_STRETCH).endswith(b"\n"):
+                if not is_text:
+                    continue  # no record starts here
+                for _ in range(3 if encoding == "utf-8" else 0):  # on to a character's first byte
+                    file.read(b"\x80" <= file.peek(1)[:1] <= b"\xbf")
+            decoder = codecs.getincrementaldecoder(encoding)()
+            last = max(start + _STRETCH, file.tell())
+            while file.tell() <= last and (line := file.readline(longest)):
+                text = decoder.decode(line, final=file.tell() == size).removeprefix("\ufeff")
+                yield from io.StringIO(text, newline=None)

@@ -9,10 +9,11 @@ from typing import Any, Union, get_args
 from pydantic import BaseModel, ValidationError
 
 from ptq.errors import PtqError, nearest
-from ptq.files import PathLike, open_text
+from ptq.files import PathLike
 from ptq.recipe.patterns import matches
 from ptq.recipe.settings import LayerSettings, RecipeFile, RecipeKeys, merge
 from ptq.recipe.yaml_text import MOST_CHARACTERS, Lines, parse_yaml
+from ptq.text_files import open_text
 
 RecipeLike = Union["Recipe", PathLike, Mapping[str, Any]]
 MOST_PARENTS = 32

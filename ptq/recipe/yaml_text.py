@@ -4,6 +4,7 @@ Scalars stay strings, and the recipe's types convert them. YAML's own guesses wo
 as a string, the layer name `0` as a number and the layer name `no` as false.
 """
 
+import re
 from typing import Any
 
 import yaml
@@ -21,6 +22,8 @@ Lines = dict[tuple[str | int, ...], int]
 def parse_yaml(text: str, origin: str) -> tuple[Any, Lines]:
     if len(text) > MOST_CHARACTERS:
         raise PtqError(f"{origin} is longer than a recipe may be ({MOST_CHARACTERS:,} characters)")
+    # Text pasted from a page brings its code fence and no-break spaces. Line numbers stay the same.
+    text = re.sub(r"(?m)^```\w* *$", "", text.replace("\N{NO-BREAK SPACE}", " "))
     lines: Lines = {}
 
     def convert(node: yaml.Node, path: tuple[str | int, ...]) -> Any:

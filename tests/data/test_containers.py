@@ -80,8 +80,6 @@ def test_pairs_and_chats(tmp_path):
         {"messages": [{"from": "human", "value": "kab"}, {"from": "gpt", "value": "lod"}]},
     ]
     (tmp_path / "chat.json").write_text(json.dumps(chats))
-    with pytest.raises(PtqError, match="no template"):
-        read(tmp_path / "chat.json", LLAMA)
     tokenizer = models.tokenizer()
     tokenizer.chat_template = (
         "{% for m in messages %}{{ 'mig' if m.role == 'user' else 'nut' }} "

@@ -72,7 +72,7 @@ def test_parquet_and_a_data_set_with_splits(tmp_path):
     [
         ("a.txt", b" \n", "is empty"),
         ("a.csv", b"text,label\n", "is empty"),
-        ("a.txt", "café".encode("cp1252"), "not valid UTF-8"),
+        ("a.txt", b"caf\x81", "not text in UTF-8"),
         ("a.txt", "kab".encode("utf-16-le"), "UTF-16"),
         ("a.csv", b"question,answer\nkab,lod\n", "--column: question, answer"),
         ("a.csv", b"text,label\nkab, lod,1\n", "line 2: 3 fields"),

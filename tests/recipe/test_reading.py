@@ -164,3 +164,11 @@ def test_the_stored_schema_is_current_and_judges_as_we_do():
     for bad in ({"wieghts": {}}, {"smoothing": {"alpha": 2}}, {"overrides": [{"inputs": {}}]}):
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(bad, schema)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_recipe_pasted_from_a_page(read, encoding):
+    text = "```yaml\n# réglages\nextends:\xa0int8\nsmoothing:\n\xa0\xa0alpha: 0.25\n```\n"
+    assert read(text, encoding).smoothing.alpha == 0.25
+    with pytest.raises(PtqError, match="line 5"):
+        read(text.replace("alpha", "alfa"), encoding)

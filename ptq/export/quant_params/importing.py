@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ptq.calibrate.selection import select_layers
 from ptq.errors import PtqError, explained, listing, warn
-from ptq.files import PathLike, open_text
+from ptq.files import PathLike
 from ptq.layers import QuantLayer, build_layer, swap_layers
 from ptq.layers.geometry import geometry_of, obstacle, stock_class
 from ptq.layers.quant_params import ENTRIES_FILE, WEIGHTS_FILE, read_entry, read_multiplier
@@ -20,6 +20,7 @@ from ptq.layers.swap import Model
 from ptq.models.provenance import fingerprint, provenance_of
 from ptq.numerics.quantizer import InputTransform
 from ptq.recipe import Recipe
+from ptq.text_files import open_text
 
 
 def import_quant_params(folder: PathLike, model: Model, *, skip_unsupported: bool = False) -> Model:
