@@ -12,7 +12,7 @@ from typing import Any
 from ptq.data import streams
 from ptq.data.delimited import delimited_rows
 from ptq.data.sampling import DataOptions
-from ptq.errors import PtqError, explained, listing
+from ptq.errors import PtqError, cause, explained, listing
 from ptq.text_files import open_text
 
 Row = Mapping[str, Any]
@@ -22,7 +22,9 @@ _CHUNK = 2**20
 # What may stand between rows: commas, lines of comment, and the code fence of a pasted file.
 _REMARKS = ("//", "#", "```")
 _GAP = re.compile(r"(?:[\s,]+|(?://|#|```).*\n?)*")
-_STRING_OR_LAST_COMMA = re.compile(r'("(?:[^"\\]|\\.)*")|,\s*(?=[}\]])')
+# Python allows a comma after the last item, and JSON does not. One inside a string is text.
+_LAST_COMMA = re.compile(r",\s*(?=[}\]])")
+_STRING_OR_LAST_COMMA = re.compile(r'("(?:[^"\\]|\\.)*")|' + _LAST_COMMA.pattern)
 
 
 def file_rows(path: Path, budget: float, options: DataOptions) -> Iterator[Row]:
@@ -46,11 +48,15 @@ def _json_lines(path: Path, budget: float, options: DataOptions) -> Iterator[Row
     for number, line in enumerate(streams.lines(path, budget, options, may_jump=True), start=1):
         line = line.lstrip("\ufeff").strip()
         if line and not line.startswith(_REMARKS):
-            where = f"line {number}" if whole else f"the line {line[:40]!r}"
-            if re.search(r",\s*[}\]]", line):  # a comma after the last item, as Python allows
+            if _LAST_COMMA.search(line):
                 line = _STRING_OR_LAST_COMMA.sub(r"\1", line)
-            with explained(f"{path}, {where} is not a whole JSON value"):
+            try:
                 row = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                where = f"line {number}" if whole else f"the line {line[:40]!r}"
+                raise PtqError(
+                    f"{path}, {where} is not a whole JSON value: {cause(error)}"
+                ) from error
             yield _as_row(row)
 
 

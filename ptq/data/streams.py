@@ -202,8 +202,8 @@ def _stretches(path: Path, encoding: str, budget: int, seed: int) -> Iterator[st
                     continue  # no record starts here
                 for _ in range(3 if encoding == "utf-8" else 0):  # on to a character's first byte
                     file.read(b"\x80" <= file.peek(1)[:1] <= b"\xbf")
-            decoder = codecs.getincrementaldecoder(encoding)()
-            last = max(start + _STRETCH, file.tell())
-            while file.tell() <= last and (line := file.readline(longest)):
-                text = decoder.decode(line, final=file.tell() == size).removeprefix("\ufeff")
-                yield from io.StringIO(text, newline=None)
+            data = file.read(max(0, start + _STRETCH - file.tell()))
+            data += file.readline(longest - len(data.rpartition(b"\n")[2]))  # the last line's end
+            # An incremental decoder accepts a line that was cut inside its last character.
+            text = codecs.getincrementaldecoder(encoding)().decode(data, final=not file.peek(1))
+            yield from (line.removeprefix("\ufeff") for line in io.StringIO(text, newline=None))
