@@ -99,7 +99,7 @@ def json_fields(cli, folders):
         ("tune", *model, *data, "--max-kl", 1, "--held-out", 6, "--out", "tuned"),
         ("finetune", "q", *data, "--train-steps", 1, "--out", "trained"),
         ("bench", "q", "--batch-size", 1, "--no-compile"),
-        ("report", "q"),
+        ("report", "q", *data),
         ("inspect", "q"),
         ("inspect", *model),
         ("recipes",),

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 from dataclasses import asdict
 
 import ptq
+from ptq.commands import feeding, tables
 from ptq.commands import options as o
-from ptq.commands import tables
 from ptq.commands.harness import Result
 from ptq.errors import warnings_kept
 
@@ -13,10 +13,12 @@ _HELD_OUT = 8
 
 
 def text(result: Result) -> str:
-    tokens = f", {result['tokens']:,} tokens" if result["tokens"] else ""
+    blind = [["Vision tower", "stayed in float, as the data has no pictures"]]
     return tables.table(
         [
-            ["Calibrated on", f"{result['samples']} samples{tokens}"],
+            ["Calibrated on", feeding.counts(result["fed"])],
+            *feeding.rows(result["fed"]),
+            *(blind if result["fed"]["pictures"] == 0 else []),
             *tables.coverage(result),
             ["From float", tables.distance(result["distance"])],
             ["Checkpoint", result["checkpoint"]],
@@ -65,6 +67,7 @@ def main(
             results.saved(model, split.processor, options, out)
             | split.counts()
             | {
+                "fed": feeding.fields(model, split.used),
                 "distance": distance and asdict(distance),
                 "streamed": paging.is_paged(model),
                 "resumed": bool(journal and journal.resumed),

@@ -6,15 +6,22 @@ import ptq
 from ptq.commands import options as o
 from ptq.commands import tables
 from ptq.commands.harness import Result
-from ptq.errors import PtqError
+from ptq.errors import PtqError, warn
+
+_WORD_ERROR_RATES = ("word_error_rate", "float_word_error_rate")
 
 
 def text(result: Result) -> str:
     tokens = f", {result['tokens']:,} tokens" if result["tokens"] else ""
     subject = result["onnx"] or result["checkpoint"]
-    return (
-        f"{subject} against float, on {result['samples']} samples{tokens}\n{tables.metrics(result)}"
-    )
+    lines = [
+        f"{subject} against float, on {result['samples']} samples{tokens}",
+        tables.metrics(result),
+    ]
+    if result["word_error_rate"] is not None:
+        rates = (result[key] for key in _WORD_ERROR_RATES)
+        lines.append("Word error rate {:.2%}, and float's {:.2%}".format(*rates))
+    return "\n".join(lines)
 
 
 @o.command(text, o.OPTIONAL_MODEL, o.DATA, o.LABELS)
@@ -23,7 +30,11 @@ def main(
 ) -> Result:
     """Compare a checkpoint, or its ONNX export, with the float model."""
     from ptq.commands import opening
+    from ptq.data.inputs import Inputs
     from ptq.data.samples import check_data, read_samples
+    from ptq.data.speech import word_error_rate
+    from ptq.models.decoding import writes_text
+    from ptq.models.processors import input_kind
 
     options, data = shared.model, replace(shared.data, labelled=True)
     check_data(data.data)
@@ -35,4 +46,12 @@ def main(
     samples = read_samples(reference, processor, data, data.samples)
     evaluation = ptq.evaluate(model, reference, samples.batches(reference), logits=logits)
     where = {"checkpoint": str(folder), "onnx": onnx and str(onnx), "tokens": samples.tokens()}
-    return where | asdict(evaluation)
+    rates: Result = dict.fromkeys(_WORD_ERROR_RATES)
+    if input_kind(reference) == "audio" and writes_text(reference) and samples.reading.tokenizer:
+        if onnx is not None:
+            warn("the word error rate is measured for a checkpoint, and not for an ONNX file")
+        elif isinstance(samples, Inputs):
+            rates = dict(
+                zip(rates, (word_error_rate(m, samples) for m in (model, reference)), strict=True)
+            )
+    return where | asdict(evaluation) | rates

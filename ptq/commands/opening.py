@@ -13,7 +13,7 @@ from ptq.checkpoint.manifest import read_manifest
 from ptq.checkpoint.reading import read_checkpoint
 from ptq.commands.options import Shared
 from ptq.data import streams
-from ptq.data.samples import check_data, read_samples
+from ptq.data.samples import Samples, check_data, read_samples
 from ptq.data.sampling import DataOptions
 from ptq.errors import PtqError, warn
 from ptq.execution.batches import Batch, float_dtype_of
@@ -136,14 +136,20 @@ def streaming_if(possible: bool, options: ModelOptions) -> ModelOptions:
     return replace(options, low_memory=options.low_memory or (None if possible else False))
 
 
-def check_batches(model: nn.Module, folder: Path, shared: Shared) -> list[Batch]:
+def check_samples(model: nn.Module, folder: Path, shared: Shared) -> Samples | None:
+    """The samples of --data, if it was given."""
+    data, processor = shared.optional_data, processor_loader(model, str(folder), shared.model)
+    return None if data is None else read_samples(model, processor, data, data.samples)
+
+
+def check_batches(
+    model: nn.Module, folder: Path, shared: Shared, samples: Samples | None = None
+) -> list[Batch]:
     """The batches to run the equivalence checks on: from --data, or else one seeded batch."""
-    data, options = shared.optional_data, shared.model
-    if data is not None:
-        processor = processor_loader(model, str(folder), options)
-        batches = list(read_samples(model, processor, data, data.samples).batches(model))
+    if samples := samples or check_samples(model, folder, shared):
+        batches = list(samples.batches(model))
         # A prompt gives a batch for each denoising step. Keep at most 4 for each sample asked for.
-        return batches[:: -(-len(batches) // (4 * data.samples))]
+        return batches[:: -(-len(batches) // (4 * shared.data.samples))]
     return [seeded_batch(model, folder, shared.values["seed"])]
 
 
@@ -153,6 +159,10 @@ def seeded_batch(model: nn.Module, folder: Path, seed: int) -> Batch:
     if signature is None:
         raise PtqError(f"{folder} does not record the model's inputs. Pass --data.")
     batch = make_inputs(signature, seed, float_dtype_of(model))
+    if processors.input_kind(model) == "pictures":
+        with inference(model):
+            if not accepts(model, batch):  # random ids do not mark the places of the pictures
+                raise PtqError("pictures with their text cannot be made up. Pass --data.")
     if batch_size(batch) <= 2:
         return batch
     with inference(model):

@@ -1,14 +1,28 @@
-"""Finding the column that holds the text, images or sound, and the one that holds the labels."""
+"""Choosing the columns of a table that make a sample."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain, islice
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+from ptq.data.chats import is_chat
 from ptq.data.delimited import TEXT_NAMES, is_prose, plain
 from ptq.data.rows import Row
 from ptq.data.sampling import DataOptions
-from ptq.errors import PtqError, listing
+from ptq.errors import PtqError, listing, warn
 
+Columns = dict[str, str]
+"""The name of the column that plays each part, such as `prompt` or `completion`."""
+
+# The usual names of each part of an instruction row, the likeliest first.
+_INSTRUCTION = {
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "input", "inputs"),
+    "context": ("input", "context"),
+    "completion": ("completion", "response", "output", "answer", "solution", "target", "targets"),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
+    "tools": ("tools", "functions"),
+}
 _PAIRS = (
     ("sentence1", "sentence2"),
     ("premise", "hypothesis"),
@@ -18,62 +32,138 @@ _PAIRS = (
     ("text", "text_pair"),
     ("text1", "text2"),
 )
-_PREVIEW_ROWS = 50
+_TEXTS = (*TEXT_NAMES, "conversations", "conversation", "tokens", "words")
+_CAPTIONS = ("transcription", "transcript", "caption", "captions", "text", "sentence")
+_MEDIA = {"images": ("image", "img", "images"), "audio": ("audio",)}
+_PATHS = ("file_name", "file_names", "file", "path", "image_path", "audio_path", "audio_filepath")
+_LABELS = ("label", "labels")
+_TAGS = ("ner_tags", "tags", *_LABELS, "pos_tags", "upos")
+_WORDS_OF_PROSE = 4
 
 
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(turn, Mapping) for turn in value)
+class Wanted(NamedTuple):
+    """What a model can make of a row."""
+
+    media: str | None = None
+    """Whether it takes `images` or `audio`."""
+    needs_media: bool = False
+    """If so, any text is optional: a transcript or a caption."""
+    generates: bool = False
+    tags_tokens: bool = False
 
 
-def _is_encoded(value: Any) -> bool:
+def choose(rows: Sequence[Row], wanted: Wanted, options: DataOptions, data: str) -> Columns:
+    """By --column, or else by the columns' names, or else by what the first `rows` hold."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    label = _first(names, _TAGS if wanted.tags_tokens else _LABELS)
+    label = _named(names, options.label_column, data) if options.label_column else label
+    asked = [options.column] if options.column in names else (options.column or "").split(",")
+    given = [_named(names, name, data) for name in asked if options.column]
+    columns = {"label": label} if label else {}
+    if wanted.media and (media := _media_column(rows, names, given, wanted, data)):
+        columns["media"] = media
+    given = [name for name in given if name != columns.get("media")]
+    rest = [name for name in given or names if given or name not in columns.values()]
+    if wanted.needs_media:
+        caption = next(iter(given), None) or _first(rest, _CAPTIONS)
+        return columns | ({"text": caption} if caption else {})
+    columns |= _text_columns(rows, rest, bool(given), wanted, data)
+    if "media" not in columns and not columns.keys() - {"label"}:
+        raise _ambiguous(data, "text", rest)
+    left = [name for name in names if name not in columns.values() and _is_long_text(rows, name)]
+    if left and not given:
+        used = listing([name for part, name in columns.items() if part != "label"])
+        warn(f"{data} also has text in {listing(left)}. Only {used} is read; see --column.")
+    return columns
+
+
+def _text_columns(
+    rows: Sequence[Row], names: list[str], given: bool, wanted: Wanted, data: str
+) -> Columns:
+    if given and len(names) == 1:
+        return {"text": names[0]}
+    texts = [name for name in names if any(_is_text(row.get(name)) for row in rows)]
+    parts = _instruction_columns(rows, names)
+    chat_parts = {part: name for part, name in parts.items() if part in ("system", "tools")}
+    whole = {"chosen", "rejected"} <= parts.keys() or {"prompt", "completion"} <= parts.keys()
+    # Only a model that writes answers takes a question and its answer for one text.
+    whole = whole and (
+        wanted.generates or plain(parts.get("prompt", "")) not in ("question", "query")
+    )
+    if given:
+        if whole and set(names) == set(parts.values()) and (wanted.generates or len(names) > 2):
+            return parts
+        if len(names) == 2:
+            return dict(zip(("text", "pair"), names, strict=True))
+        raise PtqError(
+            f"--column names one column, two for pairs of texts, or all the parts of an "
+            f"instruction row; got {listing(names)}"
+        )
+    if messages := _first(texts, ("messages",)):
+        return chat_parts | {"text": messages}
+    usual = [name for name in names if plain(name) in (*_TEXTS, *_CAPTIONS * bool(wanted.media))]
+    if whole and set(usual) <= set(parts.values()):
+        return parts
+    for pair in _PAIRS:
+        if set(pair) <= set(map(plain, names)):
+            return {"text": _named(names, pair[0], data), "pair": _named(names, pair[1], data)}
+    if wanted.tags_tokens and (words := _first(names, ("tokens", "words"))):
+        return {"text": words}
+    usual = [name for name in usual if plain(name) not in ("tokens", "words")] or usual
+    chats = [name for name in texts if any(is_chat(row.get(name)) for row in rows)]
+    found = usual or [name for name in chats if name not in chat_parts.values()] or texts
+    if len(found) > 1:
+        raise _ambiguous(data, "text", found)
+    return (chat_parts if found[0] in chats else {}) | {"text": found[0]} if found else {}
+
+
+def _instruction_columns(rows: Sequence[Row], names: list[str]) -> Columns:
+    parts: Columns = {}
+    for part, usual in _INSTRUCTION.items():
+        free = [name for name in names if name not in parts.values()]
+        if part not in ("history", "tools"):
+            free = [name for name in free if all(_may_be_text(row.get(name)) for row in rows)]
+        if name := _first(free, usual):
+            parts[part] = name
+    return parts
+
+
+def _media_column(
+    rows: Sequence[Row], names: list[str], given: list[str], wanted: Wanted, data: str
+) -> str | None:
+    usual = (*_MEDIA[str(wanted.media)], *_PATHS)
+    encoded = [name for name in names if any(is_encoded(row.get(name)) for row in rows)]
+    if asked := [name for name in given if name in encoded or plain(name) in usual]:
+        return asked[0]
+    found = _first(encoded, usual) or _first(names, usual)
+    if found is None and len(encoded) != 1 and (encoded or wanted.needs_media):
+        if given:
+            return given[0]
+        raise _ambiguous(data, str(wanted.media), encoded or names)
+    return found or next(iter(encoded), None)
+
+
+def is_encoded(value: Any) -> bool:
     """Whether the value is a PIL image, or a data set's `{"bytes": ...}` image or sound."""
     return hasattr(value, "convert") or (isinstance(value, Mapping) and "bytes" in value)
 
 
-# For each kind of input: the usual column names, a test that each value must pass, and a test that
-# recognizes such a column by its values when no name matches.
-_KINDS: dict[str, tuple[Sequence[str], Callable[[Any], bool], Callable[[Any], bool]]] = {
-    "text": (
-        (*TEXT_NAMES, "messages", "conversations", "conversation"),
-        lambda value: isinstance(value, str) or _is_chat(value),
-        lambda value: is_prose(value) or (_is_chat(value) and bool(value)),
-    ),
-    "images": (("image", "img"), _is_encoded, _is_encoded),
-    "audio": (("audio",), _is_encoded, _is_encoded),
-}
+def _is_text(value: Any) -> bool:
+    return is_prose(value) or is_chat(value)
 
 
-def values(
-    rows: Iterator[Row], kind: str, options: DataOptions, data: str
-) -> Iterator[tuple[Any, Any]]:
-    """Yield (value, label) for each row whose input is not empty.
-
-    The value is a tuple for a pair of texts. The label is None unless labels were asked for and the
-    row has one.
-    """
-    preview = list(islice(rows, _PREVIEW_ROWS))
-    if not preview:
-        return
-    names = list(dict.fromkeys(name for row in preview for name in row))
-    label = _label_column(names, options.label_column, data)
-    columns = _columns(preview, [n for n in names if n != label], kind, options.column, data)
-    for number, row in enumerate(chain(preview, rows), start=1):
-        found = [_cell(row, name, kind, f"{data}, row {number}") for name in columns]
-        if all(cell is not None for cell in found):
-            value = found[0] if len(found) == 1 else tuple(found)
-            yield value, row.get(label) if options.labelled and label else None
+def _may_be_text(value: Any) -> bool:
+    return value is None or value == [] or isinstance(value, str) or is_chat(value)
 
 
-def _cell(row: Row, name: str, kind: str, where: str) -> Any:
-    if name not in row:
-        raise PtqError(f"{where}: there is no {name!r}")
-    value = row[name]
-    if value is not None and not _KINDS[kind][1](value):
-        raise PtqError(
-            f"{where}: {name!r} holds {type(value).__name__}, not {kind}. "
-            "Choose the column with --column."
-        )
-    return (value.strip() if isinstance(value, str) else value) or None
+def _is_long_text(rows: Sequence[Row], name: str) -> bool:
+    cells = [row.get(name) for row in rows]
+    words = sum(len(str(cell).split()) for cell in filter(is_prose, cells))
+    return words >= _WORDS_OF_PROSE * len(rows) or any(map(is_chat, cells))
+
+
+def _first(names: Sequence[str], usual: Sequence[str]) -> str | None:
+    return next((name for word in usual for name in names if plain(name) == word), None)
 
 
 def _named(names: Sequence[str], column: str, data: str) -> str:
@@ -83,31 +173,8 @@ def _named(names: Sequence[str], column: str, data: str) -> str:
     return found[0]
 
 
-def _label_column(names: Sequence[str], column: str | None, data: str) -> str | None:
-    if column is not None:
-        return _named(names, column, data)
-    return next((name for name in names if plain(name) in ("label", "labels")), None)
-
-
-def _columns(
-    rows: list[Row], names: list[str], kind: str, column: str | None, data: str
-) -> list[str]:
-    """Choose the input's column, or two for pairs of texts: by --column, by name, or by content."""
-    if column is not None:
-        wanted = [column] if column in names else column.split(",")
-        if len(wanted) > (2 if kind == "text" else 1):
-            raise PtqError(f"--column names one column, or two for pairs of texts; got {column!r}")
-        return [_named(names, name, data) for name in wanted]
-    usual, _, marks = _KINDS[kind]
-    for pair in _PAIRS if kind == "text" else ():
-        if set(pair) <= set(map(plain, names)):
-            return [_named(names, name, data) for name in pair]
-    fitting = [name for name in names if any(marks(row.get(name)) for row in rows)]
-    chats = [name for name in fitting if plain(name) == "messages"]
-    found = chats or [name for name in names if plain(name) in usual] or fitting
-    if len(found) != 1:
-        raise PtqError(
-            f"cannot tell which column of {data} holds the {kind}. "
-            f"Choose one with --column: {listing(found or names, 20)}"
-        )
-    return found
+def _ambiguous(data: str, what: str, names: Sequence[str]) -> PtqError:
+    return PtqError(
+        f"cannot tell which column of {data} holds the {what}. "
+        f"Choose one with --column: {listing(names, 20)}"
+    )

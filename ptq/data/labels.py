@@ -1,19 +1,14 @@
 """Converting the labels in data files to the model's class indices."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ptq.data import columns
-from ptq.data.rows import file_rows
-from ptq.data.sampling import DataOptions
-from ptq.data.streams import METADATA
+from ptq.data.examples import Example, as_list
 from ptq.errors import PtqError, listing, warn
 from ptq.execution.labels import UNLABELLED
 
@@ -26,6 +21,12 @@ def class_indices(labels: Sequence[Any], model: Any, origin: str) -> list[Tensor
     """
     names = _class_names(model)
     indices = [_index(label, names) for label in labels]
+    spelled = {str(label).strip().removesuffix(".0").lstrip("+") for label in labels}
+    if "-1" in spelled and "-1" not in names and 1 in indices and 0 not in indices:
+        raise PtqError(
+            f"{origin} has the labels -1 and 1, and -1 usually marks a row with no label. "
+            f"Write each as a class index from 0, or as its name: {listing(list(names))}"
+        )
     for label, index in zip(labels, indices, strict=True):
         if index is None:
             raise PtqError(
@@ -35,32 +36,32 @@ def class_indices(labels: Sequence[Any], model: Any, origin: str) -> list[Tensor
     return None if set(indices) <= {UNLABELLED} else [torch.tensor(index) for index in indices]
 
 
-def file_labels(
-    everything: Sequence[Path], files: Sequence[Path], model: Any, options: DataOptions
-) -> list[Any]:
-    """The label of each of `files`: from the folder's metadata file, or else its subfolder's name.
-
-    `everything` is all the files of the data, from which `files` were drawn.
-    """
-    folder = Path(options.data).expanduser()
-    if not folder.is_dir():
-        folder = Path(os.path.commonpath([file.parent for file in everything]))
-    for name in METADATA:
-        if (path := folder / name).is_file():
-            asked = replace(options, column="file_name")
-            rows = columns.values(file_rows(path, float("inf"), asked), "text", asked, str(path))
-            known = {folder / file.replace("\\", "/"): label for file, label in rows}
-            if missing := [file.name for file in files if file not in known]:
-                warn(f"{path} has no row for {listing(missing, 3)}, so accuracy leaves them out")
-            return [known.get(file) for file in files]
-    if options.label_column is not None:
-        raise PtqError(f"--label-column needs a {' or '.join(METADATA)} in {folder}")
+def folder_labels(files: Sequence[Path], folder: Path, model: Any) -> list[Any]:
+    """The name of each file's subfolder, if those are the model's classes."""
     labels = [None if file.parent == folder else file.parent.name for file in files]
     names = _class_names(model)
     if unknown := sorted({str(label) for label in labels if _index(label, names) is None}):
         warn(f"no accuracy: these subfolders are not named for a class: {listing(unknown, 3)}")
         return [None] * len(files)
     return labels
+
+
+def token_labels(example: Example, encoded: Any, model: Any, origin: str) -> Tensor:
+    """Each word's label on its first token. Other tokens are unlabelled."""
+    result = torch.full((len(encoded["input_ids"]),), UNLABELLED)
+    words, tags = example.words or " ".join(example.texts).split(), as_list(example.label, origin)
+    if not isinstance(tags, list) or (len(tags) == 1 < len(words)):
+        warn(f"{origin} has rows without a label for each word, so accuracy leaves them out")
+        return result
+    if len(tags) != len(words):
+        raise PtqError(f"{origin} has a row with {len(words)} words and {len(tags)} labels")
+    position = 0
+    for word, index in zip(words, class_indices(tags, model, origin) or (), strict=False):
+        position = example.texts[0].find(word.strip(), position)
+        if word.strip() and (token := encoded.char_to_token(position)) is not None:
+            result[token] = index
+        position += len(word.strip())
+    return result
 
 
 def _class_names(model: Any) -> dict[str, int]:

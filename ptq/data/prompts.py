@@ -1,12 +1,13 @@
 """Prompts for a diffusion pipeline, which become calls of its denoiser."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from ptq.data.inputs import Reading
 from ptq.errors import explained
 from ptq.execution.batches import Batch, calls_recorded, map_leaves
 from ptq.models.diffusion import denoiser_name
@@ -21,6 +22,7 @@ class Prompts:
     pipeline: Any
     steps: int | None
     batch_size: int = 1
+    reading: Reading = field(default_factory=Reading)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -30,6 +32,12 @@ class Prompts:
 
     def tokens(self) -> None:
         return None
+
+    def pictures(self) -> int:
+        return 0
+
+    def start(self) -> str:
+        return self.items[0][1][:200]
 
     def batches(self, model: nn.Module) -> Iterator[Batch]:
         """Run the pipeline on each prompt with `model` as its denoiser, and yield its calls."""

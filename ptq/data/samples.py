@@ -3,68 +3,39 @@
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, zip_longest
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
+from torch import nn
 
-from ptq.data import audio, columns, images, labels, rows, streams, tensors, text
+from ptq.data import audio, chats, images, labels, pictures, streams, tensors, text
+from ptq.data.columns import Wanted
+from ptq.data.drawing import Source
+from ptq.data.examples import Example
+from ptq.data.inputs import Inputs, Reading, Sample
 from ptq.data.prompts import Prompts
-from ptq.data.sampling import DataOptions, draw
-from ptq.errors import PtqError
-from ptq.execution.batches import Batch, float_dtype_of
-from ptq.execution.labels import LABELS, UNLABELLED
-from ptq.models.hugging_face import is_causal_language_model
-from ptq.models.processors import decoder_inputs, input_kind
+from ptq.data.sampling import DataOptions
+from ptq.errors import PtqError, warn
+from ptq.execution.labels import LABELS
+from ptq.models.decoding import decoder_inputs
+from ptq.models.hugging_face import is_causal_language_model, is_transformers_model
+from ptq.models.processors import input_kind, tokenizer_of
 
-Sample = dict[str, Tensor]
+Samples = Inputs | Prompts
 Files = Sequence[Path] | None
 """The files that `--data` names, or None if it names a `datasets` data set."""
 
-
-@dataclass(frozen=True)
-class Inputs:
-    """Model inputs without their batch axis, and how to batch them."""
-
-    items: list[Sample]
-    batch_size: int
-    pad_id: int = 0
-
-    def __len__(self) -> int:
-        return len(self.items)
-
-    def __getitem__(self, part: slice) -> "Inputs":
-        return replace(self, items=self.items[part])
-
-    def tokens(self) -> int | None:
-        """The number of tokens without padding, or None if the samples have no `input_ids`."""
-        ids = [s.get("attention_mask", s["input_ids"] >= 0) for s in self.items if "input_ids" in s]
-        return sum(int(mask.sum()) for mask in ids) if ids else None
-
-    def batches(self, model: nn.Module) -> list[Batch]:
-        dtype = float_dtype_of(model)
-        batches = []
-        for start in range(0, len(self), self.batch_size):
-            group = self.items[start : start + self.batch_size]
-            inputs = {name: self._stack(name, [s[name] for s in group]) for name in group[0]}
-            inputs = {k: t.to(dtype) if t.is_floating_point() else t for k, t in inputs.items()}
-            batches.append(Batch((inputs.pop(""),) if "" in inputs else (), inputs))
-        return batches
-
-    def _stack(self, name: str, values: list[Tensor]) -> Tensor:
-        if values[0].dim() != 1:
-            return torch.stack(values)
-        # Pad on the right, so that each token has the position that it would have unbatched.
-        padding = self.pad_id if name.endswith("input_ids") else UNLABELLED if name == LABELS else 0
-        return pad_sequence(values, batch_first=True, padding_value=padding)
-
-
-Samples = Inputs | Prompts
+# For each kind of model, the kinds of file that it reads, in order of preference.
+_FILE_KINDS = {
+    "images": ("images", "tables"),
+    "audio": ("audio", "tables"),
+    "pictures": ("tables", "images", "text"),
+}
+_MEDIA = {"images": "images", "pictures": "images", "audio": "audio"}
 
 
 def check_data(data: str) -> Files:
@@ -88,114 +59,155 @@ def read_samples(
 
     `processor` loads the tokenizer or processor, and is called only if the data needs one.
     """
-    files, wanted = check_data(options.data), input_kind(model)
-    if options.steps is not None and wanted != "prompts":
+    takes = input_kind(model)
+    if options.steps is not None and takes != "prompts":
         raise PtqError("--steps is for a diffusion pipeline")
-    kinds = {"images": ("images", "tables"), "audio": ("audio", "tables")}.get(
-        wanted, ("text", "tables")
-    )
-    kind = "tables"
-    if files is not None:
-        kind, files = streams.chosen(files, (*kinds, "tensors"), options.data)
-    # A row has one label, so use labels only if the model predicts one class for a whole sample.
-    classifies = re.search(r"(?<!Token)(?<!Frame)Classification", type(model).__name__)
-    options = replace(options, labelled=options.labelled and bool(kind == "tensors" or classifies))
-
+    source = _source(model, takes, options)
     samples: Samples
-    if kind == "tensors":
-        items = tensors.tensor_samples(files or (), model, count, options)
+    if source.kind == "tensors":
+        items = tensors.tensor_samples(source.files or (), model, count, options)
         samples = Inputs(items, options.batch_size or 8)
-    elif wanted == "prompts":
-        drawn = draw(_texts(kind, files, options, count), count, options)
-        samples = Prompts(
-            [(options.seed + i, str(p)) for i, (p, _) in enumerate(drawn)],
-            processor(),
-            options.steps,
-        )
-    elif wanted == "text":
-        samples = _text_samples(model, processor(), kind, files, options, count)
+    elif takes == "prompts":
+        prompts = [_plain_text(example) for example in source.examples(count)]
+        samples = Prompts(list(enumerate(prompts, options.seed)), processor(), options.steps)
+    elif takes in ("images", "audio"):
+        samples = _media_samples(model, processor(), source, count)
+    elif source.kind == "text" and is_causal_language_model(model):
+        tokenizer = tokenizer_of(processor())
+        length = text.sequence_length(model, tokenizer, options.seq_len)
+        windows = text.windows(source.lines(), tokenizer, length, count, options)
+        samples = _batched([_fitted(window, model) for window in windows], model, options)
     else:
-        samples = _media_samples(model, processor(), kind, files, options, count)
+        examples = source.examples(count)
+        with_pictures = takes == "pictures" and (
+            any(example.media for example in examples) or not is_causal_language_model(model)
+        )
+        make = _picture_samples if with_pictures else _text_samples
+        samples = make(model, processor(), examples, source)
     if not samples.items:
         raise PtqError(f"{options.data} is empty: it holds no samples for this model")
-    if isinstance(samples, Inputs) and kind != "tensors":
-        samples = replace(samples, items=[_fitted_to_model(item, model) for item in samples.items])
-    return samples
+    tokenizer = None if source.kind == "tensors" else tokenizer_of(processor())
+    return replace(samples, reading=Reading(source.encodings, source.columns_used, tokenizer))
 
 
-def _fitted_to_model(item: Sample, model: nn.Module) -> Sample:
+def _source(model: Any, takes: str, options: DataOptions) -> Source:
+    files, kind = check_data(options.data), "tables"
+    if files is not None:
+        # A table may name the pictures beside it, and a .txt file describe a picture or a sound.
+        kinds = {streams.kind_of(file) for file in files}
+        media = {
+            file.with_suffix("") for file in files if streams.kind_of(file) == _MEDIA.get(takes)
+        }
+        if takes == "pictures" and "tables" in kinds:
+            files = [file for file in files if streams.kind_of(file) != "images"]
+        files = [f for f in files if f.suffix != ".txt" or f.with_suffix("") not in media]
+        choices = (*_FILE_KINDS.get(takes, ("text", "tables")), "tensors")
+        kind, files = streams.chosen(files, choices, options.data)
+    name = type(model).__name__
+    wanted = Wanted(
+        media=_MEDIA.get(takes),
+        needs_media=takes in ("images", "audio"),
+        generates=is_transformers_model(model) and model.can_generate(),
+        tags_tokens=name.endswith("TokenClassification"),
+    )
+    classifies = kind == "tensors" or re.search(r"(?<!Frame)Classification", name)
+    return Source(
+        kind, files, replace(options, labelled=options.labelled and bool(classifies)), wanted
+    )
+
+
+def _plain_text(example: Example) -> str:
+    return " ".join(example.texts) or chats.rendered(example.turns, example.tools, None)[0]
+
+
+def _fitted(item: Sample, model: nn.Module, answer: list[int] | None = None) -> Sample:
     """Drop the inputs that the model does not take, such as token types, and add decoder inputs."""
     names = inspect.signature(model.forward).parameters
     own = {name: tensor for name, tensor in item.items() if name in names and name != LABELS}
-    return own | decoder_inputs(model, own) | ({LABELS: item[LABELS]} if LABELS in item else {})
+    return own | decoder_inputs(model, own, answer)
 
 
-def _table(files: Files, kind: str, options: DataOptions, count: int) -> Iterator[tuple[Any, Any]]:
-    """Yield (value, label) for each row of the table files, or of the data set."""
-    if files is None:
-        yield from columns.values(
-            rows.dataset_rows(options.data, count), kind, options, options.data
-        )
-    for path, budget in streams.budgets(files or (), options):
-        yield from columns.values(rows.file_rows(path, budget, options), kind, options, str(path))
-
-
-def _lines(files: Files, options: DataOptions) -> Iterator[str]:
-    if column := options.label_column or options.column:
-        raise PtqError(f"{options.data} is plain text, so it has no column {column!r}")
-    for path, budget in streams.budgets(files or (), options):
-        line = "\n"
-        for line in streams.lines(path, budget, options, may_jump=True):
-            yield line
-        yield "" if line.endswith("\n") or len(files or ()) == 1 else "\n"
-
-
-def _texts(kind: str, files: Files, options: DataOptions, count: int) -> Iterator[tuple[Any, Any]]:
-    """Yield (text, label) for each row of a table, or for each non-empty line of plain text."""
-    if kind == "tables":
-        return _table(files, "text", options, count)
-    return ((line, None) for line in map(str.strip, _lines(files, options)) if line)
-
-
-def _with_labels(items: list[Sample], drawn: Any, model: nn.Module, origin: str) -> list[Sample]:
-    indices = labels.class_indices([label for _, label in drawn], model, origin)
-    if indices is None:
+def _with_labels(items: list[Sample], given: list[Any], model: Any, source: Source) -> list[Sample]:
+    options = source.options
+    if not (options.labelled and (indices := labels.class_indices(given, model, options.data))):
         return items
     return [item | {LABELS: index} for item, index in zip(items, indices, strict=True)]
 
 
-def _media_samples(
-    model: Any, processor: Any, kind: str, files: Files, options: DataOptions, count: int
-) -> Inputs:
-    if kind == "tables":
-        drawn = draw(_table(files, input_kind(model), options, count), count, options)
-    else:
-        paths = draw(files or (), count, options)
-        named = labels.file_labels(files or (), paths, model, options) if options.labelled else []
-        drawn = list(zip_longest(paths, named))
-    if input_kind(model) == "audio":
-        items = [audio.features(clip, processor, options.data) for clip, _ in drawn]
-    else:
-        channels = getattr(model.config, "num_channels", 3)
-        items = [images.pixels(image, processor, channels, options.data) for image, _ in drawn]
+def _batched(items: list[Sample], model: Any, options: DataOptions) -> Inputs:
+    pad_id = getattr(model.config, "pad_token_id", None)
+    # Batches of 1 for a causal model, whose logits are large, and for a model that cannot pad.
+    default = 1 if is_causal_language_model(model) or pad_id is None else 8
+    return Inputs(items, options.batch_size or default, max(pad_id or 0, 0))
+
+
+def _text_samples(model: Any, processor: Any, examples: list[Example], source: Source) -> Inputs:
+    options, tokenizer, items = source.options, tokenizer_of(processor), []
+    length = text.sequence_length(model, tokenizer, options.seq_len)
+    answers_apart = source.wanted.generates and not is_causal_language_model(model)
+    if not tokenizer.chat_template and any(len(example.turns) > 2 for example in examples):
+        warn(
+            "the model's tokenizer has no template for chats, so messages are joined as plain text"
+        )
+    for example in examples:
+        if example.media:
+            raise PtqError(f"{options.data} names pictures, and the model takes only text")
+        answer = None
+        if answers_apart and example.turns[1:] and example.turns[-1]["role"] == "assistant":
+            said = chats.text_of(example.turns[-1]["content"])
+            answer = tokenizer(said, add_special_tokens=False, verbose=False)["input_ids"][:length]
+            example = replace(example, turns=example.turns[:-1])
+        encoded = text.tokenized(example, tokenizer, length)
+        item = {name: torch.tensor(values, dtype=torch.int64) for name, values in encoded.items()}
+        items.append(_fitted(item, model, answer) if encoded["input_ids"] else item)
+        if options.labelled and source.wanted.tags_tokens and any(e.label for e in examples):
+            items[-1][LABELS] = labels.token_labels(example, encoded, model, options.data)
+    if not source.wanted.tags_tokens:
+        items = _with_labels(items, [example.label for example in examples], model, source)
+    return _batched([item for item in items if len(item["input_ids"])], model, options)
+
+
+def _picture_samples(model: Any, processor: Any, examples: list[Example], source: Source) -> Inputs:
+    options, tokenizer = source.options, tokenizer_of(processor)
+    if tokenizer is processor:
+        raise PtqError("pictures with text need the model's whole processor, and it has none")
+    length = text.sequence_length(model, tokenizer, options.seq_len)
+    if is_causal_language_model(model):
+        items = [pictures.conversed(e, model, processor, length, options.data) for e in examples]
+        return Inputs([_fitted(item, model) for item in items], 1, already_batched=True)
+    items = [pictures.contrasted(e, processor, length, options.data) for e in examples]
+    return Inputs(
+        [_fitted(i, model) for i in items], options.batch_size or 8, tokenizer.pad_token_id or 0
+    )
+
+
+def _media_samples(model: Any, processor: Any, source: Source, count: int) -> Inputs:
+    options, examples, tokenizer = source.options, source.examples(count), tokenizer_of(processor)
+    items, transcripts = [], []
+    for example in examples:
+        said = " ".join(example.texts) or None
+        if source.wanted.media == "audio":
+            extractor = getattr(processor, "feature_extractor", processor)
+            item, is_whole = audio.read_clip(example.media[0], extractor, options.data)
+            if said and not is_whole:
+                warn(
+                    f"clips are cut at {audio.MOST_SECONDS} s, so longer ones lose their transcript"
+                )
+                said = None
+        else:
+            channels = getattr(model.config, "num_channels", 3)
+            converter = getattr(processor, "image_processor", processor)
+            item = images.pixels(example.media[0], converter, channels, options.data)
+        # A decoder writes its first word as it does any other, after a space.
+        answer = (
+            tokenizer.encode(f" {said}", add_special_tokens=False) if said and tokenizer else None
+        )
+        items.append(_fitted(item, model, answer))
+        transcripts.append(said)
+    given = [example.label for example in examples]
+    if options.labelled and source.kind != "tables" and all(label is None for label in given):
+        given = labels.folder_labels([e.media[0] for e in examples], source.folder, model)
     one_size = len({item[model.main_input_name].shape for item in items}) == 1
     default = 1 if getattr(model.config, "is_encoder_decoder", False) else 8
     batch_size = (options.batch_size or default) if one_size else 1
-    return Inputs(_with_labels(items, drawn, model, options.data), batch_size)
-
-
-def _text_samples(
-    model: Any, tokenizer: Any, kind: str, files: Files, options: DataOptions, count: int
-) -> Inputs:
-    length = text.sequence_length(model, tokenizer, options.seq_len)
-    causal = is_causal_language_model(model)
-    if kind == "text" and causal:
-        items = text.windows(_lines(files, options), tokenizer, length, count, options)
-    else:
-        drawn = draw(_texts(kind, files, options, count), count, options)
-        items = [text.tokenized(value, tokenizer, length) for value, _ in drawn]
-        items = [s for s in _with_labels(items, drawn, model, options.data) if len(s["input_ids"])]
-    pad_id = getattr(model.config, "pad_token_id", None)
-    # Batches of 1 for a causal model, whose logits are large, and for a model that cannot pad.
-    default = 1 if causal or pad_id is None else 8
-    return Inputs(items, options.batch_size or default, max(pad_id or 0, 0))
+    return Inputs(_with_labels(items, given, model, source), batch_size, transcripts=transcripts)

@@ -123,7 +123,8 @@ class Interface:
     @classmethod
     def of_file(cls, path: Path) -> "Interface":
         proto = onnx.load(path, format="protobuf", load_external_data=False)
-        del proto.graph.node[:], proto.graph.value_info[:]  # slow to convert, and not needed
+        # Only the inputs are needed, and the rest is slow to convert.
+        del proto.graph.node[:], proto.graph.value_info[:], proto.graph.output[:]
         return cls.of(ir.from_proto(proto))
 
     @classmethod

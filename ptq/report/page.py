@@ -30,7 +30,18 @@ def write_report(
     They run on `batches`, or on seeded inputs like those of calibration. With neither, the page
     says that they did not run, and this returns None.
     """
-    path, record = Path(path).expanduser(), record_of(model)
+    return write_page(model, Path(path).expanduser(), batches, onnx, [])
+
+
+def write_page(
+    model: nn.Module,
+    path: Path,
+    batches: Batches | None,
+    onnx: PathLike | None,
+    fed: list[list[str]],
+) -> Verdict | None:
+    """`fed` are lines about the data, each a label and a text."""
+    record = record_of(model)
     rows = rows_of(quant_layers(model))
     graph = [Path(f"{onnx}{end}").expanduser() for end in ("", ".data") if onnx is not None]
     check_file_destination(path, chain(graph, source_files(model)))
@@ -46,6 +57,7 @@ def write_report(
         far=record.distance and far_from_float(record.distance),
         verdict=verdict,
         onnx=onnx and Path(onnx).name,
+        fed=fed,
         rows=rows,
         worst=worst,
         mending=mending(worst[:5]),

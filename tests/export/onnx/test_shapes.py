@@ -284,3 +284,10 @@ def test_probes_leave_no_trace_in_the_model(tmp_path):
     model = Forgetful(nn.Linear(6, 3))
     assert runs(exported(model, x := torch.randn(2, 8, 6), tmp_path / "m.onnx"), model, x)
     assert model.gain == 1.0
+
+
+def test_reading_a_files_shapes_logs_nothing(tmp_path, caplog):
+    exported(Between(torch.relu), torch.randn(4, 6), tmp_path / "m.onnx")
+    with caplog.at_level("WARNING"):
+        assert Interface.of_file(tmp_path / "m.onnx").free_axes
+    assert not [record for record in caplog.records if record.name.startswith("onnx_ir")]

@@ -1,0 +1,34 @@
+"""Showing the user what a model was fed. It holds a sample, so it never goes into a checkpoint."""
+
+from typing import TYPE_CHECKING, Any
+
+from ptq.commands.harness import Result
+
+if TYPE_CHECKING:
+    from ptq.data.samples import Samples
+
+
+def fields(model: Any, samples: "Samples") -> Result:
+    from ptq.models.processors import input_kind
+
+    return {
+        "encoding": ", ".join(samples.reading.encodings) or None,
+        "columns": samples.reading.columns,
+        "samples": len(samples),
+        "tokens": samples.tokens(),
+        "pictures": samples.pictures() if input_kind(model) == "pictures" else None,
+        "start": samples.start(),
+    }
+
+
+def counts(fed: Result) -> str:
+    tokens = f", {fed['tokens']:,} tokens" if fed["tokens"] else ""
+    pictures = "" if fed["pictures"] is None else f", {fed['pictures']} with pictures"
+    return f"{fed['samples']} samples{tokens}{pictures}"
+
+
+def rows(fed: Result) -> list[list[str]]:
+    """Table rows. The sample is quoted as Python would, which escapes what does not print."""
+    columns = fed["columns"] and f"columns {', '.join(map(repr, fed['columns']))}"
+    how = "; ".join(filter(None, (fed["encoding"], columns)))
+    return [*([["Read as", how]] if how else []), ["First sample", repr(fed["start"])]]

@@ -1,0 +1,80 @@
+"""What a model writes for a sample: an encoder-decoder's answer, or a speech model's transcript."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ptq.errors import explained
+from ptq.execution.batches import float_dtype_of
+from ptq.execution.patching import inference
+from ptq.models.hugging_face import quiet
+
+_ANSWER_TOKENS = 48
+_TRANSCRIPT_TOKENS = 192  # half a minute of quick speech
+_ROOM_FOR_PROMPT = 5  # for the tokens that name a language and a task
+
+
+def decoder_inputs(
+    model: Any, sample: dict[str, Tensor], answer: list[int] | None = None
+) -> dict[str, Tensor]:
+    """Make realistic decoder inputs for one sample. Empty unless the model is an encoder-decoder.
+
+    They are the tokens that the model's own `generate` starts with, and then the data's `answer`,
+    or else the model's. A model that cannot generate gets the sample's ids, shifted right.
+    """
+    if not getattr(model.config, "is_encoder_decoder", False):
+        return {}
+    start = torch.tensor([getattr(model.config, "decoder_start_token_id", None) or 0])
+    if not model.can_generate():
+        ids = torch.cat([start, sample.get("input_ids", start)[:-1]])
+    elif answer:
+        prompt = _generated(model, sample, 1)[:-1]
+        ids = torch.cat([prompt, torch.tensor(answer)])[: _limit(model)]
+    else:
+        ids = _generated(
+            model, sample, _ANSWER_TOKENS if "input_ids" in sample else _TRANSCRIPT_TOKENS
+        )
+        ids = ids[:-1]  # the last token is written, and never read
+    inputs = {"decoder_input_ids": ids, "decoder_attention_mask": torch.ones_like(ids)}
+    names = inspect.signature(model.forward).parameters
+    return {name: tensor for name, tensor in inputs.items() if name in names}
+
+
+def writes_text(model: Any) -> bool:
+    return model.can_generate() or type(model).__name__.endswith("ForCTC")
+
+
+def transcript(model: Any, sample: dict[str, Tensor], tokenizer: Any) -> str:
+    """Greedy decoding, by `generate` or from the best class of each frame."""
+    own = {name: t for name, t in sample.items() if not name.startswith(("decoder_", "labels"))}
+    with quiet(), inference(model):
+        if not model.can_generate():
+            return tokenizer.decode(model(**_batch_of(model, own)).logits[0].argmax(-1))
+        ids = _generated(model, own, _TRANSCRIPT_TOKENS)
+        return tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def _limit(model: Any) -> int:
+    """The most tokens that the decoder takes."""
+    configs = (model.config, model.config.get_text_config(decoder=True))
+    keys = ("max_target_positions", "max_position_embeddings")
+    return min(filter(None, (getattr(c, key, None) for c in configs for key in keys)), default=512)
+
+
+def _generated(model: Any, sample: dict[str, Tensor], most: int) -> Tensor:
+    """The whole sequence. Asked for a plain tensor, Whisper would leave its first tokens out."""
+    most = max(1, min(most, _limit(model) - _ROOM_FOR_PROMPT))
+    options = {"max_new_tokens": most, "min_length": 0, "num_beams": 1, "do_sample": False}
+    with quiet(), inference(model), explained("the model cannot generate its decoder's input"):
+        result = model.generate(**_batch_of(model, sample), **options, return_dict_in_generate=True)
+    return result["sequences"][0].cpu()
+
+
+def _batch_of(model: Any, sample: dict[str, Tensor]) -> dict[str, Tensor]:
+    dtype = float_dtype_of(model)
+    return {
+        k: t[None].to(model.device, dtype if t.is_floating_point() else None)
+        for k, t in sample.items()
+    }
