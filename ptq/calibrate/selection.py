@@ -45,7 +45,7 @@ def select_layers(
     float, unless `keeps_ties` says that the caller will preserve the tie.
     """
     refuse_unfit(model)
-    if not keeps_ties:  # a caller that trains keeps the float weights, and so an adapter works
+    if not keeps_ties:  # training keeps the float parameters, so an adapter goes on working
         _refuse_unmerged_adapter(model)
     names: dict[nn.Module, list[str]] = defaultdict(list)
     # A parametrization, such as weight norm, keeps a layer's weight in a module inside it.

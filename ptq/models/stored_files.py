@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ptq.errors import PtqError, cause, explained, listing
 
+_DESCRIPTIONS = ("config.json", "model_index.json", "adapter_config.json")
 SAFETENSORS = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 PICKLES = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
 
@@ -19,17 +21,38 @@ def find_file(source: str, name: str, subfolder: str = "") -> Path | None:
     from transformers.utils import cached_file
 
     try:
-        # Offline, a file that is not in the cache counts as absent, as it does for transformers.
+        offline = _is_only_in_cache(source)
         found = cached_file(
             source,
             name,
             subfolder=subfolder,
             _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
+            local_files_only=offline,
+            _raise_exceptions_for_connection_errors=not offline,
         )
     except Exception as error:
         raise not_supplied(source, error) from error
     return Path(found) if found else None
+
+
+@cache
+def _is_only_in_cache(source: str) -> bool:
+    """Whether a model has been downloaded before, and the hub cannot be reached now.
+
+    Asking once saves a series of retries for each file that the model turns out not to have.
+    """
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+    from huggingface_hub.errors import HfHubHTTPError
+
+    cached = [n for n in _DESCRIPTIONS if isinstance(try_to_load_from_cache(source, n), str)]
+    try:
+        for name in cached[:1]:
+            get_hf_file_metadata(hf_hub_url(source, name))
+    except HfHubHTTPError as error:  # such as a gated model, without its token
+        return error.response.status_code != 404
+    except Exception:  # offline mode, or no connection
+        return True
+    return False
 
 
 def not_supplied(source: str, error: BaseException) -> PtqError:
