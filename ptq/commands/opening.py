@@ -122,7 +122,9 @@ def open_pair(folder: Path, options: ModelOptions, reference: nn.Module) -> nn.M
     """
     rebuilds = read_manifest(folder).architecture is not None
     model = open_checkpoint(folder, replace(options, model=None) if rebuilds else options)
-    return model.to(float_dtype_of(reference))
+    dtype = float_dtype_of(reference)
+    # A needless cast would flatten the modules that a half-precision model keeps in float32.
+    return model if float_dtype_of(model) == dtype else model.to(dtype)
 
 
 def streaming_if(possible: bool, options: ModelOptions) -> ModelOptions:

@@ -7,6 +7,7 @@ from itertools import chain, islice, product
 from pathlib import Path
 from statistics import median_high
 from typing import Any
+from unicodedata import normalize
 
 from ptq.data import streams
 from ptq.data.sampling import DataOptions
@@ -31,7 +32,7 @@ def is_prose(value: Any) -> bool:
 
 def plain(name: str) -> str:
     """Normalize a column's name for comparison."""
-    return name.strip().lower()
+    return normalize("NFKC", name).strip().lower()
 
 
 def delimited_rows(path: Path, budget: float, options: DataOptions) -> Iterator[dict[str, str]]:

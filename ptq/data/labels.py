@@ -1,9 +1,9 @@
 """Converting the labels in data files to the model's class indices."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import torch
 from torch import Tensor
@@ -21,8 +21,8 @@ def class_indices(labels: Sequence[Any], model: Any, origin: str) -> list[Tensor
     """
     names = _class_names(model)
     indices = [_index(label, names) for label in labels]
-    spelled = {str(label).strip().removesuffix(".0").lstrip("+") for label in labels}
-    if "-1" in spelled and "-1" not in names and 1 in indices and 0 not in indices:
+    has_minus_one = any(_number(label) == -1 for label in labels) and "-1" not in names
+    if has_minus_one and 1 in indices and 0 not in indices:
         raise PtqError(
             f"{origin} has the labels -1 and 1, and -1 usually marks a row with no label. "
             f"Write each as a class index from 0, or as its name: {listing(list(names))}"
@@ -66,15 +66,29 @@ def token_labels(example: Example, encoded: Any, model: Any, origin: str) -> Ten
 
 def _class_names(model: Any) -> dict[str, int]:
     names = getattr(getattr(model, "config", None), "id2label", None) or {}
-    return {str(name).strip().casefold(): int(index) for index, name in names.items()}
+    return {_folded(name): int(index) for index, name in names.items()}
 
 
 def _index(label: Any, names: Mapping[str, int]) -> int | None:
-    text = "" if label is None else str(label).strip().casefold()
+    text = "" if label is None else _folded(label)
     if text in names:
         return names[text]
     if isinstance(label, bool):
         return int(label)
-    if not text or re.fullmatch(r"-\d+(\.0*)?", text):  # GLUE marks its test rows with -1
-        return UNLABELLED
-    return int(float(text)) if re.fullmatch(r"\d{1,9}(\.0*)?", text) else None
+    number = _number(text) if text else -1
+    if number is None or number >= 2**31:
+        return None
+    return UNLABELLED if number < 0 else number  # GLUE marks its test rows with -1
+
+
+def _number(label: Any) -> int | None:
+    """A whole number, however it is written: `1`, `+1`, `1.0` or `1e0`."""
+    try:
+        number = float(_folded(label))
+    except ValueError:
+        return None
+    return int(number) if number.is_integer() else None
+
+
+def _folded(name: Any) -> str:
+    return normalize("NFKC", str(name)).strip().casefold()

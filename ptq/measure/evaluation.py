@@ -188,11 +188,16 @@ def _terms(
         if labels is not None:
             expected.pop("loss", None)
         real = real_positions(p, masks_of(scores))
-        yield from _agreement(p, q, real)
         if is_causal_language_model(reference) and "input_ids" in inputs:
-            yield from _perplexities(p, q, real, _targets(reference, inputs["input_ids"]))
-        elif labels is not None:
-            yield from _accuracies(p, q, real, torch.as_tensor(labels, device=p.device))
+            ids = _targets(reference, inputs["input_ids"]).to(p.device)
+            # The scores before a placeholder are never trained, and never read.
+            is_read = F.pad(ids[:, 1:] != UNLABELLED, (0, 1), value=True)
+            yield from _agreement(p, q, real & is_read if ids.shape == real.shape else real)
+            yield from _perplexities(p, q, real, ids)
+        else:
+            yield from _agreement(p, q, real)
+            if labels is not None:
+                yield from _accuracies(p, q, real, torch.as_tensor(labels, device=p.device))
     elif labels is not None:
         warn("no accuracy: the data has labels, but no output is known to hold class scores")
     if expected:
@@ -221,7 +226,6 @@ def _targets(model: nn.Module, ids: Tensor) -> Tensor:
 def _perplexities(p: Tensor, q: Tensor, real: Tensor, ids: Tensor) -> Terms:
     if ids.shape != real.shape:
         return
-    ids = ids.to(p.device)
     predicted = real[:, :-1] & real[:, 1:] & (ids[:, 1:] != UNLABELLED)
     targets = ids[:, 1:].masked_fill(~predicted, UNLABELLED)
     for name, scores in (("float_perplexity", p), ("perplexity", q)):

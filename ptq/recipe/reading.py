@@ -86,6 +86,7 @@ def _read(name: str, children: tuple[Path, ...]) -> dict[str, Any]:
     path = builtins.get(name) or Path(
         children[-1].parent if children else "", os.path.expanduser(name)
     )
+    path = path if os.path.isfile(path) else builtins.get(name.lower(), path)
     if not os.path.isfile(path):
         raise PtqError(
             f"the recipe {name!r}{f', which {children[-1]} extends,' if children else ''} is "

@@ -1,7 +1,8 @@
 """The keys of a recipe, with their types and defaults. The JSON Schema is made from these."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
+from unicodedata import normalize
 
 from pydantic import (
     AfterValidator,
@@ -9,8 +10,10 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ValidationInfo,
     WithJsonSchema,
     field_serializer,
+    field_validator,
 )
 
 from ptq.numerics.formats import FORMATS
@@ -73,6 +76,16 @@ class Strict(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _choice_in_any_case(cls, value: Any, info: ValidationInfo) -> Any:
+        if not isinstance(value, str):
+            return value
+        word = normalize("NFKC", value).strip().lower()
+        return (
+            word if word in get_args(cls.model_fields[str(info.field_name)].annotation) else value
+        )
 
 
 class Spec(Strict):

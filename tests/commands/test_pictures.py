@@ -131,3 +131,12 @@ def test_a_picture_that_cannot_be_had_is_named(make, row, message):
     Path("rows.jsonl").write_text(json.dumps(row))
     with pytest.raises(ptq.PtqError, match=message):
         read_samples(model, lambda: processor, DataOptions("rows.jsonl"), 4)
+
+
+def test_kl_leaves_out_the_scores_for_a_pictures_tokens(album):
+    (reference, processor), (other, _) = llava(), llava()
+    with Image.open("album/0.png") as picture:
+        batch = dict(processor(images=picture, text="mig <image> kab lod", return_tensors="pt"))
+    p, q = (models.output(m, batch)[0, -3:].double().log_softmax(-1) for m in (reference, other))
+    expected = (p.exp() * (p - q)).sum(-1).mean().item()
+    assert ptq.evaluate(other, reference, [batch]).kl == pytest.approx(expected, rel=1e-4)

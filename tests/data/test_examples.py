@@ -166,3 +166,10 @@ def test_too_few_token_labels_are_refused(tmp_path):
     path = write(tmp_path / "a.jsonl", [{"tokens": ["kab", "lod", "nut"], "ner_tags": [1, 0]}])
     with pytest.raises(PtqError, match="3 words and 2 labels"):
         read(path, build("RobertaForTokenClassification"), labelled=True)
+
+
+def test_labels_however_they_are_spelled(tmp_path):
+    spelled = ["1", "+1", "1.0", "1.000e+00", "\uff11", "\u00a0Good", "0e0", "-1.0", ""]
+    (tmp_path / "a.csv").write_text("text,label\n" + "".join(f"kab,{s}\n" for s in spelled))
+    found = [int(item["labels"]) for item in read(tmp_path / "a.csv", labelled=True).items]
+    assert found == [1, 1, 1, 1, 1, 1, 0, -100, -100]

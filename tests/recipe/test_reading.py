@@ -172,3 +172,13 @@ def test_a_recipe_pasted_from_a_page(read, encoding):
     assert read(text, encoding).smoothing.alpha == 0.25
     with pytest.raises(PtqError, match="line 5"):
         read(text.replace("alpha", "alfa"), encoding)
+
+
+def test_a_choice_may_be_typed_in_any_case():
+    def keys(name, format, granularity):
+        inputs = {"format": format, "granularity": granularity, "scaling": "dynamic"}
+        return {"extends": name, "inputs": inputs, "exclude": "Proj"}
+
+    found = Recipe.load(keys("FP8-MI300", "E5M2FNUZ", "\uff34oken "))
+    assert found == Recipe.load(keys("fp8-mi300", "e5m2fnuz", "token"))
+    assert found.exclude == ("Proj",)
