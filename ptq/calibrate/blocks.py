@@ -25,9 +25,8 @@ from ptq.calibrate.journal import Journal
 from ptq.calibrate.ranks import ProcessGroup
 from ptq.calibrate.selection import Candidate
 from ptq.errors import PtqError, warn
-from ptq.execution.batches import Batch, call, calls_watched, named_inputs
+from ptq.execution.batches import Batch, call, calls_watched
 from ptq.execution.hooks import Stop, inputs_hooked, outputs_hooked
-from ptq.execution.padding import token_masks
 from ptq.execution.paging import is_paged, release_memory
 from ptq.execution.patching import left_as_it_was, patched
 from ptq.execution.resizing import with_few_tokens, with_samples
@@ -36,10 +35,11 @@ from ptq.progress import bar, log
 
 
 class Origin(NamedTuple):
-    """The call that a layer's input came from: its batch's index, and that batch's token masks."""
+    """The call that a layer's input came from: its batch's index, and its token masks."""
 
     batch: int
     masks: list[Tensor]
+    """Filled in by `with_own_masks`."""
 
 
 Observe = Callable[[Candidate, Tensor, Origin], None]
@@ -247,7 +247,7 @@ class _Walk:
         # A model may change itself as it runs, and every replay has to start from the same model.
         with left_as_it_was(self.model):
             for index, batch in enumerate(self.data):
-                origin = Origin(index, token_masks(named_inputs(self.model, batch)))
+                origin = Origin(index, [])
                 with _observing(own, observe, _returning(origin)):
                     output = self._run(block, index, batch)
                 if outputs is not None and len(outputs) == index:
@@ -299,7 +299,7 @@ def _replay_function(calls: Calls, layers: list[Candidate], observe: Observe) ->
 
     def on_call(batch: Batch) -> None:
         nonlocal origin
-        origin = Origin(next(numbers), token_masks(named_inputs(calls.model, batch)))
+        origin = Origin(next(numbers), [])
 
     with calls_watched(calls.model, on_call), _observing(layers, observe, lambda: origin):
         calls.run_function()
