@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TextIO
+from unicodedata import normalize
 
 from charset_normalizer import from_bytes
 
@@ -49,6 +50,11 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         file.seek(0)
         file.read(start.startswith("\ufeff"))
         yield file
+
+
+def composed(text: str) -> str:
+    """The same text with each accent joined to its letter, where macOS may store them apart."""
+    return normalize("NFC", text)
 
 
 @contextmanager

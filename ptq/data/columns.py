@@ -69,7 +69,7 @@ def choose(rows: Sequence[Row], wanted: Wanted, options: DataOptions, data: str)
         return columns | ({"text": caption} if caption else {})
     columns |= _text_columns(rows, rest, bool(given), wanted, data)
     if "media" not in columns and not columns.keys() - {"label"}:
-        raise _ambiguous(data, "text", rest)
+        raise _ambiguous(data, "text", rest or names)
     left = [name for name in names if name not in columns.values() and _is_long_text(rows, name)]
     if left and not given:
         used = listing([name for part, name in columns.items() if part != "label"])

@@ -11,6 +11,7 @@ from ptq.data.delimited import plain
 from ptq.data.examples import Example, examples_of
 from ptq.data.sampling import DataOptions, draw
 from ptq.errors import PtqError, listing, warn
+from ptq.text_files import composed
 
 _PREVIEW_ROWS = 50
 _FILE_NAME = "file_name"
@@ -45,7 +46,7 @@ class Source:
             self._note_encoding(path)
             line = "\n"
             for line in streams.lines(path, budget, options, may_jump=True):
-                yield line
+                yield composed(line)
             yield "" if line.endswith("\n") or len(files) == 1 else "\n"
 
     @property
@@ -108,12 +109,12 @@ class Source:
     def _rows_by_file(self, table: Path, files: set[Path]) -> dict[Path, rows.Row]:
         self._note_encoding(table)
         options = DataOptions(str(table), column=_FILE_NAME, encoding=self.options.encoding)
-        found: dict[Path, rows.Row] = {}
+        by_name, found = {composed(str(file)): file for file in files}, dict[Path, rows.Row]()
         for row in rows.file_rows(table, float("inf"), options):
             cells = {_FILE_NAME if plain(name) == _FILE_NAME else name: row[name] for name in row}
             if not isinstance(name := cells.get(_FILE_NAME), str):
                 raise PtqError(f"{table} needs a {_FILE_NAME} in each row")
-            if (file := table.parent / name.strip().replace("\\", "/")) in files:
+            if file := by_name.get(composed(str(table.parent / name.strip().replace("\\", "/")))):
                 found[file] = cells
         return found
 

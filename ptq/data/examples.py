@@ -11,6 +11,7 @@ from ptq.data.chats import Turn, is_chat, turns_of
 from ptq.data.columns import Columns, is_encoded
 from ptq.data.rows import Row
 from ptq.errors import PtqError, explained
+from ptq.text_files import composed
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ def examples_of(row: Row, columns: Columns, folder: Path, where: str) -> Iterato
     start = turns("system", "system") + _history(cells.get("history"), where)
     prompt = turns("text", "user") + turns("prompt", "user")
     if prompt and (context := turns("context", "user")):
-        prompt[-1]["content"] = f"{prompt[-1]['content']}\n\n{context[0]['content']}"
+        both = f"{prompt[-1]['content']}\n\n{context[0]['content']}"
+        prompt[-1] = {"role": prompt[-1]["role"], "content": both}
     answers = [part for part in ("chosen", "rejected", "completion") if part in columns][:2]
     for answer in [turns(part, "assistant") for part in answers] or [[]]:
         repeats_prompt = len(answer) > 1 and answer[0]["role"] != "assistant"
@@ -70,11 +72,11 @@ def _of_texts(
             if media:  # the list holds alternative captions
                 value = value[0] if value else None
             else:
-                words = value
+                words = list(map(composed, value))
                 value = " ".join(words)
         if not (value is None or isinstance(value, str)):
             raise _not_text(where, columns[part], value)
-        texts.append((value or "").strip())
+        texts.append(composed(value or "").strip())
     if all(texts) or media:
         given = tuple(filter(None, texts))
         yield Example(given, media=media, label=cells.get("label"), words=tuple(words))

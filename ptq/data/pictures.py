@@ -39,7 +39,7 @@ def conversed(
     turns, tokenizer = _turns(example, origin), processor.tokenizer
     mark = str(getattr(processor, "image_token", _PLACEHOLDER))
     if not processor.chat_template:
-        turns = [turn | {"content": _with_marks(turn["content"], mark)} for turn in turns]
+        turns = [{"role": t["role"], "content": _with_marks(t["content"], mark)} for t in turns]
     text, _ = chats.rendered(
         turns, example.tools, processor if processor.chat_template else tokenizer
     )

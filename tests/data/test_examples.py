@@ -1,6 +1,7 @@
 """What a row becomes: all of its parts, in the model's template, with the right special tokens."""
 
 import json
+import unicodedata
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ from tokenizers.processors import TemplateProcessing
 
 from ptq import PtqError
 from ptq.data import images
+from ptq.data.chats import rendered, turns_of
 from ptq.data.samples import read_samples
 from ptq.data.sampling import DataOptions
 from tests import models
@@ -173,3 +175,28 @@ def test_labels_however_they_are_spelled(tmp_path):
     (tmp_path / "a.csv").write_text("text,label\n" + "".join(f"kab,{s}\n" for s in spelled))
     found = [int(item["labels"]) for item in read(tmp_path / "a.csv", labelled=True).items]
     assert found == [1, 1, 1, 1, 1, 1, 0, -100, -100]
+
+
+def test_spaces_around_a_cell_count_only_without_a_template():
+    turns = turns_of(" kab:", "user", "") + turns_of(" lod\n", "assistant", "")
+    tokenizer = models.tokenizer()
+    assert rendered(turns, None, tokenizer) == ("kab: lod", False)
+    tokenizer.chat_template = "{% for m in messages %}<{{ m.content }}>{% endfor %}"
+    assert rendered(turns, None, tokenizer) == ("<kab:><lod>", True)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "kab café"),
+        ("a.csv", "text\nkab café"),
+        ("a.csv", "prompt,completion\nkab,café"),
+        ("a.jsonl", '{"messages": [{"role": "User:", "content": "kab café"}]}'),
+    ],
+)
+def test_accents_stored_apart_read_the_same(tmp_path, name, content):
+    tokenizer = models.tokenizer()
+    tokenizer.add_tokens(["café"])
+    (tmp_path / name).write_text(unicodedata.normalize("NFD", content), encoding="utf-8")
+    (sample,) = read_with(tokenizer, tmp_path / name).items
+    assert tokenizer.convert_ids_to_tokens(sample["input_ids"]) == ["kab", "café"]
