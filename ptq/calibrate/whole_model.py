@@ -21,7 +21,7 @@ from ptq.calibrate.stages import calibrate_blocks, check_weights
 from ptq.errors import PtqError, listing, warn, warnings_kept
 from ptq.execution.batches import Batches, device_of
 from ptq.execution.paging import is_paged
-from ptq.execution.patching import full_precision, inference
+from ptq.execution.patching import full_precision, inference, rewrites_reported
 from ptq.execution.spool import raw_bytes
 from ptq.layers import swap_layers
 from ptq.layers.experts import settle, unstacked
@@ -66,7 +66,7 @@ def quantize_together(
     with swapped(model, float_originals(model)), warnings_kept() as messages:
         refuse_unfit(model)
         provenance, weights = provenance_of(model), list(model.parameters())
-        with swapped(model, experts):
+        with swapped(model, experts), rewrites_reported(model):
             candidates, skipped = select_layers(model, recipe)
             hashed = {} if is_trial else {"fingerprint": fingerprint(weights)}
             provenance = provenance.model_copy(update=hashed)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ptq.errors import listing, warn
 from ptq.execution.batches import require_module
 from ptq.execution.paging import on_demand, source_of
 
@@ -93,6 +94,20 @@ def _restored(modules: list[nn.Module]) -> Iterator[None]:
             for buffer, stamp, value in values:
                 if _stamp(buffer) != stamp:
                     buffer.data = value
+
+
+@contextmanager
+def rewrites_reported(model: nn.Module) -> Iterator[None]:
+    """Warn if the model writes to its own weights meanwhile. ptq never does."""
+    loaded = ((name, p) for name, p in model.named_parameters() if not source_of(p))
+    weights = [(name, p, _stamp(p)) for name, p in loaded]
+    yield
+    if names := [name for name, p, stamp in weights if stamp and _stamp(p) != stamp]:
+        warn(
+            f"the model rewrote its own weights as it ran: {listing(names, 3)}. Any of them that "
+            "stay in float are saved changed, and a distance measured now is unreliable. "
+            "Check the checkpoint with ptq eval."
+        )
 
 
 def _stamp(tensor: Tensor) -> Any:
