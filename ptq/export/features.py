@@ -21,6 +21,7 @@ class Feature(StrEnum):
     """Something that not every export format can represent. The value names it in errors."""
 
     MERGED_BATCHNORM = "a BatchNorm merged into its convolution"
+    EXPERTS = "quantized experts"
     OTHER_OPERATOR = "a layer other than nn.Linear"
     MIXED_FORMATS = "inputs and weights in different formats"
     CHANNEL_SCALES = "per-channel weight scales"
@@ -67,16 +68,12 @@ def require(
     itself: each description, with the names of the layers that it affects.
     """
     layers, record = quant_layers(model), record_of(model)
-    if record.unstacked_experts:
-        raise PtqError(
-            f"quantized experts cannot be exported ({listing(record.unstacked_experts, 3)}). "
-            "Leave them in float, with --set 'exclude=*.experts.*'"
-        )
     found: dict[str, list[str]] = defaultdict(list)
     for name, layer in layers.items():
         for feature in _features(layer):
             found[feature].append(name)
     found[Feature.MERGED_BATCHNORM] += record.folded_norms
+    found[Feature.EXPERTS] += record.unstacked_experts
     refused = {f: names for f, names in found.items() if f not in accepted} | dict(problems or {})
     if texts := [f"{feature} ({listing(names, 3)})" for feature, names in refused.items() if names]:
         raise PtqError(f"{consumer} cannot represent {'; '.join(texts)}. Use the recipe {recipe}.")

@@ -218,6 +218,8 @@ class RecipeKeys(LayerSettings):
     """The kinds of layer to quantize."""
     quantize_head: bool = False
     """Whether a language model's output head may be quantized."""
+    expert_tokens: Literal["routed", "all"] = "routed"
+    """Which tokens calibrate each expert of a mixture. With all, none is left without scales."""
     overrides: Annotated[tuple[Override, ...], BeforeValidator(_one_or_many)] = ()
     """Per-layer settings. A later override beats an earlier one."""
 
