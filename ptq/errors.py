@@ -73,7 +73,7 @@ def nearest(name: str, choices: Iterable[str], count: int = 3) -> list[str]:
     return difflib.get_close_matches(name, list(choices), n=count, cutoff=0.0)
 
 
-def listing(names: Sequence[str], most: int = 6) -> str:
+def listing(names: Sequence[str], most: int = 6, between: str = ", ") -> str:
     """Names for a message, cut short when there are many."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    return between.join(names[:most]) + rest

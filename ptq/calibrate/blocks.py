@@ -21,9 +21,9 @@ import torch
 from torch import Tensor, nn
 
 from ptq.calibrate.calls import Calls, Run
+from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.journal import Journal
 from ptq.calibrate.ranks import ProcessGroup
-from ptq.calibrate.selection import Candidate
 from ptq.errors import PtqError, warn
 from ptq.execution.batches import Batch, call, calls_watched
 from ptq.execution.hooks import Stop, inputs_hooked, outputs_hooked

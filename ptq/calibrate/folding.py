@@ -76,6 +76,25 @@ class Fold:
                 edits[module, "weight"] = layout(transform.into_weight(layout(weight)))
         return edits
 
+    def exact_in(self, dtype: torch.dtype, mul: Tensor, earlier: Edits, quantized: Any) -> Tensor:
+        """The multiplier nearest to `mul` for which every float tensor still fits `dtype` exactly.
+
+        If the fold changes only one such vector, the multiplier can be whatever takes that vector
+        to its nearest value in `dtype`. Otherwise it has to be a power of two.
+        """
+        module, channels = self.producer.module, self.producer.channels
+        changed = self.producer.scaled(self.producer.gain(mul), earlier)
+        if module in quantized:
+            del changed[module, "weight"]
+        floats = [*changed.values(), *(m.weight for m in self.consumers if m not in quantized)]
+        if len(floats) > 1 or any(tensor.dim() > 1 for tensor in floats):
+            return mul.log2().round().exp2()
+        for key, new in changed.items():
+            old, one = earlier.get(key, getattr(*key)).float(), float(self.producer.adds_one)
+            ratio = ((new.to(dtype).float() + one) / (old + one))[channels.start : channels.stop]
+            mul = ratio.where(ratio.isfinite() & (ratio > 0), mul.where(ratio.isnan(), 1))
+        return mul
+
 
 class Prover:
     """Finds and tests a block's folds, against its inputs and output on the first batch."""

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ptq.calibrate.blocks import Block, Observe, Origin
+from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.observers import Extremes, Hessian, Histogram, Reservoir, spread_keys
 from ptq.calibrate.ranks import ProcessGroup
-from ptq.calibrate.selection import Candidate
 from ptq.errors import PtqError, warn
 from ptq.execution.padding import real_rows
 from ptq.execution.spool import raw_bytes

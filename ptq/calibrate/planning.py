@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ptq.calibrate.blocks import Block
@@ -18,6 +19,8 @@ from ptq.calibrate.smoothing import InputPlan
 from ptq.errors import PtqError
 from ptq.execution.hooks import inputs_hooked, outputs_hooked
 from ptq.layers.geometry import geometry_of
+
+_HALF = (torch.bfloat16, torch.float16)
 
 
 @dataclass
@@ -73,7 +76,7 @@ class Folded:
         other outside their outputs.
         """
         own = not self.divisors or all(
-            keeps_output(run, self._simulated(), run(), slack=10) for run in runs()
+            keeps_output(run, self.simulated(), run(), slack=10) for run in runs()
         )
         if not all(ranks.gather(own)):
             raise PtqError(
@@ -82,7 +85,7 @@ class Folded:
             )
 
     @contextmanager
-    def _simulated(self) -> Iterator[None]:
+    def simulated(self) -> Iterator[None]:
         """The float model with the folds. Hooks stand in for the weights of quantized layers."""
 
         def times(module: nn.Module, x: Tensor, factors: Tensor) -> Tensor:
@@ -122,6 +125,10 @@ def plan(
         for proposal in _proven(model, block, proposals, ranks):
             folded.add(proposal.fold(model), proposal.mul, (o.layer.module for o in seen.values()))
             plans |= proposal.plans
+        if (
+            dtype := block.layers[0].served_in
+        ) in _HALF:  # this only removes float32's own rounding
+            folded.edits = {key: tensor.to(dtype).float() for key, tensor in folded.edits.items()}
     rest = {name: observed for name, observed in seen.items() if name not in plans}
     own: dict[str, InputPlan] = {}
     owners = ranks.owners({name: o.layer.geometry.in_channels for name, o in rest.items()})
@@ -155,6 +162,8 @@ def _proposals(model: nn.Module, block: Block, seen: Mapping[str, Observed]) -> 
             continue
         mul = first.new_ones(len(fold.producer.channels))
         mul[group[0].index] = first * _normaliser(first, group[0].seen.extremes.amax)
+        if (dtype := group[0].seen.layer.served_in) in _HALF:
+            mul = fold.exact_in(dtype, mul, proven, quantized)
         edits = proven | fold.edits(mul, proven)
         if not prover.holds(edits):
             continue

@@ -2,35 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
+from ptq.calibrate.candidate import Candidate
+from ptq.calibrate.serving import for_server
 from ptq.errors import PtqError, listing, warn
 from ptq.layers import QuantLayer
 from ptq.layers.experts import Experts
-from ptq.layers.geometry import Geometry, geometry_of, obstacle, stock_class
+from ptq.layers.geometry import geometry_of, obstacle, stock_class
 from ptq.layers.records import Skipped
 from ptq.models.provenance import require_values
 from ptq.numerics.formats import FORMATS
-from ptq.recipe import LayerSettings, Recipe
+from ptq.recipe import Recipe
 from ptq.recipe.patterns import matches, require_match
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A float layer that the recipe selects, with its settings."""
-
-    name: str
-    module: Any
-    geometry: Geometry
-    settings: LayerSettings
-    routed: bool = False
-    """Whether the layer belongs to an expert, and so sees only the tokens routed to it."""
-
-    def skipped(self, reason: str) -> Skipped:
-        return Skipped(name=self.name, reason=reason, weights=self.module.weight.numel())
 
 
 def select_layers(
@@ -89,6 +75,8 @@ def select_layers(
         # A tied matrix counts once, for its first holder.
         weights = sum(m.numel() for m in matrices if holders[id(m)][0] == name)
         skipped.append(Skipped(name=name or "(the model itself)", reason=reason, weights=weights))
+    candidates, refused = for_server(model, recipe, candidates, [own[0] for own in names.values()])
+    skipped += refused
     if not candidates:
         raise nothing_to_quantize(skipped)
     return candidates, skipped

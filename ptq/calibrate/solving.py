@@ -1,6 +1,7 @@
 """From what was observed and chosen to one quantized layer: scales, codes and bias."""
 
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,26 +21,45 @@ from ptq.numerics.quantizer import InputTransform, Quantizer, on_columns
 from ptq.recipe import InputSpec
 
 
+class Shared(NamedTuple):
+    """The scales that a layer has in common with the layers that a server fuses it with."""
+
+    inputs: Tensor | None = None
+    weight: Tensor | None = None
+
+
+def own_scales(
+    seen: Observed, plan: InputPlan, histogram: Histogram | None, gain: Tensor | None
+) -> Shared:
+    """What the layer would choose alone, for each scale that it has to share."""
+    layer, found = seen.layer, Shared()
+    inputs = _input_quantizer(seen, layer.settings.inputs, plan, histogram, None)
+    if layer.input_group:
+        found = found._replace(inputs=inputs.scale)
+    if layer.weight_group and layer.settings.weights.granularity == "tensor":
+        found = found._replace(weight=_weight_scale(seen, *_exact(seen, inputs, gain), inputs))
+    return found
+
+
 def solve(
     seen: Observed,
     plan: InputPlan,
     histogram: Histogram | None,
     hessian: Hessian | None,
     gain: Tensor | None,
+    shared: Shared,
 ) -> QuantLayer:
     """Build one quantized layer from its input statistics and its plan.
 
     `gain` is a later layer's multiplier that is folded into this layer's outputs, or None.
     """
     module, geometry, spec = seen.layer.module, seen.layer.geometry, _input_spec(seen, plan)
-    inputs = _input_quantizer(seen, spec, plan, histogram)
+    inputs = _input_quantizer(seen, spec, plan, histogram, shared.inputs)
     shift, mul = transform = inputs.transform
-    exact = transform.into_weight(float_weight(module, geometry))
-    bias = None if module.bias is None else module.bias.detach().float().clone()
-    if gain is not None:
-        exact, bias = exact * geometry.on_rows(gain), None if bias is None else bias * gain
+    exact, bias = _exact(seen, inputs, gain)
 
-    scheme, scale = scheme_of(seen.layer.settings.weights), _weight_scale(seen, exact, bias, inputs)
+    scheme = scheme_of(seen.layer.settings.weights)
+    scale = _weight_scale(seen, exact, bias, inputs) if shared.weight is None else shared.weight
     steps = scheme.spread(scale, exact.shape)
     if hessian:
         codes = gptq(exact, floored(hessian, seen, transform), scheme, scale)
@@ -51,8 +71,10 @@ def solve(
         if offset is not None:  # bias + offset has to lie on the grid
             stored = 0.0 if bias is None else bias.to(module.weight.dtype).float()
             offset = on_grid(stored + offset, step) - stored
-        elif bias is not None:
+        elif bias is not None and seen.layer.served_in in (None, module.weight.dtype):
             bias = on_grid(bias, step)
+    if bias is not None and gain is not None and seen.layer.served_in:
+        bias = bias.to(seen.layer.served_in)  # the fold was chosen so that this loses nothing
 
     # A folded multiplier has been applied by the time that the input reaches the layer.
     arrives = InputTransform(mul=mul if plan.folded_into else None)
@@ -76,6 +98,16 @@ def solve(
         centre = None if (raw := seen.centre(shift)) is None else transform(raw)
         _diagnose(layer, arrives(seen.example, geometry.spatial), rounded.sub_(exact), centre)
     return layer
+
+
+def _exact(seen: Observed, inputs: Quantizer, gain: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The float weight and bias that the quantized layer has to stand for."""
+    module, geometry = seen.layer.module, seen.layer.geometry
+    weight = inputs.transform.into_weight(float_weight(module, geometry))
+    bias = None if module.bias is None else module.bias.detach().float().clone()
+    if gain is None:
+        return weight, bias
+    return weight * geometry.on_rows(gain), None if bias is None else bias * gain
 
 
 def floored(hessian: Hessian, seen: Observed, transform: InputTransform) -> Tensor:
@@ -102,12 +134,18 @@ def _input_spec(seen: Observed, plan: InputPlan) -> InputSpec:
 
 
 def _input_quantizer(
-    seen: Observed, spec: InputSpec, plan: InputPlan, histogram: Histogram | None
+    seen: Observed,
+    spec: InputSpec,
+    plan: InputPlan,
+    histogram: Histogram | None,
+    scale: Tensor | None,
 ) -> Quantizer:
     scheme, (shift, mul) = scheme_of(spec), plan.transform
     if spec.scaling == "dynamic":
         return Quantizer(scheme, None, plan.transform)
-    scale = input_scale(seen.extremes.after(plan.transform).max() * plan.headroom, histogram, spec)
+    if scale is None:
+        amax = seen.extremes.after(plan.transform).max()
+        scale = input_scale(amax * plan.headroom, histogram, spec)
     if shift is not None:
         # After a ReLU or a gate, most values are at or near zero. Unless zero lands on a code,
         # they all get the same error, and those errors add up instead of cancelling.

@@ -5,17 +5,17 @@ from dataclasses import replace
 from math import prod
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ptq.calibrate.blocks import Block
+from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.journal import Journal
 from ptq.calibrate.observing import Observed, observe_inputs, observe_smoothed
 from ptq.calibrate.outputs import quantize_outputs
 from ptq.calibrate.planning import Folded, plan
 from ptq.calibrate.ranks import ProcessGroup
 from ptq.calibrate.results import BlockResult, tensor_name
-from ptq.calibrate.selection import Candidate
-from ptq.calibrate.solving import solve
+from ptq.calibrate.solving import Shared, own_scales, solve
 from ptq.errors import PtqError, warnings_kept
 from ptq.execution import paging
 from ptq.execution.batches import device_of
@@ -55,13 +55,40 @@ def calibrate_block(model: nn.Module, block: Block, ranks: ProcessGroup) -> Bloc
         owners = ranks.owners(_solving_costs(seen))
         transforms = {name: each.transform for name, each in plans.items()}
         histograms, hessians = observe_smoothed(block, seen, transforms, ranks, owners)
+        own = [name for name in seen if owners[name] == ranks.rank]
+        gains = {name: folded.gains.get(seen[name].layer.module) for name in own}
+        alone = {
+            name: own_scales(seen[name], plans[name], histograms.get(name), gains[name])
+            for name in own
+            if seen[name].layer.input_group
+        }
+        shared = _largest_in_each_group(seen, ranks.joined(alone))
         layers = {}
-        for name in (name for name in seen if owners[name] == ranks.rank):
-            gain, hessian = folded.gains.get(seen[name].layer.module), hessians.pop(name, None)
-            layers[name] = solve(seen[name], plans[name], histograms.get(name), hessian, gain)
+        for name in own:
+            found = histograms.get(name), hessians.pop(name, None)
+            layers[name] = solve(seen[name], plans[name], *found, gains[name], shared[name])
     result = _joined(model, ranks, BlockResult(layers, folded, messages))
     quantize_outputs(block, seen, result.layers, folded.gains, ranks)
     return result
+
+
+def _largest_in_each_group(
+    seen: Mapping[str, Observed], alone: Mapping[str, Shared]
+) -> dict[str, Shared]:
+    """For each layer, the scales that it has to share: the largest that its group would choose."""
+    largest: dict[tuple[int, str | None], Tensor] = {}
+    keys = {n: [*enumerate((o.layer.input_group, o.layer.weight_group))] for n, o in seen.items()}
+    for name, scales in alone.items():
+        for key, scale in zip(keys[name], scales, strict=True):
+            if scale is not None:
+                largest[key] = largest.get(key, scale).maximum(scale)
+    shared = dict.fromkeys(seen, Shared())
+    for name, scales in alone.items():
+        pairs = zip(keys[name], scales, strict=True)
+        shared[name] = Shared(
+            *(None if own is None else largest[key].clone() for key, own in pairs)
+        )
+    return shared
 
 
 def _from_journal(

@@ -1,6 +1,7 @@
 """`load`. Everything is read and checked before the model is touched."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from ptq.layers.records import TENSORS, LayerRecord, ModelRecord, attach_record
 from ptq.layers.swap import swapped
 from ptq.models.architecture import rebuild
 from ptq.models.hugging_face import needs_trust
+from ptq.models.kv_cache import quantize_caches
 from ptq.models.streaming import large_weights
 
 
@@ -55,8 +57,13 @@ def read_checkpoint(
         _module(model, name, is_stacked, "stack of experts", folder)
         for name in manifest.unstacked_experts
     ]
-    with swapped(model, {stack: Experts(stack) for stack in stacks}):
+    with swapped(model, {stack: Experts(stack) for stack in stacks}), ExitStack() as undo:
+        if cache := manifest.kv_cache:  # the scales are filled in like any other buffer
+            unset = {name: (torch.ones(()), torch.ones(())) for name in cache.attentions}
+            with explained(f"the model does not match {folder}"):
+                undo.push(quantize_caches(model, cache.spec, unset))
         _fill(model, folder, manifest, paged_to)
+        undo.pop_all()
     return model.eval()
 
 

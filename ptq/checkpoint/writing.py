@@ -26,7 +26,6 @@ from ptq.execution.signature import dtype_name
 from ptq.files import PathLike, check_writable, refuse_overwriting, staged
 from ptq.layers import quant_layers
 from ptq.layers.records import record_of
-from ptq.models import processors
 from ptq.models.architecture import describe, save_companions
 
 # Not model.safetensors: transformers would load that, and give the quantized layers random weights.
@@ -38,15 +37,14 @@ _SHARD_BYTES = 2**31
 def save(model: nn.Module, folder: PathLike, *, processor: Any = None) -> None:
     """Write a quantized model as a checkpoint, atomically.
 
-    `processor` is the tokenizer or image processor to store with it. By default that is the one
-    a transformers model was loaded beside, if it is on this machine.
+    `processor` is the tokenizer or image processor to store with it. By default, the files that
+    a transformers model was loaded beside are copied, if they are on this machine.
     """
     folder = Path(folder).expanduser()
     layers, record = quant_layers(model), record_of(model)
     check_destination(folder)
     tensors, tied = _tensors(model)
     architecture = None if record.provenance.from_function else describe(model)
-    processor = processors.own_processor(model) if processor is None else processor
 
     with staged(folder) as new, explained(f"cannot write {folder}"):
         new.mkdir()

@@ -64,7 +64,7 @@ def main(
         distance = measure_held_out(model, reference, list(split.held_out.batches(reference)))
         amend_record(model, warnings=tuple(messages))
         return (
-            results.saved(model, split.processor, options, out)
+            results.saved(model, options, out)
             | split.counts()
             | {
                 "fed": feeding.fields(model, split.used),

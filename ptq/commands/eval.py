@@ -1,6 +1,7 @@
-"""`ptq eval`: compare a checkpoint, or its ONNX export, with the float model."""
+"""`ptq eval`: compare a checkpoint, or its export, with the float model."""
 
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import ptq
 from ptq.commands import options as o
@@ -13,7 +14,7 @@ _WORD_ERROR_RATES = ("word_error_rate", "float_word_error_rate")
 
 def text(result: Result) -> str:
     tokens = f", {result['tokens']:,} tokens" if result["tokens"] else ""
-    subject = result["onnx"] or result["checkpoint"]
+    subject = result["onnx"] or result["exported"] or result["checkpoint"]
     lines = [
         f"{subject} against float, on {result['samples']} samples{tokens}",
         tables.metrics(result),
@@ -26,9 +27,13 @@ def text(result: Result) -> str:
 
 @o.command(text, o.OPTIONAL_MODEL, o.DATA, o.LABELS)
 def main(
-    shared: o.Shared, folder: o.Checkpoint, onnx: o.Onnx = None, logits: o.Logits = None
+    shared: o.Shared,
+    folder: o.Checkpoint,
+    onnx: o.Onnx = None,
+    logits: o.Logits = None,
+    exported: o.Exported = None,
 ) -> Result:
-    """Compare a checkpoint, or its ONNX export, with the float model."""
+    """Compare a checkpoint, or its export, with the float model."""
     from ptq.commands import opening
     from ptq.data.inputs import Inputs
     from ptq.data.samples import check_data, read_samples
@@ -40,12 +45,21 @@ def main(
     check_data(data.data)
     if onnx is not None and not onnx.is_file():
         raise PtqError(f"the ONNX file {onnx} does not exist")
+    if exported is not None:
+        from ptq.export.exported import format_of, load_exported
+
+        if onnx is not None:
+            raise PtqError("give either --onnx or --exported")
+        format_of(exported)
     reference = opening.open_reference(folder, options)
     model = onnx or opening.open_pair(folder, options, reference)
+    if exported is not None and not isinstance(model, Path):
+        model = load_exported(model, exported)
     processor = opening.processor_loader(reference, str(folder), options)
     samples = read_samples(reference, processor, data, data.samples)
     evaluation = ptq.evaluate(model, reference, samples.batches(reference), logits=logits)
     where = {"checkpoint": str(folder), "onnx": onnx and str(onnx), "tokens": samples.tokens()}
+    where["exported"] = exported and str(exported)
     rates: Result = dict.fromkeys(_WORD_ERROR_RATES)
     if input_kind(reference) == "audio" and writes_text(reference) and samples.reading.tokenizer:
         if onnx is not None:

@@ -67,5 +67,5 @@ def main(
         logits=logits,
         seed=data.seed,
     )
-    saved = results.saved(model, split.processor, options, out) | split.counts()
+    saved = results.saved(model, options, out) | split.counts()
     return saved | {"train_steps": train_steps} | asdict(result)

@@ -49,4 +49,4 @@ def main(
         example = next(iter(samples.read_samples(model, processor, given, 2).batches(model)))
     if example and (given or getattr(model, "main_input_name", None) in example):
         amend_record(model, signature=signature.record_signature(model, batches.as_batch(example)))
-    return results.saved(model, None, options, out)
+    return results.saved(model, options, out)

@@ -32,6 +32,9 @@ _DATA = (
 Checkpoint = Annotated[Path, Argument(metavar="DIR", help="A checkpoint folder")]
 Json = Annotated[bool, _option("Print the result as JSON", "--json")]
 Onnx = Annotated[Path | None, _option("The checkpoint's ONNX export", metavar="FILE")]
+Exported = Annotated[
+    Path | None, _option("The checkpoint's compressed-tensors or Optimum export", metavar="FOLDER")
+]
 Out = Annotated[
     Path | None, _option("The checkpoint to write. Default: out/MODEL-RECIPE", metavar="DIR")
 ]

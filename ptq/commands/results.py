@@ -19,14 +19,14 @@ from ptq.models.provenance import size_in_bytes
 from ptq.progress import log
 
 
-def saved(model: nn.Module, processor: Any, options: ModelOptions, out: Path) -> dict[str, Any]:
+def saved(model: nn.Module, options: ModelOptions, out: Path) -> dict[str, Any]:
     """Write the checkpoint, and return the fields that describe it."""
     record = record_of(model)
     if options.names_function:
         provenance = record.provenance.model_copy(update={"source": None, "from_function": True})
         amend_record(model, provenance=provenance)
     log.info(f"Writing {out}")
-    save(model, out, processor=processor)
+    save(model, out)
     layers = [layer.record for layer in quant_layers(model).values()]
     return {
         "checkpoint": str(out),

@@ -1,7 +1,6 @@
 """Splitting a command's data into samples to work on and samples to measure on."""
 
 import math
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,14 +9,11 @@ from torch import nn
 from ptq.commands.opening import processor_loader
 from ptq.data.samples import Samples, read_samples
 from ptq.data.sampling import DataOptions
-from ptq.errors import PtqError, warn
-from ptq.models.diffusion import is_denoiser
+from ptq.errors import warn
 from ptq.models.loading import ModelOptions
 
 
 class Split(NamedTuple):
-    processor: Any
-    """The model's tokenizer or processor, if it has one."""
     used: Samples
     held_out: Samples
 
@@ -52,7 +48,4 @@ def split_samples(
             f"{'training' if checkpoint else 'calibrating'} on {count}{tokens} and holding out "
             f"{len(samples) - count}"
         )
-    processor = None
-    with suppress(PtqError):  # the data did not need one
-        processor = None if is_denoiser(model) else loader()
-    return Split(processor, samples[:count], samples[count:])
+    return Split(samples[:count], samples[count:])

@@ -67,5 +67,5 @@ def main(
         model, split.used.batches(model), resolved, held_out=held, logits=logits, **budget
     )
     fields = {key: value for key, value in asdict(tuning).items() if key != "recipe"}
-    saved = results.saved(model, split.processor, options, out) | split.counts()
+    saved = results.saved(model, options, out) | split.counts()
     return saved | budget | fields | {"recipe_file": str(out / RECIPE_FILE)}

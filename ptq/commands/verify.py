@@ -10,6 +10,7 @@ import ptq
 from ptq.commands import options as o
 from ptq.commands import tables
 from ptq.commands.harness import Result
+from ptq.errors import PtqError
 
 _CHECKS = {
     "codes": "QDQ and QOp codes",
@@ -27,6 +28,7 @@ _CHECKS = {
     "iree": "Lockstep on IREE's CPU backend",
     "iree-end-to-end": "End to end on IREE's CPU backend",
     "read-back": "Tensors read back",
+    "loaded": "Tensors as transformers loads them",
     "consumer": "The consumer's own code",
 }
 _MOST_FAILURES = 20
@@ -55,9 +57,8 @@ def text(result: Result) -> str:
     if failed:
         lines.append(f"Not equivalent: {len(failed)} checks failed.")
     elif not tensors_only:
-        lines.append(
-            f"Equivalent: QDQ{', QOp and the ONNX graph' if result['onnx'] else ' and QOp'} agree."
-        )
+        export = "the ONNX graph" if result["onnx"] else result.get("exported")
+        lines.append(f"Equivalent: QDQ{f', QOp and {export}' if export else ' and QOp'} agree.")
     return "\n".join(lines)
 
 
@@ -91,11 +92,22 @@ def main(
     provider: Annotated[
         str | None, Option(help="ONNX Runtime's execution provider. Default: cpu")
     ] = None,
+    exported: o.Exported = None,
 ) -> Result:
-    """Check that QDQ, QOp and an ONNX export compute the same thing. Exits 1 if they do not."""
+    """Check that QDQ, QOp and an export compute the same thing. Exits 1 if they do not."""
     from ptq.commands import opening, results
+    from ptq.equivalence import Verdict
 
+    if exported is not None:
+        from ptq.export.exported import format_of, verify_exported
+
+        if onnx is not None:
+            raise PtqError("give either --onnx or --exported")
+        format_of(exported)
     model = opening.open_checkpoint(folder, opening.streaming_if(onnx is None, shared.model))
     batches = opening.check_batches(model, folder, shared)
     verdict = ptq.verify(model, batches, onnx, provider=provider)
-    return results.verdict_fields(folder, model, verdict, onnx)
+    if exported is not None:
+        verdict = Verdict(verdict.layers + verify_exported(model, batches, exported).layers)
+    fields = results.verdict_fields(folder, model, verdict, onnx)
+    return fields | {"exported": exported and str(exported)}

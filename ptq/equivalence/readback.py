@@ -14,13 +14,18 @@ _ROWS = 8
 
 
 def check_equal(
-    findings: Findings, name: str, found: Tensor | None, expected: Tensor | None, what: str
+    findings: Findings,
+    name: str,
+    found: Tensor | None,
+    expected: Tensor | None,
+    what: str,
+    check: str = "read-back",
 ) -> None:
     if found is None or expected is None:
         error = 0.0 if found is expected else float("inf")
     else:
         error = relative_l2(found.float(), expected.float())
-    findings.add(name, "read-back", error, 0.0, what if error else "")
+    findings.add(name, check, error, 0.0, what if error else "")
 
 
 def check_consumer(

@@ -22,6 +22,7 @@ class Feature(StrEnum):
 
     MERGED_BATCHNORM = "a BatchNorm merged into its convolution"
     EXPERTS = "quantized experts"
+    KV_CACHE = "a quantized KV cache"
     OTHER_OPERATOR = "a layer other than nn.Linear"
     MIXED_FORMATS = "inputs and weights in different formats"
     CHANNEL_SCALES = "per-channel weight scales"
@@ -74,6 +75,7 @@ def require(
             found[feature].append(name)
     found[Feature.MERGED_BATCHNORM] += record.folded_norms
     found[Feature.EXPERTS] += record.unstacked_experts
+    found[Feature.KV_CACHE] += record.kv_cache.attentions if record.kv_cache else ()
     refused = {f: names for f, names in found.items() if f not in accepted} | dict(problems or {})
     if texts := [f"{feature} ({listing(names, 3)})" for feature, names in refused.items() if names]:
         raise PtqError(f"{consumer} cannot represent {'; '.join(texts)}. Use the recipe {recipe}.")

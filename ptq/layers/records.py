@@ -1,7 +1,7 @@
 """What is known about a quantized layer and model. Checkpoints and exporters read these."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from ptq.kernels import Requirements
 from ptq.layers.geometry import Geometry
 from ptq.numerics.formats import FORMATS
 from ptq.numerics.schemes import Scheme
-from ptq.recipe.settings import FormatName, GradientSpec, InputSpec, Strict, WeightSpec
+from ptq.recipe.settings import CacheSpec, FormatName, InputSpec, Spec, Strict, WeightSpec
 
 # A layer's buffers. All but the first two may be absent.
 TENSORS = (
@@ -78,8 +78,8 @@ class LayerRecord(Strict):
         return Requirements(*formats, self.geometry.reduction, obstacle)
 
 
-def scheme_of(spec: WeightSpec | InputSpec | GradientSpec) -> Scheme:
-    rows = None if spec.granularity == "tensor" else 1
+def scheme_of(spec: Spec) -> Scheme:
+    rows = None if getattr(spec, "granularity", "tensor") == "tensor" else 1
     columns = spec.group_size if isinstance(spec, WeightSpec) else None
     return Scheme(FORMATS[spec.format], rows, columns, spec.power_of_two, spec.margin)
 
@@ -92,6 +92,23 @@ class Skipped(Strict):
     weights: int
 
 
+class Published(Strict):
+    """The float model's weight files, which an export for a server follows."""
+
+    dtype: Literal["float32", "bfloat16", "float16"]
+    """The dtype that most of the weights have."""
+    tensors: dict[str, str]
+    """Each tensor's name there, with its dtype."""
+    digest: str
+    """A hash of the first values of each tensor, to recognize the files by."""
+
+
+class QuantizedCache(Strict):
+    spec: CacheSpec
+    attentions: tuple[str, ...]
+    """The modules that round their keys and values."""
+
+
 class Provenance(Strict):
     """Where the float model came from."""
 
@@ -101,6 +118,7 @@ class Provenance(Strict):
     fingerprint: str | None = None
     dtype: str | None = None
     float_bytes: int | None = None
+    published: Published | None = None
 
 
 class ModelRecord(Strict):
@@ -112,6 +130,7 @@ class ModelRecord(Strict):
     """The BatchNorm modules that were merged into their convolutions."""
     unstacked_experts: tuple[str, ...] = ()
     """The modules whose stacked weights became a pair of layers for each expert."""
+    kv_cache: QuantizedCache | None = None
     distance: dict[str, float] | None = None
     """How far the outputs are from the float model's, on held-out data."""
     warnings: tuple[str, ...] = ()

@@ -13,9 +13,10 @@ from ptq.errors import explained
 from ptq.layers import QuantLayer
 from ptq.layers.geometry import geometry_of, stock_class
 from ptq.layers.records import record_of
-from ptq.models import diffusion
+from ptq.models import diffusion, kv_cache
 from ptq.models.hugging_face import config_of, is_transformers_model, model_class, quiet
 from ptq.models.pooling import save_pooling
+from ptq.models.published import copy_companions, local_folder
 from ptq.recipe.settings import Strict
 
 
@@ -40,26 +41,36 @@ def describe(model: Any) -> Architecture | None:
         with torch.device("meta"):
             stock = diffusion.build(architecture.name, model.config)
     elif is_transformers_model(model) and home in ("transformers", "transformers_modules"):
-        attention = model.config._attn_implementation
         architecture = Architecture(
             name=type(model).__name__,
             remote_code=home != "transformers",
             pooler=getattr(model, "pooler", True) is not None,
-            attention=attention if attention in ("eager", "sdpa") else None,
+            attention=_attention_of(model),
         )
-        config = type(model.config).from_dict(model.config.to_dict())
-        with quiet(), torch.device("meta"):
-            stock = type(model)._from_config(config, attn_implementation=architecture.attention)
+        stock = skeleton_of(model)
     else:
         return None
     record = record_of(model)
     changed = {
         *record.folded_norms,
         *record.unstacked_experts,
+        *(f"{name}.{kv_cache.CHILD}" for name in kv_cache.cache_scales(model)),
         *["pooler"] * (not architecture.pooler),
     }
     same = dict(_structure(stock, "", changed)) == dict(_structure(model, "", changed))
     return architecture if same else None
+
+
+def skeleton_of(model: Any) -> Any:
+    """What a transformers model's config builds, with no memory for its weights."""
+    config = type(model.config).from_dict(model.config.to_dict())
+    with quiet(), torch.device("meta"):
+        return type(model)._from_config(config, attn_implementation=_attention_of(model))
+
+
+def _attention_of(model: Any) -> Any:
+    attention = model.config._attn_implementation
+    return attention if attention in ("eager", "sdpa") else None
 
 
 def _structure(module: Any, name: str, left_out: set[str]) -> Iterator[tuple[str, Any]]:
@@ -80,7 +91,11 @@ def _structure(module: Any, name: str, left_out: set[str]) -> Iterator[tuple[str
 
 
 def save_companions(model: Any, processor: Any, folder: Path) -> None:
-    """Write the config, the generation config, any pooling files, and the processor."""
+    """Write the config, the generation config, any pooling files, and the processor.
+
+    With no `processor`, the model's own tokenizer and processor files are copied as they are, since
+    other versions of transformers cannot always read what this one writes.
+    """
     with quiet():
         if is_transformers_model(model):
             if not type(model).__module__.startswith("transformers.") and model.is_remote_code():
@@ -90,11 +105,23 @@ def save_companions(model: Any, processor: Any, folder: Path) -> None:
             model.config.save_pretrained(folder)
             save_pooling(model, folder)
             if model.can_generate():
-                model.generation_config.to_json_file(folder / "generation_config.json")
+                _save_generation_config(model, folder / "generation_config.json")
         elif diffusion.is_denoiser(model):
             model.save_config(folder)
         if processor is not None:
             processor.save_pretrained(folder)
+    copy_companions(model, folder)
+
+
+def _save_generation_config(model: Any, path: Path) -> None:
+    """Copy the model's own file, unless its generation config has changed since it was loaded."""
+    from transformers import GenerationConfig
+
+    model.generation_config.to_json_file(path)
+    if (home := local_folder(model.name_or_path)) and (own := home / path.name).is_file():
+        with suppress(OSError, ValueError):  # a file that was not loaded either
+            if GenerationConfig.from_pretrained(home) == model.generation_config:
+                path.write_bytes(own.read_bytes())
 
 
 def rebuild(source: str, architecture: Architecture, dtype: torch.dtype | None) -> nn.Module:

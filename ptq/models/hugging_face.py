@@ -1,11 +1,9 @@
 """Loading transformers models."""
 
-import io
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -127,14 +125,6 @@ def model_class(config: Any, name: str, source: str, trust_remote_code: bool) ->
     if not is_model and name != "AutoModel":
         raise PtqError(f"{source} is a {name}, which this version of transformers does not have")
     return own
-
-
-def load_compressed(folder: Path, like: Any) -> nn.Module:
-    """A compressed-tensors export, as transformers loads it, with its weights unpacked."""
-    with quiet(), redirect_stderr(io.StringIO()), explained("transformers cannot load the export"):
-        loaded = type(like).from_pretrained(folder, dtype="auto")
-        loaded.hf_quantizer.compressor.decompress_model(loaded)
-    return loaded
 
 
 def is_transformers_model(model: nn.Module) -> bool:

@@ -1,7 +1,6 @@
 """What kind of input a model takes, and the tokenizer or processor that makes it."""
 
 import inspect
-from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -56,14 +55,6 @@ def tokenizer_of(processor: Any) -> Any:
 def _has_vocabulary(tokenizer: Any) -> bool:
     """Without its files, transformers builds a tokenizer that knows only the special tokens."""
     return tokenizer is not None and len(tokenizer) > len(set(tokenizer.all_special_ids))
-
-
-def own_processor(model: nn.Module) -> Any:
-    """The tokenizer or processor from the model's own source, or None. Never downloads."""
-    with suppress(PtqError):  # a model built from a config has none
-        if is_transformers_model(model) and (source := getattr(model, "name_or_path", None)):
-            return load_processor(source, model, False, offline=True)
-    return None
 
 
 def input_kind(model: nn.Module) -> str:

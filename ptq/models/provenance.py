@@ -16,6 +16,7 @@ from ptq.execution.signature import dtype_name
 from ptq.execution.spool import raw_bytes
 from ptq.layers.records import Provenance, record_of
 from ptq.models import adapters
+from ptq.models.published import local_folder, published_of
 
 
 def provenance_of(model: nn.Module) -> Provenance:
@@ -29,6 +30,7 @@ def provenance_of(model: nn.Module) -> Provenance:
         source=source,
         dtype=dtype_name(float_dtype_of(model)),
         float_bytes=size_in_bytes(model),
+        published=published_of(model),
     )
 
 
@@ -71,16 +73,8 @@ def model_files(source: str) -> Iterator[Path]:
 
 
 def _own_files(source: str) -> Iterator[Path]:
-    from huggingface_hub import try_to_load_from_cache
-
-    folder = Path(os.path.expanduser(source))
     yield Path(os.path.expanduser(source.rpartition(":")[0]))
-    if not os.path.isdir(folder):
-        with suppress(ValueError):  # the source is not a valid hub id
-            for name in ("config.json", "model_index.json", adapters.CONFIG):
-                if isinstance(cached := try_to_load_from_cache(source, name), str):
-                    folder = Path(cached).parent
-    if source and os.path.isdir(folder):
+    if folder := local_folder(source):
         yield from (path for path in folder.rglob("*") if not _is_our_output(path))
 
 

@@ -19,6 +19,8 @@ from pydantic import (
 from ptq.numerics.formats import FORMATS
 from ptq.recipe.patterns import valid_pattern
 
+_OFF = ("none", "no", "off", "false", "null")
+
 
 def _not_a_boolean(value: Any) -> Any:
     if isinstance(value, bool):
@@ -28,7 +30,7 @@ def _not_a_boolean(value: Any) -> Any:
 
 def _alpha(value: Any) -> Any:
     word = str(value).lower()
-    if word in ("none", "no", "off", "false", "null"):
+    if word in _OFF:
         return "none"
     if word == "auto":
         return word
@@ -48,6 +50,18 @@ def _fold(value: Any) -> Any:
     if str(value).lower() not in words:
         raise ValueError(f"expected false, true or only; got {value!r}")
     return words[str(value).lower()]
+
+
+def _none_in_words(value: Any) -> Any:
+    return None if str(value).lower() in _OFF else value
+
+
+def _cache(value: Any) -> Any:
+    """A KV cache's section may also be written as a switch, or as just its format."""
+    if str(value).lower() in ("true", "yes", "on"):
+        return {}
+    value = _none_in_words(value)
+    return {"format": value} if isinstance(value, str) else value
 
 
 def _one_or_many(value: Any) -> Any:
@@ -83,9 +97,9 @@ class Strict(BaseModel):
         if not isinstance(value, str):
             return value
         word = normalize("NFKC", value).strip().lower()
-        return (
-            word if word in get_args(cls.model_fields[str(info.field_name)].annotation) else value
-        )
+        choices = get_args(cls.model_fields[str(info.field_name)].annotation)
+        choices += tuple(inner for choice in choices for inner in get_args(choice))  # with None
+        return word if word in choices else value
 
 
 class Spec(Strict):
@@ -128,6 +142,15 @@ class InputSpec(CalibratedSpec):
     """How a static scale is chosen. With smoothing.alpha: auto, the search adjusts max."""
     shift: bool = False
     """Centre each channel before quantizing it. Not applied across zero padding."""
+
+
+class CacheSpec(Spec):
+    """How attention's cached keys and values are quantized. Each has one static scale."""
+
+    format: Literal["e4m3fn", "e4m3fnuz", "e5m2"] = "e4m3fn"
+    """The format of the codes."""
+    margin: Annotated[int, Field(ge=0, le=16), BeforeValidator(_not_a_boolean)] = 1
+    """Headroom: each scale is multiplied by 2 to this power, which costs FP8 no precision."""
 
 
 class Smoothing(Strict):
@@ -218,6 +241,10 @@ class RecipeKeys(LayerSettings):
     """The kinds of layer to quantize."""
     quantize_head: bool = False
     """Whether a language model's output head may be quantized."""
+    server: Annotated[Literal["vllm", "comfyui"] | None, BeforeValidator(_none_in_words)] = None
+    """Keep this server's rules: which layers it fuses, and which it needs in float."""
+    kv_cache: Annotated[CacheSpec | None, BeforeValidator(_cache)] = None
+    """Quantize the cache of keys and values too."""
     expert_tokens: Literal["routed", "all"] = "routed"
     """Which tokens calibrate each expert of a mixture. With all, none is left without scales."""
     overrides: Annotated[tuple[Override, ...], BeforeValidator(_one_or_many)] = ()

@@ -1,0 +1,3 @@
+# FP8 for vLLM's fused kernels, on NVIDIA and AMD: a scale for each channel and for each token.
+extends: fp8-vllm
+inputs: {granularity: token, scaling: dynamic}

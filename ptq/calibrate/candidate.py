@@ -1,0 +1,31 @@
+"""A float layer that is about to be quantized."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ptq.layers.geometry import Geometry
+from ptq.layers.records import Skipped
+from ptq.recipe import LayerSettings
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A float layer that the recipe selects, with its settings."""
+
+    name: str
+    module: Any
+    geometry: Geometry
+    settings: LayerSettings
+    routed: bool = False
+    """Whether the layer belongs to an expert, and so sees only the tokens routed to it."""
+    input_group: str | None = None
+    """Layers with the same group get the same static input scale, because a server fuses them."""
+    weight_group: str | None = None
+    """Likewise for a scale that covers a whole weight."""
+    served_in: torch.dtype | None = None
+    """The dtype that a server will hold float tensors in. Folds have to be exact in it."""
+
+    def skipped(self, reason: str) -> Skipped:
+        return Skipped(name=self.name, reason=reason, weights=self.module.weight.numel())

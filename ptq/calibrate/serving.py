@@ -1,0 +1,68 @@
+"""Making a selection of layers keep the rules of the server that the recipe names."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import nn
+
+from ptq.calibrate.candidate import Candidate
+from ptq.layers.experts import Experts
+from ptq.layers.records import Skipped
+from ptq.models.hugging_face import is_transformers_model
+from ptq.models.naming import Naming
+from ptq.models.published import published_dtype, published_tensors
+from ptq.recipe import Recipe, vllm_rules
+from ptq.recipe.servers import SERVERS, VLLM
+from ptq.recipe.settings import Override
+
+_PER_TOKEN = Override.model_validate(
+    {"match": "*", "inputs": {"granularity": "token", "scaling": "dynamic", "range": "max"}}
+)
+
+
+def for_server(
+    model: nn.Module, recipe: Recipe, candidates: Sequence[Candidate], names: Sequence[str]
+) -> tuple[list[Candidate], list[Skipped]]:
+    """The candidates as the server needs them, and those that it needs in float.
+
+    `names` are those of all the model's layers, selected or not.
+    """
+    if recipe.server is None:
+        return list(candidates), []
+    server, layers = SERVERS[recipe.server], {layer.name: layer for layer in candidates}
+    reasons = {name: reason for name in layers if (reason := server.why_float(name))}
+    stacks = {name: m for name, m in model.named_modules() if isinstance(m, Experts)}
+    if server is VLLM and is_transformers_model(model):
+        naming = Naming(model, published_tensors(model) or ())
+        reasons |= naming.obstacles(layers, stacks)
+        dtype = published_dtype(model)
+        layers = {name: replace(layer, served_in=dtype) for name, layer in layers.items()}
+
+    fused = server.fused_groups(names)
+    experts = [
+        [f"{name}.{i}.{p}" for i in range(m.num_experts) for p in m.names]
+        for name, m in stacks.items()
+    ]
+    for group in (*fused, *experts):
+        if any(name not in layers or name in reasons for name in group):
+            why = f"{server.name} runs it as one with a layer that stays in float"
+            reasons |= {name: why for name in group if name in layers and name not in reasons}
+    for group in fused:
+        for name in layers.keys() & group:
+            layers[name] = replace(layers[name], input_group=group[0], weight_group=group[0])
+    for name in (name for group in experts for name in group if name in layers):
+        layers[name] = _as_expert(layers[name])
+    kept = [layer for name, layer in layers.items() if name not in reasons]
+    return kept, [layers[name].skipped(reason) for name, reason in reasons.items()]
+
+
+def _as_expert(layer: Candidate) -> Candidate:
+    """An expert's layer, with a scheme that vLLM has for experts.
+
+    Any static input scale is shared by all the module's experts, since vLLM keeps only one.
+    """
+    settings, (stack, _, projection) = layer.settings, layer.name.rsplit(".", 2)
+    dynamic = settings.overridden(_PER_TOKEN)
+    runs = [vllm_rules.scheme_for(s.weights, s.inputs, is_expert=True) for s in (settings, dynamic)]
+    settings = dynamic if runs[1] and not runs[0] else settings
+    return replace(layer, settings=settings, input_group=f"{stack}.{projection}")

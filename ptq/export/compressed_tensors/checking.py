@@ -1,0 +1,168 @@
+"""Checking a folder against the model: its tensors, each layer, and the model in lockstep."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ptq.equivalence import Verdict
+from ptq.equivalence.readback import check_consumer, check_equal
+from ptq.equivalence.verdict import Findings, relative_l2
+from ptq.errors import PtqError, listing, warn
+from ptq.execution.batches import Batch, call, device_of, named_outputs
+from ptq.execution.paging import is_paged, own_tensors, resident
+from ptq.execution.patching import full_precision, inference
+from ptq.export.compressed_tensors.layout import Layout
+from ptq.export.compressed_tensors.reading import Export
+from ptq.layers import QuantLayer
+from ptq.models import compressed, kv_cache
+
+_FOLDER = "(folder)"
+
+
+def check_folder(layout: Layout, folder: Path, batches: Iterable[Batch] = ()) -> Verdict:
+    """Read every tensor back, and run each layer as its consumer builds it.
+
+    With `batches`, the model that transformers loads is also run in lockstep with ours.
+    """
+    findings, export = Findings(), Export(layout, folder)
+    _check_tensors(export, findings)
+    if not compressed.is_installed():
+        warn("compressed-tensors is not installed, so the export was read back, but not loaded")
+        return findings.verdict()
+    try:
+        with torch.no_grad(), full_precision():
+            _check_by_consumers(export, batches, findings)
+    except PtqError as error:
+        findings.fail(_FOLDER, "consumer", str(error))
+    return findings.verdict()
+
+
+def _check_tensors(export: Export, findings: Findings) -> None:
+    left = dict(export.stored)
+    for block in export.layout.tensors():
+        for key, expected in block.items():
+            found = read() if (read := left.pop(key, None)) else None
+            check_equal(findings, key.rpartition(".")[0] or key, found, expected, key)
+    for key in left.keys() - export.layout.naming.unloaded:
+        findings.fail(key, "read-back", "the model has no such tensor")
+
+
+def _check_by_consumers(export: Export, batches: Iterable[Batch], findings: Findings) -> None:
+    layout, loaded = export.layout, None
+    if not export.transformers_reads_experts:
+        warn(
+            "this export is for vLLM alone: transformers cannot read its experts, and would fail or "
+            "compute wrongly. ptq eval --exported has compressed-tensors unpack them instead."
+        )
+    if is_paged(layout.model):
+        warn("the model is streamed, so its layers were loaded one by one, and not by transformers")
+    else:
+        loaded = export.loaded()
+        _check_loaded_tensors(export, loaded, findings)
+    for name, layer in export.layers.items():
+        alone = loaded is None or layout.stack_of(name) in export.stacked_on_loading
+        theirs = [
+            export.layer(name, piece) if alone else loaded.get_submodule(piece.loaded_as)
+            for piece in layout.pieces(name, layer)
+        ]
+        with resident(own_tensors([layer])):
+            _check_layer(name, layer, theirs, findings)
+    for batch in batches if loaded is not None else ():
+        _check_lockstep(export, loaded, batch, findings)
+
+
+def _check_layer(name: str, layer: QuantLayer, pieces: list[Any], findings: Findings) -> None:
+    def run(x: Tensor) -> Tensor:
+        return torch.cat([piece(x.to(piece.weight.dtype)) for piece in pieces], dim=-1)
+
+    # For a dynamic INT8 scale, compressed-tensors divides by 127.5, where vLLM and ptq divide by
+    # 127. So those layers get some slack.
+    own_scale = layer.input_scale is None and layer.record.inputs.format == "int8"
+    check_consumer(findings, name, layer, run, 0.02 * own_scale)
+
+
+def _check_loaded_tensors(export: Export, loaded: nn.Module, findings: Findings) -> None:
+    """Compare what transformers has put in each place, outside the quantized layers."""
+    layout, theirs, ignored = export.layout, loaded.state_dict(), []
+    ours = layout.model.state_dict()
+    for attention in kv_cache.cache_scales(layout.model):
+        for key in ("k_scale", "v_scale"):
+            ours[f"{attention}.{key}"] = ours.pop(f"{attention}.{kv_cache.CHILD}.{key}")[None]
+        if not compressed.takes_cache_scales(loaded.get_submodule(attention)):
+            ignored.append(attention)
+    if ignored:
+        warn(f"transformers keeps the KV cache of {listing(ignored, 2)} in float")
+    for name, tensor in ours.items():
+        module, _, key = name.rpartition(".")
+        unused = module in ignored and key.endswith("_scale")
+        if not (module in export.layers or module in layout.stacks or unused):
+            found = theirs.get(name)
+            expected = tensor if found is None else tensor.to(found.dtype)
+            check_equal(findings, module or name, found, expected, name, "loaded")
+    for stack in export.stacked_on_loading:
+        for projection in layout.stacks[stack].names:
+            found, expected = (
+                theirs[f"{stack}.{projection}"],
+                export.expert_weights(stack, projection),
+            )
+            error = relative_l2(found.float(), expected.float())
+            findings.add(stack, "loaded", error, 2 * torch.finfo(found.dtype).eps, projection)
+
+
+def _check_lockstep(export: Export, loaded: nn.Module, batch: Batch, findings: Findings) -> None:
+    """Give the loaded model our layers' outputs, and compare what it makes of them.
+
+    One flipped rounding grows through a model, so plain outputs would prove little. This shows
+    that all the code between the layers agrees, as it will not if the config differs.
+    """
+    model, layout = export.layout.model, export.layout
+    names = dict.fromkeys(layout.stack_of(name) or name for name in export.layers)
+    calls: dict[str, deque[tuple[Tensor, Tensor]]] = defaultdict(deque)
+
+    def record(name: str, x: Tensor, y: Tensor) -> None:
+        calls[name].append((x.clone(), y.clone()))
+
+    def replay(name: str, x: Tensor, y: Tensor) -> Tensor:
+        if not calls[name]:
+            raise PtqError(f"the loaded model calls {name} more often than the checkpoint does")
+        expected, output = calls[name].popleft()
+        compare(name, x, expected)
+        return output.reshape(y.shape).to(y)
+
+    def compare(name: str, found: Tensor | None, expected: Tensor) -> None:
+        tolerance = 1e-4 if expected.dtype.itemsize > 2 else 0.05
+        error = float("inf") if found is None else relative_l2(found, expected)
+        findings.add(name, "lockstep", error, tolerance)
+
+    floats = [
+        n
+        for n in kv_cache.cache_scales(model)
+        if not compressed.takes_cache_scales(loaded.get_submodule(n))
+    ]
+    with kv_cache.without_quantized_caches(model) if floats else ExitStack():
+        expected = _run_hooked(model, names, record, batch)
+    found = _run_hooked(loaded.to(device_of(model)), names, replay, batch)
+    for name, tensor in expected.items():
+        compare(name, found.get(name), tensor)
+
+
+def _run_hooked(
+    model: nn.Module, names: Iterable[str], hook: Any, batch: Batch
+) -> Mapping[str, Tensor]:
+    """Run the model, calling `hook(name, input, output)` after each of the named modules."""
+    with inference(model), ExitStack() as hooks:
+        for name in names:
+            hooks.enter_context(
+                model.get_submodule(name).register_forward_hook(
+                    lambda _, args, kwargs, y, name=name: hook(
+                        name, [*args, *kwargs.values()][0], y
+                    ),
+                    with_kwargs=True,
+                )
+            )
+        return named_outputs(call(model, batch))

@@ -1,0 +1,122 @@
+"""Refusing a model that vLLM would not load, or would run differently. See recipe/vllm_rules.py."""
+
+import glob
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from ptq.errors import PtqError, listing, warn
+from ptq.export import features
+from ptq.export.compressed_tensors import schemes
+from ptq.export.compressed_tensors.layout import Layout
+from ptq.export.features import Feature
+from ptq.layers import QuantLayer, quant_layers
+from ptq.layers.geometry import stock_class
+from ptq.layers.records import record_of
+from ptq.models.architecture import describe
+from ptq.models.hugging_face import is_transformers_model
+from ptq.recipe import vllm_rules
+from ptq.recipe.servers import VLLM
+
+_ACCEPTED = features.formats("e4m3fn", "int8")
+_ACCEPTED |= {Feature.CHANNEL_SCALES, Feature.DYNAMIC, Feature.LONG_INTEGER_SUM}
+_ACCEPTED |= {Feature.EXPERTS, Feature.KV_CACHE}
+_SERVER = "server: vllm"
+
+Broken = Iterator[tuple[str, str, Sequence[str]]]
+"""For each broken rule: what is wrong, the recipe line that mends it, and the layers."""
+
+
+def require_representable(model: nn.Module) -> None:
+    """Refuse what the format itself has no place for."""
+    layers = quant_layers(model).values()
+    if not is_transformers_model(model) or describe(model) is None:
+        raise PtqError(
+            "compressed-tensors holds only a model that transformers builds from a config"
+        )
+    integer = any(layer.record.weights.format == "int8" for layer in layers)
+    recipe = "int8-vllm" if integer else "fp8-vllm-dynamic"
+    features.require(model, _ACCEPTED, "compressed-tensors", recipe)
+
+
+def require_servable(layout: Layout) -> None:
+    """Refuse a model that breaks one of vLLM's rules, with the recipe lines that mend it."""
+    layers, found = quant_layers(layout.model), defaultdict[tuple[str, str], list[str]](list)
+    for check in (_in_float, _unknown_schemes, _unlike_groups):
+        for problem, line, names in check(layout, layers):
+            found[problem, line] += names
+    if (cache := record_of(layout.model).kv_cache) and cache.spec.format != "e4m3fn":
+        found["its KV cache is e4m3fn", "kv_cache: {format: e4m3fn}"] += cache.attentions
+    texts = [
+        f"{problem} ({listing(names, 3)}): calibrate with `{line}` in the recipe"
+        for (problem, line), names in found.items()
+    ]
+    if texts:
+        raise PtqError(f"vLLM would not run this model as it is. {listing(texts, 3, '. ')}.")
+
+
+def warn_of_slow_schemes(layout: Layout) -> None:
+    counts = defaultdict[vllm_rules.Scheme, int](int)
+    for name, layer in quant_layers(layout.model).items():
+        weights, inputs = layer.record.weights, layer.record.inputs
+        scheme = vllm_rules.scheme_for(weights, inputs, layout.stack_of(name) is not None)
+        if scheme and scheme.caveat and not (weights.format == "int8" and weights.margin):
+            counts[scheme] += 1
+    for scheme, count in counts.items():
+        warn(
+            f"{count} layers have weights in {scheme.weights}, and inputs in {scheme.inputs}. In "
+            f"vLLM {vllm_rules.VERSION} that has fused kernels on {scheme.fused_on}. It "
+            f"{scheme.caveat}."
+        )
+
+
+def _in_float(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
+    reasons = {name: reason for name in layers if (reason := VLLM.why_float(name))}
+    for name, reason in (reasons | layout.naming.obstacles(layers, layout.stacks)).items():
+        yield reason, _SERVER, [name]
+    head = layout.model.get_output_embeddings()
+    for name in (name for name, layer in layers.items() if layer is head and name not in reasons):
+        yield "vLLM runs a head in float", "quantize_head: false", [name]
+
+
+def _unknown_schemes(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
+    for name, layer in layers.items():
+        weights, inputs, expert = layer.record.weights, layer.record.inputs, layout.stack_of(name)
+        if vllm_rules.scheme_for(weights, inputs, expert is not None) is None:
+            keys = f"{vllm_rules.scheme_key(weights)} and inputs in {vllm_rules.scheme_key(inputs)}"
+            problem = f"it has no kernel for {'experts with ' * bool(expert)}weights in {keys}"
+            line = "inputs: {granularity: token, scaling: dynamic}"
+            yield problem, _SERVER if expert and not _keeps_rules(layout) else line, [name]
+
+
+def _unlike_groups(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
+    """Find the layers that vLLM runs as one, and that differ in their scheme or a shared scale."""
+    modules = dict(layout.model.named_modules())
+    linear = [name for name, m in modules.items() if name in layers or stock_class(m)]
+    groups = [(group, "fused siblings", group) for group in VLLM.fused_groups(linear)]
+    for stack in layout.stacks:
+        inside = [name for name in linear if layout.stack_of(name) == stack]
+        groups.append((inside, "the experts of one module", [f"{stack}.*"]))
+    for group, what, patterns in groups:
+        kinds, scales = set[str | None](), defaultdict[Any, set[Any]](set)
+        for name in group:
+            expert = layout.stack_of(name) is not None
+            kinds.add(json.dumps(schemes.entry(layers[name], expert)) if name in layers else None)
+            if name in layers:
+                shared = schemes.shared_scales(layers[name], expert)
+                scales[expert and name.rpartition(".")[2]].add(shared)
+        if len(kinds) > 1:
+            escaped = [pattern if "*" in pattern else glob.escape(pattern) for pattern in patterns]
+            line = f"exclude: {json.dumps(escaped)}"
+            if None in kinds and not _keeps_rules(layout):
+                line = _SERVER
+            yield f"{what} are not quantized alike", line, group
+        elif any(len(values) > 1 for values in scales.values()):
+            yield f"{what} do not share their scales", _SERVER, group
+
+
+def _keeps_rules(layout: Layout) -> bool:
+    return (record_of(layout.model).recipe or {}).get("server") == "vllm"

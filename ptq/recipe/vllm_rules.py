@@ -1,0 +1,93 @@
+"""What vLLM does with a compressed-tensors folder. Calibration and the exporter both read this.
+
+Every rule was read in vLLM 0.32. Its files are named from `vllm/model_executor/`.
+"""
+
+from typing import NamedTuple
+
+from ptq.recipe.settings import InputSpec, WeightSpec
+
+VERSION = "0.32"
+
+# Layers of one parent that vLLM runs as one, from `packed_modules_mapping` in models/.
+FUSED = (
+    ("q_proj", "k_proj", "v_proj"),  # llama.py. Also whisper.py, whose query has another input
+    ("query", "key", "value"),  # bert.py
+    ("wq", "wk", "wv"),  # molmo2.py
+    ("gate_proj", "up_proj"),  # llama.py
+    ("w1", "w3"),  # internlm2.py
+    ("c_fc_0", "c_fc_1"),  # exaone.py
+    ("q_a_proj", "kv_a_proj_with_mqa"),  # deepseek_v2.py
+    ("in_proj_qkv", "in_proj_z"),  # qwen3_5.py
+    ("in_proj_b", "in_proj_a"),  # qwen3_5.py
+)
+
+# Layers that vLLM builds without quantization, as patterns. The files are in models/.
+IN_FLOAT = {
+    # mixtral.py, llama4.py, gemma4.py, qwen2_moe.py
+    "a router": ("*.gate", "*.router", "*.router.*", "*.shared_expert_gate"),
+    # gpt2.py, bert.py, roberta.py, modernbert.py. A language model's head can be tied.
+    "a head": (
+        *("lm_head", "*.lm_head", "lm_head.*", "proj_out", "embed_out", "cls.*"),
+        *("score", "classifier", "classifier.*", "head.*", "pooler.*", "*.pooler.*"),
+    ),
+    # paligemma.py, llava_onevision.py, siglip2navit.py
+    "a projection of pictures": ("*multi_modal_projector.*", "*.patch_embedding"),
+}
+
+# From layers/quantization/compressed_tensors/compressed_tensors_moe/: every layer of a module's
+# experts has one scheme, and the FP8 and 4-bit methods build no bias.
+EXPERTS_WITH_BIAS = "vLLM has no place for the bias of a quantized expert"
+
+
+class Scheme(NamedTuple):
+    """A pair of weights and inputs that vLLM runs, each written as `scheme_key` writes it."""
+
+    weights: str
+    inputs: str
+    fused_on: str
+    """The hardware that has a fused kernel for it."""
+    caveat: str = ""
+    """Where it is slow, or does not run."""
+    for_experts: bool = True
+
+
+# What is accepted is from layers/quantization/compressed_tensors/compressed_tensors.py and its
+# compressed_tensors_moe/. The hardware is from kernels/linear/.
+_FP8 = "NVIDIA Ada and later, and AMD MI300 and later"
+_INT8 = "NVIDIA Turing to Hopper, AMD MI200 and later, and CPUs"
+_SATURATES = "saturates on x86 CPUs without VNNI, unless calibrated with weights.margin=1"
+_UNFUSED = (
+    "has only an unfused kernel on AMD GPUs, and does not run on the CPU backend. "
+    "fp8-vllm-dynamic has fused kernels on NVIDIA and AMD, and runs on a CPU"
+)
+SCHEMES = (
+    Scheme("e4m3fn per channel", "e4m3fn per token", _FP8),
+    Scheme("e4m3fn per channel", "e4m3fn static", "NVIDIA Ada and later", _UNFUSED, False),
+    Scheme("e4m3fn per channel", "e4m3fn per tensor", "NVIDIA Ada and later", _UNFUSED, False),
+    Scheme("e4m3fn per tensor", "e4m3fn static", _FP8),
+    Scheme("e4m3fn per tensor", "e4m3fn per tensor", _FP8, for_experts=False),
+    Scheme("int8 per channel", "int8 per token", _INT8, _SATURATES),
+    Scheme("int8 per channel", "int8 static", _INT8, _SATURATES, False),
+)
+
+
+def scheme_key(spec: WeightSpec | InputSpec) -> str:
+    """The part of a spec that decides which kernel vLLM takes, in words."""
+    if isinstance(spec, InputSpec) and spec.scaling == "static":
+        return f"{spec.format} static"
+    return f"{spec.format} per {spec.granularity}"
+
+
+def scheme_for(weights: WeightSpec, inputs: InputSpec, is_expert: bool) -> Scheme | None:
+    """The row of `SCHEMES` for a layer, or None if vLLM does not run it.
+
+    Where a weight's one scale has no row, it is written once for each channel.
+    """
+    as_channels = weights.model_copy(update={"granularity": "channel"})
+    for spec in (weights, as_channels):
+        for scheme in SCHEMES:
+            fits = scheme.for_experts or not is_expert
+            if fits and scheme[:2] == (scheme_key(spec), scheme_key(inputs)):
+                return scheme
+    return None
