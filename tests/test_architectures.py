@@ -13,6 +13,10 @@ from tests.models import _SMALL
 LM = _SMALL | {"num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 HEADS = LM | {"head_dim": 8}
 MOE = HEADS | {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
+DEEPSEEK = LM | LATENT | {"v_head_dim": 8, "num_key_value_heads": 4, "first_k_dense_replace": 1}
+DEEPSEEK |= {"n_routed_experts": 4, "n_shared_experts": 1, "n_group": 2, "topk_group": 1}
+DEEPSEEK |= {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 SEQ2SEQ = {"vocab_size": 64, "d_model": 32, "pad_token_id": 0, "decoder_start_token_id": 0}
 HALVES = {
     f"{side}_{key}": value
@@ -40,6 +44,9 @@ ARCHITECTURES = {
     "Qwen3MoeForCausalLM": MOE | {"num_experts": 4},
     "GptOssForCausalLM": MOE
     | {"num_local_experts": 4, "rope_parameters": {"rope_type": "default"}},
+    "DeepseekV2ForCausalLM": DEEPSEEK,
+    "DeepseekV3ForCausalLM": DEEPSEEK,
+    "Llama4ForCausalLM": HEADS | {"num_local_experts": 4, "intermediate_size_mlp": 48},
     "BertForMaskedLM": _SMALL,
     "RobertaForTokenClassification": _SMALL,
     "DebertaV2ForSequenceClassification": _SMALL | {"pooler_hidden_size": 32},
@@ -101,7 +108,8 @@ def test_quantize_save_load_and_verify(name, recipe, tmp_path):
     )
     assert (verdict := ptq.verify(loaded, batches[:1])).ok, verdict
     assert sum(q.weight_codes.numel() for q in quant_layers(loaded).values()) > 0.35 * float_weights
-    assert not [s for s in record_of(loaded).skipped if "expert" in s.name or "forward" in s.reason]
+    skipped = [s for s in record_of(loaded).skipped if not s.name.endswith(".router")]
+    assert not [s for s in skipped if "expert" in s.name or "forward" in s.reason]
 
 
 @pytest.mark.filterwarnings("ignore:calibration gave no input")

@@ -27,7 +27,7 @@ from ptq.layers import swap_layers
 from ptq.layers.experts import settle, unstacked
 from ptq.layers.records import ModelRecord, amend_record, attach_record
 from ptq.layers.swap import Model, float_originals, swapped
-from ptq.measure.sequences import Sequences
+from ptq.measure.routed import RoutedSequences
 from ptq.models.provenance import fingerprint, provenance_of
 from ptq.recipe import Recipe, RecipeLike
 
@@ -61,8 +61,7 @@ def quantize_together(
     Only rank 0 has the journal, and only its model ends up quantized. `is_trial` says that the
     model will never be saved, so its weights need no fingerprint.
     """
-    with inference(model), full_precision():
-        experts = unstacked(model)
+    experts = unstacked(model)
     with swapped(model, float_originals(model)), warnings_kept() as messages:
         refuse_unfit(model)
         provenance, weights = provenance_of(model), list(model.parameters())
@@ -88,7 +87,8 @@ def _quantize(
     check_weights([] if is_paged(model) else candidates)  # else each block checks its own
     folds = any(c.settings.smoothing.fold or c.settings.fold_batchnorm for c in candidates)
     digest = hashlib.sha256() if journal or ranks.size > 1 else None
-    sequences = Sequences(model, (layer.module for layer in candidates))
+    all_tokens = record.recipe["expert_tokens"] == "all"
+    sequences = RoutedSequences(model, (layer.module for layer in candidates), all_tokens)
 
     def loop(blocks: Iterable[Block]) -> list[BlockResult]:
         masked = (with_own_masks(block, sequences) for block in blocks)
@@ -127,6 +127,8 @@ def _quantize(
         raise nothing_to_quantize(unreached)
     if unreached:
         names = listing([layer.name for layer in unreached])
+        if not all_tokens and any(c.routed and c.name not in solved for c in candidates):
+            names += ". To calibrate every expert, set expert_tokens: all in the recipe."
         warn(f"calibration gave no input to these layers, so they stay in float: {names}")
     merged = tuple(name for name, module in model.named_modules() if module in norms)
     layers = {c.module: solved[c.name] for c in candidates if c.name in solved}

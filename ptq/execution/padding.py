@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from math import prod
 
+import torch
 from torch import Tensor
 
 
@@ -99,3 +100,10 @@ def real_rows(x: Tensor, masks: list[Tensor]) -> Tensor:
     if keep is None or not len(rows):
         return rows
     return rows[keep.to(x.device).repeat_interleave(len(rows) // len(keep))]
+
+
+def real_tokens(count: int, masks: list[Tensor]) -> Tensor:
+    """Which of `count` tokens, flattened from [batch, sequence], are not padding. On the CPU."""
+    real = torch.zeros(count, dtype=torch.bool)
+    real[real_rows(torch.arange(count)[:, None], masks).flatten()] = True
+    return real

@@ -1,52 +1,112 @@
-"""Mixture-of-experts weights, which transformers stacks into 3-D tensors, as linear layers."""
+"""Mixture-of-experts weights, which transformers stacks into 3-D tensors, as linear layers.
+
+There are two kinds of stacked module. Most take the tokens, each token's chosen experts, and the
+weights of those. A *presorted* one, such as Llama 4's, takes a single tensor: a copy of all tokens
+for each expert, already weighted, with zeros where a token was not routed to that expert.
+"""
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ptq.execution.paging import page_out, resident, source_of
+from ptq.execution.patching import full_precision, inference, twin_of
 from ptq.layers.base import QuantLayer
 from ptq.layers.swap import swap_layers
+
+
+class Routes(NamedTuple):
+    """Which tokens go to which expert, in one call of a module of experts."""
+
+    inputs: Tensor
+    """[tokens, channels], or [experts, tokens, channels] if they are presorted."""
+    chosen: Tensor
+    """[experts, tokens], true where the expert gets the token."""
+    shares: Tensor | None
+    """[experts, tokens], the weights of the experts' outputs. None if the inputs are presorted."""
+
+    def input_of(self, index: int) -> Tensor:
+        """A row for every token. Only the chosen rows are meant for this expert."""
+        return self.inputs[index] if self.shares is None else self.inputs
+
+    def all_tokens(self, index: int) -> Tensor:
+        """The expert's input if every token were routed to it.
+
+        A presorted token that went elsewhere has the weight that it got from its first choice.
+        """
+        if self.shares is not None:
+            return self.inputs
+        first = self.inputs.abs().amax(dim=2).argmax(dim=0)
+        return self.inputs[first.where(~self.chosen[index], index), torch.arange(len(first))]
 
 
 class Experts(nn.Module):
     """Replaces a module of stacked experts with two linear layers for each expert.
 
-    Its forward takes the stacked module's arguments. Expert i is the child named `i`.
+    Its forward takes the stacked module's arguments. Expert i is the child named `i`, and holds the
+    layers in `names`. `transposed` says that the stacks were [experts, in, out].
     """
 
     def __init__(self, stacked: Any) -> None:
         super().__init__()
         self.num_experts, self.names = stacked.num_experts, _names(stacked)
+        self.presorted = _is_presorted(stacked)
+        self.transposed: bool = self.presorted or stacked.is_transposed
         for index in range(self.num_experts):
-            layers = {name: _linear(stacked, name, index) for name in self.names}
+            layers = {name: _linear(stacked, name, index, self.transposed) for name in self.names}
             self.add_module(str(index), nn.ModuleDict(layers))
-        # Borrow the activation from a copy with no parameters, so that the stacked weights can be
-        # freed. The list keeps it from being registered as a submodule.
-        hollow = copy.copy(stacked)
-        hollow._parameters = {}
-        self.activation = [hollow._apply_gate if stacked.has_gate else hollow.act_fn]
+        self.activation = [_activation(stacked)]  # the list keeps it from becoming a submodule
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        result = torch.zeros_like(hidden_states)
-        for index in top_k_index.unique().tolist():
-            first, second = (self.get_submodule(f"{index}.{name}") for name in self.names)
-            tokens, slots = torch.where(top_k_index == index)
-            y = second(self.activation[0](first(hidden_states[tokens])))
-            result.index_add_(0, tokens, (y * top_k_weights[tokens, slots, None]).to(result.dtype))
-        return result
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor | None = None,
+        top_k_weights: Tensor | None = None,
+    ) -> Tensor:
+        routes = self.routes(hidden_states, top_k_index, top_k_weights)
+        result = torch.zeros_like(routes.inputs)
+        for index in routes.chosen.any(dim=1).nonzero().flatten().tolist():
+            tokens = routes.chosen[index].nonzero().flatten()
+            y = self.expert(index, routes.input_of(index)[tokens])
+            if routes.shares is None:
+                result[index, tokens] = y.to(result.dtype)
+            else:
+                y = y * routes.shares[index, tokens, None]
+                result.index_add_(0, tokens, y.to(result.dtype))
+        return result.reshape(hidden_states.shape)
+
+    def routes(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor | None = None,
+        top_k_weights: Tensor | None = None,
+    ) -> Routes:
+        """Read the routing from the arguments of `forward`."""
+        if top_k_index is None or top_k_weights is None:
+            inputs = hidden_states.reshape(self.num_experts, -1, hidden_states.shape[-1])
+            return Routes(inputs, inputs.abs().amax(dim=2) != 0, None)
+        experts = torch.arange(self.num_experts, device=top_k_index.device)
+        slots = (top_k_index == experts[:, None, None]).to(top_k_weights.dtype)
+        return Routes(hidden_states, slots.sum(dim=2) > 0, (slots * top_k_weights).sum(dim=2))
+
+    def expert(self, index: int, x: Tensor) -> Tensor:
+        """One expert's output for the rows `x`."""
+        first, second = (self.get_submodule(f"{index}.{name}") for name in self.names)
+        y: Tensor = second(self.activation[0](first(x)))
+        return y
 
 
 def is_stacked(module: Any) -> bool:
-    """Whether the module follows transformers' interface for experts, with no other tensors."""
-    if not all(
-        hasattr(module, a) for a in ("has_gate", "has_bias", "is_transposed", "num_experts")
-    ):
+    """Whether the module is one of the two kinds of stacked experts, with no other tensors."""
+    interface = ("has_gate", "has_bias", "is_transposed", "num_experts")
+    if not (all(hasattr(module, name) for name in interface) or _is_presorted(module)):
         return False
-    expected = {name + end for name in _names(module) for end in ("", "_bias" * module.has_bias)}
+    expected = {name + end for name in _names(module) for end in ("", "_bias" * _has_bias(module))}
     return {name for name, _ in module.named_parameters()} == expected and not [*module.buffers()]
 
 
@@ -55,10 +115,20 @@ def unstacked(model: nn.Module) -> dict[nn.Module, nn.Module]:
 
     A module is left out if the two give different outputs on a random input.
     """
-    found = {module: Experts(module) for module in model.modules() if is_stacked(module)}
-    return {
-        stacked: experts for stacked, experts in found.items() if _same_outputs(stacked, experts)
-    }
+    with inference(model), full_precision():
+        found = {module: Experts(module) for module in model.modules() if is_stacked(module)}
+        return {old: new for old, new in found.items() if _same_outputs(old, new)}
+
+
+def unstacked_twin(model: nn.Module) -> nn.Module:
+    """A copy of a float model that shares its tensors, and has a layer for each quantized one."""
+    twin = twin_of(model)
+    swap_layers(twin, unstacked(twin))
+    return twin
+
+
+def experts_in(model: nn.Module) -> dict[str, Experts]:
+    return {name: m for name, m in model.named_modules() if isinstance(m, Experts)}
 
 
 def settle(model: nn.Module, stand_ins: Mapping[nn.Module, nn.Module]) -> tuple[str, ...]:
@@ -74,15 +144,46 @@ def settle(model: nn.Module, stand_ins: Mapping[nn.Module, nn.Module]) -> tuple[
     return tuple(name for name, module in model.named_modules() if module in used)
 
 
+def _is_presorted(module: Any) -> bool:
+    up, down = (module._parameters.get(name) for name in ("gate_up_proj", "down_proj"))
+    if up is None or down is None or down.dim() != 3 or not hasattr(module, "act_fn"):
+        return False
+    count, inner, channels = down.shape
+    return (
+        up.shape == (count, channels, 2 * inner)
+        and getattr(module, "num_experts", None) == count
+        and len(inspect.signature(type(module).forward).parameters) == 2  # self and the tokens
+    )
+
+
 def _names(stacked: Any) -> tuple[str, str]:
-    return "gate_up_proj" if stacked.has_gate else "up_proj", "down_proj"
+    return "gate_up_proj" if getattr(stacked, "has_gate", True) else "up_proj", "down_proj"
 
 
-def _linear(stacked: Any, name: str, index: int) -> nn.Linear:
-    weight = _part(getattr(stacked, name), index, stacked.is_transposed)
+def _has_bias(stacked: Any) -> bool:
+    return bool(getattr(stacked, "has_bias", False))
+
+
+def _activation(stacked: Any) -> Any:
+    """The function between an expert's two layers."""
+    if _is_presorted(stacked):
+        return partial(_gated, stacked.act_fn)
+    # Borrow it from a copy with no parameters, so that the stacked weights can be freed.
+    hollow = copy.copy(stacked)
+    hollow._parameters = {}
+    return hollow._apply_gate if stacked.has_gate else hollow.act_fn
+
+
+def _gated(activation: Callable[[Tensor], Tensor], gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return up * activation(gate)
+
+
+def _linear(stacked: Any, name: str, index: int, transposed: bool) -> nn.Linear:
+    weight = _part(getattr(stacked, name), index, transposed)
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = weight
-    if stacked.has_bias:
+    if _has_bias(stacked):
         bias = getattr(stacked, f"{name}_bias")
         with resident([bias]):
             layer.bias = nn.Parameter(bias.detach()[index])
@@ -103,11 +204,13 @@ def _same_outputs(stacked: nn.Module, experts: Experts) -> bool:
     weight: Any = experts.get_submodule(f"0.{experts.names[0]}").weight
     generator, count = torch.Generator().manual_seed(0), experts.num_experts
     x = torch.randn(count, weight.shape[1], generator=generator).to(weight.device, weight.dtype)
-    chosen = torch.arange(count, device=x.device)
-    routes = torch.stack([chosen, chosen.roll(1)], dim=1)
-    shares = torch.rand(count, 2, generator=generator).to(x)
-    with torch.no_grad():
-        expected, found = (module(x, routes, shares).float() for module in (stacked, experts))
+    if experts.presorted:  # each expert gets one token, and a row of zeros for another
+        arguments = [torch.stack([x, torch.zeros_like(x)], dim=1).flatten(0, 1)]
+    else:
+        chosen = torch.arange(count, device=x.device)
+        shares = torch.rand(count, 2, generator=generator).to(x)
+        arguments = [x, torch.stack([chosen, chosen.roll(1)], dim=1), shares]
+    expected, found = (module(*arguments).float() for module in (stacked, experts))
     return bool(
         (found - expected).norm() <= max(1e-4, 4 * torch.finfo(x.dtype).eps) * expected.norm()
     )
