@@ -2,12 +2,10 @@ import json
 
 import pytest
 import torch
-import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import ptq
 from ptq.export import comfyui
-from ptq.export.compressed_tensors import writing as vllm
 from ptq.layers import quant_layers
 from ptq.layers.records import record_of
 from tests import models
@@ -20,48 +18,9 @@ def quantized(name, recipe, dtype=torch.float32):
     return ptq.quantize(build().to(dtype), batches(), recipe)
 
 
-@pytest.mark.parametrize("recipe", ["fp8-vllm", "int8-vllm"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("dynamic", [None, "*", "*.down_proj"])
-def test_transformers_loads_the_compressed_tensors_export(tmp_path, recipe, dtype, dynamic):
-    overrides = [{"match": dynamic, "inputs": PER_TOKEN}] if dynamic else []
-    model = quantized("llama", {"extends": recipe, "overrides": overrides}, dtype)
-    verdict = ptq.export_compressed_tensors(model, tmp_path / "out")
-    assert sum(record.check == "consumer" for record in verdict.layers) == 14
-    loaded, (batch,) = (
-        hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out"),
-        models.token_batches(1),
-    )
-    exact = dtype == torch.float32 and not (dynamic and recipe == "int8-vllm")
-    error = models.distance(models.output(loaded, batch), models.output(model, batch))
-    assert error < (1e-3 if exact else 0.1)
-
-
-def test_cache_scales_fit_what_the_model_caches_and_large_models_are_sharded(tmp_path, monkeypatch):
-    monkeypatch.setattr(vllm, "_SHARD_BYTES", 10_000)
-    model, (batch,) = quantized("llama", "fp8-vllm"), models.token_batches(1)
-    ptq.export_compressed_tensors(model, tmp_path, kv_cache=[batch])
-    assert (tmp_path / "model.safetensors.index.json").is_file()
-    attention = hf.AutoModelForCausalLM.from_pretrained(tmp_path).model.layers[1].self_attn
-    cached = model(**batch, use_cache=True)[1].layers[1]
-    assert attention.k_scale.item() * 224 == pytest.approx(cached.keys.abs().max().item())
-    assert attention.v_scale.item() * 224 == pytest.approx(cached.values.abs().max().item())
-
-
 @pytest.mark.parametrize(
     ("export", "name", "recipe", "message"),
     [
-        (
-            "compressed_tensors",
-            "llama",
-            "fp8-mi300",
-            "the format e4m3fnuz.*architecture lacks.*fp8-vllm",
-        ),
-        ("compressed_tensors", "llama", "int8", r"unfolded multiplier \(model.layers.0.*int8-vllm"),
-        ("compressed_tensors", "llama", "int8-best", "a shift"),
-        ("compressed_tensors", "gpt2", "fp8-vllm", "other than nn.Linear"),
-        ("compressed_tensors", "mlp", "fp8-vllm", "transformers builds"),
-        ("compressed_tensors", "llama", {"extends": "fp8-vllm", "exclude": "*.k_proj"}, "siblings"),
         ("quant_params", "mlp", "fp8-mi300-best", r"a shift \(0, 2, 4\).*fp8-mi300"),
         ("quant_params", "mlp", {"inputs": PER_TOKEN}, "a dynamic input scale"),
         ("quant_params", "resnet", {"fold_batchnorm": True}, "BatchNorm"),
@@ -76,19 +35,15 @@ def test_what_a_format_cannot_hold_is_refused_before_writing(
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("module", "recipe"), [(vllm, "int8-vllm"), (comfyui, "fp8-comfyui")])
-def test_the_consumer_catches_an_input_scale_that_is_2_percent_off(
-    tmp_path, monkeypatch, module, recipe
-):
-    real = module._layer_tensors
+def test_the_consumer_catches_an_input_scale_that_is_2_percent_off(tmp_path, monkeypatch):
+    real = comfyui._layer_tensors
 
     def off(layer):
         return real(layer) | {"input_scale": real(layer)["input_scale"] * 1.02}
 
-    monkeypatch.setattr(module, "_layer_tensors", off)
-    export = ptq.export_comfyui if module is comfyui else ptq.export_compressed_tensors
+    monkeypatch.setattr(comfyui, "_layer_tensors", off)
     with pytest.raises(ptq.VerificationError, match="consumer"):
-        export(quantized("llama", recipe), tmp_path / "out")
+        ptq.export_comfyui(quantized("llama", "fp8-comfyui"), tmp_path / "out")
     assert not list(tmp_path.iterdir())
 
 
