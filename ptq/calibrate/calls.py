@@ -34,20 +34,20 @@ class Calls:
         model: nn.Module,
         batches: Batches,
         ranks: ProcessGroup,
-        folds: bool,
+        keep: bool,
         digest: Any = None,
         on_read: Callable[[Batch], Any] = lambda batch: None,
     ) -> None:
         """Read and spool the batches. A function is not run yet.
 
-        `folds` says that folds will be checked, which needs a function's calls to be kept. `digest`
+        `keep` says that a function's calls will be run again, as checking a fold does. `digest`
         is a hash object to update with every batch, or None if no hash is needed. `on_read` is
         called with every batch too.
         """
         self.model, self.function = model, batches if callable(batches) else None
         self.spool = Spool()
-        """This rank's share of the batches; or a function's calls, if `folds` will need them."""
-        self._folds, self._first, self._shapes = folds, list[Batch](), ShapeWatch()
+        """This rank's share of the batches; or a function's calls, if they are to be kept."""
+        self._keep, self._first, self._shapes = keep, list[Batch](), ShapeWatch()
         given = () if callable(batches) else inputs_only(model, as_batches(batches))
         for index, batch in enumerate(given):
             for name, tensor in named_tensors(batch).items() if digest else ():
@@ -60,7 +60,7 @@ class Calls:
     def run_function(self) -> None:
         """Run the user's function. The first time, also record the calls it makes to the model."""
         assert self.function is not None
-        record = partial(self._see, keep=self._folds)
+        record = partial(self._see, keep=self._keep)
         with nullcontext() if self._first else calls_watched(self.model, record):
             self.function(self.model)
 

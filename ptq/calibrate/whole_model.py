@@ -9,6 +9,7 @@ from torch import nn
 import ptq
 from ptq.calibrate.batchnorm import norms_merged
 from ptq.calibrate.blocks import Block, over_blocks
+from ptq.calibrate.cache import calibrate_cache
 from ptq.calibrate.calls import Calls
 from ptq.calibrate.journal import Journal
 from ptq.calibrate.observing import with_own_masks
@@ -28,6 +29,7 @@ from ptq.layers.experts import settle, unstacked
 from ptq.layers.records import ModelRecord, amend_record, attach_record
 from ptq.layers.swap import Model, float_originals, swapped
 from ptq.measure.routed import RoutedSequences
+from ptq.models import kv_cache
 from ptq.models.provenance import fingerprint, provenance_of
 from ptq.recipe import Recipe, RecipeLike
 
@@ -71,7 +73,7 @@ def quantize_together(
             provenance = provenance.model_copy(update=hashed)
             keys = recipe.model_dump(mode="json")
             record = ModelRecord(recipe=keys, skipped=tuple(skipped), provenance=provenance)
-            _quantize(model, batches, candidates, record, ranks, journal)
+            _quantize(model, batches, candidates, recipe, record, ranks, journal)
     amend_record(model, warnings=tuple(messages), unstacked_experts=settle(model, experts))
 
 
@@ -79,6 +81,7 @@ def _quantize(
     model: nn.Module,
     batches: Batches,
     candidates: list[Candidate],
+    recipe: Recipe,
     record: ModelRecord,
     ranks: ProcessGroup,
     journal: Journal | None,
@@ -87,7 +90,9 @@ def _quantize(
     check_weights([] if is_paged(model) else candidates)  # else each block checks its own
     folds = any(c.settings.smoothing.fold or c.settings.fold_batchnorm for c in candidates)
     digest = hashlib.sha256() if journal or ranks.size > 1 else None
-    all_tokens = record.recipe["expert_tokens"] == "all"
+    all_tokens, cache = recipe.expert_tokens == "all", recipe.kv_cache
+    if cache:
+        kv_cache.require_attentions(model)
     sequences = RoutedSequences(model, (layer.module for layer in candidates), all_tokens)
 
     def loop(blocks: Iterable[Block]) -> list[BlockResult]:
@@ -96,7 +101,9 @@ def _quantize(
 
     with inference(model), full_precision(), ExitStack() as stack:
         # Match masks to layers as the batches are read, since later the blocks are stubbed.
-        calls = Calls(model, batches, ranks, folds, digest, on_read=sequences.masks_in)
+        calls = Calls(
+            model, batches, ranks, folds or bool(cache), digest, on_read=sequences.masks_in
+        )
         stack.callback(calls.spool.close)
         if digest:  # to compare with the other ranks' runs, or with an interrupted one
             run = {
@@ -118,6 +125,7 @@ def _quantize(
             folded = Folded.merged(result.folded for result in results)
             # Check a streamed model on the first batch only: each batch reads it from disk twice.
             folded.check((lambda: [calls.run_first]) if is_paged(model) else calls.runs, ranks)
+            cache_scales = calibrate_cache(cache, calls, folded, ranks) if cache else {}
     if ranks.rank:
         return
 
@@ -135,6 +143,8 @@ def _quantize(
     apply(folded.edits)
     swap_layers(model, layers | {norm: nn.Identity() for norm in norms})
     attach_record(model, record)
+    if cache:
+        kv_cache.quantize_caches(model, cache, cache_scales)
     skipped = (*record.skipped, *unreached)
     amend_record(model, skipped=skipped, folded_norms=merged, signature=calls.signature())
 

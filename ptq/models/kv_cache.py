@@ -104,6 +104,11 @@ def attentions(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
+def require_attentions(model: nn.Module) -> None:
+    if not attentions(model):
+        raise PtqError(f"cannot scale the KV cache: {type(model).__name__} has none")
+
+
 def cache_maxima(model: nn.Module, batches: Iterable[Batch]) -> dict[str, Tensor]:
     """For each attention module, the largest magnitude of its keys and that of its values.
 
@@ -137,10 +142,9 @@ def scales_for(spec: CacheSpec, maxima: Mapping[str, Tensor]) -> dict[str, Pair]
 
 @contextmanager
 def _caches_watched(model: nn.Module, watch: Callable[..., Pair]) -> Iterator[None]:
-    if not (found := attentions(model)):
-        raise PtqError(f"cannot scale the KV cache: {type(model).__name__} has none")
+    require_attentions(model)
     with ExitStack() as hooks:
-        for name, module in found.items():
+        for name, module in attentions(model).items():
             hook = partial(_with_cache_watched, partial(watch, name), False)
             hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         yield
