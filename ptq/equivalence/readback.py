@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from ptq.equivalence.verdict import Findings, relative_l2
-from ptq.layers import QuantLayer
-from ptq.numerics.codes import decode, encode
-from ptq.numerics.formats import FORMATS
+from ptq.layers import QuantLayer, parts_of
+from ptq.numerics.codes import round_, step_at
 
 _ROWS = 8
 
@@ -35,20 +34,25 @@ def check_consumer(
     run: Callable[[Tensor], Tensor],
     slack: float = 0,
 ) -> None:
-    """The inputs lie a little off codes, so no rounding is a tie and none is a no-op.
-
-    Some lie past the range, where a missing clamp or a wrong scale shows.
-    """
-    generator, fmt = torch.Generator().manual_seed(0), FORMATS[layer.record.inputs.format]
-    noise = torch.randn(_ROWS, layer.geometry.in_channels, generator=generator)
-    codes = decode(encode(noise * fmt.largest / 3, fmt)).clamp(min=-fmt.largest)
-    if layer.input_scale is None:
-        codes[:, 0] = fmt.largest
-        x = codes / fmt.largest
-    else:
-        nudged = codes + 0.2 if fmt.is_integer else codes * 1.02
-        x = nudged.where(codes < fmt.largest, 2 * codes) * layer.input_scale.cpu()
-    x = x.to(layer.float_dtype)
+    """Compare `run`, the layer as its consumer computes it, with ours."""
+    x = _probe(layer).to(layer.float_dtype)
     expected = layer.qdq_forward(x.to(layer.weight_codes.device))
     tolerance = max(1e-5, 2 * torch.finfo(layer.float_dtype).eps) + slack
     findings.add(name, "consumer", relative_l2(run(x), expected), tolerance)
+
+
+def _probe(layer: QuantLayer) -> Tensor:
+    """Inputs that lie a little off codes, so that no rounding is a tie and none is a no-op.
+
+    Some lie past a static range, where a missing clamp or a wrong scale shows.
+    """
+    generator, inputs = torch.Generator().manual_seed(0), parts_of(layer).inputs
+    x, fmt = (
+        torch.randn(_ROWS, layer.geometry.in_channels, generator=generator),
+        inputs.scheme.format,
+    )
+    x = x.to(layer.weight_codes.device)
+    x = x if inputs.scale is None else x * inputs.scale * fmt.largest / 2
+    exact, _ = inputs.in_codes(x)
+    near = (round_(exact.clone(), fmt) - exact).abs() < step_at(exact, fmt) / 4
+    return (x * near).cpu()

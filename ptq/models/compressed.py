@@ -53,7 +53,7 @@ def load_model(
         "output_loading_info": True,
         "attn_implementation": like.config._attn_implementation,
     }
-    with _as_consumer("transformers cannot load the export"):
+    with _as_consumer(f"transformers cannot load a quantized {type(like).__name__}"):
         if tensors is None:
             loaded, report = type(like).from_pretrained(folder, **options)
         else:

@@ -1,5 +1,6 @@
 """Checking a folder against the model: its tensors, each layer, and the model in lockstep."""
 
+import json
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from ptq.errors import PtqError, listing, warn
 from ptq.execution.batches import Batch, call, device_of, named_outputs
 from ptq.execution.paging import is_paged, own_tensors, resident
 from ptq.execution.patching import full_precision, inference
+from ptq.export.compressed_tensors.config import quantization_config
 from ptq.export.compressed_tensors.layout import Layout
 from ptq.export.compressed_tensors.reading import Export
 from ptq.layers import QuantLayer
@@ -48,6 +50,9 @@ def _check_tensors(export: Export, findings: Findings) -> None:
         for key, expected in block.items():
             found = read() if (read := left.pop(key, None)) else None
             check_equal(findings, key.rpartition(".")[0] or key, found, expected, key)
+    for key, value in json.loads(json.dumps(quantization_config(export.layout))).items():
+        if export.config.get(key) != value:
+            findings.fail("config.json", "read-back", f"its {key} is not that of the checkpoint")
     for key in left.keys() - export.layout.naming.unloaded:
         findings.fail(key, "read-back", "the model has no such tensor")
 

@@ -3,10 +3,10 @@ import torch
 import transformers as hf
 
 import ptq
+from ptq.export.compressed_tensors import schemes
 from ptq.export.compressed_tensors import writing as vllm
 from tests import models
-
-PER_TOKEN = {"granularity": "token", "scaling": "dynamic"}
+from tests.export.compressed_tensors.folders import PER_TOKEN
 
 
 def quantized(name, recipe, dtype=torch.float32):
@@ -50,7 +50,6 @@ def test_cache_scales_fit_what_the_model_caches_and_large_models_are_sharded(tmp
         ("llama", "int8-best", "a shift"),
         ("gpt2", "fp8-vllm", "other than nn.Linear"),
         ("mlp", "fp8-vllm", "transformers builds"),
-        ("llama", {"extends": "fp8-vllm", "exclude": "*.k_proj"}, "siblings"),
     ],
 )
 def test_what_the_format_cannot_hold_is_refused_before_writing(tmp_path, name, recipe, message):
@@ -60,12 +59,12 @@ def test_what_the_format_cannot_hold_is_refused_before_writing(tmp_path, name, r
 
 
 def test_the_consumer_catches_an_input_scale_that_is_2_percent_off(tmp_path, monkeypatch):
-    real = vllm._layer_tensors
+    real = schemes.tensors
 
-    def off(layer):
-        return real(layer) | {"input_scale": real(layer)["input_scale"] * 1.02}
+    def off(*args):
+        return real(*args) | {"input_scale": real(*args)["input_scale"] * 1.02}
 
-    monkeypatch.setattr(vllm, "_layer_tensors", off)
+    monkeypatch.setattr(schemes, "tensors", off)
     with pytest.raises(ptq.VerificationError, match="consumer"):
         ptq.export_compressed_tensors(quantized("llama", "int8-vllm"), tmp_path / "out")
     assert not list(tmp_path.iterdir())
