@@ -42,7 +42,7 @@ def rerounded(
                 weights=weights, bias_correction=parts_of(layer).bias is not None
             )
             candidates.append(Candidate(name, layer, layer.geometry, settings))
-    calls = Calls(model, data, ALONE, folds=False)
+    calls = Calls(model, data, ALONE, keep=False)
     with inference(model), closing(calls.spool):
         return over_blocks(partial(_solved, originals), calls, candidates, ALONE)
 
