@@ -1,9 +1,11 @@
 """The benchmark protocol: SmolLM2-135M-Instruct on WikiText-2, in float32, on one thread."""
 
 import copy
+import json
 import math
 import platform
 import statistics
+import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,10 +20,10 @@ WINDOWS, LENGTH = 16, 256
 Batch = dict[str, torch.Tensor]
 
 
-def load_model() -> Any:
+def load_model(model: str | Path = MODEL) -> Any:
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
-    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
 
 
 def windows(data: Path, split: str, count: int = WINDOWS, model: str = MODEL) -> list[Batch]:
@@ -50,6 +52,16 @@ def float_pass(model: Any, batches: list[Batch]) -> float:
     return cpu_seconds(lambda: run(batches))
 
 
+def log_probabilities(model: Any, batch: Batch) -> torch.Tensor:
+    return model(**batch, use_cache=False).logits[0].log_softmax(-1)
+
+
+def compare(p: torch.Tensor, q: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """One window's KL, loss and float's loss, from float's log-probabilities `p` and ours, `q`."""
+    losses = [-s[:-1].gather(1, batch["input_ids"].T[1:]).mean() for s in (q, p)]
+    return torch.stack([(p.exp() * (p - q)).sum(-1).mean(), *losses])
+
+
 def accuracy(quantize: Callable[..., Any], data: Path) -> tuple[float, float, float, float]:
     """KL, perplexity, float's perplexity and calibration time, all measured without ptq."""
     reference, batches = load_model(), windows(data, "valid")
@@ -58,11 +70,7 @@ def accuracy(quantize: Callable[..., Any], data: Path) -> tuple[float, float, fl
     totals = torch.zeros(3, dtype=torch.float64)
     with torch.no_grad():
         for batch in windows(data, "test"):
-            p, q = (
-                m(**batch, use_cache=False).logits[0].log_softmax(-1) for m in (reference, model)
-            )
-            losses = [-s[:-1].gather(1, batch["input_ids"].T[1:]).mean() for s in (q, p)]
-            totals += torch.stack([(p.exp() * (p - q)).sum(-1).mean(), *losses])
+            totals += compare(*(log_probabilities(m, batch) for m in (reference, model)), batch)
     kl, loss, float_loss = (totals / WINDOWS).tolist()
     return kl, math.exp(loss), math.exp(float_loss), passes
 
@@ -77,6 +85,17 @@ def ratios(timer_of: Any, reference: Any, models: dict[str, Any], batch: Any) ->
     with torch.no_grad():
         turns = [[timer() for timer in timers] for _ in range(8)][1:]
     return {n: statistics.median(t[i] / t[0] for t in turns) for i, n in enumerate(models, 1)}
+
+
+def run_script(python: str | Path, script: str | Path, *arguments: Any) -> Any:
+    """Run a script in a process of its own, and return the JSON that it prints last."""
+    command = [str(word) for word in (python, script, *arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SystemExit(
+            f"{' '.join(command)} exited with {done.returncode}:\n{done.stderr[-2000:]}"
+        )
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def row(*cells: Any) -> None:
