@@ -3,7 +3,7 @@
 import inspect
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,19 @@ def _library() -> Iterator[Any]:
 def is_denoiser(model: nn.Module) -> bool:
     modeling = sys.modules.get("diffusers.models.modeling_utils")
     return modeling is not None and isinstance(model, modeling.ModelMixin)
+
+
+def architecture_name(model: nn.Module, known: Container[str]) -> str | None:
+    """The diffusers architecture that the model is or extends. None for any other model.
+
+    A class outside diffusers counts if its name is `known`, as projects often copy a model's file.
+    """
+    if not is_denoiser(model):
+        return None
+    for cls in type(model).__mro__:
+        if cls.__name__ in known or cls.__module__.startswith("diffusers."):
+            return None if cls.__name__.endswith("Mixin") else cls.__name__
+    return None
 
 
 def pipeline_index(source: str) -> dict[str, Any] | None:
