@@ -19,6 +19,9 @@ _TRANSFORMERS: dict[str, Callable[[Config], Layout]] = {
     "Flux2Transformer2DModel": transformer_layouts.flux2,
     "SD3Transformer2DModel": transformer_layouts.sd3,
     "QwenImageTransformer2DModel": transformer_layouts.qwen_image,
+    "HiDreamImageTransformer2DModel": transformer_layouts.hidream,
+    "ErnieImageTransformer2DModel": transformer_layouts.ernie_image,
+    "Kandinsky5Transformer3DModel": transformer_layouts.kandinsky5,
 }
 _UNET = "UNet2DConditionModel"
 _KNOWN = (*_TRANSFORMERS, _UNET)
@@ -54,15 +57,15 @@ def _layout(model: Any) -> Layout:
         return Layout(None)
     config, layout = dict(model.config), None
     if name in _TRANSFORMERS:
-        config["out_channels"] = config["out_channels"] or config["in_channels"]
+        config["out_channels"] = config.get("out_channels") or config.get("in_channels")
         layout = _TRANSFORMERS[name](config)
     elif name == _UNET:
         layout = unet(config, dict(model.named_modules()))
     if layout is None:
         raise PtqError(
             f"cannot export this {name} for ComfyUI, which would drop its scales or not recognize "
-            "it under diffusers' names. ptq has ComfyUI's names for Flux, Flux 2, SD3, Qwen-Image "
-            "and the UNets of SD 1, SD 2 and SDXL."
+            "it under diffusers' names. ptq knows its names for the UNets of SD 1, SD 2 and SDXL, "
+            f"and for {', '.join(_TRANSFORMERS)}."
         )
     # A file that ComfyUI fails to load misleads nobody, and a custom node may still read it.
     if sizes := _differences(config, layout.sizes):

@@ -149,3 +149,39 @@ def qwen_image(config: Config) -> Layout:
         settings={"axes_dims_rope": [16, 56, 56]},
         markers=("__index_timestep_zero__",) if config.get("zero_cond_t") else (),
     )
+
+
+def hidream(config: Config) -> Layout:
+    return Layout(
+        None,
+        sizes={"attention_head_dim": 128, "num_attention_heads": 20, "patch_size": 2},
+        settings={
+            "num_layers": 16,
+            "num_single_layers": 32,
+            "num_routed_experts": 4,
+            "num_activated_experts": 2,
+            "axes_dims_rope": [64, 32, 32],
+            "llama_layers": [*range(32), *[31] * 16],
+        },
+    )
+
+
+def ernie_image(config: Config) -> Layout:
+    return Layout(
+        None,
+        sizes={"hidden_size": 4096, "num_attention_heads": 32, "patch_size": 1},
+        settings={
+            "num_layers": 36,
+            "rope_theta": 256,
+            "rope_axes_dim": [32, 48, 48],
+            "eps": 1e-6,
+            "qk_layernorm": True,
+        },
+    )
+
+
+def kandinsky5(config: Config) -> Layout:
+    axes = [32, 48, 48] if config["model_dim"] in (2560, 4096) else [16, 24, 24]
+    return Layout(
+        None, sizes={"out_visual_dim": 16}, settings={"axes_dims": axes, "patch_size": [1, 2, 2]}
+    )

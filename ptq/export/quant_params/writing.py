@@ -11,25 +11,32 @@ from ptq.checkpoint.shards import write_tensors
 from ptq.equivalence import Verdict
 from ptq.equivalence.readback import check_equal
 from ptq.equivalence.verdict import Findings
+from ptq.errors import PtqError
 from ptq.export import features, state
 from ptq.export.features import Feature
+from ptq.export.quant_params import sharktank
 from ptq.files import PathLike
 from ptq.layers import QuantLayer, parts_of, quant_layers
 from ptq.layers.quant_params import ENTRIES_FILE, WEIGHTS_FILE, read_entry
+from ptq.models.configs import config_json
 from ptq.numerics.formats import FORMATS
 
 _ACCEPTED = features.formats("e4m3fnuz", "e4m3fn", "e5m2", "e5m2fnuz", "int8")
 _ACCEPTED |= {Feature.OTHER_OPERATOR, Feature.LONG_INTEGER_SUM}
 _ACCEPTED |= {Feature.CHANNEL_SCALES, Feature.ZERO_POINT, Feature.MULTIPLIER, Feature.OUTPUT_SCALE}
 _ACCEPTED |= {Feature.ADDED_BIAS, Feature.HALF_BIAS}
+_CONFIG_FILE, _NO_CONFIG = "config.json", "{}"
 
 
 def export_quant_params(model: nn.Module, folder: PathLike) -> Verdict:
-    """Write the two files, and check that they import to the same codes and scales."""
+    """Write the three files, and check that they import to the same codes and scales."""
     folder, layers = Path(folder).expanduser(), quant_layers(model)
     integer = next(iter(layers.values())).record.weights.format == "int8"
     features.require(model, _ACCEPTED, ENTRIES_FILE, "int8" if integer else "fp8-mi300")
+    sharktank.require_biases_in_range(layers)
+    sharktank.warn_of_misreadings(layers)
     with state.staged_export(model, folder, is_export) as new:
+        (new / _CONFIG_FILE).write_text(_config(model, folder), encoding="utf-8")
         modules = state.tensors_by_module(model, _layer_tensors, repeat_tied=True)
         tensors = {name: tensor for own in modules for name, tensor in own.items()}
         write_tensors(tensors, new / WEIGHTS_FILE)
@@ -40,6 +47,14 @@ def export_quant_params(model: nn.Module, folder: PathLike) -> Verdict:
 
 def is_export(folder: Path) -> bool:
     return (folder / ENTRIES_FILE).is_file()
+
+
+def _config(model: nn.Module, folder: Path) -> str:
+    """sharktank's importer needs a config.json, so a model without a config gets an empty one."""
+    config, old = config_json(model), folder / _CONFIG_FILE
+    if config is None and old.is_file() and old.read_bytes() != _NO_CONFIG.encode():
+        raise PtqError(f"will not replace {folder}: that would lose {_CONFIG_FILE}")
+    return config or _NO_CONFIG
 
 
 def _layer_tensors(layer: QuantLayer) -> dict[str, Tensor | None]:
@@ -58,8 +73,11 @@ def _entry(layer: QuantLayer) -> dict[str, Any]:
             entry[f"{key}_shape"] = list(value.reshape(shape).shape) if value.dim() else []
 
     put("smoothquant_mul", layer.input_mul, channels)
-    put("weight_scale", layer.weight_scale, [-1, 1, *[1] * geometry.spatial])
-    put("weight_zp", layer.weight_zero_point, [-1, 1, *[1] * geometry.spatial])
+    for key, value in ("weight_scale", layer.weight_scale), ("weight_zp", layer.weight_zero_point):
+        # sharktank takes a single value only as a scalar, even that of a layer with one output.
+        put(key, None if value is None else value.squeeze(), [-1, 1, *[1] * geometry.spatial])
+    if layer.weight_zero_point is not None:
+        entry["weight_zp_dtype"] = str(layer.weight_zero_point.dtype)
     for side, scale, format in (
         ("input", layer.input_scale, layer.record.inputs.format),
         ("output", layer.output_scale, layer.record.output_format),
