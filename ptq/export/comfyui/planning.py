@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ptq.errors import PtqError, listing, warn
+from ptq.errors import PtqError, explained, listing, warn
 from ptq.export.comfyui import transformer_layouts
 from ptq.export.comfyui.layouts import Config, Layout, Source
 from ptq.export.comfyui.unet_layout import unet
@@ -56,11 +56,12 @@ def _layout(model: Any) -> Layout:
         _refuse_wrapped(model)
         return Layout(None)
     config, layout = dict(model.config), None
-    if name in _TRANSFORMERS:
-        config["out_channels"] = config.get("out_channels") or config.get("in_channels")
-        layout = _TRANSFORMERS[name](config)
-    elif name == _UNET:
-        layout = unet(config, dict(model.named_modules()))
+    config["out_channels"] = config.get("out_channels") or config.get("in_channels")
+    with explained(f"the config of this {name} lacks one of diffusers' keys", KeyError):
+        if name in _TRANSFORMERS:
+            layout = _TRANSFORMERS[name](config)
+        elif name == _UNET:
+            layout = unet(config, dict(model.named_modules()))
     if layout is None:
         raise PtqError(
             f"cannot export this {name} for ComfyUI, which would drop its scales or not recognize "
@@ -69,7 +70,7 @@ def _layout(model: Any) -> Layout:
         )
     # A file that ComfyUI fails to load misleads nobody, and a custom node may still read it.
     if sizes := _differences(config, layout.sizes):
-        warn(f"ComfyUI's own loader will reject this {name}, because it assumes {sizes}")
+        warn(f"ComfyUI's own loader will fail on this {name}, because it assumes {sizes}")
     elif settings := _differences(config, layout.settings):
         raise PtqError(f"ComfyUI would compute this {name} wrongly, because it assumes {settings}")
     return layout
@@ -89,9 +90,9 @@ def _refuse_wrapped(model: nn.Module) -> None:
 def _differences(config: Config, assumed: Config) -> str:
     found = {k: list(v) if isinstance(v, tuple) else v for k, v in config.items()}
     return "; ".join(
-        f"that {key} is {value}, not {found[key]}"
+        f"that {key} is {value}, not {found.get(key)}"
         for key, value in assumed.items()
-        if found[key] != value
+        if found.get(key) != value
     )
 
 

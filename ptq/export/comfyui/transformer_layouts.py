@@ -146,7 +146,10 @@ def qwen_image(config: Config) -> Layout:
     return Layout(
         None,
         sizes={"attention_head_dim": 128, "num_attention_heads": 24, "joint_attention_dim": 3584},
-        settings={"axes_dims_rope": [16, 56, 56]},
+        settings={
+            "axes_dims_rope": [16, 56, 56],
+            "use_layer3d_rope": config.get("use_additional_t_cond"),
+        },
         markers=("__index_timestep_zero__",) if config.get("zero_cond_t") else (),
     )
 

@@ -18,9 +18,11 @@ _FAMILIES = {
 }
 _SETTINGS = {
     "act_fn": "silu",
+    "attention_type": "default",
     "center_input_sample": False,
     "class_embed_type": None,
     "downsample_padding": 1,
+    "dual_cross_attention": False,
     "flip_sin_to_cos": True,
     "freq_shift": 0,
     "mid_block_scale_factor": 1,

@@ -12,6 +12,16 @@ import torch
 from ptq.errors import PtqError, listing, warn
 from ptq.layers import QuantLayer, parts_of
 
+# The layers of its UNet whose input is [batch, channels]. A multiplier of shape [1, 1, channels]
+# would add an axis to their output, and the UNet would fail.
+FLAT_INPUTS = (
+    "time_embedding.linear_1",
+    "time_embedding.linear_2",
+    "add_embedding.linear_1",
+    "add_embedding.linear_2",
+    ".time_emb_proj",
+)
+
 
 def require_biases_in_range(layers: Mapping[str, QuantLayer]) -> None:
     """Refuse a bias that would become infinite, or wrap around, in sharktank's importer.

@@ -19,6 +19,7 @@ from ptq.files import PathLike
 from ptq.layers import QuantLayer, parts_of, quant_layers
 from ptq.layers.quant_params import ENTRIES_FILE, WEIGHTS_FILE, read_entry
 from ptq.models.configs import config_json
+from ptq.models.diffusion import is_denoiser
 from ptq.numerics.formats import FORMATS
 
 _ACCEPTED = features.formats("e4m3fnuz", "e4m3fn", "e5m2", "e5m2fnuz", "int8")
@@ -39,8 +40,10 @@ def export_quant_params(model: nn.Module, folder: PathLike) -> Verdict:
         (new / _CONFIG_FILE).write_text(_config(model, folder), encoding="utf-8")
         modules = state.tensors_by_module(model, _layer_tensors, repeat_tied=True)
         tensors = {name: tensor for own in modules for name, tensor in own.items()}
+        if is_denoiser(model):  # sharktank's UNet fails if its tensors differ in dtype
+            tensors = {k: t.float() if t.is_floating_point() else t for k, t in tensors.items()}
         write_tensors(tensors, new / WEIGHTS_FILE)
-        entries = {name: _entry(layer) for name, layer in layers.items()}
+        entries = {name: _entry(name, layer) for name, layer in layers.items()}
         (new / ENTRIES_FILE).write_text(json.dumps(entries), encoding="utf-8")
         return state.require_ok(_check(layers, new), folder)
 
@@ -63,9 +66,11 @@ def _layer_tensors(layer: QuantLayer) -> dict[str, Tensor | None]:
     return {"weight": layer.geometry.stock_layout(parts.weight.dequantize()), "bias": parts.bias}
 
 
-def _entry(layer: QuantLayer) -> dict[str, Any]:
+def _entry(name: str, layer: QuantLayer) -> dict[str, Any]:
     geometry, entry = layer.geometry, dict[str, Any]()
     channels = [1, -1, *[1] * geometry.spatial] if geometry.spatial else [1, 1, -1]
+    if name.endswith(sharktank.FLAT_INPUTS):
+        channels = [1, -1]
 
     def put(key: str, value: Tensor | None, shape: list[int]) -> None:
         if value is not None:
