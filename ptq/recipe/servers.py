@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from ptq.recipe import vllm_rules
+from ptq.recipe import comfyui_rules, vllm_rules
 from ptq.recipe.patterns import matches
 
 
@@ -43,4 +43,4 @@ class Server(NamedTuple):
 
 
 VLLM = Server("vLLM", vllm_rules.FUSED, vllm_rules.IN_FLOAT)
-SERVERS = {"vllm": VLLM, "comfyui": Server("ComfyUI", (), {})}
+SERVERS = {"vllm": VLLM, "comfyui": Server("ComfyUI", comfyui_rules.FUSED, {})}
