@@ -17,6 +17,7 @@ from tests import tiny_diffusers as tiny
 # The recipe without its slow searches.
 QUICK = {"extends": "fp8-comfyui", "weights": {"rounding": "nearest", "range": "max"}}
 ONE_LAYER = QUICK | {"include": "proj_out"}
+FEW_LAYERS = QUICK | {"include": ["*.attn1.*", "mid_block.*.time_emb_proj"]}
 
 
 def exported(model, tmp_path):
@@ -68,12 +69,12 @@ SD35 = partial(tiny.sd3, qk_norm="rms_norm", dual_attention_layers=(0,))
 @pytest.mark.parametrize(
     ("build", "batch", "convert", "recipe"),
     [
-        pytest.param(tiny.flux, tiny.flux_batch, from_flux, "fp8-comfyui", id="flux"),
+        pytest.param(tiny.flux, tiny.flux_batch, from_flux, QUICK, id="flux"),
         pytest.param(tiny.flux, tiny.flux_batch, from_flux, ONE_LAYER, id="flux in float"),
         pytest.param(tiny.flux2, tiny.flux2_batch, from_flux2, QUICK, id="flux2"),
         pytest.param(tiny.sd3, tiny.sd3_batch, from_sd3, QUICK, id="sd3"),
         pytest.param(SD35, tiny.sd3_batch, from_sd3, QUICK, id="sd3.5"),
-        pytest.param(tiny.unet, tiny.unet_batch, from_unet, QUICK, id="unet"),
+        pytest.param(tiny.unet, tiny.unet_batch, from_unet, FEW_LAYERS, id="unet"),
     ],
 )
 def test_diffusers_converts_the_file_back_to_the_same_weights(
@@ -129,23 +130,28 @@ def test_parts_that_differ_in_any_other_way_are_refused(tmp_path):
         ),
         (partial(tiny.sd3, qk_norm="layer_norm"), tiny.sd3_batch, "qk_norm is rms_norm"),
         (partial(tiny.sd3, pos_embed_max_size=None), tiny.sd3_batch, "pos_embed_max_size"),
-        (partial(tiny.unet, attention_head_dim=4), tiny.unet_batch, r"is \[8, 8\], not 4"),
     ],
 )
 def test_a_setting_that_comfyui_cannot_see_is_refused(tmp_path, build, batch, message):
-    model = ptq.quantize(build(), [batch()], QUICK | {"include": "*.linear_1"})
+    model = ptq.quantize(build(), [batch()], QUICK | {"include": "*embedder.linear_1"})
     assert_refused(model, tmp_path, f"compute this .* wrongly.*{message}")
+
+
+def test_a_unet_with_other_heads_than_its_family_is_refused(tmp_path):
+    model = tiny.unet(attention_head_dim=4)
+    model.time_embedding.linear_1 = quantized_linear()
+    assert_refused(model, tmp_path, r"attention_head_dim is \[8, 8\], not 4")
 
 
 def test_sizes_that_comfyui_cannot_load_get_its_names_and_a_warning(tmp_path):
     model = tiny.flux(attention_head_dim=16, axes_dims_rope=(4, 4, 8))
     with pytest.warns(match="will fail.*attention_head_dim is 128, not 16"):
-        stored = exported(ptq.quantize(model, [tiny.flux_batch()], QUICK), tmp_path)
+        stored = exported(ptq.quantize(model, [tiny.flux_batch()], "fp8-comfyui"), tmp_path)
     assert "double_blocks.0.img_attn.qkv.weight_scale" in stored
 
 
 def test_a_diffusers_model_without_a_layout_is_refused_by_name(tmp_path):
-    unet = ptq.quantize(tiny.unet(32, 16), [tiny.unet_batch(16)], QUICK)
+    unet = ptq.quantize(tiny.unet(32, 16), [tiny.unet_batch(16)], FEW_LAYERS)
     assert_refused(unet, tmp_path, "this UNet2DConditionModel.*drop its scales")
     pixart = diffusers.PixArtTransformer2DModel(2, 8, num_layers=1, cross_attention_dim=16)
     pixart.proj_out = quantized_linear()

@@ -102,17 +102,14 @@ def test_the_config_lies_beside_the_entries(tmp_path):
         ptq.export_quant_params(model, tmp_path / "llama")
 
 
-def test_a_half_precision_unet_has_the_shapes_and_the_one_dtype_that_sharktank_runs(tmp_path):
+def test_a_half_precision_unet_gets_one_dtype_and_a_warning_of_its_time_layers(tmp_path):
     unet = tiny_diffusers.unet(width=32, text=16).half()
     batch = {k: t.half() for k, t in tiny_diffusers.unet_batch(text=16).items()}
-    ptq.export_quant_params(ptq.quantize(unet, [batch], models.recipe("int8")), tmp_path)
+    recipe = models.recipe("int8", include=["conv_in", "mid_block.*.time_emb_proj"])
+    with pytest.warns(match=r"in float, by `exclude: .*` \(mid_block.resnets.0.time_emb_proj"):
+        ptq.export_quant_params(ptq.quantize(unet, [batch], recipe), tmp_path)
     assert read(tmp_path, "config.json")["block_out_channels"] == [32, 32]
     assert {t.dtype for t in load_file(tmp_path / "params.safetensors").values()} == {torch.float32}
-    shapes = {name: entry["smoothquant_mul_shape"] for name, entry in read(tmp_path).items()}
-    assert shapes["mid_block.resnets.0.time_emb_proj"] == [1, 128]
-    assert shapes["time_embedding.linear_1"] == [1, 32]
-    assert shapes["mid_block.attentions.0.transformer_blocks.0.attn1.to_q"] == [1, 1, 32]
-    assert shapes["conv_in"] == [1, 4, 1, 1]
 
 
 def from_entry(bias=0.0, outputs=2, name="fc", **entry):

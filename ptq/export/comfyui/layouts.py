@@ -1,9 +1,11 @@
 """What ComfyUI's version of an architecture looks like, from the side of diffusers' version."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 Config = Mapping[str, Any]
+_NOTHING: Config = MappingProxyType({})
 
 
 class Source(NamedTuple):
@@ -21,9 +23,9 @@ class Layout(NamedTuple):
 
     modules: Mapping[str, Source] | None
     """By ComfyUI's names; a model may lack some. None if the model's own names are ComfyUI's."""
-    sizes: Config = {}
+    sizes: Config = _NOTHING
     """Assumed values that show in the tensors' shapes, so ComfyUI fails to load any other."""
-    settings: Config = {}
+    settings: Config = _NOTHING
     """Assumed values that do not show, so ComfyUI would load any other and compute wrongly."""
     markers: tuple[str, ...] = ()
     """Empty tensors, whose presence tells ComfyUI of a setting."""

@@ -3,6 +3,7 @@
 Read in amdsharktank 3.9.0: models/punet/tools/import_brevitas_dataset.py and ops/qlinear_impls.py.
 """
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -11,16 +12,11 @@ import torch
 
 from ptq.errors import PtqError, listing, warn
 from ptq.layers import QuantLayer, parts_of
+from ptq.recipe.patterns import matches
 
-# The layers of its UNet whose input is [batch, channels]. A multiplier of shape [1, 1, channels]
-# would add an axis to their output, and the UNet would fail.
-FLAT_INPUTS = (
-    "time_embedding.linear_1",
-    "time_embedding.linear_2",
-    "add_embedding.linear_1",
-    "add_embedding.linear_2",
-    ".time_emb_proj",
-)
+# The layers of its UNet whose input is [batch, channels]. Its quantized matmul adds an axis to
+# such a layer's output, and the UNet then fails.
+_FLAT_INPUTS = ("time_embedding.*", "add_embedding.*", "*.time_emb_proj")
 
 
 def require_biases_in_range(layers: Mapping[str, QuantLayer]) -> None:
@@ -66,6 +62,8 @@ def warn_of_misreadings(layers: Mapping[str, QuantLayer]) -> None:
 def _misreadings(name: str, layer: QuantLayer) -> Iterator[str]:
     parts = parts_of(layer)
     is_fp8 = not parts.weight.scheme.format.is_integer
+    if any(matches(pattern, [name]) for pattern in _FLAT_INPUTS):
+        yield f"needs these layers in float, by `exclude: {json.dumps(_FLAT_INPUTS)}`"
     if layer.geometry.transposed:
         yield "takes every weight as [out, in], where these are [in, out]"
     if parts.weight.scheme.format.name.startswith("e5m2"):

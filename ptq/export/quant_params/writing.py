@@ -43,7 +43,7 @@ def export_quant_params(model: nn.Module, folder: PathLike) -> Verdict:
         if is_denoiser(model):  # sharktank's UNet fails if its tensors differ in dtype
             tensors = {k: t.float() if t.is_floating_point() else t for k, t in tensors.items()}
         write_tensors(tensors, new / WEIGHTS_FILE)
-        entries = {name: _entry(name, layer) for name, layer in layers.items()}
+        entries = {name: _entry(layer) for name, layer in layers.items()}
         (new / ENTRIES_FILE).write_text(json.dumps(entries), encoding="utf-8")
         return state.require_ok(_check(layers, new), folder)
 
@@ -66,11 +66,9 @@ def _layer_tensors(layer: QuantLayer) -> dict[str, Tensor | None]:
     return {"weight": layer.geometry.stock_layout(parts.weight.dequantize()), "bias": parts.bias}
 
 
-def _entry(name: str, layer: QuantLayer) -> dict[str, Any]:
+def _entry(layer: QuantLayer) -> dict[str, Any]:
     geometry, entry = layer.geometry, dict[str, Any]()
     channels = [1, -1, *[1] * geometry.spatial] if geometry.spatial else [1, 1, -1]
-    if name.endswith(sharktank.FLAT_INPUTS):
-        channels = [1, -1]
 
     def put(key: str, value: Tensor | None, shape: list[int]) -> None:
         if value is not None:
