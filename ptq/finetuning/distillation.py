@@ -18,6 +18,7 @@ from ptq.execution.patching import inference, patched, twin_of
 from ptq.finetuning.learner import Learner
 from ptq.finetuning.rerounding import rerounded
 from ptq.layers import QuantLayer, quant_layers, swap_layers
+from ptq.layers.experts import unstacked_twin
 from ptq.layers.records import amend_record
 from ptq.measure.evaluation import Evaluation, class_last, evaluate, real_positions, scores_name
 from ptq.measure.sequences import Sequences
@@ -69,7 +70,7 @@ def finetune(
     if not math.isfinite(_distance(before)):
         raise PtqError("cannot fine-tune: the model's outputs on the held-out data are not finite")
 
-    originals, best_step, best_model = dict(reference.named_modules()), 0, model
+    originals, best_step, best_model = dict(unstacked_twin(reference).named_modules()), 0, model
 
     def kept(label: str, new: Mapping[str, QuantLayer]) -> bool:
         """Evaluate the model with the `new` layers, and keep that version if it is the best yet."""
@@ -85,7 +86,7 @@ def finetune(
     was_rerounded = kept("Rounded again", rerounded(model, originals, data))
     rate = learning_rate or _RATE * min(10, max(1, _distance(best) / _NEAR) ** 0.5)
     for step, new in _trained(
-        best_model, reference, _epochs(data, seed), steps, rate, logits, seed
+        best_model, reference, originals, _epochs(data, seed), steps, rate, logits, seed
     ):
         best_step = step if kept(f"Step {step}", new) else best_step
     if best is before:
@@ -98,6 +99,7 @@ def finetune(
 def _trained(
     model: nn.Module,
     reference: nn.Module,
+    originals: Mapping[str, nn.Module],
     batches: Iterator[Batch],
     steps: int,
     rate: float,
@@ -106,9 +108,10 @@ def _trained(
 ) -> Iterator[tuple[int, dict[str, QuantLayer]]]:
     """Train, and yield (step, quantized layers) at a few evenly spaced steps.
 
-    `model` itself does not change: the learners hold the trained values.
+    `model` itself does not change: the learners hold the trained values. `originals` has the float
+    layers by name.
     """
-    generator, originals = torch.Generator().manual_seed(seed), dict(reference.named_modules())
+    generator = torch.Generator().manual_seed(seed)
     learners = {n: Learner(q, originals.get(n), generator) for n, q in quant_layers(model).items()}
     groups = [group for learner in learners.values() for group in learner.groups(rate)]
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-20, fused=True)

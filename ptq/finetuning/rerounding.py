@@ -13,7 +13,7 @@ from torch import nn
 
 from ptq.calibrate.blocks import Block, over_blocks
 from ptq.calibrate.calls import Calls
-from ptq.calibrate.observing import observe_inputs, observe_smoothed
+from ptq.calibrate.observing import observe_inputs, observe_smoothed, with_own_masks
 from ptq.calibrate.ranks import ALONE
 from ptq.calibrate.rounding import gptq
 from ptq.calibrate.selection import Candidate
@@ -23,6 +23,7 @@ from ptq.execution.patching import inference
 from ptq.finetuning.learner import original_weight
 from ptq.layers import QuantLayer, parts_of, quant_layers
 from ptq.layers.base import with_codes
+from ptq.measure.routed import RoutedSequences
 from ptq.recipe import LayerSettings, WeightSpec
 
 _DAMPING = 0.04  # less than in calibration, as held-out data will show an overfit
@@ -42,14 +43,17 @@ def rerounded(
                 weights=weights, bias_correction=parts_of(layer).bias is not None
             )
             candidates.append(Candidate(name, layer, layer.geometry, settings))
-    calls = Calls(model, data, ALONE, keep=False)
+    sequences = RoutedSequences(model, (candidate.module for candidate in candidates))
+    calls = Calls(model, data, ALONE, keep=False, on_read=sequences.masks_in)
     with inference(model), closing(calls.spool):
-        return over_blocks(partial(_solved, originals), calls, candidates, ALONE)
+        return over_blocks(partial(_solved, originals, sequences), calls, candidates, ALONE)
 
 
-def _solved(originals: Mapping[str, Any], blocks: Iterable[Block]) -> dict[str, QuantLayer]:
+def _solved(
+    originals: Mapping[str, Any], sequences: RoutedSequences, blocks: Iterable[Block]
+) -> dict[str, QuantLayer]:
     solved = {}
-    for block in blocks:
+    for block in (with_own_masks(block, sequences) for block in blocks):
         seen = observe_inputs(block, ALONE)
         transforms = {name: parts_of(o.layer.module).inputs.transform for name, o in seen.items()}
         _, hessians = observe_smoothed(block, seen, transforms, ALONE, dict.fromkeys(seen, 0))

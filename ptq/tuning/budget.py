@@ -15,6 +15,7 @@ from ptq.execution.batches import Batch, Batches, call, collected, named_outputs
 from ptq.execution.labels import labelled
 from ptq.execution.patching import inference, twin_of
 from ptq.layers import QuantLayer, quant_layers, swap_layers
+from ptq.layers.experts import experts_in, unstacked_twin
 from ptq.layers.records import amend_record
 from ptq.measure.evaluation import Evaluation, evaluate, scores_name
 from ptq.models.hugging_face import is_causal_language_model
@@ -80,8 +81,10 @@ def tune(
 
     variants = _variants(reference, calibration, recipe)
     weights = {name: math.prod(layers[0].geometry.shape) for name, layers in variants.items()}
-    kls = sensitivities(reference, variants, [batch for batch, _ in held[:cut]], logits)
-    movers = units({name: layers[0] for name, layers in variants.items()}, recipe)
+    layered = unstacked_twin(reference)  # it has a float layer for each of the variants
+    experts = experts_in(layered)
+    kls = sensitivities(layered, variants, [batch for batch, _ in held[:cut]], logits)
+    movers = units({name: layers[0] for name, layers in variants.items()}, recipe, experts)
     moves = ordered_moves(movers, kls, weights)
 
     def trial(build: Callable[[Sequence[Move]], nn.Module], count: int) -> float:
@@ -90,16 +93,16 @@ def tune(
         return loss(found)[1]
 
     def calibrated(made: Sequence[Move]) -> nn.Module:
-        return _trial(reference, calibration, moved(recipe, made))
+        return _trial(reference, calibration, moved(recipe, made, experts))
 
     # Search cheaply first, by mixing layers that are already quantized. Those are unfolded, so if
     # the recipe folds, continue the search with a full calibration for each trial.
-    count = fewest(moves, partial(trial, partial(_mixed, reference, variants)), budget)
+    count = fewest(moves, partial(trial, partial(_mixed, layered, variants)), budget)
     if any(recipe.settings_for([name]).smoothing.fold for name in variants):
         count = fewest(moves, partial(trial, calibrated), budget, start=count)
     variants.clear()
 
-    final, where = moved(recipe, moves[:count]), places(moves[:count])
+    final, where = moved(recipe, moves[:count], experts), places(moves[:count])
     evaluation = compare(quantize(model, calibration, final))
     amend_record(model, distance=evaluation.figures())
     dynamic, floats = ([n for n in weights if where.get(n) == to] for to in ("dynamic", "float"))

@@ -2,7 +2,7 @@
 
 import glob
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from ptq.layers import QuantLayer
@@ -26,20 +26,28 @@ class Move(NamedTuple):
     """The share of the weights that it moves. Dynamic scales count as half way to float."""
 
 
-def units(layers: Mapping[str, QuantLayer], recipe: Recipe) -> list[tuple[str, ...]]:
+def units(
+    layers: Mapping[str, QuantLayer], recipe: Recipe, experts: Container[str]
+) -> list[tuple[str, ...]]:
     """Group the layers that must move together. Most layers move alone.
 
     With `smoothing.fold: only`, the layers of one module that share an input form a group, because
-    a runtime fuses them.
+    a runtime fuses them. So do all the layers of each module named in `experts`: a server has one
+    kernel for them.
     """
     groups: dict[Any, list[str]] = defaultdict(list)
     for name, layer in layers.items():
         seen = layer.record.statistics
         fused = recipe.settings_for([name]).smoothing.fold == "only"
-        groups[(name.rpartition(".")[0], seen.first_sibling) if fused and seen else name].append(
-            name
-        )
+        shared = (name.rpartition(".")[0], seen.first_sibling) if fused and seen else None
+        groups[_experts_of(name, experts) or shared or name].append(name)
     return [tuple(names) for names in groups.values()]
+
+
+def _experts_of(layer: str, experts: Container[str]) -> str | None:
+    """The module of experts that holds a layer, which is named like `module.3.down_proj`."""
+    module = layer.rsplit(".", 2)[0]
+    return module if module in experts else None
 
 
 def ordered_moves(
@@ -69,14 +77,20 @@ def places(moves: Sequence[Move]) -> dict[str, Place]:
     return {name: move.to for move in moves for name in move.layers}
 
 
-def moved(recipe: Recipe, moves: Sequence[Move]) -> Recipe:
-    """The recipe with the moves added, as exclusions and overrides."""
-    keys = recipe.model_dump(mode="json")
+def moved(recipe: Recipe, moves: Sequence[Move], experts: Container[str]) -> Recipe:
+    """The recipe with the moves added, as exclusions and overrides.
+
+    Each module in `experts` gets one pattern, which also covers the experts that no token reached.
+    """
+    keys, patterns = recipe.model_dump(mode="json"), dict[str, Place]()
     for name, place in places(moves).items():
+        module = _experts_of(name, experts)
+        patterns[f"{glob.escape(module)}.*" if module else glob.escape(name)] = place
+    for pattern, place in patterns.items():
         if place == "float":
-            keys["exclude"].append(glob.escape(name))
+            keys["exclude"].append(pattern)
         else:
-            keys["overrides"].append({"match": glob.escape(name), "inputs": DYNAMIC})
+            keys["overrides"].append({"match": pattern, "inputs": DYNAMIC})
     return Recipe(**keys)
 
 
