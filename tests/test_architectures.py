@@ -123,8 +123,6 @@ def test_experts_that_are_rarely_or_never_routed_get_no_invented_scale(tmp_path)
     ptq.save(model, tmp_path / "q")
     (other,) = models.token_batches(1)
     assert torch.equal(models.output(ptq.load(tmp_path / "q"), other), models.output(model, other))
-    with pytest.raises(ptq.PtqError, match=r"experts cannot be exported \(model.layers.0.mlp"):
-        ptq.export_onnx(model, batch, tmp_path / "m.onnx")
 
 
 def test_experts_stay_stacked_if_they_are_excluded_or_calibration_fails():

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ptq.equivalence.graph import Graph, output_units
 from ptq.equivalence.verdict import Findings, relative_l2
 from ptq.layers import QuantLayer, parts_of
+from ptq.layers.experts import Experts, is_stacked
 
 _TRACED_PREFIX = "model."  # the tracer sees the model as an attribute of that name
 
@@ -39,7 +40,11 @@ def check_weights(layers: Mapping[str, QuantLayer], graph: Graph, findings: Find
 
 def check_float_tensors(model: nn.Module, graph: Graph, findings: Findings) -> None:
     """Embeddings, norms and the layers left in float, which keep their names in the graph."""
-    for name, tensor in model.state_dict().items():
+    state = model.state_dict()
+    for name, module in model.named_modules():
+        if is_stacked(module):  # the graph has a tensor for each expert
+            state |= Experts(module).state_dict(prefix=f"{name}.")
+    for name, tensor in state.items():
         stored = graph.nodes.initializers.get(_TRACED_PREFIX + name)
         if stored is not None and stored.const_value is not None and tensor.is_floating_point():
             _compare(findings, name, _as_float(stored.const_value), tensor.float())

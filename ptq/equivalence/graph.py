@@ -1,5 +1,6 @@
 """Finding the quantized layers in an ONNX file, by the tags that the exporter puts on its nodes."""
 
+import copy
 import json
 import os
 from collections import defaultdict
@@ -24,6 +25,7 @@ GUARD_TAG = "ptq.guard"
 """In the metadata of the nodes that check the inputs' sizes."""
 PRODUCTS = ("MatMul", "Conv", "MatMulInteger", "ConvInteger")
 _CALL, _TARGET, _UNUSED = "ptq.call", "ptq.target", "ptq.unused_calls"
+_EXPERTS, _ROLE = "ptq.experts", "ptq.role"
 
 
 class Call(NamedTuple):
@@ -38,6 +40,18 @@ class Call(NamedTuple):
 
     def tags(self) -> dict[str, str]:
         return {LAYER_TAG: self.layer, _CALL: str(self.number)}
+
+    def experts_tags(self, role: str) -> dict[str, str]:
+        """For the node that marks one of the values of a call of a module of experts."""
+        return {_EXPERTS: self.layer, _CALL: str(self.number), _ROLE: role}
+
+
+def gathers_tokens(target: Target) -> bool:
+    """Whether an expert computes only its own tokens, which gives shapes that depend on the data.
+
+    The other targets compile a graph for known shapes, so there an expert has a row for each token.
+    """
+    return target.name == "onnxruntime"
 
 
 def mark(model: ir.Model, target: Target, unused: Iterable[Call]) -> None:
@@ -104,10 +118,18 @@ class Graph:
             self.outputs = [str(value.name) for value in model.graph.outputs]
             passes.RemoveUnusedNodesPass()(model)  # a bypassed node must not stand for its layer
             tagged = defaultdict(list)
+            self.mixtures: dict[Call, dict[str, str]] = {}
+            """For each call of a module of experts, the names of its values: `argument_0` and so
+            on, `chosen` (as in `Routes`) and `output`."""
             for node in model.graph:
-                if LAYER_TAG in node.metadata_props:
-                    tags = node.metadata_props
+                if LAYER_TAG in (tags := node.metadata_props):
                     tagged[Call(tags[LAYER_TAG], int(tags[_CALL]))].append(node)
+                elif _EXPERTS in tags:
+                    marks = self.mixtures.setdefault(Call(tags[_EXPERTS], int(tags[_CALL])), {})
+                    marks[tags[_ROLE]] = str(node.outputs[0].name)
+            choosers = (node for node in model.graph if self.mixtures and node.op_type == "TopK")
+            self.top_k = [str(node.outputs[1].name) for node in choosers]
+            """The indices that the routers choose, in order."""
         if not tagged:
             raise PtqError(
                 f"{path} has no nodes tagged by ptq, so its layers cannot be checked. "
@@ -127,9 +149,25 @@ class Graph:
     def has_past(self) -> bool:
         return f"{PAST}.0.key" in self.interface.shapes
 
+    @property
+    def routing(self) -> list[str]:
+        """The values that say where the tokens went. Lockstep always follows them."""
+        return self.top_k + [m["chosen"] for m in self.mixtures.values() if "chosen" in m]
+
+    def within(self, experts: Call) -> "Graph":
+        """The graph as one call of a module of experts sees it, with that call as number 0."""
+        inner, prefix = copy.copy(self), f"{experts.layer}."
+        inner.top_k, inner.mixtures = [], {Call(experts.layer, 0): self.mixtures[experts]}
+        inner.sites = {
+            Call(call.layer, 0): site
+            for call, site in self.sites.items()
+            if call.layer.startswith(prefix) and call.number == experts.number
+        }
+        return inner
+
     def exposing(self, names: Iterable[str]) -> bytes:
-        """The serialized graph, with these values added to its outputs."""
-        extra = onnx.ModelProto()
+        """The serialized graph, with these values and its `routing` added to its outputs."""
+        extra, names = onnx.ModelProto(), [*names, *self.routing]
         wanted = (name for name in dict.fromkeys(names) if name not in self.outputs)
         extra.graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
         # Concatenated protobuf messages merge, so the weights are not copied once more.
@@ -151,7 +189,9 @@ class Graph:
             part.graph.output.add(name=output)
             for old, new in cuts.items():
                 dtype = int(values[old].dtype or ir.DataType.FLOAT)
-                part.graph.input.append(onnx.helper.make_tensor_value_info(new, dtype, None))
+                own = values[old].shape
+                shape = None if own is None else [n if isinstance(n, int) else None for n in own]
+                part.graph.input.append(onnx.helper.make_tensor_value_info(new, dtype, shape))
             pending = [output]
             while pending:
                 needed.add(name := pending.pop())

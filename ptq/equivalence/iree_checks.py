@@ -41,7 +41,7 @@ def judged_by_iree(
             step.end_to_end("iree-end-to-end")
         del session
 
-        inner = [name for name in examples if name not in graph.outputs]
+        inner = [name for name in (*examples, *graph.routing) if name not in graph.outputs]
         exposed = _with_outputs(graph, inner, examples, Path(scratch, "exposed"))
         mlir = iree_tools.imported(exposed, exposed.parent)
         session = iree_tools.CpuSession(mlir, inputs, [*graph.outputs, *inner])
@@ -71,7 +71,7 @@ def _with_outputs(
         cast = ir.node("Cast", [values[name]], {"to": onnx.TensorProto.FLOAT})
         output = cast.outputs[0]
         output.name, output.dtype = f"{name}/exposed", ir.DataType.FLOAT
-        output.shape = ir.Shape(examples[name].shape)
+        output.shape = ir.Shape(examples[name].shape) if name in examples else values[name].shape
         model.graph.append(cast)
         model.graph.outputs.append(output)
     folder.mkdir()

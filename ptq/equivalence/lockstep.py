@@ -8,6 +8,7 @@ fault shows where it is.
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from ptq.equivalence.graph import Call, Graph, Site, graph_outputs
 from ptq.equivalence.probes import Probe
+from ptq.equivalence.routing import ExpertRows, Routing, ties_shaken
 from ptq.equivalence.verdict import Findings, relative_l2
 from ptq.execution.batches import call, map_leaves, named_inputs
 from ptq.execution.padding import real_rows, token_masks
@@ -66,6 +68,8 @@ class Lockstep:
         self.tolerance = tolerance_for(layers)
         self._generator = torch.Generator().manual_seed(0)
         self._errors: dict[_Point, float] = {}
+        self._expert: ExpertRows | None = None
+        """Set while an expert's layer is being compared."""
 
     def on_values(self) -> None:
         """Follow each layer's input and output."""
@@ -87,7 +91,8 @@ class Lockstep:
         expected = self._outputs()
         errors = {name: self._distance(self.values[name], t, name) for name, t in expected.items()}
         allowed = dict.fromkeys(expected, self.tolerance)
-        with forwards_replaced(self.layers, jittered):
+        ties = ties_shaken(self.tolerance, self._generator) if self.graph.top_k else nullcontext()
+        with forwards_replaced(self.layers, jittered), ties:
             for _ in range(_MOST_FLOOR_RUNS):
                 if all(errors[name] <= allowed[name] for name in errors):
                     break  # more runs could only raise the floor
@@ -113,9 +118,11 @@ class Lockstep:
     ) -> dict[_Point, float]:
         counts: Counter[str] = Counter()
         made, self._errors = set(), {}
+        routing = Routing(self.graph, self.values, self.masks, self.tolerance)
 
         def forward(name: str, layer: QuantLayer, x: Tensor) -> Tensor:
-            this = Call(name, counts[name])
+            self._expert = routing.rows.get(name)
+            this = Call(name, self._expert.number if self._expert else counts[name])
             counts[name] += 1
             made.add(this)
             if this in self.graph.sites:
@@ -124,9 +131,12 @@ class Lockstep:
                 self.findings.fail(name, check, self._detail("the graph lacks this layer's nodes"))
             return layer.qdq_forward(x)
 
-        with forwards_replaced(self.layers, forward):
+        with forwards_replaced(self.layers, forward), routing.followed(self.model, self.layers):
             outputs = self._outputs(shake)
-        for extra in self.graph.sites.keys() - made:
+        self._expert = None
+        misrouted = {_Point(*this, "in its routing"): e for this, e in routing.errors.items()}
+        self._errors = misrouted | self._errors
+        for extra in self.graph.sites.keys() - made - routing.idle:
             detail = self._detail("the graph calls it, and the model does not")
             self.findings.fail(extra.layer, check, detail)
         for name, output in outputs.items():
@@ -151,14 +161,20 @@ class Lockstep:
 
     def _distance(self, found: Tensor, expected: Tensor, name: str = "") -> float:
         """Relative L2 over real tokens. What attention gives a padded position is undefined."""
-        if found.shape == expected.shape and self.masks:
+        masks = self._expert.masks if self._expert else self.masks
+        if found.shape == expected.shape and masks:
             if name.startswith("present."):  # tokens come after the heads there
                 found, expected = found.transpose(1, 2), expected.transpose(1, 2)
-            found, expected = real_rows(found, self.masks), real_rows(expected, self.masks)
+            found, expected = real_rows(found, masks), real_rows(expected, masks)
         return relative_l2(found, expected)
 
+    def _layer_value(self, name: str) -> Tensor:
+        """One of the graph's values at a layer. Of an expert's, just the rows of its own tokens."""
+        value, rows = self.values[name], self._expert.selection if self._expert else None
+        return value if rows is None or value.shape[:1] != rows.shape else value[rows]
+
     def _follow_values(self, this: Call, site: Site, x: Tensor) -> Tensor:
-        theirs = self.values[str(site.input.name)]
+        theirs = self._layer_value(str(site.input.name))
         self._errors[_Point(*this, "at its input")] = self._distance(theirs, x)
         layer, x = self.layers[this.layer], _adopted(theirs, x)
         if layer.float_dtype == torch.float32:
@@ -183,14 +199,15 @@ class Lockstep:
         return decode(_adopted(codes, own)).mul_(scale)
 
     def _follow_output(self, this: Call, site: Site, rounded: Tensor) -> Tensor:
-        layer, theirs = self.layers[this.layer], self.values[site.output]
+        layer, theirs = self.layers[this.layer], self._layer_value(site.output)
         error, own = compared_output(layer, rounded, theirs, self._distance)
         self._errors[_Point(*this, "at its output")] = error
         return _adopted(theirs, own)
 
     def _layer_codes(self, site: Site, layer: QuantLayer, own: Tensor) -> Tensor:
         """A Q node's output laid out like the layer's `own` codes: signed, and without padding."""
-        stored, geometry = self.values[site.codes].to(own.device).view(torch.uint8), layer.geometry
+        stored = self._layer_value(site.codes).to(own.device).view(torch.uint8)
+        geometry = layer.geometry
         stored = stored ^ 0x80 if own.dtype == torch.int8 and site.offset else stored
         multiplies_codes = self.graph.target.multiplies_codes
         if multiplies_codes and geometry.skips_positions:  # the Q sees only the positions in use

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +14,14 @@ from ptq.equivalence.verdict import Findings
 from ptq.errors import PtqError
 from ptq.execution.batches import Batch, call
 from ptq.layers import QuantLayer, parts_of
+from ptq.layers.experts import Experts, experts_in
 from ptq.layers.swap import forwards_replaced
 from ptq.numerics.formats import Format
 
 # FP8 tensor cores keep about 14 bits of a partial sum. Without fast accumulation, they hand it
 # over to float32 every 128 terms.
 _HARDWARE_TOLERANCE = 2.0**-10
+_ROWS_FOR_IDLE_EXPERTS = 16
 
 
 def check_layers(
@@ -34,9 +38,19 @@ def check_layers(
         reached.add(name)
         return _check_layer(name, layer, x, findings)
 
-    with forwards_replaced(layers, forward):
+    with forwards_replaced(layers, forward), ExitStack() as hooks:
+        for experts in experts_in(model).values():
+            hooks.enter_context(experts.register_forward_pre_hook(_run_idle, with_kwargs=True))
         call(model, batch)
     return reached
+
+
+def _run_idle(experts: Experts, args: Any, kwargs: Any) -> None:
+    """Run the experts that get no token on some of the others' tokens, so that all are checked."""
+    routes = experts.routes(*args, **kwargs)
+    for index, chosen in enumerate(routes.chosen):
+        if not chosen.any():
+            experts.expert(index, routes.all_tokens(index)[-_ROWS_FOR_IDLE_EXPERTS:])
 
 
 def _check_layer(name: str, layer: QuantLayer, x: Tensor, findings: Findings) -> Tensor:

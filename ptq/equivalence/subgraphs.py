@@ -91,14 +91,17 @@ def check_embeddings(
 
 
 def _first_call_after(graph: Graph, input_name: str) -> Call | None:
-    """The first call that the input's values reach, if they reach it through no other layer."""
-    outputs = {site.output for site in graph.sites.values()}
+    """The first call that the input's values reach, if they reach it through no other layer.
+
+    Nor may they pass a router, where a tie can send a token either way.
+    """
+    outputs = {site.output for site in graph.sites.values()} | set(graph.routing)
     reached = {value for value in graph.inputs if value.name == input_name}
     quantized: set[ir.Value] = set()
     for node in graph.nodes:
         if node.op_type != "Shape" and reached.intersection(node.inputs):
             reached.update(node.outputs)
-        if quantized.intersection(node.inputs) or node.outputs[0].name in outputs:
+        if quantized.intersection(node.inputs) or any(v.name in outputs for v in node.outputs):
             quantized.update(node.outputs)
     clean = reached - quantized
     return next((this for this, site in graph.sites.items() if site.input in clean), None)

@@ -80,6 +80,15 @@ class Experts(nn.Module):
                 result.index_add_(0, tokens, y.to(result.dtype))
         return result.reshape(hidden_states.shape)
 
+    @staticmethod
+    def arguments(
+        hidden_states: Tensor,
+        top_k_index: Tensor | None = None,
+        top_k_weights: Tensor | None = None,
+    ) -> tuple[Tensor, ...]:
+        """The arguments of a call in order, whether they were passed by position or by name."""
+        return tuple(x for x in (hidden_states, top_k_index, top_k_weights) if x is not None)
+
     def routes(
         self,
         hidden_states: Tensor,

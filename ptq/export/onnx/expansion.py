@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ptq.equivalence.graph import Call
 from ptq.equivalence.targets import Target
 from ptq.errors import PtqError
+from ptq.export.onnx.experts import expand_marks
 from ptq.export.onnx.nodes import Nodes
 from ptq.export.onnx.qdq_nodes import choose_storage, fuses_exactly, qdq_layer
 from ptq.export.onnx.qop_nodes import qop_layer
@@ -22,6 +23,7 @@ def expand_placeholders(
     """Returns the calls that the graph has."""
     may_fuse = all(fuses_exactly(layer) for layer in layers.values())
     graph, calls = model.graph, set()
+    expand_marks(graph)
     placeholders = [node for node in graph if node.domain == PLACEHOLDER_DOMAIN]
     uses = Counter(node.attributes["layer"].value for node in placeholders)
     for node in placeholders:

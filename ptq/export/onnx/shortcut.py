@@ -15,6 +15,8 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental import _config as shape_config
 
+from ptq.export.onnx.complex_views import unsqueeze_as_reals
+
 aten = torch.ops.aten
 # Decomposition also rewrites operators that return a view. These export well as they are.
 _VIEWS = {
@@ -28,20 +30,30 @@ _VIEWS = {
     aten.unsqueeze,
     aten.view,
 }
-_FIELDS = ("graph_signature", "state_dict", "range_constraints", "module_call_graph", "constants")
+_FIELDS: tuple[str, ...] = (
+    "graph_signature",
+    "state_dict",
+    "range_constraints",
+    "module_call_graph",
+    "constants",
+)
+_FIELDS += ("example_inputs", "verifiers")  # the default verifier refuses in-place operators
 
 
 class _ThriftyProgram(ExportedProgram):
     def run_decompositions(self, decomp_table: Any = None, *args: Any, **kwargs: Any) -> Any:
         calls = [node for node in self.graph.nodes if node.op == "call_function"]
         if decomp_table is None or not all(_is_ready(node, decomp_table) for node in calls):
-            return super().run_decompositions(decomp_table, *args, **kwargs)
+            program = super().run_decompositions(decomp_table, *args, **kwargs)
+            unsqueeze_as_reals(program.graph_module)
+            return program
         for node in calls:
             if node.target is aten.__and__.Tensor:
                 node.target = aten.bitwise_and.Tensor
             elif getattr(node.target, "overloadpacket", None) is aten.to:
                 node.target, node.args = aten._to_copy.default, node.args[:1]
                 node.kwargs = {"dtype": node.meta["val"].dtype}
+        unsqueeze_as_reals(self.graph_module)
         return self
 
 
@@ -59,7 +71,7 @@ def for_onnx_export(model: nn.Module, inputs: tuple[Tensor, ...], dynamic_shapes
                 strict=False,
                 prefer_deferred_runtime_asserts_over_guards=True,
             )
-            fields = {name: getattr(traced, name) for name in (*_FIELDS, "example_inputs")}
+            fields = {name: getattr(traced, name) for name in _FIELDS}
             return _ThriftyProgram(traced.graph_module, traced.graph, **fields)
     return model
 
