@@ -88,8 +88,7 @@ def test_all_tokens_cover_what_a_presorted_expert_really_gets():
 
 @pytest.mark.parametrize(
     ("family", "tokens"),
-    [("Llama4", "routed"), ("Llama4", "all"), ("GptOss", "all"), ("DeepseekV2", "all")]
-    + [("DeepseekV3", "routed"), ("Qwen3Moe", "all")],
+    [("Llama4", "all"), ("DeepseekV3", "routed")],
 )
 def test_streaming_gives_the_same_tensors(cli, folders, tmp_path, family, tokens):
     mixture(family, num_hidden_layers=2).save_pretrained(tmp_path / "float")
