@@ -10,6 +10,7 @@ from onnx.shape_inference import InferenceError
 from torch import Tensor, nn
 
 from ptq.equivalence.constants import check_float_tensors, check_weights
+from ptq.equivalence.experts import check_experts
 from ptq.equivalence.graph import Graph, graph_outputs, layer_of
 from ptq.equivalence.interface import Sizes
 from ptq.equivalence.iree_checks import Run, judged_by_iree
@@ -163,6 +164,7 @@ class _GraphChecker:
         common = self.runtime, self.findings
         check_ranges(self.layers, self.graph, *common)
         check_embeddings(self.model, self.layers, self.graph, self.maker, *common)
+        check_experts(self.model, self.layers, self.graph, self.probes[0].batch, *common)
 
     def _check_deployed(self) -> None:
         """With the runtime's default options: first with the codes exposed, then untouched."""

@@ -14,7 +14,7 @@ from ptq.execution.padding import real_rows
 from ptq.layers import QuantLayer, parts_of, quant_layers
 from ptq.layers.records import amend_record
 from ptq.measure.evaluation import Evaluation, evaluate, far_from_float
-from ptq.measure.sequences import Sequences
+from ptq.measure.routed import RoutedSequences
 
 _MOST_ROWS, _MOST_PIXELS = 64, 32
 
@@ -91,7 +91,7 @@ def inputs_measured(model: nn.Module) -> Iterator[None]:
             whole = x if layer.geometry.spatial else real_rows(x, masks)
             found[layer].append(input_figures(layer, whole, part))
 
-    with Sequences(model, layers).followed() as masks_of, inputs_hooked(layers, observe):
+    with RoutedSequences(model, layers).followed() as masks_of, inputs_hooked(layers, observe):
         yield
     for layer, calls in found.items():
         means = {key: torch.tensor([c[key] for c in calls]).nan_to_num(0, 0) for key in calls[0]}

@@ -174,7 +174,9 @@ def _says_nothing_more(guard: Any, ranges: Mapping[Any, Any]) -> bool:
     number, term = sorted(guard.args, key=lambda side: not side.is_Integer)
     if number.is_Integer and abs(number) >= _NO_REAL_SIZE:
         return not isinstance(guard, sympy.Eq)
-    if number in (0, 1, 2) and all(part.is_Symbol for part in sympy.Add.make_args(term)):
+    # The term may be a sum of axes, or a product such as the number of tokens in a batch.
+    factors = (each for part in sympy.Add.make_args(term) for each in sympy.Mul.make_args(part))
+    if number in (0, 1, 2) and all(factor.is_Symbol for factor in factors):
         ranges = {s: ValueRanges(min(max(2, r.lower), r.upper), r.upper) for s, r in ranges.items()}
     try:
         return bool(bound_sympy(guard, dict(ranges)).lower == sympy.true)

@@ -26,6 +26,7 @@ from ptq.export import features
 from ptq.export.features import Feature
 from ptq.export.onnx.axes import Example, checked_shapes, examples_to_trace, varied_axes
 from ptq.export.onnx.expansion import expand_placeholders
+from ptq.export.onnx.experts import experts_traceable
 from ptq.export.onnx.guard_nodes import enforce
 from ptq.export.onnx.tracing import Traced, trace
 from ptq.export.state import require_ok
@@ -40,7 +41,7 @@ _MOST_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes
 # By every target: of the model, of a layer's input, of its bias, and of its output.
 _ACCEPTED = {Feature.MERGED_BATCHNORM, Feature.OTHER_OPERATOR, Feature.CHANNEL_SCALES}
 _ACCEPTED |= {Feature.MULTIPLIER, Feature.SHIFT, Feature.DYNAMIC, Feature.ADJUSTED_DYNAMIC}
-_ACCEPTED |= {Feature.ADDED_BIAS, Feature.HALF_BIAS}
+_ACCEPTED |= {Feature.ADDED_BIAS, Feature.HALF_BIAS, Feature.EXPERTS}
 _ACCEPTED |= {Feature.OUTPUT_SCALE, Feature.CHANNEL_OUTPUT_SCALES}
 
 
@@ -162,7 +163,8 @@ def _traces(
     for example in examples:
         log.info("Tracing the model")
         with inference(model), past.with_past(model, options.with_past):
-            traced = trace(model, layers, example)
+            with experts_traceable(model, target):
+                traced = trace(model, layers, example)
             wanted = traced.interface.sizes_of(own)
             if example is not examples[-1] and not _takes(traced.interface, example, own):
                 continue
