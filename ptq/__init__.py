@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         export_comfyui,
         export_compressed_tensors,
         export_onnx,
+        export_optimum,
         export_quant_params,
         import_quant_params,
     )
@@ -42,6 +43,7 @@ __all__ = [
     "export_comfyui",
     "export_compressed_tensors",
     "export_onnx",
+    "export_optimum",
     "export_quant_params",
     "finetune",
     "import_quant_params",

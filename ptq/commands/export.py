@@ -12,11 +12,13 @@ from ptq.commands.harness import Result
 from ptq.errors import PtqError
 from ptq.files import check_file_destination, data_file
 
-_FORMATS = ("onnx", "compressed-tensors", "quant-params", "comfyui")
+_FORMATS = ("onnx", "optimum", "compressed-tensors", "quant-params", "comfyui")
 
 
 def text(result: Result) -> str:
-    return f"{verify.text(result)}\nWrote {result['out']} ({tables.size(result['bytes'])})."
+    wrote = f"Wrote {result['out']} ({tables.size(result['bytes'])})."
+    loader = f" Load it with Optimum's {result['loader']}." if "loader" in result else ""
+    return f"{verify.text(result)}\n{wrote}{loader}"
 
 
 @o.command(text, o.OPTIONAL_MODEL, o.DATA_TO_CHECK, o.STREAMING)
@@ -50,9 +52,11 @@ def main(
         raise PtqError("--kv-cache goes with --format compressed-tensors and --data")
     from ptq.commands import opening, results
     from ptq.equivalence.targets import target_named
-    from ptq.export import state
+    from ptq.export import optimum, state
     from ptq.export.compressed_tensors import writing as compressed_tensors
     from ptq.export.onnx import axes, writing
+    from ptq.export.optimum.tasks import task_of
+    from ptq.export.optimum.writing import export_verified as export_optimum
     from ptq.export.quant_params import writing as quant_params
 
     runtime = target_named(target or "onnxruntime")
@@ -61,22 +65,27 @@ def main(
     if format in ("onnx", "comfyui"):
         check_file_destination(out, inputs)
     else:
-        exporter = quant_params if format == "quant-params" else compressed_tensors
-        state.check_folder_destination(out, exporter.is_export, inputs)
+        exporter = {"optimum": optimum, "quant-params": quant_params}.get(format)
+        state.check_folder_destination(out, (exporter or compressed_tensors).is_export, inputs)
 
     options = opening.streaming_if(format == "compressed-tensors", shared.model)
     model = opening.open_checkpoint(folder, options)
-    batches = opening.check_batches(model, folder, shared) if format == "onnx" or kv_cache else []
+    needs_data = format in ("onnx", "optimum") or kv_cache
+    batches = opening.check_batches(model, folder, shared) if needs_data else []
     if format == "onnx":
         verdict = writing.export_verified(model, batches, out, asked)
+    elif format == "optimum":
+        verdict = export_optimum(model, batches, out)
     elif format == "compressed-tensors":
         verdict = ptq.export_compressed_tensors(model, out, kv_cache=batches or None)
     else:
         verdict = (ptq.export_comfyui if format == "comfyui" else ptq.export_quant_params)(
             model, out
         )
-    files = [*out.iterdir()] if out.is_dir() else [out, data_file(out)]
-    return results.verdict_fields(folder, model, verdict, out if format == "onnx" else None) | {
+    files = [*out.rglob("*")] if out.is_dir() else [out, data_file(out)]
+    fields = results.verdict_fields(folder, model, verdict, out if format == "onnx" else None)
+    fields |= {"loader": task_of(model).loader} if format == "optimum" else {}
+    return fields | {
         "format": format,
         "out": str(out),
         "target": runtime.name if format == "onnx" else None,

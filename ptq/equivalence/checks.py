@@ -70,6 +70,14 @@ def verify(
     return findings.verdict()
 
 
+def verify_graph(model: nn.Module, batches: list[Batch], onnx: Path) -> Verdict:
+    """Only the checks of the graph, for a file that may hold just a part of the model."""
+    graph, findings = Graph(onnx), Findings()
+    with inference(model), full_precision(), past.with_past(model, graph.has_past):
+        _GraphChecker(model, graph, batches, CPU, findings).check()
+    return findings.verdict()
+
+
 def failing_small_sizes(model: nn.Module, batch: Batch, onnx: Path) -> list[Sizes]:
     """The sets of axes of size 0 or 1 at which a graph is wrong, if it is right as traced."""
     graph = Graph(onnx)

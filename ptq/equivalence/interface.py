@@ -23,6 +23,9 @@ Sizes = dict[str, int]
 Expression = Any
 """A number, an axis's word, or a list of an operator and its operands."""
 
+UNLESS_EMPTY = "_unless_empty"
+"""Ends the name of an axis that is fixed, but may have any size in an input with no elements."""
+
 _METADATA_KEY = "ptq.admits"
 _FARTHEST_STEP = 256
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -132,7 +135,7 @@ class Interface:
         """A file that states no conditions claims every size from 2 up, as the tracer does."""
         shapes = {
             str(value.name): tuple(
-                size if isinstance(size, int) else size.value or f"{value.name}[{axis}]"
+                size if isinstance(size, int) else _axis(size.value or f"{value.name}[{axis}]")
                 for axis, size in enumerate(value.shape or ())
             )
             for value in model.graph.inputs
@@ -144,6 +147,11 @@ class Interface:
         conditions = stored.get("conditions", [[">=", word, 2] for word in example])
         known = (c for c in conditions if set(words_in(c)) <= example.keys())
         return cls(shapes, tuple(known), example)
+
+
+def _axis(name: str) -> int | str:
+    size = name.removesuffix(UNLESS_EMPTY)
+    return int(size) if size != name and size.isdecimal() else name
 
 
 def words_in(expression: Expression) -> Iterator[str]:

@@ -60,17 +60,30 @@ def with_past(model: Any, enabled: bool = True) -> Iterator[None]:
         yield
 
 
+def past_axes(names: Collection[str]) -> list[tuple[str, int]]:
+    """The (input, axis) pairs that count a decoder's earlier tokens. Empty if it takes no past.
+
+    An encoder-decoder also caches keys and values of the encoder's output, which are left out.
+    """
+    return [(name, 2) for name in names if name.startswith(f"{PAST}.") and ".encoder." not in name]
+
+
 def past_groups(names: Collection[str]) -> list[list[tuple[str, int]]]:
     """Group the (input, axis) pairs that must have the same size in a decoding step.
 
     The groups are, in order: the batch, the new tokens, the mask's length, and the past tokens.
+    An encoder-decoder adds the length of the encoder's output, and that of its mask.
     """
-    return [
+    groups = [
         [(name, 0) for name in names],
-        [("input_ids", 1), ("position_ids", 1)],
+        [(name, 1) for name in ("input_ids", "position_ids") if name in names],
         [MASK_AXIS],
-        [(name, 2) for name in names if name.startswith(f"{PAST}.")],
+        past_axes(names),
+        [(name, 2) for name in names if ".encoder." in name]
+        + [(name, 1) for name in names if name == "encoder_hidden_states"],
+        [(name, 1) for name in names if name == "encoder_attention_mask"],
     ]
+    return [group for group in groups if group]
 
 
 def tokens_of(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -108,9 +121,9 @@ def first_step(model: Any, batch: Batch, shapes: Mapping[str, Any]) -> dict[str,
     `shapes` has the shape of each of the graph's inputs.
     """
     ids, mask = tokens_of(model, batch)
-    empty = {
-        name: torch.zeros(len(ids), shape[1], 0, shape[3], dtype=float_dtype_of(model))
-        for name, shape in shapes.items()
-        if name.startswith(f"{PAST}.")
-    }
+    empty = {}
+    for name, _ in past_axes(shapes):
+        # A graph that leaves these two axes open takes an empty past with any size there.
+        heads, size = (n if isinstance(n, int) else 1 for n in shapes[name][1::2])
+        empty[name] = torch.zeros(len(ids), heads, 0, size, dtype=float_dtype_of(model))
     return named_tensors(step(ids, mask, 0, ids.shape[1], {}).kwargs) | empty

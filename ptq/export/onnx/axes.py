@@ -16,7 +16,7 @@ from ptq.execution.patching import left_as_it_was
 from ptq.execution.resizing import Axis, accepts, batch_size, with_axes, with_samples
 from ptq.execution.signature import ShapeWatch
 from ptq.layers.records import record_of
-from ptq.models.past import MASK_AXIS, PAST, past_groups
+from ptq.models.past import MASK_AXIS, past_axes, past_groups
 
 UNNAMED = "?"
 """Starts the word of a dynamic axis that the user did not name. Tracing gives it its name."""
@@ -133,7 +133,7 @@ def _sizes(inputs: Mapping[str, Tensor]) -> dict[Axis, int]:
 
 
 def _has_past(inputs: Mapping[str, Tensor]) -> bool:
-    return any(name.startswith(f"{PAST}.") for name in inputs)
+    return bool(past_axes(inputs))
 
 
 def _usually_dynamic(inputs: Mapping[str, Tensor]) -> set[Axis]:
@@ -260,8 +260,8 @@ def _resized(
     model: nn.Module, batch: Batch, labels: Mapping[Axis, int | str], sizes: Mapping[str, int]
 ) -> Batch:
     wanted = {axis: sizes[n] if isinstance(n, str) else n for axis, n in labels.items()}
-    if _has_past(named_inputs(model, batch)):
-        wanted[MASK_AXIS] = wanted["input_ids", 1] + wanted[f"{PAST}.0.key", 2]
+    if earlier := past_axes(named_inputs(model, batch)):
+        wanted[MASK_AXIS] = wanted["input_ids", 1] + wanted[earlier[0]]
     return with_axes(model, batch, wanted)
 
 
@@ -269,12 +269,12 @@ def _with_mask_over_past(
     labels: dict[Axis, int | str], wishes: Mapping[Axis, int | str]
 ) -> dict[Axis, int | str]:
     """A decoder's mask covers the past and the new tokens, so two of them fix the third."""
-    past_axes = [axis for axis in labels if axis[0].startswith(f"{PAST}.") and axis[1] == 2]
-    new, past, total = labels["input_ids", 1], labels[past_axes[0]], wishes.get(MASK_AXIS)
-    if isinstance(total, int) and isinstance(new, int) and not wishes.keys() & set(past_axes):
+    earlier = past_axes([name for name, axis in labels if axis == 2])
+    new, past, total = labels["input_ids", 1], labels[earlier[0]], wishes.get(MASK_AXIS)
+    if isinstance(total, int) and isinstance(new, int) and not wishes.keys() & set(earlier):
         past = total - new
     if isinstance(new, int) and isinstance(past, int) and past >= 0 and total in (None, new + past):
-        return labels | dict.fromkeys(past_axes, past) | {MASK_AXIS: new + past}
+        return labels | dict.fromkeys(earlier, past) | {MASK_AXIS: new + past}
     if isinstance(total, int):
         raise PtqError(
             "attention_mask covers the past and the new tokens. To fix its length, fix that of "

@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ptq.equivalence.graph import GUARD_TAG
-from ptq.equivalence.interface import Expression, Interface
+from ptq.equivalence.interface import UNLESS_EMPTY, Expression, Interface
+from ptq.models.past import PAST
 
 _TO_ONNX = {
     "+": "Add",
@@ -58,6 +59,28 @@ def enforce(graph: ir.Graph, interface: Interface) -> None:
     for node, index in readers:
         node.replace_input_with(index, checked)
     graph.insert_before(graph.node(0), builder.nodes)
+
+
+def admit_any_empty_past(graph: ir.Graph) -> None:
+    """Let a decoder's past have any number and size of heads, as long as it holds no tokens.
+
+    Optimum guesses both from the config for the first step, and is wrong for many models. A Reshape
+    gives the empty tensor its real shape, and changes nothing in a past that holds tokens.
+    """
+    for x in graph.inputs:
+        if str(x.name).startswith(f"{PAST}.") and x.shape:
+            batch, heads, tokens, size = x.shape
+            readers, copied = list(x.uses()), 0  # to Reshape, 0 means the input's own size
+            sizes = ir.tensor(np.array([copied, heads, copied, size], dtype=np.int64))
+            shape = ir.node("Constant", [], {"value": sizes}, name=f"{x.name}/shape")
+            reshape = ir.node("Reshape", [x, *shape.outputs], name=f"{x.name}/reshape")
+            for node in (shape, reshape):
+                node.outputs[0].name = f"{node.name}/value"
+            reshape.outputs[0].dtype, reshape.outputs[0].shape = x.dtype, x.shape
+            x.shape = ir.Shape([batch, f"{heads}{UNLESS_EMPTY}", tokens, f"{size}{UNLESS_EMPTY}"])
+            for node, index in readers:
+                node.replace_input_with(index, reshape.outputs[0])
+            graph.insert_before(graph.node(0), [shape, reshape])
 
 
 def _remove_guard(graph: ir.Graph) -> None:

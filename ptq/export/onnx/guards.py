@@ -70,15 +70,17 @@ def traced_interface(
     symbols = {n.expr: words[axis] for axis, n in reversed(traced.items()) if n.expr.is_Symbol}
     conditions: list[Expression] = []
     if traced:
-        past = {word for (name, axis), word in words.items() if name.startswith(PAST) and axis}
+        # An encoder-decoder's first step is a graph of its own, so its past is never empty.
+        past = {w for (name, axis), w in words.items() if name.startswith(PAST) and axis}
+        past = set() if "encoder_hidden_states" in inputs else past
         shape_env = next(iter(traced.values())).shape_env
         known = fixed | _mask_as_a_sum(traced, inputs)
         conditions += _conditions(shape_env, ranges, symbols, past, known)
     for axis, node in traced.items():
         if symbols.get(node.expr) != words[axis]:  # the model ties it to other axes
             conditions.append(_derived(words[axis], node.expr, symbols, example))
-    if f"{PAST}.0.key" in shapes and MASK_AXIS in words:
-        total = ["+", shapes[f"{PAST}.0.key"][2], shapes["input_ids"][1]]
+    if (key := _first_key(inputs)) and MASK_AXIS in words:
+        total = ["+", shapes[key][2], shapes["input_ids"][1]]
         conditions.append(["==", words[MASK_AXIS], total])
     order = list(example)
     unique = {as_text(condition): condition for condition in conditions}.values()
@@ -87,11 +89,17 @@ def traced_interface(
     return Interface(shapes, tuple(ordered), example), names
 
 
+def _first_key(inputs: Mapping[str, Tensor]) -> str | None:
+    """The input with the first layer's past keys, if the past is named as Optimum names it."""
+    keys = (f"{PAST}.0.key", f"{PAST}.0.decoder.key")
+    return next((key for key in keys if key in inputs), None)
+
+
 def _mask_as_a_sum(traced: Mapping[Axis, Any], inputs: Mapping[str, Tensor]) -> dict[Any, Any]:
     """In a decoder with a past, most guards only say that its mask covers all the tokens."""
-    if f"{PAST}.0.key" not in inputs or MASK_AXIS not in traced:
+    if not (key := _first_key(inputs)) or MASK_AXIS not in traced:
         return {}
-    parts = ((f"{PAST}.0.key", 2), ("input_ids", 1))
+    parts = ((key, 2), ("input_ids", 1))
     total = sum(traced[a].expr if a in traced else inputs[a[0]].shape[a[1]] for a in parts)
     return {traced[MASK_AXIS].expr: total}
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import ptq
 from ptq.equivalence import Verdict, verify
-from ptq.equivalence.checks import failing_small_sizes
+from ptq.equivalence.checks import failing_small_sizes, verify_graph
 from ptq.equivalence.graph import mark
 from ptq.equivalence.interface import Interface, Shape, Sizes
 from ptq.equivalence.targets import Target, target_named
@@ -27,7 +27,7 @@ from ptq.export.features import Feature
 from ptq.export.onnx.axes import Example, checked_shapes, examples_to_trace, varied_axes
 from ptq.export.onnx.expansion import expand_placeholders
 from ptq.export.onnx.experts import experts_traceable
-from ptq.export.onnx.guard_nodes import enforce
+from ptq.export.onnx.guard_nodes import admit_any_empty_past, enforce
 from ptq.export.onnx.tracing import Traced, trace
 from ptq.export.state import require_ok
 from ptq.files import PathLike, check_file_destination, data_file, staged
@@ -39,9 +39,10 @@ from ptq.progress import log
 
 _MOST_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes
 # By every target: of the model, of a layer's input, of its bias, and of its output.
-_ACCEPTED = {Feature.MERGED_BATCHNORM, Feature.OTHER_OPERATOR, Feature.CHANNEL_SCALES}
+_ACCEPTED = {Feature.MERGED_BATCHNORM, Feature.EXPERTS}
+_ACCEPTED |= {Feature.OTHER_OPERATOR, Feature.CHANNEL_SCALES}
 _ACCEPTED |= {Feature.MULTIPLIER, Feature.SHIFT, Feature.DYNAMIC, Feature.ADJUSTED_DYNAMIC}
-_ACCEPTED |= {Feature.ADDED_BIAS, Feature.HALF_BIAS, Feature.EXPERTS}
+_ACCEPTED |= {Feature.ADDED_BIAS, Feature.HALF_BIAS}
 _ACCEPTED |= {Feature.OUTPUT_SCALE, Feature.CHANNEL_OUTPUT_SCALES}
 
 
@@ -50,6 +51,8 @@ class OnnxOptions:
     target: Target
     with_past: bool = False
     shapes: Mapping[str, Shape] = field(default_factory=dict)
+    for_optimum: bool = False
+    """Whether the graph is one of an Optimum folder's, whose exporter checks the layers itself."""
 
     def __post_init__(self) -> None:
         words = [axis for shape in self.shapes.values() for axis in shape if isinstance(axis, str)]
@@ -88,48 +91,58 @@ def export_verified(
     model: nn.Module, batches: list[Batch], path: Path, options: OnnxOptions
 ) -> Verdict:
     """Trace on the first batch, and verify on all of them."""
-    _check_model(model, options.target)
+    check_model(model, options.target)
     check_file_destination(path, source_files(model))
     with staged(path) as new:
-        for traced, wanted in _traces(model, batches, options):
-            verdict, interface = _written_and_verified(model, batches, traced, new)
-            if interface.admits(wanted):
-                break
+        verdict, interface = write_graph(model, batches, new, options)
         require_ok(verdict, path)
-        _warn_of_limits(interface, options, varied_axes(model, batches))
+        warn_of_limits(interface, options, varied_axes(model, batches))
         if (data := data_file(new)).exists():  # an old graph must never be left beside new weights
             path.resolve().unlink(missing_ok=True)
             os.replace(data, data_file(path.resolve()))
     return verdict
 
 
+def write_graph(
+    model: nn.Module, batches: list[Batch], path: Path, options: OnnxOptions
+) -> tuple[Verdict, Interface]:
+    """Write the graph straight to `path` and verify it. The caller discards it if that fails."""
+    for traced, wanted in _traces(model, batches, options):
+        verdict, interface = _written_and_verified(model, batches, traced, path, options)
+        if interface.admits(wanted):
+            break
+    return verdict, interface
+
+
 def _written_and_verified(
-    model: nn.Module, batches: list[Batch], traced: Traced, path: Path
+    model: nn.Module, batches: list[Batch], traced: Traced, path: Path, options: OnnxOptions
 ) -> tuple[Verdict, Interface]:
     """The tracer cannot see a branch on a size of 1. Where one shows, the file refuses it."""
-    interface = traced.interface
-    _write(traced.model, interface, path)
-    if verdict := verify(model, batches, onnx=path):
+    interface, check = traced.interface, verify_graph if options.for_optimum else verify
+    # From a hub, Optimum downloads a graph's weights only under its own name for them.
+    weights = f"{path.name}_data" if options.for_optimum else data_file(path).name
+    _write(traced.model, interface, path, weights)
+    if verdict := check(model, batches, path):
         return verdict, interface
     if not (wrong := interface.example and failing_small_sizes(model, batches[0], path)):
         return verdict, interface
     where = listing([" and ".join(f"{k} {n}" for k, n in sizes.items()) for sizes in wrong])
     log.info(f"The model takes another path at {where}, which this graph has to refuse")
     interface = interface.without(wrong)
-    _write(traced.model, interface, path)
-    return verify(model, batches, onnx=path), interface
+    _write(traced.model, interface, path, weights)
+    return check(model, batches, path), interface
 
 
-def _write(model: ir.Model, interface: Interface, path: Path) -> None:
+def _write(model: ir.Model, interface: Interface, path: Path, weights: str) -> None:
     enforce(model.graph, interface)
     interface.store_in(model)
     passes.NameFixPass()(model)
     tensors = (value.const_value for value in model.graph.initializers.values())
     large = sum(tensor.nbytes for tensor in tensors if tensor is not None) > _MOST_BYTES
-    ir.save(model, path, format="protobuf", external_data=data_file(path).name if large else None)
+    ir.save(model, path, format="protobuf", external_data=weights if large else None)
 
 
-def _check_model(model: nn.Module, target: Target) -> None:
+def check_model(model: nn.Module, target: Target) -> None:
     layers = quant_layers(model)
     exportable = (torch.float32, torch.float16)
     if odd := [name for name, layer in layers.items() if layer.float_dtype not in exportable]:
@@ -170,6 +183,8 @@ def _traces(
                 continue
             present = expand_placeholders(traced.model, layers, target)
         _check_words_kept(traced.interface, options.shapes)
+        if options.for_optimum and options.with_past:
+            admit_any_empty_past(traced.model.graph)
         mark(traced.model, target, unused=[call for call in traced.calls if call not in present])
         traced.model.producer_name, traced.model.producer_version = "ptq", ptq.__version__
         yield traced, wanted
@@ -207,7 +222,7 @@ def _check_words_kept(interface: Interface, asked: Mapping[str, Shape]) -> None:
                 )
 
 
-def _warn_of_limits(interface: Interface, options: OnnxOptions, varied: set[Axis]) -> None:
+def warn_of_limits(interface: Interface, options: OnnxOptions, varied: set[Axis]) -> None:
     target, shapes = options.target, interface.shapes
     if target.prefers_static_shapes and interface.example:
         name, sizes = next(iter(interface.shapes_at(interface.example).items()))

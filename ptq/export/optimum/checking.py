@@ -1,0 +1,135 @@
+"""The checks of an Optimum folder.
+
+The usual checks compare each graph with its part of the model. What they cannot see is whether the
+parts, called in turn with a cache, still are the model, or whether Optimum can call them at all.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ptq.equivalence import Verdict, verify
+from ptq.equivalence.checks import GRAPH, verify_graph
+from ptq.equivalence.interface import Interface, as_text
+from ptq.equivalence.lockstep import tolerance_for
+from ptq.equivalence.verdict import Record, relative_l2
+from ptq.errors import PtqError, listing
+from ptq.execution.batches import Batch, Batches, call, collected, named_outputs
+from ptq.execution.labels import inputs_only
+from ptq.execution.patching import full_precision, inference
+from ptq.execution.resizing import resized
+from ptq.export.optimum import steps
+from ptq.export.optimum.folder import ENCODER, LATER_STEP, graph_files
+from ptq.export.optimum.parts import acting_as, parts_of_folder, run_part
+from ptq.export.optimum.tasks import DECODER_IDS, DECODER_MASK, Task, Tensors, fed, task_of
+from ptq.files import PathLike
+from ptq.layers import QuantLayer, parts_of, quant_layers
+from ptq.layers.swap import forwards_replaced
+from ptq.models import past
+
+_TOKENS = 8  # of the sequence that is decoded in two steps
+
+
+def verify_folder(model: nn.Module, batches: Batches, folder: PathLike) -> Verdict:
+    """Run every check of the export again, on an existing folder. Failures are not raised."""
+    task = task_of(model)
+    files = graph_files(task, Path(folder).expanduser())
+    data = as_fed(model, task, batches)
+    records = check_model(model, task, data)
+    for part in parts_of_folder(model, task, data):
+        with acting_as(model, part.file):
+            verdict = verify_graph(model, part.batches, files[part.file])
+        records += graph_records(task, part.file, verdict, Interface.of_file(files[part.file]))
+    return Verdict(tuple(records))
+
+
+def as_fed(model: nn.Module, task: Task, batches: Batches) -> list[Tensors]:
+    with inference(model):
+        data = [fed(model, task, batch) for batch in inputs_only(model, collected(model, batches))]
+    if not data:
+        raise PtqError("cannot verify: there is no data")
+    return data
+
+
+def check_model(model: nn.Module, task: Task, data: list[Tensors]) -> list[Record]:
+    """The checks that need no graph: each layer, and decoding with a cache."""
+    outputs = named_outputs(_called(model, data[0]))
+    if lacking := [name for name in task.outputs if name not in outputs]:
+        raise PtqError(
+            f"Optimum has no class for a {type(model).__name__}: {task.loader} reads "
+            f"{listing(lacking)}, and the model gives {listing(list(outputs))}. Use --format onnx."
+        )
+    cache = [] if task.kind == "encoder" else [_check_cache(model, task, data[0])]
+    return [*verify(model, data).layers, *cache]
+
+
+def graph_records(task: Task, file: str, verdict: Verdict, interface: Interface) -> list[Record]:
+    """One graph's results under the graph's name, and whether Optimum can generate with it."""
+    records: Iterable[Record] = verdict.layers
+    if task.kind != "encoder" and file != ENCODER:
+        records = [*records, _check_steps_admitted(task, file, interface)]
+    return [replace(record, name=f"{file}: {record.name}") for record in records]
+
+
+def _called(model: nn.Module, inputs: Tensors) -> Any:
+    with inference(model):
+        return call(model, Batch((), inputs))
+
+
+def _check_cache(model: nn.Module, task: Task, inputs: Tensors) -> Record:
+    """Decode in two steps, and compare with one plain call of the model.
+
+    The layers do not round their inputs here, so that no flipped rounding can hide a fault.
+    """
+
+    def unrounded(_: str, layer: QuantLayer, x: Tensor) -> Tensor:
+        parts = parts_of(layer)
+        smoothed = parts.inputs.transform(x.float(), parts.inputs.spatial)
+        return parts.unrounded_output(smoothed).to(layer.float_dtype)
+
+    layers, name = quant_layers(model), "input_ids" if task.kind == "decoder" else DECODER_IDS
+    ids = resized(inputs[name], 1, _TOKENS)
+    with full_precision(), forwards_replaced(layers, unrounded):
+        try:
+            if task.kind == "decoder":
+                inputs, found = {name: ids}, _in_two_steps(model, ids)
+            else:
+                inputs = inputs | {name: ids, DECODER_MASK: torch.ones_like(ids)}
+                found = steps.through_all(partial(run_part, model), inputs)["logits"]
+        except PtqError as error:
+            raise PtqError(
+                f"{task.loader} caches a key and a value for each layer, and a "
+                f"{type(model).__name__} does not run that way: {error}"
+            ) from error
+        error = relative_l2(found, _called(model, inputs).logits)
+    detail = "two steps with a cache, against one call of the model"
+    return Record("(cache)", "end-to-end", error, tolerance_for(layers), detail)
+
+
+def _in_two_steps(model: nn.Module, ids: Tensor) -> Tensor:
+    mask, half = torch.ones_like(ids), _TOKENS // 2
+    with inference(model), past.with_past(model):
+        first = call(model, past.step(ids, mask, 0, half, {}))
+        second = call(model, past.step(ids, mask, half, _TOKENS, first["present"]))
+    return torch.cat([first["logits"], second["logits"]], dim=1)
+
+
+def _check_steps_admitted(task: Task, file: str, interface: Interface) -> Record:
+    """A graph may refuse sizes at which the model takes another path. Generation needs these."""
+    cached = past.past_axes(interface.shapes)
+    if bool(cached) != (task.kind == "decoder" or file == LATER_STEP):
+        return Record(GRAPH, "target", 1.0, 0.0, f"its inputs are not those of {task.loader}")
+    calls = [(0, 2), (2, 1)] if task.kind == "decoder" else [(1, 1)] if cached else [(0, 1)]
+    broken = set()
+    for earlier, new in calls:
+        shapes = {"input_ids": (1, new), "attention_mask": (1, earlier + new)}
+        sizes = interface.sizes_of(shapes | {name: (1, 0, earlier) for name, _ in cached})
+        broken |= set(map(as_text, interface.broken_by(sizes)))
+        broken |= {"a fixed shape" for n in shapes if interface.shapes_at(sizes)[n] != shapes[n]}
+    detail = f"{task.loader} cannot generate, as the graph needs {listing(sorted(broken))}"
+    return Record("(generation)", "target", len(broken), 0.0, detail if broken else "")

@@ -1,0 +1,88 @@
+"""Dividing a model into the graphs of its folder, each with the batches to trace and check it."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ptq.equivalence.interface import Shape
+from ptq.execution.batches import Batch, call, named_outputs
+from ptq.execution.patching import inference
+from ptq.execution.resizing import resized
+from ptq.export.optimum import steps
+from ptq.export.optimum.folder import ENCODER, FIRST_STEP, LATER_STEP, WHOLE
+from ptq.export.optimum.tasks import MASK, Task, Tensors
+from ptq.models.encoder_decoder import as_decoder, as_encoder
+
+
+class Part(NamedTuple):
+    file: str
+    batches: list[Batch]
+    """Calls of the model inside `acting_as`. The first is the one to trace."""
+    shapes: dict[str, Shape]
+    """As `export_onnx` takes them. An input that is not named gets the usual dynamic axes."""
+
+
+def acting_as(model: Any, file: str) -> AbstractContextManager[None]:
+    """While this is open, calling the model runs the part of it that this graph holds."""
+    if file == WHOLE:
+        return nullcontext()
+    return as_encoder(model) if file == ENCODER else as_decoder(model)
+
+
+def run_part(model: Any, file: str, inputs: Tensors) -> Tensors:
+    """Compute in PyTorch what this graph computes."""
+    with inference(model), acting_as(model, file):
+        return named_outputs(call(model, Batch((), inputs)))
+
+
+def parts_of_folder(model: Any, task: Task, data: list[Tensors]) -> list[Part]:
+    if task.kind != "encoder-decoder":
+        return [Part(WHOLE, _batches(data), {})]
+    run = partial(run_part, model)
+    first = [steps.decoder_inputs(run, inputs) for inputs in data]
+    later = list(_later_steps(run, first))
+    return [
+        Part(ENCODER, _batches([steps.encoder_inputs(inputs) for inputs in data]), {}),
+        Part(FIRST_STEP, _batches([_example(first[0]), *first]), _decoder_shapes(first[0])),
+        Part(LATER_STEP, _batches(later), _decoder_shapes(later[0])),
+    ]
+
+
+def _batches(data: list[Tensors]) -> list[Batch]:
+    return [Batch((), inputs) for inputs in data]
+
+
+def _example(step: Tensors) -> Tensors:
+    """The step with 2 samples of 8 tokens. The tracer would take an axis of 1 for a constant."""
+    step = {name: resized(tensor, 0, 2) for name, tensor in step.items()}
+    ids = resized(step["input_ids"], 1, 8)
+    return step | {"input_ids": ids, MASK: torch.ones_like(ids)}
+
+
+def _later_steps(run: steps.Run, first: list[Tensors]) -> Iterator[Tensors]:
+    """A step whose axes all differ in size, to trace. Then the last token of each batch."""
+    yield steps.split(run, _example(first[0]), 5)[1]
+    for step in first:
+        if (length := step["input_ids"].shape[1]) > 1:
+            yield steps.split(run, step, length - 1)[1]
+
+
+def _decoder_shapes(step: Tensors) -> dict[str, Shape]:
+    _, length, width = step["encoder_hidden_states"].shape
+    has_past = any(".decoder." in name for name in step)
+    shapes: dict[str, Shape] = {
+        "input_ids": ("batch", "sequence"),
+        MASK: ("batch", "total_sequence" if has_past else "sequence"),
+        "encoder_hidden_states": ("batch", "encoder_sequence", width),
+    }
+    if (mask := step.get("encoder_attention_mask")) is not None:
+        # A speech model's mask covers its input, which the encoder shortens.
+        word = "encoder_sequence" if mask.shape[1] == length else "input_sequence"
+        shapes["encoder_attention_mask"] = ("batch", word)
+    for name in [name for name in step if name not in shapes]:
+        word = "encoder_sequence" if ".encoder." in name else "past_sequence"
+        shapes[name] = ("batch", step[name].shape[1], word, step[name].shape[3])
+    return shapes

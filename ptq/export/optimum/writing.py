@@ -1,0 +1,58 @@
+"""`export_optimum`: write each graph and its companions, verify, and only then keep the folder."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ptq.equivalence import Verdict
+from ptq.equivalence.targets import target_named
+from ptq.execution.batches import Batch, as_batch, require_module
+from ptq.export import state
+from ptq.export.onnx import writing as onnx
+from ptq.export.onnx.axes import varied_axes
+from ptq.export.optimum import checking
+from ptq.export.optimum.config import write_configs
+from ptq.export.optimum.folder import is_export
+from ptq.export.optimum.parts import acting_as, parts_of_folder
+from ptq.export.optimum.processor import write_processor
+from ptq.export.optimum.tasks import task_of
+from ptq.files import PathLike
+from ptq.progress import log
+
+
+def export_optimum(
+    model: nn.Module, batch: Any, folder: PathLike, *, processor: Any = None
+) -> Verdict:
+    """Write a folder that Optimum's ORTModel classes load, and return one verdict on its graphs.
+
+    `batch` is one example of the model's inputs. A model that generates text gets graphs with a KV
+    cache. `processor` is the tokenizer or processor to save; by default the model's own. If a check
+    fails, this raises `VerificationError` and leaves `folder` as it was.
+    """
+    require_module(model)
+    return export_verified(model, [as_batch(batch)], Path(folder).expanduser(), processor)
+
+
+def export_verified(
+    model: nn.Module, batches: list[Batch], folder: Path, processor: Any = None
+) -> Verdict:
+    """Trace on the first batch, and verify on all of them."""
+    task, target = task_of(model), target_named("onnxruntime")
+    onnx.check_model(model, target)
+    with state.staged_export(model, folder, is_export) as new:
+        data = checking.as_fed(model, task, batches)
+        records = checking.check_model(model, task, data)
+        state.require_ok(Verdict(tuple(records)), folder)
+        write_configs(model, new)
+        write_processor(model, processor, new)
+        for part in parts_of_folder(model, task, data):
+            log.info(f"Writing {part.file}")
+            options = onnx.OnnxOptions(target, task.kind == "decoder", part.shapes, True)
+            with acting_as(model, part.file):
+                verdict, interface = onnx.write_graph(model, part.batches, new / part.file, options)
+            records += checking.graph_records(task, part.file, verdict, interface)
+            state.require_ok(Verdict(tuple(records)), folder)
+            if task.kind == "encoder":
+                onnx.warn_of_limits(interface, options, varied_axes(model, part.batches))
+    return Verdict(tuple(records))
