@@ -80,7 +80,9 @@ def results(model, inputs, forced):
     """What a model gives, in PyTorch or in Optimum. `forced` are the inputs of one plain call."""
     with torch.no_grad():
         outputs = model(**forced)
-        name = next(key for key in ("logits", "start_logits", "last_hidden_state") if key in outputs)
+        name = next(
+            key for key in ("logits", "start_logits", "last_hidden_state") if key in outputs
+        )
         scores, mask = outputs[name], forced.get("attention_mask")
         if mask is not None and "decoder_input_ids" not in forced and scores.dim() == 3:
             scores = scores[mask.bool()]

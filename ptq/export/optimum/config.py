@@ -15,6 +15,7 @@ from ptq.models.pooling import save_pooling
 
 Json = dict[str, Any]
 
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 # For some model types, other names that transformers 4 has for a setting.
 _NEOX = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 _GEMMA = {"local_rope_theta": "rope_local_base_freq"}
@@ -48,6 +49,11 @@ def for_version_4(config: Json) -> Json:
     config = {key: _value(value) for key, value in config.items()}
     if rope := config.get("rope_parameters"):
         config |= _rope(rope)
+    if config.get("model_type") == "phi3" and (scaling := config.get("rope_scaling")):
+        # This config takes exactly three keys there, and the original length beside them.
+        factors = {key: scaling.get(key) for key in ("short_factor", "long_factor")}
+        config["rope_scaling"] = {"type": scaling["rope_type"], **factors}
+        config |= {key: scaling[key] for key in scaling.keys() & {_ORIGINAL_LENGTH}}
     if "dtype" in config:
         config["torch_dtype"] = config["dtype"]
     # In version 4, one key says both that T5's head is tied and that its input is scaled.

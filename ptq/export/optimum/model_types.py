@@ -50,4 +50,6 @@ vitpose_backbone vits vivit vjepa2 voxtral voxtral_encoder wav2vec2 wav2vec2-ber
 wavlm whisper xclip xcodec xglm xlm xlm-prophetnet xlm-roberta xlm-roberta-xl xlnet xlstm xmod yolos
 yoso zamba zamba2 zoedepth
 """
-MODEL_TYPES = frozenset(_NAMES.split())
+# It knows these too, but rejects their configs as transformers 5 writes them.
+_CHANGED = {"csm", "dbrx", "granitemoehybrid", "lightglue"}
+MODEL_TYPES = frozenset(_NAMES.split()) - _CHANGED

@@ -80,7 +80,11 @@ def _convert_tokenizer(folder: Path) -> None:
     config = dict(old)
     if isinstance(config.get("extra_special_tokens"), list):  # version 4 wants a dict there
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
-    if named := config.pop("model_specific_special_tokens", None):
+    named = dict(config.pop("model_specific_special_tokens", None) or {})
+    if space := named.pop("word_delimiter_token", None):  # decoding would skip it, if special
+        added = config.get("added_tokens_decoder", {}).items()
+        config["added_tokens_decoder"] = {i: t for i, t in added if t["content"] != space}
+    if named:
         config["extra_special_tokens"] = named
     if config.get("tokenizer_class") == "TokenizersBackend":
         config["tokenizer_class"] = "PreTrainedTokenizerFast"

@@ -79,7 +79,7 @@ def task_of(model: Any) -> Task:
         )
     if model.config.model_type not in MODEL_TYPES:
         raise PtqError(
-            f"Optimum needs transformers 4, which does not know the model type "
+            f"Optimum needs transformers 4, which cannot read the config of the model type "
             f"{model.config.model_type!r} of {name}. Use --format onnx, or ptq.export_onnx."
         )
     task = next((task for head, task in _TASKS.items() if has_head(model, head)), _FEATURES)

@@ -19,7 +19,7 @@ _WHISPER |= {"suppress_tokens": None, "begin_suppress_tokens": None}
 _WAVES = _STACK | {"conv_dim": (8, 8), "conv_kernel": (4, 3), "conv_stride": (3, 2)}
 _WAVES |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
 _VIT = _STACK | {"image_size": 8, "patch_size": 4}
-_DECODER = _TEXT | {"num_key_value_heads": 1, "num_hidden_layers": 2}
+DECODER = _TEXT | {"num_key_value_heads": 1, "num_hidden_layers": 2}
 
 
 def maker(name, settings, **changes):
@@ -83,16 +83,18 @@ ZOO = {
     "images": (maker("ViTForImageClassification", _VIT), images),
     "ctc": (maker("Wav2Vec2ForCTC", _WAVES), waves),
     "sounds": (maker("Wav2Vec2ForSequenceClassification", _WAVES), waves),
-    "llama": (maker("LlamaForCausalLM", _DECODER), left_padded),
+    "llama": (maker("LlamaForCausalLM", DECODER), left_padded),
     "gpt2": (maker("GPT2LMHeadModel", _TEXT), left_padded),
     # Optimum guesses the size of this one's heads wrongly, and the number of the next one's.
-    "qwen3": (maker("Qwen3ForCausalLM", _DECODER, head_dim=12), left_padded),
-    "gemma2": (maker("Gemma2ForCausalLM", _DECODER, head_dim=8, sliding_window=6), left_padded),
+    "qwen3": (maker("Qwen3ForCausalLM", DECODER, head_dim=12, num_hidden_layers=1), left_padded),
+    "gemma2": (maker("Gemma2ForCausalLM", DECODER, head_dim=8, sliding_window=6), left_padded),
     "t5": (maker("T5ForConditionalGeneration", _T5), right_padded),
     "bart": (maker("BartForConditionalGeneration", _BOTH), right_padded),
     "whisper": (maker("WhisperForConditionalGeneration", _WHISPER), spectra),
     "speech2text": (
-        maker("Speech2TextForConditionalGeneration", _BOTH, input_feat_per_channel=8, conv_channels=16),
+        maker(
+            "Speech2TextForConditionalGeneration", _BOTH, input_feat_per_channel=8, conv_channels=16
+        ),
         padded_frames,
     ),
     "trocr": (captioner, images),
