@@ -16,6 +16,8 @@ from ptq.models.pooling import save_pooling
 Json = dict[str, Any]
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+# Some configs still hold these, and Optimum lets them override the generation config.
+_GENERATION = ("suppress_tokens", "begin_suppress_tokens", "forced_eos_token_id")
 # For some model types, other names that transformers 4 has for a setting.
 _NEOX = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 _GEMMA = {"local_rope_theta": "rope_local_base_freq"}
@@ -35,6 +37,7 @@ def write_configs(model: Any, folder: Path) -> None:
         config = json.loads(model.config.to_json_string())
         if model.can_generate():
             model.generation_config.to_json_file(folder / "generation_config.json")
+            config |= {k: getattr(model.generation_config, k) for k in _GENERATION if k in config}
     config |= {"architectures": [type(model).__name__], "dtype": dtype_name(float_dtype_of(model))}
     write_json(folder / "config.json", for_version_4(config))
     save_pooling(model, folder)
