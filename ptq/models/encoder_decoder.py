@@ -53,7 +53,7 @@ def as_decoder(model: Any) -> AbstractContextManager[None]:
         logits = original(
             decoder_input_ids=input_ids,
             decoder_attention_mask=attention_mask,
-            encoder_outputs=BaseModelOutput(last_hidden_state=encoder_hidden_states),  # type: ignore[arg-type]
+            encoder_outputs=BaseModelOutput(last_hidden_state=encoder_hidden_states),
             use_cache=True,
             **inputs,
         ).logits

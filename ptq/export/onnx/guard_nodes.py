@@ -76,7 +76,7 @@ def admit_any_empty_past(graph: ir.Graph) -> None:
             reshape = ir.node("Reshape", [x, *shape.outputs], name=f"{x.name}/reshape")
             for node in (shape, reshape):
                 node.outputs[0].name = f"{node.name}/value"
-            reshape.outputs[0].dtype, reshape.outputs[0].shape = x.dtype, x.shape
+            reshape.outputs[0].type, reshape.outputs[0].shape = x.type, x.shape
             x.shape = ir.Shape([batch, f"{heads}{UNLESS_EMPTY}", tokens, f"{size}{UNLESS_EMPTY}"])
             for node, index in readers:
                 node.replace_input_with(index, reshape.outputs[0])

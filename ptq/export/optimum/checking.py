@@ -106,9 +106,9 @@ def _check_cache(model: nn.Module, task: Task, inputs: Tensors) -> Record:
                 f"{task.loader} caches a key and a value for each layer, and a "
                 f"{type(model).__name__} does not run that way: {error}"
             ) from error
-        error = relative_l2(found, _called(model, inputs).logits)
+        distance = relative_l2(found, _called(model, inputs).logits)
     detail = "two steps with a cache, against one call of the model"
-    return Record("(cache)", "end-to-end", error, tolerance_for(layers), detail)
+    return Record("(cache)", "end-to-end", distance, tolerance_for(layers), detail)
 
 
 def _in_two_steps(model: nn.Module, ids: Tensor) -> Tensor:

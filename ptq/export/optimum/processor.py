@@ -21,8 +21,8 @@ from ptq.progress import log
 _TOKENIZER, _PROCESSOR = "tokenizer_config.json", "processor_config.json"
 _PREPROCESSOR = "preprocessor_config.json"
 # A tokenizer's class names the files of its vocabulary itself.
-_FILES = (_TOKENIZER, _PROCESSOR, _PREPROCESSOR, "tokenizer.json", "special_tokens_map.json")
-_FILES += ("added_tokens.json", "chat_template.jinja", "chat_template.json")
+_FILES = [_TOKENIZER, _PROCESSOR, _PREPROCESSOR, "tokenizer.json", "special_tokens_map.json"]
+_FILES += ["added_tokens.json", "chat_template.jinja", "chat_template.json"]
 _TOKENIZER_SETTINGS = ("special_tokens_map", "chat_template", "padding_side", "model_max_length")
 
 
