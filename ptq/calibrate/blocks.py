@@ -11,7 +11,7 @@ the whole model is treated as one block.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import count
@@ -47,6 +47,19 @@ Replay = Callable[[Observe], None]
 """Runs one block over all the data, and passes each layer's input to the given function."""
 
 
+class Drifted(NamedTuple):
+    """The ways to run a block on what the quantized blocks before it give."""
+
+    replay: Replay
+    """Its observer may raise `Stop`, to go on to the next batch."""
+    runs: Callable[[], Iterable[Run]]
+    """Yields nothing for the layers outside a model's blocks, which have no output of their own."""
+    pass_on: Callable[[], None]
+    """Runs the block as it is now, and keeps its outputs for the next block."""
+    paired: bool = True
+    """Whether its calls are the float model's, one for one."""
+
+
 class Block(NamedTuple):
     """One step of calibration: the layers to quantize together, and the ways to run them."""
 
@@ -60,6 +73,8 @@ class Block(NamedTuple):
     """Yields a function like `probe` for each of this rank's batches."""
     resident: list[nn.Module]
     """The modules whose weights a streamed model keeps in memory while this block is calibrated."""
+    drifted: Drifted
+    """Usable only if `over_blocks` was asked for it."""
 
 
 Result = TypeVar("Result")
@@ -81,24 +96,27 @@ def over_blocks(
     layers: list[Candidate],
     ranks: ProcessGroup,
     journal: Journal | None = None,
+    drift: bool = False,
 ) -> Result:
     """Call `work` with the blocks that hold these layers, in order, and return its result.
 
     If a batch then shows that the blocks do not chain after all, `work` starts again, with the
-    whole model as one block.
+    whole model as one block. With `drift`, the quantized blocks' outputs are kept beside float's.
     """
     model = calls.model
     # A user's function may feed the model's outputs back into it, so the model is one block.
     if calls.function is not None:
         replay, modules = partial(_replay_function, calls, layers), list(model.modules())
-        return work([Block(layers, replay, modules, calls.run_first, calls.runs, modules)])
+        drifted = Drifted(replay, calls.runs, lambda: None, paired=False)
+        return work([Block(layers, replay, modules, calls.run_first, calls.runs, modules, drifted)])
     chain = find_chain(model, calls.first(), layers)
     if len(set(ranks.gather(len(chain)))) > 1:
         raise PtqError("the ranks disagree on the model's blocks")
     if chain:
         # Block outputs are journalled only for a single process. With several ranks, each holds its
-        # outputs on its own machine, so a resumed run computes them again.
-        blocks = _with_progress(calls, layers, chain, journal if ranks.size == 1 else None)
+        # outputs on its own machine, so a resumed run computes them again. So it does with `drift`.
+        own = journal if ranks.size == 1 and not drift else None
+        blocks = _with_progress(calls, layers, chain, own, drift)
         with suppress(_ChainBroken), closing(blocks):
             return work(blocks)
         if ranks.size > 1:
@@ -106,15 +124,15 @@ def over_blocks(
         log.info("The blocks that run depend on the data; calibrating the model as one block")
     if is_paged(model):
         warn("the model's blocks do not chain, so all its layers have to be in memory at once")
-    with closing(_with_progress(calls, layers, {}, None)) as blocks:
+    with closing(_with_progress(calls, layers, {}, None, drift)) as blocks:
         return work(blocks)
 
 
 def _with_progress(
-    calls: Calls, layers: list[Candidate], chain: Chain, journal: Journal | None
+    calls: Calls, layers: list[Candidate], chain: Chain, journal: Journal | None, drift: bool
 ) -> Generator[Block, None, None]:
     with bar("Calibrating", total=len(layers)) as progress:
-        walk = _Walk(calls.model, calls.spool, progress.update)
+        walk = _Walk(calls.model, calls.spool, progress.update, drift)
         for block in walk.blocks(layers, chain, journal):
             yield block
             progress.update(len(block.layers))
@@ -197,11 +215,15 @@ def _input_ranges(
 class _Walk:
     """Goes through a model's blocks, and keeps the outputs that stand in for the finished ones."""
 
-    def __init__(self, model: nn.Module, data: Any, tick: Callable[[int], Any]) -> None:
-        self.model, self.data, self.tick = model, data, tick
+    def __init__(
+        self, model: nn.Module, data: Any, tick: Callable[[int], Any], drift: bool = False
+    ) -> None:
+        self.model, self.data, self.tick, self.drift = model, data, tick, drift
         self.finished: Chain = {}
         self.outputs: dict[nn.Module, Spool] = {}
         """For each list of blocks, the outputs of its latest finished block."""
+        self.drifted: dict[nn.Module, Spool] = {}
+        """The same, from the quantized blocks."""
 
     def blocks(
         self, layers: list[Candidate], chain: Chain, journal: Journal | None
@@ -220,12 +242,19 @@ class _Walk:
                 layers = [layer for layer in layers if layer.module not in seen]
                 outputs = spools.enter_context(closing(Spool())) if layers else None
                 replay = partial(self._replay, block, own, outputs)
+                passed = spools.enter_context(closing(Spool())) if layers and self.drift else None
+                pass_on = partial(self._pass_on, block, passed)
                 if own:
                     # Outside the blocks, page in only the layers to quantize, because the embedding
                     # and the head are large.
                     resident = [layer.module for layer in own] if block is None else modules
                     probe, runs = partial(self._run_on, block, 0), partial(self._runs, block)
-                    yield Block(own, replay, modules, probe, runs, resident)
+                    drifted = Drifted(
+                        partial(self._replay_drifted, block, own),
+                        list if block is None and chain else partial(self._drifted_runs, block),
+                        pass_on,
+                    )
+                    yield Block(own, replay, modules, probe, runs, resident, drifted)
                 if block is None or outputs is None:
                     return
                 holder = chain[block]
@@ -236,8 +265,11 @@ class _Walk:
                         replay(lambda *_: None)
                     if journal and not journal.write_outputs(index, outputs, latest.get(holder)):
                         journal = None
-                if holder in self.outputs:
-                    self.outputs[holder].close()
+                pass_on()
+                for kept in (self.outputs, self.drifted):
+                    if holder in kept:
+                        kept[holder].close()
+                self.drifted |= {} if passed is None else {holder: passed}
                 self.outputs[holder], self.finished[block], latest[holder] = outputs, holder, index
 
     def _replay(
@@ -254,6 +286,28 @@ class _Walk:
                     outputs.append(output)
                 self.tick(0)
 
+    def _replay_drifted(
+        self, block: nn.Module | None, own: list[Candidate], observe: Observe
+    ) -> None:
+        with left_as_it_was(self.model):
+            for index, run in enumerate(self._drifted_runs(block)):
+                with suppress(Stop), _observing(own, observe, _returning(Origin(index, []))):
+                    run()
+                self.tick(0)
+
+    def _drifted_runs(self, block: nn.Module | None) -> list[Run]:
+        def run(index: int) -> Any:
+            return self._run(block, index, self.data[index], self.drifted)
+
+        return [partial(run, index) for index in range(len(self.data))]
+
+    def _pass_on(self, block: nn.Module | None, outputs: Spool | None) -> None:
+        """Fill `outputs` from the drifted inputs, unless that is done or not wanted."""
+        if outputs is not None and not len(outputs):
+            with left_as_it_was(self.model):
+                for run in self._drifted_runs(block):
+                    outputs.append(run())
+
     def _runs(self, block: nn.Module | None) -> Iterator[Run]:
         return (partial(self._run_on, block, index) for index in range(len(self.data)))
 
@@ -263,17 +317,26 @@ class _Walk:
         batch = self.data[index]
         return call(self.model, batch) if block is None else self._run(block, index, batch)
 
-    def _run(self, block: nn.Module | None, index: int, batch: Batch) -> Any:
-        """Return `block`'s output: call the model with finished blocks stubbed, and stop there."""
+    def _run(
+        self,
+        block: nn.Module | None,
+        index: int,
+        batch: Batch,
+        stored: Mapping[nn.Module, Spool] | None = None,
+    ) -> Any:
+        """Return `block`'s output: call the model with finished blocks stubbed, and stop there.
+
+        The stubs return float's outputs, or those in `stored`.
+        """
 
         def stop(module: nn.Module, output: Any) -> None:
             raise _BlockDone(output)
 
-        earlier = {holder: spool[index] for holder, spool in self.outputs.items()}
+        earlier = {holder: spool[index] for holder, spool in (stored or self.outputs).items()}
         stubs = [(done, _returning(earlier[holder])) for done, holder in self.finished.items()]
         try:
             with outputs_hooked([] if block is None else [block], stop), patched("forward", stubs):
-                call(self.model, batch, f"batch {index}")
+                output = call(self.model, batch, f"batch {index}")
         except _BlockDone as done:
             return done.args[0]
         except PtqError as error:
@@ -282,7 +345,7 @@ class _Walk:
             raise
         if block is not None:
             raise _ChainBroken
-        return None
+        return output
 
 
 def _returning(output: Any) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ def calibrate_cache(
     spec: CacheSpec, calls: Calls, folded: Folded, ranks: ProcessGroup
 ) -> dict[str, Pair]:
     """Each attention module's scales. The folds are in effect, since they rescale the values."""
-    with folded.simulated(), left_as_it_was(calls.model):
+    with folded.simulated(calls.model), left_as_it_was(calls.model):
         own = cache_maxima(calls.model, bar("Calibrating the cache", calls.spool))
     largest = dict(own)
     for name, amax in (item for part in ranks.gather(own) for item in part.items()):

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ptq.calibrate.ranks import ProcessGroup
 from ptq.numerics.quantizer import InputTransform
 
 
@@ -45,9 +46,10 @@ class Extremes:
         return torch.maximum(self.high, -self.low).amax(dim=0).clamp(min=0)
 
     def after(self, transform: InputTransform) -> Tensor:
-        """Each channel's largest magnitude after a transform."""
+        """Each channel's largest magnitude after a transform. With a rotation, a bound on it."""
         ends = torch.stack([self.high.amax(dim=0), self.low.amin(dim=0)])
-        return transform(ends).abs().amax(dim=0)
+        largest, size = transform.unrotated()(ends).abs().amax(dim=0), transform.rotation
+        return largest.reshape(-1, size).norm(dim=1).repeat_interleave(size) if size else largest
 
 
 class Reservoir:
@@ -95,7 +97,16 @@ class Hessian:
 
     def __init__(self, groups: int, columns: int, device: torch.device) -> None:
         self.sum = torch.zeros(groups, columns, columns, dtype=torch.float32, device=device)
+        self.drift: Tensor | None = None
+        """For a sequential layer, the sum of (float's x - x) xᵀ."""
         self.rows = 0
+
+    def add_up(self, ranks: ProcessGroup, owner: int) -> None:
+        """Sum over the ranks. Only rank `owner` gets the sums."""
+        for tensor in (self.sum, self.drift):
+            if tensor is not None:
+                ranks.add_up(tensor, owner)
+        self.rows = sum(ranks.gather(self.rows))
 
     def update(self, rows: Tensor) -> None:
         grouped = rows.unflatten(1, (len(self.sum), -1)).transpose(0, 1)

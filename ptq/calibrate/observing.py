@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ptq.calibrate.blocks import Block, Observe, Origin
+from ptq.calibrate.blocks import Block, Observe, Origin, Replay
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.observers import Extremes, Hessian, Histogram, Reservoir, spread_keys
 from ptq.calibrate.ranks import ProcessGroup
@@ -41,6 +41,7 @@ class Observed:
         """Siblings are the layers that get the same input, such as q, k and v."""
         self.wants_sample = (
             settings.smoothing.alpha == "auto"
+            or settings.is_fine_grained()
             or settings.bias_correction
             or settings.inputs.shift
             or settings.weights.range == "weighted"
@@ -131,21 +132,29 @@ class Observed:
 def with_own_masks(block: Block, sequences: Sequences) -> Block:
     """The block, with each layer's input given only the masks of its own sequence."""
 
-    def replay(observe: Observe) -> None:
+    def replay(plain: Replay, observe: Observe) -> None:
         def narrowed(layer: Candidate, x: Tensor, origin: Origin) -> None:
             if (masks := masks_of(layer.module)) is not None:
                 observe(layer, x, origin._replace(masks=masks))
 
         with sequences.followed() as masks_of:
-            block.replay(narrowed)
+            plain(narrowed)
 
-    return block._replace(replay=replay)
+    drifted = block.drifted._replace(replay=partial(replay, block.drifted.replay))
+    return block._replace(replay=partial(replay, block.replay), drifted=drifted)
 
 
-def observe_inputs(block: Block, ranks: ProcessGroup) -> dict[str, Observed]:
+def observe_inputs(
+    block: Block, ranks: ProcessGroup, also: Observe = lambda *_: None
+) -> dict[str, Observed]:
     """The first pass: gather each layer's input statistics. Layers with no input are left out."""
+
+    def observe(layer: Candidate, x: Tensor, origin: Origin) -> None:
+        seen[layer.name].update(x, origin)
+        also(layer, x, origin)
+
     seen = {layer.name: Observed(layer) for layer in block.layers}
-    block.replay(lambda layer, x, origin: seen[layer.name].update(x, origin))
+    block.replay(observe)
     parts = ranks.gather({name: {k: vars(o)[k] for k in _STATE} for name, o in seen.items()})
     by_input: dict[bytes, str] = {}
     for name, observed in seen.items():
@@ -162,9 +171,12 @@ def _made_dynamic(layer: Candidate) -> Candidate:
     """The layer with settings that need no calibration data, for an expert that got too little."""
     warn(f"experts that got under {_FEWEST_ROUTED_ROWS} tokens in calibration have dynamic scales")
     inputs = {"granularity": "token", "scaling": "dynamic", "range": "max", "shift": False}
-    keys = {"inputs": inputs, "weights": {"rounding": "nearest", "range": "max"}}
+    keys = {
+        "inputs": inputs,
+        "weights": {"rounding": "nearest", "range": "max", "sequential": False},
+    }
     unfitted = Override(match="*", smoothing={"alpha": "none"}, bias_correction=False, **keys)  # type: ignore[arg-type]
-    return replace(layer, settings=layer.settings.overridden(unfitted))
+    return replace(layer, settings=layer.settings.overridden(unfitted).settled())
 
 
 def observe_smoothed(
@@ -184,24 +196,22 @@ def observe_smoothed(
         largest = observed.extremes.after(transforms[name]).max()
         if settings.inputs.range != "max" and largest > 0:
             histograms[name] = Histogram(largest)
-        if settings.weights.rounding == "gptq":
+        if settings.weights.rounding == "gptq" and not settings.weights.sequential:
             hessians[name] = Hessian(geometry.groups, geometry.reduction, largest.device)
 
     def observe(layer: Candidate, x: Tensor, origin: Origin) -> None:
         if layer.name in histograms:
             histograms[layer.name].update(transforms[layer.name](_rows(layer, x, origin)))
         if layer.name in hessians and x.numel():
-            rows = _operands(seen[layer.name], transforms[layer.name], x, origin)
+            rows = operands(seen[layer.name], transforms[layer.name], x, origin)
             hessians[layer.name].update(rows)
 
     if histograms or hessians:
         block.replay(observe)
     for name, histogram in histograms.items():
         ranks.add_up(histogram.counts, owners[name])
-    counts = ranks.gather({name: hessian.rows for name, hessian in hessians.items()})
     for name, hessian in hessians.items():
-        ranks.add_up(hessian.sum, owners[name])
-        hessian.rows = sum(part[name] for part in counts)
+        hessian.add_up(ranks, owners[name])
     return histograms, hessians
 
 
@@ -211,7 +221,7 @@ def _rows(layer: Candidate, x: Tensor, origin: Origin) -> Tensor:
     return real_rows(layer.geometry.channels_last(x), masks)
 
 
-def _operands(seen: Observed, transform: InputTransform, x: Tensor, origin: Origin) -> Tensor:
+def operands(seen: Observed, transform: InputTransform, x: Tensor, origin: Origin) -> Tensor:
     """The rows for a Hessian: tokens or convolution patches, centred, smoothed and damped."""
     geometry = seen.layer.geometry
     taps = prod(geometry.shape[2:])

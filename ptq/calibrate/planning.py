@@ -14,6 +14,7 @@ from ptq.calibrate.folding import Fold, Producer, Prover
 from ptq.calibrate.observing import Observed
 from ptq.calibrate.proof import Edits, edited, keeps_output, tied_modules
 from ptq.calibrate.ranks import ProcessGroup
+from ptq.calibrate.rotating import Rotation
 from ptq.calibrate.search import Consumer, choose
 from ptq.calibrate.smoothing import InputPlan
 from ptq.errors import PtqError
@@ -33,6 +34,8 @@ class Folded:
     """For a quantized producer, the factors on its outputs: a later layer's multiplier."""
     divisors: dict[nn.Module, Tensor] = field(default_factory=dict)
     """For a quantized consumer, the multiplier already in its input. It divides the weight."""
+    rotations: list[Rotation] = field(default_factory=list)
+    """Those that are already in the quantized layers' weights. They come before any multiplier."""
 
     def add(self, fold: Fold, mul: Tensor, quantized: Iterable[nn.Module]) -> None:
         quantized = set(quantized)
@@ -67,16 +70,19 @@ class Folded:
             whole.edits |= part.edits
             whole.gains |= part.gains
             whole.divisors |= part.divisors
+            whole.rotations += part.rotations
         return whole
 
-    def check(self, runs: Callable[[], Iterable[Run]], ranks: ProcessGroup) -> None:
+    def check(
+        self, model: nn.Module, runs: Callable[[], Iterable[Run]], ranks: ProcessGroup
+    ) -> None:
         """Raise unless the whole float model gives the same output with all the folds applied.
 
         Each fold was proven on its own block only. That misses values that blocks pass to each
         other outside their outputs.
         """
-        own = not self.divisors or all(
-            keeps_output(run, self.simulated(), run(), slack=10) for run in runs()
+        own = not (self.divisors or self.rotations) or all(
+            keeps_output(run, self.simulated(model), run(), slack=10) for run in runs()
         )
         if not all(ranks.gather(own)):
             raise PtqError(
@@ -85,16 +91,20 @@ class Folded:
             )
 
     @contextmanager
-    def simulated(self) -> Iterator[None]:
+    def simulated(self, model: nn.Module) -> Iterator[None]:
         """The float model with the folds. Hooks stand in for the weights of quantized layers."""
 
         def times(module: nn.Module, x: Tensor, factors: Tensor) -> Tensor:
             return (x * geometry_of(module).on_channels(factors)).to(x.dtype)
 
+        makers = {model.get_submodule(r.producer): r for r in self.rotations}
+        readers = {model.get_submodule(name): r for r in self.rotations for name in r.consumers}
         with (
             edited(self.edits),
+            outputs_hooked(makers, lambda m, y: makers[m].on_outputs(y)),
             inputs_hooked(self.divisors, lambda m, x: times(m, x, 1 / self.divisors[m])),
             outputs_hooked(self.gains, lambda m, y: times(m, y, self.gains[m])),
+            inputs_hooked(readers, lambda m, x: readers[m].on_inputs(x)),
         ):
             yield
 

@@ -76,6 +76,13 @@ class ProcessGroup:
             with explained(_LOST, RuntimeError):
                 dist.reduce(tensor, owner)
 
+    def total(self, tensor: Tensor) -> Tensor:
+        """Sum the tensor over all ranks, in place, and return it."""
+        if self.size > 1:
+            with explained(_LOST, RuntimeError):
+                dist.all_reduce(tensor)
+        return tensor
+
 
 ALONE = ProcessGroup()
 

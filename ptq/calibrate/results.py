@@ -7,6 +7,7 @@ from torch import nn
 
 from ptq.calibrate.journal import Packed
 from ptq.calibrate.planning import Folded
+from ptq.calibrate.rotating import Rotation
 from ptq.errors import warn
 from ptq.execution.signature import dtype_name, dtype_named
 from ptq.layers import QuantLayer, build_layer
@@ -28,7 +29,8 @@ class BlockResult:
             for name, layer in self.layers.items()
         }
         tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
-        return Packed(tensors, json.dumps({"layers": layers, "warnings": self.warnings}))
+        rest = {"layers": layers, "warnings": self.warnings, "rotations": self.folded.rotations}
+        return Packed(tensors, json.dumps(rest))
 
     @classmethod
     def unpacked(cls, model: nn.Module, packed: Packed) -> "BlockResult":
@@ -40,7 +42,9 @@ class BlockResult:
         for name, (record, dtype) in rest["layers"].items():
             own = {key: tensors.get(tensor_name(name, key)) for key in (*TENSORS, "bias")}
             layers[name] = build_layer(LayerRecord(**record), own, dtype_named(dtype))
-        return cls(layers, Folded.from_named(model, tensors), rest["warnings"])
+        folded = Folded.from_named(model, tensors)
+        folded.rotations = [Rotation(*fields) for fields in rest.get("rotations", ())]
+        return cls(layers, folded, rest["warnings"])
 
 
 def tensor_name(layer: str, key: str) -> str:

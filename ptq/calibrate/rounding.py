@@ -13,7 +13,12 @@ _COLUMNS_AT_ONCE = 64
 
 
 def gptq(
-    weight: Tensor, hessian: Tensor, scheme: Scheme, scale: Tensor, damping: float = DAMPING
+    weight: Tensor,
+    hessian: Tensor,
+    scheme: Scheme,
+    scale: Tensor,
+    damping: float = DAMPING,
+    zero_point: Tensor | None = None,
 ) -> Tensor:
     """The weight's codes, in float32. `hessian` is [a convolution's groups, columns, columns]."""
     # Columns with the strongest inputs go first, while many columns remain to absorb their errors.
@@ -27,6 +32,8 @@ def gptq(
     # Errors move along a row. If the row has one scale, they can be counted in codes throughout.
     steps = scheme.spread(scale, weight.shape)
     column_steps = by_column(steps) if scheme.grouped else None
+    if zero_point is not None:  # a constant added to a weight changes none of the errors
+        weight = weight + scheme.spread(zero_point, weight.shape) * steps
     columns = by_column(weight if scheme.grouped else weight / steps)
     for start in range(0, columns.shape[1], _COLUMNS_AT_ONCE):
         stop = start + _COLUMNS_AT_ONCE
@@ -40,6 +47,19 @@ def gptq(
             torch.sub(column, code if step is None else code * step, out=errors[:, i : i + 1])
         columns[:, stop:].baddbmm_(spread[:, start:stop, stop:].mT, errors, alpha=-1)
     return torch.empty_like(columns).scatter_(1, index, columns).mT.reshape(weight.shape)
+
+
+def corrected(weight: Tensor, hessian: Tensor, drift: Tensor, damping: float) -> Tensor:
+    """The weight that comes closest, from drifted inputs, to what `weight` gave from float's.
+
+    `hessian` is the sum of x xᵀ over the drifted inputs, and `drift` that of (float's x - x) xᵀ.
+    """
+    size = hessian.diagonal().sqrt()
+    size = size.where(size > 1e-15, 1.0)
+    correlations = hessian / size[:, None] / size
+    correlations.diagonal().fill_(1 + damping)
+    change = torch.cholesky_solve((weight @ drift / size).T, torch.linalg.cholesky(correlations))
+    return weight + change.T / size
 
 
 def _error_spread(hessian: Tensor, order: Tensor, damping: float) -> Tensor:

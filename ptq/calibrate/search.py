@@ -19,7 +19,7 @@ from torch import Tensor
 from ptq.calibrate.observing import Observed
 from ptq.calibrate.smoothing import InputPlan, multiplier
 from ptq.layers.geometry import float_weight
-from ptq.numerics.formats import FORMATS, Format
+from ptq.numerics.formats import FORMATS, Format, format_named
 from ptq.numerics.quantizer import InputTransform
 
 # Each list is in order of preference, which settles near ties.
@@ -43,7 +43,7 @@ class Consumer:
 
     def __init__(self, seen: Observed, index: Tensor | None = None) -> None:
         self.seen, self.geometry, self.settings = seen, seen.layer.geometry, seen.layer.settings
-        self.format = FORMATS[self.settings.inputs.format]
+        self.format = format_named(self.settings.inputs.format)
         high, low = seen.extremes.high, seen.extremes.low
         self.index = torch.arange(high.shape[1], device=high.device) if index is None else index
         # In `top`, `bottom` and `self.amax`, row f leaves fold f out. The last row covers all data.
@@ -167,16 +167,37 @@ def choose(consumers: Sequence[Consumer], smooth: bool = True) -> list[InputPlan
     alpha = consumers[0].settings.smoothing.alpha
     amax = _shared(consumers, [c.amax for c in consumers], "amax")
     best = _Option(torch.ones_like(amax))
-    if alpha == "auto":
+    if any(c.settings.is_fine_grained() for c in consumers):
+        best = _balanced(consumers, alpha) if alpha != "none" and smooth else best
+    elif alpha == "auto":
         best = _search(consumers, [best, *(_smoothed(consumers, amax) if smooth else ())])
     elif alpha != "none" and smooth:
         columns = _shared(consumers, [c.geometry.column_max(c.weight) for c in consumers], "amax")
         best = _Option(multiplier(amax[-1], columns, alpha)[None], alpha)
     muls = (None if best.alpha is None else best.mul[-1][c.index] for c in consumers)
     return [
-        InputPlan(InputTransform(consumer.shift, mul), best.alpha, best.cap, best.headroom)
+        InputPlan(
+            InputTransform(consumer.shift, mul, consumer.settings.inputs.rotation),
+            best.alpha,
+            best.cap,
+            best.headroom,
+        )
         for consumer, mul in zip(consumers, muls, strict=True)
     ]
+
+
+def _balanced(consumers: Sequence[Consumer], alpha: float | str) -> _Option:
+    """The multiplier for scales by group, whose rounding noise follows each group's typical size.
+
+    The output's error is then the product of the input's power and the weight's, each summed over a
+    group. That is least when the two are in proportion, which is alpha 0.5 on root mean squares.
+    """
+    alpha = 0.5 if isinstance(alpha, str) else alpha
+    powers = [c.power.maximum(c.seen.peak_power()) for c in consumers]
+    columns = _shared(consumers, [c.energy for c in consumers], "sum")
+    return _Option(
+        multiplier(_shared(consumers, powers, "amax").sqrt(), columns.sqrt(), alpha)[None], alpha
+    )
 
 
 def _search(consumers: Sequence[Consumer], options: Sequence[_Option]) -> _Option:

@@ -64,7 +64,7 @@ def select_layers(
             reason = "the language model's output head (see quantize_head)"
         elif select and stock_class(module) and not any(select(module, a) for a in aliases):
             reason = "not accepted by select"
-        elif not (reason := _unfit(module, [] if keeps_ties else tied)):
+        elif not (reason := _unfit(module, [] if keeps_ties else tied, recipe, aliases)):
             settings = recipe.settings_for(aliases)
             candidates.append(
                 Candidate(name, module, geometry_of(module), settings, module in routed)
@@ -83,16 +83,26 @@ def select_layers(
 
 
 def nothing_to_quantize(skipped: list[Skipped]) -> PtqError:
-    reasons = listing([f"{layer.name} ({layer.reason})" for layer in skipped])
+    by_reason = defaultdict(list)
+    for layer in skipped:
+        by_reason[layer.reason].append(layer.name)
+    reasons = listing([f"{listing(names, 3)} ({why})" for why, names in by_reason.items()], 6, "; ")
     return PtqError(f"nothing to quantize. Left in float: {reasons}")
 
 
-def _unfit(module: Any, tied: list[str]) -> str:
+def _unfit(module: Any, tied: list[str], recipe: Recipe, names: list[str]) -> str:
     if isinstance(module, nn.Embedding):
         return "an embedding is a lookup, not a matmul"
     if tied and stock_class(module):
         return f"its weight is tied to {tied[0]}, and quantizing would untie it"
-    return obstacle(module) or ("" if module.weight.numel() else "its weight is empty")
+    if reason := obstacle(module) or ("" if module.weight.numel() else "its weight is empty"):
+        return reason
+    geometry, inputs = geometry_of(module), recipe.settings_for(names).inputs
+    if geometry.spatial and (inputs.group_size or inputs.rotation):
+        return "a convolution's input takes neither groups nor a rotation"
+    if geometry.in_channels % (inputs.rotation or 1):
+        return f"a rotation of {inputs.rotation} does not divide its {geometry.in_channels} inputs"
+    return ""
 
 
 def _matrices(module: nn.Module) -> list[nn.Parameter]:

@@ -39,6 +39,18 @@ def for_server(
         layers = {name: replace(layer, served_in=dtype) for name, layer in layers.items()}
 
     fused = server.fused_groups(names)
+    if server is VLLM:
+        parts = {name for group in fused for name in group}
+        for name, layer in layers.items():
+            is_part = name in parts or layer.routed
+            shape = (
+                layer.geometry.shape[0] // (1 + name.endswith("gate_up_proj")),
+                layer.geometry.reduction,
+            )
+            if reason := vllm_rules.misfit(
+                layer.settings.weights, layer.settings.inputs, shape, is_part
+            ):
+                reasons.setdefault(name, reason)
     experts = [
         [f"{name}.{i}.{p}" for i in range(m.num_experts) for p in m.names]
         for name, m in stacks.items()

@@ -8,17 +8,20 @@ from torch import Tensor
 
 from ptq.calibrate.observers import Hessian, Histogram
 from ptq.calibrate.observing import Observed
-from ptq.calibrate.ranges import input_scale, weight_scale
-from ptq.calibrate.rounding import gptq
+from ptq.calibrate.ranges import WeightRange, global_weight_scale, input_scale, weight_range
+from ptq.calibrate.rounding import DAMPING, corrected, gptq
 from ptq.calibrate.smoothing import InputPlan
 from ptq.errors import warn
 from ptq.layers import QuantLayer, build_layer, parts_of
+from ptq.layers.base import weight_tensors
 from ptq.layers.geometry import float_weight
 from ptq.layers.records import LayerRecord, Statistics, scheme_of
 from ptq.measure.diagnosis import can_take, input_figures, note, relative_error
 from ptq.numerics.quantized import Quantized, bias_step, on_grid
 from ptq.numerics.quantizer import InputTransform, Quantizer, on_columns
 from ptq.recipe import InputSpec
+
+_SEQUENTIAL_DAMPING, _CORRECTION_DAMPING = 0.05, 0.1
 
 
 class Shared(NamedTuple):
@@ -32,40 +35,37 @@ def own_scales(
     seen: Observed, plan: InputPlan, histogram: Histogram | None, gain: Tensor | None
 ) -> Shared:
     """What the layer would choose alone, for each scale that it has to share."""
-    layer, found = seen.layer, Shared()
-    inputs = _input_quantizer(seen, layer.settings.inputs, plan, histogram, None)
+    layer, spec, found = seen.layer, seen.layer.settings.weights, Shared()
+    inputs = input_quantizer(seen, plan, histogram, None)
     if layer.input_group:
-        found = found._replace(inputs=inputs.scale)
-    if layer.weight_group and layer.settings.weights.granularity == "tensor":
-        found = found._replace(weight=_weight_scale(seen, *_exact(seen, inputs, gain), inputs))
+        found = Shared(inputs.global_scale if inputs.scale is None else inputs.scale)
+    if layer.weight_group and (spec.granularity == "tensor" or scheme_of(spec).has_global_scale):
+        exact, bias = _exact(seen, inputs, gain)
+        scale = global_weight_scale(exact, spec)
+        if scale is None:
+            scale = _weight_range(seen, exact, bias, inputs, None).scale
+        found = found._replace(weight=scale)
     return found
 
 
 def solve(
     seen: Observed,
     plan: InputPlan,
-    histogram: Histogram | None,
+    inputs: Quantizer,
     hessian: Hessian | None,
     gain: Tensor | None,
-    shared: Shared,
+    shared_scale: Tensor | None,
 ) -> QuantLayer:
     """Build one quantized layer from its input statistics and its plan.
 
     `gain` is a later layer's multiplier that is folded into this layer's outputs, or None.
+    `shared_scale` is `Shared.weight`.
     """
     module, geometry, spec = seen.layer.module, seen.layer.geometry, _input_spec(seen, plan)
-    inputs = _input_quantizer(seen, spec, plan, histogram, shared.inputs)
-    shift, mul = transform = inputs.transform
+    shift, mul, _ = transform = inputs.transform
     exact, bias = _exact(seen, inputs, gain)
-
-    scheme = scheme_of(seen.layer.settings.weights)
-    scale = _weight_scale(seen, exact, bias, inputs) if shared.weight is None else shared.weight
-    steps = scheme.spread(scale, exact.shape)
-    if hessian:
-        codes = gptq(exact, floored(hessian, seen, transform), scheme, scale)
-    else:
-        codes = scheme.round(exact, steps)
-    weight, rounded = Quantized.from_codes(scheme, codes, scale), codes * steps
+    weight = _rounded(seen, exact, bias, inputs, hessian, shared_scale)
+    rounded = weight.centered(weight.float_codes()) * weight.scales()
     offset = _bias_offset(seen, inputs, exact, rounded)
     if (step := bias_step(weight.scheme, weight.scale, inputs)) is not None:
         if offset is not None:  # bias + offset has to lie on the grid
@@ -79,11 +79,11 @@ def solve(
     # A folded multiplier has been applied by the time that the input reaches the layer.
     arrives = InputTransform(mul=mul if plan.folded_into else None)
     tensors = {
-        "weight_codes": weight.codes,
-        "weight_scale": weight.scale,
+        **weight_tensors(weight),
         "input_shift": None if shift is None else arrives(shift),
         "input_mul": None if plan.folded_into or mul is None else mul.clone(),
         "input_scale": inputs.scale,
+        "input_global_scale": inputs.global_scale,
         "bias": bias,
         "bias_offset": offset,
     }
@@ -100,6 +100,36 @@ def solve(
     return layer
 
 
+def _rounded(
+    seen: Observed,
+    weight: Tensor,
+    bias: Tensor | None,
+    inputs: Quantizer,
+    hessian: Hessian | None,
+    shared_scale: Tensor | None,
+) -> Quantized:
+    """Correct the weight for its input's drift, choose its scales, and round it."""
+    spec, transform = seen.layer.settings.weights, inputs.transform
+    scheme = scheme_of(spec)
+    total = None if hessian is None else floored(hessian, seen, transform)
+    if hessian and total is not None and hessian.drift is not None:
+        plain = corrected(transform.rotated(weight), total[0], hessian.drift, _CORRECTION_DAMPING)
+        weight = transform.rotated(plain)
+    scale, zero_point, _ = found = _weight_range(seen, weight, bias, inputs, shared_scale)
+    if total is None:
+        zeros = None if zero_point is None else scheme.spread(zero_point, weight.shape)
+        codes = scheme.round(weight, scheme.spread(scale, weight.shape), zeros)
+    else:
+        damping = _SEQUENTIAL_DAMPING if spec.sequential else DAMPING
+        codes = gptq(weight, rotated(total, transform), scheme, scale, damping, zero_point)
+    return Quantized.from_codes(scheme, codes, *found)
+
+
+def rotated(hessian: Tensor, transform: InputTransform) -> Tensor:
+    """A Hessian is summed before the input's rotation. This is the one after it."""
+    return transform.rotated(transform.rotated(hessian).mT).mT
+
+
 def _exact(seen: Observed, inputs: Quantizer, gain: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """The float weight and bias that the quantized layer has to stand for."""
     module, geometry = seen.layer.module, seen.layer.geometry
@@ -112,7 +142,7 @@ def _exact(seen: Observed, inputs: Quantizer, gain: Tensor | None) -> tuple[Tens
 
 def floored(hessian: Hessian, seen: Observed, transform: InputTransform) -> Tensor:
     """The Hessian's sum, with its diagonal raised in place to at least `Observed.peak_power`."""
-    geometry, peaks = seen.layer.geometry, transform.on_power(seen.peak_power())
+    geometry, peaks = seen.layer.geometry, transform.unrotated().on_power(seen.peak_power())
     floor = peaks.repeat_interleave(prod(geometry.shape[2:])) * hessian.rows
     hessian.sum.diagonal(dim1=1, dim2=2).clamp_(min=floor.reshape(geometry.groups, -1))
     return hessian.sum
@@ -133,16 +163,16 @@ def _input_spec(seen: Observed, plan: InputPlan) -> InputSpec:
     return spec.model_copy(update={"scaling": "dynamic", "range": "max"})
 
 
-def _input_quantizer(
-    seen: Observed,
-    spec: InputSpec,
-    plan: InputPlan,
-    histogram: Histogram | None,
-    scale: Tensor | None,
+def input_quantizer(
+    seen: Observed, plan: InputPlan, histogram: Histogram | None, scale: Tensor | None
 ) -> Quantizer:
-    scheme, (shift, mul) = scheme_of(spec), plan.transform
+    """The layer's input quantizer. `scale` is `Shared.inputs`."""
+    spec = _input_spec(seen, plan)
+    scheme, (shift, mul, _) = scheme_of(spec), plan.transform
     if spec.scaling == "dynamic":
-        return Quantizer(scheme, None, plan.transform)
+        if scale is None:
+            scale = scheme.global_scale_for(seen.extremes.after(plan.transform).max())
+        return Quantizer(scheme, None, plan.transform, global_scale=scale)
     if scale is None:
         amax = seen.extremes.after(plan.transform).max()
         scale = input_scale(amax * plan.headroom, histogram, spec)
@@ -155,17 +185,23 @@ def _input_quantizer(
     return Quantizer(scheme, scale, InputTransform(shift, mul))
 
 
-def _weight_scale(seen: Observed, exact: Tensor, bias: Tensor | None, inputs: Quantizer) -> Tensor:
+def _weight_range(
+    seen: Observed, exact: Tensor, bias: Tensor | None, inputs: Quantizer, shared: Tensor | None
+) -> WeightRange:
     spec, power = seen.layer.settings.weights, None
+    if (scheme := scheme_of(spec)).has_global_scale:
+        shared = global_weight_scale(exact, spec) if shared is None else shared
+    elif shared is not None:
+        return WeightRange(shared)
     if spec.range == "weighted":
         power = seen.power(inputs.transform.shift).maximum(seen.peak_power())
         power = on_columns(inputs.transform.on_power(power), exact.shape)
-    scheme, scale = scheme_of(spec), weight_scale(exact, spec, power)
+    scale, *_ = found = weight_range(exact, spec, power, shared)
     if bias is not None and (unit := bias_step(scheme, scale.new_ones(()), inputs)) is not None:
         # The bias has to fit an int32 count of steps, even on a channel with almost no weight.
         floor = bias.abs() / unit / 2**30 * scheme.format.largest
         scale = torch.maximum(scale, scheme.scale_for(floor if scale.dim() else floor.max()))
-    return scale
+    return found._replace(scale=scale)
 
 
 def _bias_offset(

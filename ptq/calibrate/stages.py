@@ -1,31 +1,50 @@
 """The loop over blocks, and the stages that each block goes through."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from dataclasses import replace
 from math import prod
 
 import torch
 from torch import Tensor, nn
 
+from ptq.calibrate.block_tuning import tune_block
 from ptq.calibrate.blocks import Block
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.journal import Journal
+from ptq.calibrate.observers import Histogram
 from ptq.calibrate.observing import Observed, observe_inputs, observe_smoothed
 from ptq.calibrate.outputs import quantize_outputs
 from ptq.calibrate.planning import Folded, plan
+from ptq.calibrate.proof import edited
 from ptq.calibrate.ranks import ProcessGroup
 from ptq.calibrate.results import BlockResult, tensor_name
-from ptq.calibrate.solving import Shared, own_scales, solve
+from ptq.calibrate.rotating import Rotation, proven_rotations
+from ptq.calibrate.sequential import FloatInputs, observe_drifted, stages
+from ptq.calibrate.smoothing import InputPlan
+from ptq.calibrate.solving import Shared, input_quantizer, own_scales, solve
+from ptq.calibrate.stand_ins import StandIn, standing_in
 from ptq.errors import PtqError, warnings_kept
 from ptq.execution import paging
 from ptq.execution.batches import device_of
 from ptq.execution.patching import left_as_it_was
+from ptq.layers import QuantLayer
+from ptq.measure.diagnosis import note
+from ptq.numerics.quantizer import Quantizer
 
 
 def calibrate_blocks(
-    model: nn.Module, ranks: ProcessGroup, journal: Journal | None, blocks: Iterable[Block]
+    model: nn.Module,
+    ranks: ProcessGroup,
+    journal: Journal | None,
+    blocks: Iterable[Block],
+    drift: bool,
+    tuning_steps: int,
 ) -> list[BlockResult]:
-    """Calibrate each block in turn, or take its result from an interrupted run's journal."""
+    """Calibrate each block in turn, or take its result from an interrupted run's journal.
+
+    With `drift`, each quantized block then runs, to give the next one its inputs.
+    """
     results, paged = [], paging.is_paged(model)
     for block in blocks:
         names = [layer.name for layer in block.layers]
@@ -33,9 +52,15 @@ def calibrate_blocks(
         if result is None:
             with paging.resident(paging.own_tensors(block.resident)), left_as_it_was(model):
                 check_weights(block.layers if paged else [])
-                result = calibrate_block(model, block, ranks)
+                rotations, edits = proven_rotations(model, block, ranks)
+                with edited(edits):
+                    result = calibrate_block(model, block, ranks, tuning_steps)
+                _note_rotations(result, rotations)
             if journal:
                 journal.write_result(names, result.packed(model))
+        if drift:
+            with standing_in(_stand_ins(model, result.layers, result.folded)):
+                block.drifted.pass_on()
         if paged and journal:
             for name, layer in result.layers.items():
                 stored = paging.Stored(
@@ -47,29 +72,90 @@ def calibrate_blocks(
     return results
 
 
-def calibrate_block(model: nn.Module, block: Block, ranks: ProcessGroup) -> BlockResult:
-    """Observe, plan, observe again where the plan needs it, and solve each layer on one rank."""
-    with warnings_kept() as messages:
-        seen = observe_inputs(block, ranks)
+def calibrate_block(
+    model: nn.Module, block: Block, ranks: ProcessGroup, tuning_steps: int
+) -> BlockResult:
+    """Observe, plan, solve each layer on one rank, and then tune the layers together."""
+    floats = FloatInputs(block.drifted.paired)
+    with warnings_kept() as messages, closing(floats.spool):
+        seen = observe_inputs(block, ranks, floats)
         plans, folded = plan(model, block, seen, ranks)
         owners = ranks.owners(_solving_costs(seen))
         transforms = {name: each.transform for name, each in plans.items()}
         histograms, hessians = observe_smoothed(block, seen, transforms, ranks, owners)
-        own = [name for name in seen if owners[name] == ranks.rank]
-        gains = {name: folded.gains.get(seen[name].layer.module) for name in own}
-        alone = {
-            name: own_scales(seen[name], plans[name], histograms.get(name), gains[name])
-            for name in own
-            if seen[name].layer.input_group
+        own = {
+            name: folded.gains.get(seen[name].layer.module)
+            for name in seen
+            if owners[name] == ranks.rank
         }
-        shared = _largest_in_each_group(seen, ranks.joined(alone))
-        layers = {}
-        for name in own:
-            found = histograms.get(name), hessians.pop(name, None)
-            layers[name] = solve(seen[name], plans[name], *found, gains[name], shared[name])
-    result = _joined(model, ranks, BlockResult(layers, folded, messages))
+        inputs, weight_scales = _ranges(seen, plans, histograms, own, ranks)
+
+        result, stand_ins = BlockResult({}, folded, []), dict[str, StandIn]()
+        sequential = {n: o for n, o in seen.items() if o.layer.settings.weights.sequential}
+        order = ranks.from_first(lambda: list(floats.calls))
+        for names in stages(seen, order) if sequential else [list(seen)]:
+            with standing_in(stand_ins):
+                drifting = {name: seen[name] for name in names if name in sequential}
+                hessians |= observe_drifted(block, drifting, inputs, floats, ranks, owners)
+            layers = {
+                name: solve(
+                    seen[name],
+                    plans[name],
+                    inputs[name],
+                    hessians.pop(name, None),
+                    own[name],
+                    weight_scales[name],
+                )
+                for name in names
+                if name in own
+            }
+            layers = _joined(model, ranks, BlockResult(layers, Folded(), list(messages))).layers
+            result.layers |= layers
+            if sequential or tuning_steps:
+                stand_ins |= _stand_ins(model, layers, folded)
+    if tuning_steps and stand_ins:
+        result.layers = tune_block(
+            block, result.layers, stand_ins, floats.masks, tuning_steps, ranks
+        )
     quantize_outputs(block, seen, result.layers, folded.gains, ranks)
-    return result
+    return replace(result, warnings=messages)
+
+
+def _stand_ins(
+    model: nn.Module, layers: Mapping[str, QuantLayer], folded: Folded
+) -> dict[str, StandIn]:
+    return {
+        name: StandIn(layer, model.get_submodule(name), folded) for name, layer in layers.items()
+    }
+
+
+def _note_rotations(result: BlockResult, rotations: list[Rotation]) -> None:
+    result.folded.rotations = rotations
+    for name in (name for each in rotations for name in (each.producer, *each.consumers)):
+        note(result.layers[name], folded_rotation=True)
+
+
+def _ranges(
+    seen: Mapping[str, Observed],
+    plans: Mapping[str, InputPlan],
+    histograms: Mapping[str, Histogram],
+    own: Mapping[str, Tensor | None],
+    ranks: ProcessGroup,
+) -> tuple[dict[str, Quantizer], dict[str, Tensor | None]]:
+    """Each layer's input quantizer, and any weight scale that it shares with other layers.
+
+    `own` has the layers that this rank solves, each with its gain.
+    """
+    alone = {
+        name: own_scales(seen[name], plans[name], histograms.get(name), gain)
+        for name, gain in own.items()
+        if seen[name].layer.input_group
+    }
+    shared = _largest_in_each_group(seen, ranks.joined(alone))
+    inputs = {
+        n: input_quantizer(seen[n], plans[n], histograms.get(n), shared[n].inputs) for n in own
+    }
+    return ranks.joined(inputs), {name: scales.weight for name, scales in shared.items()}
 
 
 def _largest_in_each_group(
@@ -119,9 +205,11 @@ def _solving_costs(seen: Mapping[str, Observed]) -> dict[str, float]:
 
 
 def _joined(model: nn.Module, ranks: ProcessGroup, own: BlockResult) -> BlockResult:
-    """This rank's result, with the layers that the other ranks have solved."""
-    parts = ranks.gather(replace(own, folded=Folded()).packed(model)) if ranks.size > 1 else []
+    """This rank's result, with the layers that the other ranks have solved.
+
+    Their warnings are issued here too.
+    """
+    parts = ranks.gather(own.packed(model)) if ranks.size > 1 else []
     for other in (BlockResult.unpacked(model, p) for i, p in enumerate(parts) if i != ranks.rank):
         own.layers |= other.layers
-        own.warnings += other.warnings
     return own

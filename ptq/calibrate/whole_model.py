@@ -88,7 +88,9 @@ def _quantize(
 ) -> None:
     """Calibrate the candidates, and on rank 0 swap them in. `record` is completed and attached."""
     check_weights([] if is_paged(model) else candidates)  # else each block checks its own
-    folds = any(c.settings.smoothing.fold or c.settings.fold_batchnorm for c in candidates)
+    settings, steps = [layer.settings for layer in candidates], recipe.block_tuning_steps
+    folds = any(s.smoothing.fold or s.smoothing.fold_rotation or s.fold_batchnorm for s in settings)
+    drift = steps > 0 or any(each.weights.sequential for each in settings)
     digest = hashlib.sha256() if journal or ranks.size > 1 else None
     all_tokens, cache = recipe.expert_tokens == "all", recipe.kv_cache
     if cache:
@@ -97,12 +99,12 @@ def _quantize(
 
     def loop(blocks: Iterable[Block]) -> list[BlockResult]:
         masked = (with_own_masks(block, sequences) for block in blocks)
-        return calibrate_blocks(model, ranks, journal, masked)
+        return calibrate_blocks(model, ranks, journal, masked, drift, steps)
 
     with inference(model), full_precision(), ExitStack() as stack:
         # Match masks to layers as the batches are read, since later the blocks are stubbed.
         calls = Calls(
-            model, batches, ranks, folds or bool(cache), digest, on_read=sequences.masks_in
+            model, batches, ranks, bool(folds or cache or steps), digest, on_read=sequences.masks_in
         )
         stack.callback(calls.spool.close)
         if digest:  # to compare with the other ranks' runs, or with an interrupted one
@@ -121,10 +123,12 @@ def _quantize(
             if journal:
                 journal.begin(run)
         with norms_merged(model, candidates, calls, ranks) as norms:
-            results = over_blocks(loop, calls, candidates, ranks, journal)
+            results = over_blocks(loop, calls, candidates, ranks, journal, drift)
             folded = Folded.merged(result.folded for result in results)
             # Check a streamed model on the first batch only: each batch reads it from disk twice.
-            folded.check((lambda: [calls.run_first]) if is_paged(model) else calls.runs, ranks)
+            folded.check(
+                model, (lambda: [calls.run_first]) if is_paged(model) else calls.runs, ranks
+            )
             cache_scales = calibrate_cache(cache, calls, folded, ranks) if cache else {}
     if ranks.rank:
         return

@@ -61,6 +61,8 @@ def _check_layer(name: str, layer: QuantLayer, x: Tensor, findings: Findings) ->
     for used in (scheme.round(smoothed, scale), scheme.encode(smoothed, scale)):
         findings.add(name, "codes", (used.double() != codes).double().mean().item(), 0.0)
 
+    if scheme.grouped:  # its scales cannot be applied after the sum
+        codes, scale = codes * scale, scale.new_ones(())
     weight = parts.weight.centered().double().mul_(parts.weight.scales())
     terms = (
         geometry.on_channels(t.double()) for t in (layer.bias, layer.bias_offset) if t is not None
@@ -112,6 +114,8 @@ def _error(
 def _nearest_code(values: Tensor, fmt: Format) -> Tensor:
     """Round to the format in float64 arithmetic, sharing nothing with the cast under test."""
     values = values.double().clamp(fmt.lowest, fmt.largest)
+    if fmt.bits == 32:
+        return values
     if fmt.is_integer:
         return values.round()
     smallest_normal, steps = _grid(fmt)

@@ -23,6 +23,12 @@ class Feature(StrEnum):
     MERGED_BATCHNORM = "a BatchNorm merged into its convolution"
     EXPERTS = "quantized experts"
     KV_CACHE = "a quantized KV cache"
+    FLOAT_INPUTS = "inputs that stay in float"
+    WEIGHT_GROUPS = "weight scales for groups"
+    WEIGHT_TILES = "weight scales for tiles"
+    INPUT_GROUPS = "input scales for groups"
+    GLOBAL_SCALE = "a global scale"
+    ROTATION = "a rotation of the input"
     OTHER_OPERATOR = "a layer other than nn.Linear"
     MIXED_FORMATS = "inputs and weights in different formats"
     CHANNEL_SCALES = "per-channel weight scales"
@@ -42,6 +48,7 @@ class Feature(StrEnum):
 _TENSORS = {
     **dict.fromkeys(("weight_codes", "weight_scale", "input_scale", "bias", "bias_offset")),
     "weight_zero_point": Feature.ZERO_POINT,
+    **dict.fromkeys(("weight_global_scale", "input_global_scale"), Feature.GLOBAL_SCALE),
     "input_mul": Feature.MULTIPLIER,
     "input_shift": Feature.SHIFT,
     "output_scale": Feature.OUTPUT_SCALE,
@@ -49,11 +56,17 @@ _TENSORS = {
 # The fields of Scheme and InputTransform that `_features` handles. Any other field that is set
 # counts as an unknown feature.
 _KNOWN_FIELDS = {"format", "block_rows", "block_columns", "power_of_two", "margin", "shift", "mul"}
+_KNOWN_FIELDS |= {"scale_format", "rotation"}
 
 
 def formats(*names: str) -> set[str]:
     """The features that stand for these number formats, for an exporter's accepted set."""
     return {f"the format {name}" for name in names}
+
+
+def scale_formats(*names: str) -> set[str]:
+    """Likewise for the formats of scales, other than float32."""
+    return {f"scales in {name}" for name in names}
 
 
 def require(
@@ -83,17 +96,23 @@ def require(
 
 def _features(layer: QuantLayer) -> Iterator[str]:
     parts, geometry, corrected = parts_of(layer), layer.geometry, layer.bias_offset is not None
-    weights, inputs, dynamic = parts.weight.scheme, parts.inputs.scheme, parts.inputs.scale is None
+    weights, inputs, rounds = parts.weight.scheme, parts.inputs.scheme, parts.inputs.rounds
+    dynamic = rounds and parts.inputs.scale is None
     quantizers = {"input": parts.inputs} | ({"output": parts.outputs} if parts.outputs else {})
-    schemes = {"weight": weights} | {side: each.scheme for side, each in quantizers.items()}
+    schemes = {"weight": weights} | {side: q.scheme for side, q in quantizers.items() if q.rounds}
     yield from sorted(formats(*(scheme.format.name for scheme in schemes.values())))
-    yield from (f"{side} scales for groups" for side, scheme in schemes.items() if scheme.grouped)
+    yield from sorted(scale_formats(*filter(None, (s.scale_format for s in schemes.values()))))
     part: Any
     for part in (*schemes.values(), *(each.transform for each in quantizers.values())):
         new = (key for key in part._fields if key not in _KNOWN_FIELDS)
         yield from (f"the setting {key}" for key in new if getattr(part, key))
     has = {
-        Feature.MIXED_FORMATS: weights.format != inputs.format,
+        Feature.FLOAT_INPUTS: not rounds,
+        Feature.WEIGHT_GROUPS: weights.grouped and weights.block_rows == 1,
+        Feature.WEIGHT_TILES: weights.grouped and weights.block_rows != 1,
+        Feature.INPUT_GROUPS: inputs.grouped,
+        Feature.ROTATION: parts.inputs.transform.rotation,
+        Feature.MIXED_FORMATS: rounds and weights.format != inputs.format,
         Feature.OTHER_OPERATOR: geometry.op != "linear" or geometry.transposed,
         Feature.CHANNEL_SCALES: weights.block_rows and not weights.grouped,
         Feature.DYNAMIC: dynamic,
@@ -102,6 +121,7 @@ def _features(layer: QuantLayer) -> Iterator[str]:
         Feature.HALF_BIAS: corrected and layer.bias is not None and layer.float_dtype.itemsize < 4,
         Feature.CHANNEL_OUTPUT_SCALES: layer.output_scale is not None and layer.output_scale.dim(),
         Feature.LONG_INTEGER_SUM: weights.format.is_integer
+        and rounds
         and geometry.reduction > MOST_INT8_TERMS,
     }
     yield from filter(None, (_TENSORS.get(key, f"the tensor {key}") for key in layer.state_dict()))

@@ -8,14 +8,13 @@ from torch import Tensor, nn
 from ptq.layers import QuantLayer, parts_of
 from ptq.layers.base import with_codes
 from ptq.layers.geometry import float_weight, geometry_of, stock_class
-from ptq.numerics.codes import round_, step_at
+from ptq.numerics.codes import round_, round_with_gradient, step_at
 from ptq.numerics.formats import Format
-from ptq.numerics.quantizer import Quantizer
 
 # The unit of a bias's change, as a share of the median output: about the noise that rounding adds.
 _NOISE = 0.01
 # The largest relative difference between a float weight and its codes that rounding can explain.
-_MOST_ROUNDING = 0.1
+_MOST_ROUNDING = {8: 0.1, 4: 0.25}  # by the codes' bits
 # How far a trainable weight starts from its code, as a share of the way to its unrounded value.
 _REACH = 0.9
 
@@ -50,8 +49,8 @@ class Learner:
 
     def forward(self, input: Tensor, qop: bool | None = None) -> Tensor:
         geometry, weight = self.parts.geometry, self.parts.weight
-        x = _rounded(input, self.parts.inputs)
-        codes = weight.centered(_StraightThrough.apply(self.weights, self.format))
+        x = self.parts.inputs.straight_through(input)
+        codes = weight.centered(round_with_gradient(self.weights, self.format))
         if not weight.scheme.grouped:  # scale the outputs, which are fewer than the weights
             y = geometry.apply(x, codes) * geometry.on_channels(weight.scale)
         else:
@@ -61,7 +60,7 @@ class Learner:
         if (bias := self._bias()) is not None:
             y = y + geometry.on_channels(bias)
         outputs = self.parts.outputs
-        return (y if outputs is None else _rounded(y, outputs)).to(self.layer.float_dtype)
+        return (y if outputs is None else outputs.straight_through(y)).to(self.layer.float_dtype)
 
     @torch.no_grad()
     def quantized(self) -> QuantLayer:
@@ -84,8 +83,8 @@ def original_weight(layer: QuantLayer, original: nn.Module | None) -> Tensor | N
     parts = parts_of(layer)
     codes = parts.weight.float_codes()
     exact = parts.inputs.transform.into_weight(float_weight(original, geometry).to(codes.device))
-    rounding = exact / parts.weight.scales() - codes
-    return exact if rounding.norm() <= _MOST_ROUNDING * codes.norm() else None
+    codes, most = parts.weight.centered(codes), _MOST_ROUNDING[parts.weight.scheme.format.bits]
+    return exact if (exact / parts.weight.scales() - codes).norm() <= most * codes.norm() else None
 
 
 def _unrounded(
@@ -102,24 +101,9 @@ def _unrounded(
     offsets = torch.rand(codes.shape, generator=generator).to(codes.device) - 0.5
     choices = [codes + offsets * step_at(codes, fmt)]
     if (exact := original_weight(layer, original)) is not None:
-        choices.append(exact / parts_of(layer).weight.scales())
+        weight = parts_of(layer).weight
+        choices.append(exact / weight.scales() + (codes - weight.centered(codes)))
     values = codes
     for choice in choices:
         values = choice.where(round_(choice.clone(), fmt) == codes, values)
     return codes.lerp(values, _REACH)
-
-
-def _rounded(x: Tensor, quantizer: Quantizer) -> Tensor:
-    """Like `quantizer.fake_quantize`, but the gradient passes through rounding (not clamping)."""
-    exact, scale = quantizer.in_codes(x)
-    return _StraightThrough.apply(exact, quantizer.scheme.format) * scale
-
-
-class _StraightThrough(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, fmt: Format) -> Tensor:
-        return round_(values.clone(), fmt)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None

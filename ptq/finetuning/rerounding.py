@@ -17,7 +17,7 @@ from ptq.calibrate.observing import observe_inputs, observe_smoothed, with_own_m
 from ptq.calibrate.ranks import ALONE
 from ptq.calibrate.rounding import gptq
 from ptq.calibrate.selection import Candidate
-from ptq.calibrate.solving import floored, response
+from ptq.calibrate.solving import floored, response, rotated
 from ptq.execution.batches import Batch
 from ptq.execution.patching import inference
 from ptq.finetuning.learner import original_weight
@@ -61,8 +61,8 @@ def _solved(
             layer, transform = observed.layer.module, transforms[name]
             weight, bias = parts_of(layer).weight, parts_of(layer).bias
             exact: Any = original_weight(layer, originals[name])
-            hessian = floored(hessians.pop(name), observed, transform)
-            codes = gptq(exact, hessian, weight.scheme, weight.scale, _DAMPING)
+            hessian = rotated(floored(hessians.pop(name), observed, transform), transform)
+            codes = gptq(exact, hessian, weight.scheme, weight.scale, _DAMPING, weight.zero_point)
             if bias is not None:  # correct the bias, so that the mean output does not move
                 change = (codes - weight.float_codes()) * weight.scales()
                 bias = bias - response(observed, change, transform(observed.mean))

@@ -10,24 +10,29 @@ from torch import Tensor, nn
 from ptq.errors import PtqError
 from ptq.layers.parts import Parts
 from ptq.layers.quant_params import read_layer
-from ptq.layers.records import TENSORS, LayerRecord, check_tensors, scheme_of
+from ptq.layers.records import TENSORS, WEIGHT_TENSORS, LayerRecord, check_tensors, scheme_of
 from ptq.numerics.codes import without_negative_zero
 from ptq.numerics.formats import FORMATS
 from ptq.numerics.quantized import Quantized, on_grid
 from ptq.numerics.quantizer import InputTransform, Quantizer
 from ptq.numerics.schemes import Scheme
 
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 class QuantLayer(nn.Module):
-    """A layer with 8-bit weights and inputs. `ptq.quantize` and `ptq.load` build these."""
+    """A layer with quantized weights, and usually inputs. `ptq.quantize` and `ptq.load` build these."""
 
     _op: ClassVar[str]
     weight_codes: Tensor
+    """This and `weight_scale` are as stored. `parts_of(layer).weight` unpacks them."""
     weight_scale: Tensor
     weight_zero_point: Tensor | None
+    weight_global_scale: Tensor | None
     input_shift: Tensor | None
     input_mul: Tensor | None
     input_scale: Tensor | None
+    input_global_scale: Tensor | None
     output_scale: Tensor | None
     bias_offset: Tensor | None
     """What the input shift and bias correction add to the bias.
@@ -128,23 +133,32 @@ def parts_of(layer: QuantLayer) -> Parts:
         outputs = Quantizer(scheme, own["output_scale"], spatial=spatial)
     if (stock := layer.bias) is not None:
         bias = stock.detach().float() if bias is None else stock.detach().float() + bias
-    stored = own["weight_codes"], own["weight_scale"], own["weight_zero_point"]
-    transform = InputTransform(own["input_shift"], own["input_mul"])
-    inputs = Quantizer(layer._input_scheme, own["input_scale"], transform, spatial)
-    weight = Quantized(layer._weight_scheme, *stored)
+    transform = InputTransform(own["input_shift"], own["input_mul"], layer.record.inputs.rotation)
+    static, relative_to = own["input_scale"], own["input_global_scale"]
+    inputs = Quantizer(layer._input_scheme, static, transform, spatial, relative_to)
+    stored = [own[key] for key in WEIGHT_TENSORS]
+    weight = Quantized(layer._weight_scheme, layer.geometry.shape, *stored)
     return Parts(layer.geometry, weight, inputs, outputs, bias, layer._requirements)
 
 
-def with_codes(layer: QuantLayer, values: Tensor, bias: Tensor | None) -> QuantLayer:
-    """A copy of the layer with new weight codes and, unless `bias` is None, a new bias.
+def weight_tensors(weight: Quantized) -> dict[str, Tensor | None]:
+    """A weight's tensors under the names that a layer has for them."""
+    return dict(zip(WEIGHT_TENSORS, weight[2:], strict=True))
+
+
+def with_codes(
+    layer: QuantLayer, values: Tensor, bias: Tensor | None, scale: Tensor | None = None
+) -> QuantLayer:
+    """A copy of the layer with new weight codes and, unless they are None, a new bias and scale.
 
     `values` are in units of codes, and are rounded here. `bias` is the total, which includes any
     `bias_offset`.
     """
     parts = parts_of(layer)
+    old, scale = parts.weight, parts.weight.scale if scale is None else scale
+    weight = Quantized.from_codes(old.scheme, values, scale, old.zero_point, old.global_scale)
     tensors: dict[str, Any] = {key: getattr(layer, key) for key in (*TENSORS, "bias")}
-    scheme = parts.weight.scheme
-    tensors["weight_codes"] = Quantized.from_codes(scheme, values, layer.weight_scale).codes
+    tensors |= weight_tensors(weight)
     if bias is not None:
         bias = on_grid(bias, parts.bias_step())
         if layer.bias_offset is None:
@@ -160,7 +174,7 @@ def moved_only(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     """Apply `convert`, such as `.to()` or `.half()`, to a tensor, but keep the tensor's dtype."""
     # Module.to() and .half() never cast integers, so the bits go through as integers. Module.type()
     # does cast them, and then only the device of its result is used.
-    bits = tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int32)
+    bits = tensor.view(_INTEGERS[tensor.element_size()])
     moved = convert(bits)
     return (moved if moved.dtype == bits.dtype else bits.to(moved.device)).view(tensor.dtype)
 

@@ -58,9 +58,11 @@ class Parts(NamedTuple):
     def code_product(self, x: Tensor, dtype: torch.dtype, fast_accum: bool) -> Tensor:
         """QOp up to `finish`: encode the raw input, multiply codes, rescale and add the bias."""
         geometry, scheme = self.geometry, self.inputs.scheme
-        weight, weight_scale = self.weight.factored()
-        kernel = kernels.kernel_for(weight.device, *self.requirements)
+        kernel = kernels.kernel_for(self.weight.codes.device, *self.requirements)
         x, scale = self.inputs.prepare(x)
+        if scheme.grouped:  # such scales vary along the sum, so they go into the operand
+            return self._with_bias(self.float_product(scheme.fake_quantize(x, scale)))
+        weight, weight_scale = self.weight.factored()
         # A CPU's kernels take the codes as float32 numbers, which are quicker to make.
         as_bytes = kernel == kernels.SCALED_MM or (kernel != kernels.FLOAT and not weight.is_cpu)
         codes = scheme.encode(x, scale) if as_bytes else scheme.round(x, scale)

@@ -1,6 +1,7 @@
 """What is known about a quantized layer and model. Checkpoints and exporters read these."""
 
 from collections.abc import Mapping
+from math import prod
 from typing import Any, Literal
 
 import torch
@@ -10,18 +11,20 @@ from ptq.errors import PtqError
 from ptq.execution.signature import Argument
 from ptq.kernels import Requirements
 from ptq.layers.geometry import Geometry
-from ptq.numerics.formats import FORMATS
+from ptq.numerics.formats import format_named
+from ptq.numerics.quantized import Quantized
+from ptq.numerics.scales import from_storage
 from ptq.numerics.schemes import Scheme
 from ptq.recipe.settings import CacheSpec, FormatName, InputSpec, Spec, Strict, WeightSpec
 
 # A layer's buffers. All but the first two may be absent.
+WEIGHT_TENSORS = ("weight_codes", "weight_scale", "weight_zero_point", "weight_global_scale")
 TENSORS = (
-    "weight_codes",
-    "weight_scale",
-    "weight_zero_point",
+    *WEIGHT_TENSORS,
     "input_shift",
     "input_mul",
     "input_scale",
+    "input_global_scale",
     "output_scale",
     "bias_offset",
 )
@@ -53,6 +56,10 @@ class Statistics(Strict):
     """The share of input values that are not zero, but round to zero."""
     held_out: bool = False
     """Whether `input_error`, `clipped` and `flushed` come from data not used to calibrate."""
+    folded_rotation: bool = False
+    """Whether a rotation between it and another layer was folded into both weights."""
+    tuned: bool | None = None
+    """Whether tuning its block by gradient did better, and was kept. None if it was not tried."""
     first_sibling: str | None = None
     """The first of the layers in its block that get the same input, which may be itself."""
 
@@ -72,16 +79,33 @@ class LayerRecord(Strict):
             "a grouped convolution is not one matmul": self.geometry.groups > 1,
             "its weights have a zero point": has_zero_point,
             "its weights have a scale for each group": self.weights.group_size,
+            "its inputs have a scale for each group": self.inputs.group_size,
         }
         obstacle = next((reason for reason, applies in obstacles.items() if applies), "")
         formats = self.inputs.format, self.weights.format
         return Requirements(*formats, self.geometry.reduction, obstacle)
 
+    def bits_per_weight(self) -> float:
+        """What the weight takes in memory and on disk, with its scales and zero points."""
+        scheme = scheme_of(self.weights)
+        parts = Quantized.storage(scheme, self.geometry.shape)
+        if not self.weights.zero_point:
+            del parts["zero_point"]
+        size = sum(prod(shape) * dtype.itemsize for shape, dtype in parts.values())
+        return 8 * (size + 4 * scheme.has_global_scale) / max(1, prod(self.geometry.shape))
+
 
 def scheme_of(spec: Spec) -> Scheme:
-    rows = None if getattr(spec, "granularity", "tensor") == "tensor" else 1
-    columns = spec.group_size if isinstance(spec, WeightSpec) else None
-    return Scheme(FORMATS[spec.format], rows, columns, spec.power_of_two, spec.margin)
+    is_whole = getattr(spec, "granularity", "tensor") == "tensor"
+    scale_format = getattr(spec, "scale_format", "float32")
+    return Scheme(
+        format_named(spec.format),
+        None if is_whole else getattr(spec, "group_rows", 1),
+        getattr(spec, "group_size", None),
+        spec.power_of_two,
+        spec.margin,
+        None if scale_format == "float32" else scale_format,
+    )
 
 
 class Skipped(Strict):
@@ -158,13 +182,21 @@ def check_tensors(record: LayerRecord, tensors: Mapping[str, Tensor | None]) -> 
     """
     geometry = record.geometry
     out, channels = geometry.shape[:1], (geometry.in_channels,)
-    scales = scheme_of(record.weights).scale_shape(geometry.shape)
-    static, integer = record.inputs.scaling == "static", FORMATS[record.weights.format].is_integer
+    weights, inputs = scheme_of(record.weights), scheme_of(record.inputs)
+    stored, static = Quantized.storage(weights, geometry.shape), record.inputs.scaling == "static"
+    # An imported int8 weight may have a zero point that its record does not mention.
+    has_zero_point = record.weights.zero_point or (None if weights.format.name == "int8" else False)
+    if geometry.spatial and (record.inputs.rotation or inputs.grouped):
+        raise PtqError("a convolution's input has neither a rotation nor groups")
+    if geometry.in_channels % (record.inputs.rotation or 1):
+        raise PtqError("the rotation's size does not divide the input's")
     by_channel = getattr(tensors.get("output_scale"), "ndim", 0) > 0
     expected = {  # shape, dtype, and whether it is required (True), forbidden (False) or optional
-        "weight_codes": (geometry.shape, FORMATS[record.weights.format].dtype, True),
-        "weight_scale": (scales, torch.float32, True),
-        "weight_zero_point": (scales, torch.int8, None if integer else False),
+        "weight_codes": (*stored["codes"], True),
+        "weight_scale": (*stored["scale"], True),
+        "weight_zero_point": (*stored["zero_point"], has_zero_point),
+        "weight_global_scale": ((), torch.float32, weights.has_global_scale),
+        "input_global_scale": ((), torch.float32, inputs.has_global_scale),
         "input_shift": (channels, torch.float32, None),
         "input_mul": (channels, torch.float32, None),
         "input_scale": ((), torch.float32, static),
@@ -187,7 +219,9 @@ def check_tensors(record: LayerRecord, tensors: Mapping[str, Tensor | None]) -> 
                 f"{name} is {tensor.dtype} {list(tensor.shape)}; "
                 f"expected {dtype or tensor.dtype} {list(shape)}"
             )
-        if dtype == torch.float32 and not tensor.isfinite().all():
+        if name == "weight_scale":
+            tensor = from_storage(tensor, None)
+        if dtype is not None and tensor.dtype == torch.float32 and not tensor.isfinite().all():
             raise PtqError(f"{name} holds NaN or infinity")
         if name == "weight_codes" and not _all_finite(tensor):
             raise PtqError(f"{name} holds NaN or infinity")

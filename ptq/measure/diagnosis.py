@@ -58,6 +58,8 @@ def input_figures(layer: QuantLayer, x: Tensor, part: Tensor) -> dict[str, float
     The error is measured only on `part`, an excerpt of `x`.
     """
     parts = parts_of(layer)
+    if not parts.inputs.rounds:
+        return dict.fromkeys(("clipped", "flushed", "input_error"), 0.0)
     fmt, size = parts.inputs.scheme.format, torch.div(*parts.inputs.prepare(x)).abs()
     figures = {
         "clipped": (size > fmt.largest * 1.001).float().mean().item(),

@@ -4,6 +4,7 @@ Rounding is to nearest even, and every cast is clamped first.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -79,6 +80,8 @@ def round_(values: Tensor, fmt: Format) -> Tensor:
 
 
 def _round_clamped_(values: Tensor, fmt: Format) -> Tensor:
+    if fmt.bits == 32:
+        return values
     if fmt.is_integer:
         return values.round_().nan_to_num_(0.0)
     if not values.is_cpu and not torch.compiler.is_compiling() and fmt.is_native:
@@ -112,3 +115,18 @@ def round_stochastically(values: Tensor, fmt: Format, generator: torch.Generator
     noise = torch.rand(values.shape, generator=generator, dtype=values.dtype, device=values.device)
     below = (steps := values / step).floor()
     return (below + (noise < steps - below)) * step
+
+
+def round_with_gradient(values: Tensor, fmt: Format) -> Tensor:
+    """The nearest codes as float32 numbers, with a gradient as if nothing had been rounded."""
+    return _StraightThrough.apply(values, fmt)
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, fmt: Format) -> Tensor:
+        return round_(values.clone(), fmt)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None

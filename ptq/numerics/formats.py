@@ -1,5 +1,6 @@
 """The table of element formats. Recipes read it too, so torch is imported only when needed."""
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ class Format:
     name: str
     bits: int
     storage: str
-    """The name of a one-byte torch dtype that holds each of its values exactly."""
+    """The name of a torch dtype that holds each of its values exactly. 4-bit weights are packed."""
     lowest: float
     largest: float
     mantissa_bits: int | None = None
@@ -56,6 +57,14 @@ FORMATS = {
         Format("e5m2", 8, "float8_e5m2", -57344.0, 57344.0, 2, 2.0**-16),
         Format("e5m2fnuz", 8, "float8_e5m2fnuz", -57344.0, 57344.0, 2, 2.0**-17),
         Format("int8", 8, "int8", -128.0, 127.0),
+        Format("int4", 4, "int8", -8.0, 7.0),
+        Format("e2m1", 4, "float8_e4m3fn", -6.0, 6.0, 1, 0.5),
     )
 }
 NATIVE_FORMATS = {name: fmt for name, fmt in FORMATS.items() if fmt.is_native}
+UNQUANTIZED = Format("none", 32, "float32", -math.inf, math.inf, 23, 2.0**-149)
+"""For an input that stays in float. Every value is its own code, at a scale of 1."""
+
+
+def format_named(name: str) -> Format:
+    return UNQUANTIZED if name == UNQUANTIZED.name else FORMATS[name]

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ptq.numerics import scales
 from ptq.numerics.codes import encode, round_
 from ptq.numerics.formats import Format
 
@@ -16,7 +17,7 @@ SMALLEST_SCALE = 2.0**-63
 
 
 class Scheme(NamedTuple):
-    """A format, the block of values that share a float32 scale, and how that scale is computed.
+    """A format, the block of values that share a scale, and how that scale is computed.
 
     A tensor is treated as a matrix, with a row for each output channel of a weight or for each
     token of an input. A block is (`block_rows`, `block_columns`), where None means the whole axis.
@@ -28,30 +29,48 @@ class Scheme(NamedTuple):
     block_columns: int | None = None
     power_of_two: bool = False
     margin: int = 0
+    scale_format: str | None = None
+    """What a group's scale is stored in, if not float32. `scales.py` has the formats."""
+
+    @property
+    def has_global_scale(self) -> bool:
+        return self.scale_format == "e4m3fn"
 
     @property
     def grouped(self) -> bool:
         """Whether the scales are by group or tile, and not by tensor, channel or token."""
         return self.block_columns is not None or self.block_rows not in (None, 1)
 
-    def scale_for(self, amax: Tensor) -> Tensor:
-        """The scale that fits magnitudes up to `amax * 2**margin` into the format."""
-        # Divide by a tensor. Given a Python number, a GPU multiplies by the reciprocal instead,
-        # which rounds differently from ONNX.
-        scale = amax.float() / amax.new_full((), self.format.largest, dtype=torch.float32)
+    def scale_for(self, amax: Tensor, global_scale: Tensor | None = None) -> Tensor:
+        """The scale that fits magnitudes up to `amax * 2**margin` into the format.
+
+        Where scales have a format of their own, it is the nearest that this holds.
+        """
+        if self.scale_format == "e8m0":
+            scale = scales.mx_scale(amax.float(), self.format)
+        else:
+            # Divide by a tensor. Given a Python number, a GPU multiplies by the reciprocal instead,
+            # which rounds differently from ONNX.
+            scale = amax.float() / amax.new_full((), self.format.largest, dtype=torch.float32)
         scale = scale.clamp(min=SMALLEST_SCALE)
         if self.power_of_two:
-            # Round up by carrying any mantissa bit into the exponent: log2 is not exact.
-            scale = ((scale.view(torch.int32) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
-        return scale * 2.0**self.margin
+            scale = scales.power_of_two_above(scale)
+        return scales.nearest(scale * 2.0**self.margin, self.scale_format, global_scale)
+
+    def global_scale_for(self, amax: Tensor) -> Tensor | None:
+        """The global scale of a tensor with this maximum, if the scheme has one."""
+        if not self.has_global_scale:
+            return None
+        return scales.global_scale_for(amax, self.format) * 2.0**self.margin
 
     def encode(self, values: Tensor, scale: Tensor) -> Tensor:
         """The codes of `values`, in the format's dtype. `scale` has to broadcast over them."""
         return encode(values / scale, self.format)
 
-    def round(self, values: Tensor, scale: Tensor) -> Tensor:
+    def round(self, values: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
         """Like `encode`, but the codes are returned as float32 numbers."""
-        return round_(values / scale, self.format)
+        codes = values / scale
+        return round_(codes if zero_point is None else codes.add_(zero_point), self.format)
 
     def fake_quantize(self, values: Tensor, scale: Tensor) -> Tensor:
         return self.round(values, scale).mul_(scale)
@@ -76,7 +95,7 @@ class Scheme(NamedTuple):
             return scale.reshape(-1, *[1] * (len(shape) - 1))
         rows, columns = self._block_of(shape)
         grid = scale.reshape(-(-shape[0] // rows), -1)
-        wide = grid.repeat_interleave(rows, dim=0).repeat_interleave(columns, dim=1)
+        wide = grid[:, None, :, None].expand(-1, rows, -1, columns).flatten(2).flatten(0, 1)
         return wide[: shape[0], : prod(shape[1:])].reshape(tuple(shape))
 
     def _block_of(self, shape: Sequence[int]) -> tuple[int, int]:

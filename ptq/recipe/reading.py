@@ -55,7 +55,7 @@ class Recipe(RecipeKeys):
                 settings = settings.overridden(override)
         if conflict := settings.conflict():
             raise PtqError(f"the recipe{f', for {names[0]}' if names else ''}: {conflict}")
-        return settings
+        return settings.settled()
 
 
 def builtin_recipes() -> dict[str, Path]:

@@ -16,7 +16,7 @@ from pydantic import (
     field_validator,
 )
 
-from ptq.numerics.formats import FORMATS
+from ptq.numerics.formats import FORMATS, NATIVE_FORMATS, UNQUANTIZED
 from ptq.recipe.patterns import valid_pattern
 
 _OFF = ("none", "no", "off", "false", "null")
@@ -56,6 +56,16 @@ def _none_in_words(value: Any) -> Any:
     return None if str(value).lower() in _OFF else value
 
 
+def _float_in_words(value: Any) -> Any:
+    return UNQUANTIZED.name if str(value).lower() in (*_OFF, "float") else value
+
+
+def _power_of_two(size: int | None) -> int | None:
+    if size is not None and (size < 2 or size.bit_count() > 1):
+        raise ValueError(f"expected a power of two, from 2; got {size}")
+    return size
+
+
 def _cache(value: Any) -> Any:
     """A KV cache's section may also be written as a switch, or as just its format."""
     if str(value).lower() in ("true", "yes", "on"):
@@ -69,15 +79,20 @@ def _one_or_many(value: Any) -> Any:
 
 
 if TYPE_CHECKING:
-    FormatName = str
+    FormatName = InputFormatName = str
 else:
     FormatName = Literal[tuple(FORMATS)]
+    InputFormatName = Literal[(*FORMATS, UNQUANTIZED.name)]
 Operator = Literal["linear", "conv1d", "conv2d"]
 Pattern = Annotated[str, AfterValidator(valid_pattern)]
 Patterns = Annotated[
     tuple[Pattern, ...],
     BeforeValidator(_one_or_many),
     WithJsonSchema({"type": ["array", "string", "null"], "items": {"type": "string"}}),
+]
+Size = Annotated[
+    Annotated[int, Field(ge=1), BeforeValidator(_not_a_boolean)] | None,
+    BeforeValidator(_none_in_words),
 ]
 Alpha = Annotated[
     Annotated[float, Field(ge=0, le=1)] | Literal["auto", "none"], BeforeValidator(_alpha)
@@ -116,6 +131,10 @@ class Spec(Strict):
 class CalibratedSpec(Spec):
     percentile: Annotated[float, Field(ge=50, le=100), BeforeValidator(_not_a_boolean)] = 99.99
     """With range: percentile, the percentage of magnitudes that stay unclipped."""
+    group_size: Size = None
+    """Give each run of this many values, in an output channel or a token, a scale of its own."""
+    scale_format: Literal["float32", "bfloat16", "float16", "e4m3fn", "e8m0"] = "float32"
+    """What a group's scale is stored in. e4m3fn scales are relative to one global scale."""
 
 
 class WeightSpec(CalibratedSpec):
@@ -123,17 +142,23 @@ class WeightSpec(CalibratedSpec):
 
     granularity: Literal["channel", "tensor"] = "channel"
     """One scale for each output channel, or one for the whole weight."""
-    group_size: Annotated[int, Field(ge=1), BeforeValidator(_not_a_boolean)] | None = None
-    """Give each run of this many weights within an output channel a scale of its own."""
+    group_rows: Annotated[int, Field(ge=1), BeforeValidator(_not_a_boolean)] = 1
+    """How many output channels share each group's scale, which makes the group a tile."""
+    zero_point: bool = False
+    """Fit each range from its lowest weight to its highest. For int4."""
     rounding: Literal["nearest", "gptq"] = "nearest"
     """gptq makes up for each column's rounding error in the columns still to be rounded."""
     range: Literal["max", "percentile", "mse", "weighted"] = "max"
     """How the scale is chosen. weighted is mse, with each column counted by its input's power."""
+    sequential: bool = False
+    """With gptq, solve the layer on the inputs that the quantized layers before it give."""
 
 
 class InputSpec(CalibratedSpec):
     """How a layer's input is quantized."""
 
+    format: Annotated[InputFormatName, BeforeValidator(_float_in_words)] = "e4m3fnuz"
+    """The format of the codes. With none, the input stays in float."""
     granularity: Literal["tensor", "token"] = "tensor"
     """One scale for the whole input, or one for each token (for a convolution, each image)."""
     scaling: Literal["static", "dynamic"] = "static"
@@ -142,6 +167,8 @@ class InputSpec(CalibratedSpec):
     """How a static scale is chosen. With smoothing.alpha: auto, the search adjusts max."""
     shift: bool = False
     """Centre each channel before quantizing it. Not applied across zero padding."""
+    rotation: Annotated[Size, AfterValidator(_power_of_two)] = None
+    """Rotate each run of this many channels by a Hadamard matrix, to spread outliers."""
 
 
 class CacheSpec(Spec):
@@ -161,6 +188,8 @@ class Smoothing(Strict):
     fold: Annotated[bool | Literal["only"], BeforeValidator(_fold)] = False
     """Fold multipliers into the layer before. With only, what cannot fold goes unsmoothed,
     and layers that read the same input share its scale."""
+    fold_rotation: bool = False
+    """Rotate the channels between two layers where both weights can absorb it, as with values."""
 
 
 class GradientSpec(Spec):
@@ -206,17 +235,70 @@ class LayerSettings(Strict):
 
     def conflict(self) -> str | None:
         """Why these settings cannot be used together, if they cannot."""
-        if self.inputs.granularity == "token" and self.inputs.scaling == "static":
-            return "inputs.granularity: token needs inputs.scaling: dynamic"
-        if self.inputs.scaling == "dynamic" and self.inputs.range != "max":
-            return "inputs.scaling: dynamic needs inputs.range: max"
-        if self.weights.group_size and (self.weights.granularity != "channel" or self.training):
-            return "weights.group_size needs weights.granularity: channel, and no training section"
+        weights, inputs = self.weights, self.inputs
+        rounds, static = inputs.format != UNQUANTIZED.name, inputs.scaling == "static"
+        needs = {
+            "inputs.granularity: token needs inputs.scaling: dynamic": (
+                rounds and inputs.granularity == "token" and static
+            ),
+            "inputs.scaling: dynamic needs inputs.range: max": (
+                rounds and not static and inputs.range != "max"
+            ),
+            "weights.group_size needs weights.granularity: channel": (
+                weights.group_size and weights.granularity != "channel"
+            ),
+            "inputs.group_size needs inputs.granularity: token": (
+                rounds and inputs.group_size and inputs.granularity != "token"
+            ),
+            "inputs.rotation needs inputs.scaling: dynamic": rounds and static and inputs.rotation,
+            "weights.group_rows needs weights.group_size": (
+                weights.group_rows > 1 and not weights.group_size
+            ),
+            "weights.scale_format needs weights.group_size": (
+                weights.scale_format != "float32" and not weights.group_size
+            ),
+            "inputs.scale_format needs inputs.group_size": (
+                rounds and inputs.scale_format != "float32" and not inputs.group_size
+            ),
+            "weights.zero_point needs weights.format: int4, and a range other than percentile": (
+                weights.zero_point and (weights.format != "int4" or weights.range == "percentile")
+            ),
+            "weights.sequential needs weights.rounding: gptq": (
+                weights.sequential and weights.rounding != "gptq"
+            ),
+            "quantize_conv_outputs needs inputs in 8 bits, without groups": (
+                self.quantize_conv_outputs
+                and (inputs.format not in NATIVE_FORMATS or inputs.group_size)
+            ),
+            "training needs 8-bit formats, with no groups and no rotation": self.training
+            and (
+                any(
+                    s.format not in NATIVE_FORMATS
+                    for s in (weights, inputs, self.training.gradients)
+                )
+                or weights.group_size
+                or inputs.group_size
+                or inputs.rotation
+            ),
+        }
+        if broken := next((rule for rule, is_broken in needs.items() if is_broken), None):
+            return broken
         if self.training and self.training.scaling == "delayed":
             specs = self.weights, self.inputs, self.training.gradients
             if any(spec.granularity != "tensor" for spec in specs):
                 return "training.scaling: delayed needs granularity: tensor for all three operands"
         return None
+
+    def is_fine_grained(self) -> bool:
+        """Whether no scale spans a whole input or token, so that a range needs no searching."""
+        return self.inputs.format == UNQUANTIZED.name or self.inputs.group_size is not None
+
+    def settled(self) -> Self:
+        """The settings without those keys that an input in float has no use for."""
+        if self.inputs.format != UNQUANTIZED.name:
+            return self
+        kept = self.inputs.model_dump(include={"format", "shift", "rotation"})
+        return self.model_copy(update={"inputs": InputSpec(**kept, scaling="dynamic")})
 
     def overridden(self, override: "Override") -> Self:
         changes = override.model_dump(exclude_unset=True, exclude={"match"})
@@ -245,6 +327,8 @@ class RecipeKeys(LayerSettings):
     """Keep this server's rules: which layers it fuses, and which it needs in float."""
     kv_cache: Annotated[CacheSpec | None, BeforeValidator(_cache)] = None
     """Quantize the cache of keys and values too."""
+    block_tuning_steps: Annotated[int, Field(ge=0), BeforeValidator(_not_a_boolean)] = 0
+    """Then tune each block's roundings and scales by gradient, for this many steps."""
     expert_tokens: Literal["routed", "all"] = "routed"
     """Which tokens calibrate each expert of a mixture. With all, none is left without scales."""
     overrides: Annotated[tuple[Override, ...], BeforeValidator(_one_or_many)] = ()

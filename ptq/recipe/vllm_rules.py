@@ -3,6 +3,7 @@
 Every rule was read in vLLM 0.32. Its files are named from `vllm/model_executor/`.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ptq.recipe.settings import InputSpec, WeightSpec
@@ -90,4 +91,20 @@ def scheme_for(weights: WeightSpec, inputs: InputSpec, is_expert: bool) -> Schem
             fits = scheme.for_experts or not is_expert
             if fits and scheme[:2] == (scheme_key(spec), scheme_key(inputs)):
                 return scheme
+    return None
+
+
+def misfit(
+    weights: WeightSpec, inputs: InputSpec, shape: Sequence[int], is_part: bool
+) -> str | None:
+    """Why a weight of [out, in] cannot be loaded with these groups, if it cannot.
+
+    Neither vLLM nor compressed-tensors pads a row. `is_part` says that vLLM stacks the layer with
+    others, so that a tile cannot reach past its last row either.
+    """
+    for size in (weights.group_size, inputs.group_size):
+        if size and shape[1] % size:
+            return f"vLLM needs groups of {size} to divide its {shape[1]} inputs"
+    if is_part and shape[0] % weights.group_rows:
+        return f"vLLM needs tiles of {weights.group_rows} to divide its {shape[0]} outputs"
     return None

@@ -1,0 +1,13 @@
+# 4-bit integer weights in groups of 64, with inputs in float: for any GPU, and for CPUs.
+server: vllm
+expert_tokens: all
+operators: [linear]
+weights:
+  format: int4
+  group_size: 64
+  scale_format: bfloat16
+  range: weighted
+  rounding: gptq
+  sequential: true
+inputs: {format: none}
+smoothing: {alpha: auto, fold: only}

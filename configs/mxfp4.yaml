@@ -1,0 +1,4 @@
+# MXFP4 for AMD MI350 and NVIDIA Blackwell: e2m1 with a power of two for each 32, and a rotation.
+extends: nvfp4
+weights: {group_size: 32, scale_format: e8m0}
+inputs: {group_size: 32, scale_format: e8m0, rotation: 32}

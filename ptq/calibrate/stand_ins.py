@@ -1,0 +1,36 @@
+"""Running a block with some of its layers quantized, while the model itself stays in float."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+
+from torch import Tensor, nn
+
+from ptq.calibrate.planning import Folded
+from ptq.execution.patching import patched
+from ptq.layers import QuantLayer, parts_of
+
+
+class StandIn:
+    """A quantized layer as a forward for the float layer that it will replace.
+
+    Folds reach the model only once calibration succeeds. So this applies the multiplier that the
+    layer expects in its input, and takes out the one that it leaves in its output.
+    """
+
+    def __init__(self, layer: QuantLayer, module: nn.Module, folded: Folded) -> None:
+        self.module, self.parts = module, parts_of(layer)
+        self.weight = self.parts.weight.dequantize()
+        """Decoded once. Tuning replaces it."""
+        self._mul, self._gain = folded.divisors.get(module), folded.gains.get(module)
+
+    def __call__(self, input: Tensor) -> Tensor:
+        geometry, inputs, bias = self.parts.geometry, self.parts.inputs, self.parts.bias
+        x = input if self._mul is None else input * geometry.on_channels(self._mul)
+        x = inputs.straight_through(x) if x.requires_grad else inputs.fake_quantize(x)
+        y = geometry.apply(x, self.weight)
+        y = y if bias is None else y + geometry.on_channels(bias)
+        return (y if self._gain is None else y / geometry.on_channels(self._gain)).to(input.dtype)
+
+
+def standing_in(stand_ins: Mapping[str, StandIn]) -> AbstractContextManager[None]:
+    return patched("forward", [(each.module, each) for each in stand_ins.values()])
