@@ -164,8 +164,8 @@ def _held_out_loss(targets: Sequence[_Target], expected: Spool, ranks: ProcessGr
 def _targets(block: Block, masks: Mapping[int, list[Tensor]], expected: Spool) -> list[_Target]:
     """Run the float block, and put its outputs' rows in `expected`. The last rows are held out."""
     sizes = []
-    for index, run in enumerate(block.runs()):
-        expected.append(rows := _rows(run(), masks.get(index, [])))
+    for index, (_, output) in enumerate(block.runs_with_outputs()):
+        expected.append(rows := _rows(output, masks.get(index, [])))
         sizes.append(len(rows))
     targets, left = [], sum(sizes) - -(-sum(sizes) // _HELD_OUT)
     for index, (run, size) in enumerate(zip(block.drifted.runs(), sizes, strict=False)):

@@ -75,6 +75,13 @@ class Block(NamedTuple):
     """The modules whose weights a streamed model keeps in memory while this block is calibrated."""
     drifted: Drifted
     """Usable only if `over_blocks` was asked for it."""
+    outputs: Spool | None = None
+    """Where the first replay leaves the block's outputs, if a later block needs them."""
+
+    def runs_with_outputs(self) -> Iterator[tuple[Run, Any]]:
+        """Each of `runs`, with what it gives in float."""
+        for index, run in enumerate(self.runs()):
+            yield run, self.outputs[index] if self.outputs and index < len(self.outputs) else run()
 
 
 Result = TypeVar("Result")
@@ -254,7 +261,7 @@ class _Walk:
                         list if block is None and chain else partial(self._drifted_runs, block),
                         pass_on,
                     )
-                    yield Block(own, replay, modules, probe, runs, resident, drifted)
+                    yield Block(own, replay, modules, probe, runs, resident, drifted, outputs)
                 if block is None or outputs is None:
                     return
                 holder = chain[block]

@@ -101,17 +101,26 @@ class Hessian:
         """For a sequential layer, the sum of (float's x - x) xᵀ."""
         self.rows = 0
 
-    def add_up(self, ranks: ProcessGroup, owner: int) -> None:
-        """Sum over the ranks. Only rank `owner` gets the sums."""
+    def update(self, rows: Tensor) -> None:
+        """Add to the upper triangle only, in strips, which nearly halves the work."""
+        grouped = rows.unflatten(1, (len(self.sum), -1)).transpose(0, 1)
+        for strip in self._strips():
+            onward = slice(strip.start, None)
+            self.sum[:, strip, onward].baddbmm_(grouped[..., strip].mT, grouped[..., onward])
+        self.rows += len(rows)
+
+    def finish(self, ranks: ProcessGroup, owner: int) -> None:
+        """Fill in the lower triangle, and sum over the ranks. Only rank `owner` gets the sums."""
+        for strip in self._strips():
+            self.sum[:, strip.stop :, strip] = self.sum[:, strip, strip.stop :].mT
         for tensor in (self.sum, self.drift):
             if tensor is not None:
                 ranks.add_up(tensor, owner)
         self.rows = sum(ranks.gather(self.rows))
 
-    def update(self, rows: Tensor) -> None:
-        grouped = rows.unflatten(1, (len(self.sum), -1)).transpose(0, 1)
-        self.sum.baddbmm_(grouped.mT, grouped)
-        self.rows += len(rows)
+    def _strips(self) -> list[slice]:
+        size = max(192, self.sum.shape[1] // 8)
+        return [slice(start, start + size) for start in range(0, self.sum.shape[1], size)]
 
 
 class Histogram:

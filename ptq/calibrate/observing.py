@@ -211,7 +211,7 @@ def observe_smoothed(
     for name, histogram in histograms.items():
         ranks.add_up(histogram.counts, owners[name])
     for name, hessian in hessians.items():
-        hessian.add_up(ranks, owners[name])
+        hessian.finish(ranks, owners[name])
     return histograms, hessians
 
 

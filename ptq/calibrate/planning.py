@@ -205,8 +205,7 @@ def _first_unsound(model: nn.Module, block: Block, proposals: Sequence[_Proposal
     steps = [Edits()]  # steps[i] has the edits of the first i proposals together
     for proposal in proposals:
         steps.append(steps[-1] | proposal.fold(model).edits(proposal.mul, steps[-1]))
-    for run in block.runs():
-        expected = run()
+    for run, expected in block.runs_with_outputs():
         if not keeps_output(run, edited(steps[-1]), expected):
             holds = (keeps_output(run, edited(edits), expected) for edits in steps[1:])
             return next((index for index, held in enumerate(holds) if not held), 0)

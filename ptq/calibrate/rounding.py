@@ -34,18 +34,19 @@ def gptq(
     column_steps = by_column(steps) if scheme.grouped else None
     if zero_point is not None:  # a constant added to a weight changes none of the errors
         weight = weight + scheme.spread(zero_point, weight.shape) * steps
-    columns = by_column(weight if scheme.grouped else weight / steps)
+    exact = by_column(weight if scheme.grouped else weight / steps)
+    columns = exact.clone()  # each takes up the errors before it, and is then replaced by its codes
     for start in range(0, columns.shape[1], _COLUMNS_AT_ONCE):
         stop = start + _COLUMNS_AT_ONCE
         near, within = columns[:, start:stop], spread[:, start:stop, start:stop]
-        errors = torch.empty_like(near)
+        errors = exact[:, start:stop]
         for i in range(near.shape[1]):
-            column = near[:, i : i + 1].baddbmm(within[:, None, :i, i], errors[:, :i], alpha=-1)
+            column = near[:, i : i + 1].baddbmm(within[:, None, :i, i], errors[:, :i])
             step = None if column_steps is None else column_steps[:, start + i, None]
-            code = round_(column.clone() if step is None else column / step, scheme.format)
+            code = round_(column if step is None else column.div_(step), scheme.format)
             near[:, i : i + 1] = code
-            torch.sub(column, code if step is None else code * step, out=errors[:, i : i + 1])
-        columns[:, stop:].baddbmm_(spread[:, start:stop, stop:].mT, errors, alpha=-1)
+            errors[:, i : i + 1].sub_(code if step is None else code * step)
+        columns[:, stop:].baddbmm_(spread[:, start:stop, stop:].mT, errors)
     return torch.empty_like(columns).scatter_(1, index, columns).mT.reshape(weight.shape)
 
 
@@ -65,9 +66,10 @@ def corrected(weight: Tensor, hessian: Tensor, drift: Tensor, damping: float) ->
 def _error_spread(hessian: Tensor, order: Tensor, damping: float) -> Tensor:
     """[groups, i, j]: how much of column i's error the later column j takes over.
 
-    That is the inverse Hessian's upper Cholesky factor, with each row divided by its diagonal.
+    Errors are counted from the exact weight. This is then the U of H = U D Uᵀ, with U upper
+    triangular, so the Hessian is never inverted (Chee et al., 2023).
     """
-    # Factor the Hessian in reverse order and invert the factor, to avoid inverting the Hessian.
+    # A Cholesky factor is lower triangular, so factor the Hessian in reverse order.
     backwards = order.flip(1)
     group = torch.arange(len(order), device=order.device)[:, None, None]
     h = hessian[group, backwards[:, :, None], backwards[:, None, :]]
@@ -78,7 +80,5 @@ def _error_spread(hessian: Tensor, order: Tensor, damping: float) -> Tensor:
     size = size.where(size > 1e-15, 1.0)
     h = h.div_(size[:, :, None]).div_(size[:, None, :])
     h.diagonal(dim1=1, dim2=2).fill_(1 + damping)
-    identity = torch.eye(h.shape[1], dtype=h.dtype, device=h.device)
-    inverse = torch.linalg.solve_triangular(torch.linalg.cholesky(h), identity, upper=False)
-    upper = inverse.div_(size[:, None, :]).flip(1, 2)
-    return upper / upper.diagonal(dim1=1, dim2=2)[:, :, None]
+    upper = torch.linalg.cholesky(h).mul_(size[:, :, None]).flip(1, 2)
+    return upper.div_(upper.diagonal(dim1=1, dim2=2).clone()[:, None, :])

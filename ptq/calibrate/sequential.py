@@ -106,7 +106,7 @@ def observe_drifted(
     for name in set().union(*ranks.gather(unpaired)):
         hessians[name].drift = None
     for name, hessian in hessians.items():
-        hessian.add_up(ranks, owners[name])
+        hessian.finish(ranks, owners[name])
     return {name: hessians[leader] for name, leader in leaders.items()}
 
 

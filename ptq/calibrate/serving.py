@@ -1,11 +1,12 @@
 """Making a selection of layers keep the rules of the server that the recipe names."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from torch import nn
 
 from ptq.calibrate.candidate import Candidate
+from ptq.errors import listing, warn
 from ptq.layers.experts import Experts
 from ptq.layers.records import Skipped
 from ptq.models.hugging_face import is_transformers_model
@@ -18,6 +19,7 @@ from ptq.recipe.settings import Override
 _PER_TOKEN = Override.model_validate(
     {"match": "*", "inputs": {"granularity": "token", "scaling": "dynamic", "range": "max"}}
 )
+_NO_ROTATION = Override.model_validate({"match": "*", "inputs": {"rotation": None}})
 
 
 def for_server(
@@ -42,15 +44,11 @@ def for_server(
     if server is VLLM:
         parts = {name for group in fused for name in group}
         for name, layer in layers.items():
-            is_part = name in parts or layer.routed
-            shape = (
-                layer.geometry.shape[0] // (1 + name.endswith("gate_up_proj")),
-                layer.geometry.reduction,
-            )
-            if reason := vllm_rules.misfit(
-                layer.settings.weights, layer.settings.inputs, shape, is_part
-            ):
+            specs, is_part = (layer.settings.weights, layer.settings.inputs), name in parts
+            shape = layer.geometry.shape[0], layer.geometry.reduction
+            if reason := vllm_rules.misfit(*specs, shape, name, is_part or layer.routed):
                 reasons.setdefault(name, reason)
+        layers |= _unrotated({n: layer for n, layer in layers.items() if n not in reasons}, fused)
     experts = [
         [f"{name}.{i}.{p}" for i in range(m.num_experts) for p in m.names]
         for name, m in stacks.items()
@@ -66,6 +64,18 @@ def for_server(
         layers[name] = _as_expert(layers[name])
     kept = [layer for name, layer in layers.items() if name not in reasons]
     return kept, [layers[name].skipped(reason) for name, reason in reasons.items()]
+
+
+def _unrotated(layers: Mapping[str, Candidate], fused: list[list[str]]) -> dict[str, Candidate]:
+    """The layers whose rotation vLLM would not apply, each without it."""
+    unable = {n for n, layer in layers.items() if layer.routed or layer.module.bias is not None}
+    unable.update(*(group for group in fused if unable.intersection(group)))
+    names = [n for n, layer in layers.items() if n in unable and layer.settings.inputs.rotation]
+    if names:
+        warn(f"{vllm_rules.CANNOT_ROTATE}, so these have no rotation: {listing(names, 3)}")
+    return {
+        n: replace(layers[n], settings=layers[n].settings.overridden(_NO_ROTATION)) for n in names
+    }
 
 
 def _as_expert(layer: Candidate) -> Candidate:

@@ -62,8 +62,8 @@ def main(
     where["exported"] = exported and str(exported)
     rates: Result = dict.fromkeys(_WORD_ERROR_RATES)
     if input_kind(reference) == "audio" and writes_text(reference) and samples.reading.tokenizer:
-        if onnx is not None:
-            warn("the word error rate is measured for a checkpoint, and not for an ONNX file")
+        if onnx is not None or (exported and format_of(exported) == "optimum"):
+            warn("the word error rate is not measured for ONNX graphs")
         elif isinstance(samples, Inputs):
             rates = dict(
                 zip(rates, (word_error_rate(m, samples) for m in (model, reference)), strict=True)

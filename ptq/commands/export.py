@@ -77,7 +77,8 @@ def main(
     elif format == "optimum":
         verdict = export_optimum(model, batches, out)
     elif format == "compressed-tensors":
-        verdict = ptq.export_compressed_tensors(model, out, kv_cache=batches or None)
+        own_dtype = options.torch_dtype() is not None
+        verdict = compressed_tensors.export_verified(model, out, None, batches or None, own_dtype)
     else:
         verdict = (ptq.export_comfyui if format == "comfyui" else ptq.export_quant_params)(
             model, out

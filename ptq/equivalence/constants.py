@@ -4,13 +4,14 @@ This is exact, since one wrong row among thousands can hide under any tolerance 
 """
 
 from collections.abc import Mapping
+from math import prod
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from ptq.equivalence.graph import Graph, output_units
+from ptq.equivalence.graph import Graph, is_blocked, output_units
 from ptq.equivalence.verdict import Findings, relative_l2
 from ptq.layers import QuantLayer, parts_of
 from ptq.layers.experts import Experts, is_stacked
@@ -23,11 +24,13 @@ def check_weights(layers: Mapping[str, QuantLayer], graph: Graph, findings: Find
         if (layer := layers.get(call.layer)) is None:
             continue  # lockstep reports it
         expected = parts_of(layer).weight.centered().float()
-        if not graph.target.multiplies_codes:
+        if is_blocked(layer):
+            expected = expected * parts_of(layer).weight.scales()
+        elif not graph.target.multiplies_codes:
             expected = expected * layer.geometry.on_rows(layer.weight_scale / output_units(layer))
         elif graph.target.stored_as(layer.record.weights.format) != layer.record.weights.format:
             expected = expected / 2  # e4m3fn's bits, read as e4m3fnuz
-        parts = [_stored_weight(product) for product in site.products]
+        parts = [_stored_weight(product.inputs[1]) for product in site.products]
         found = [part for part in parts if part is not None]
         if len(found) < len(parts) or len({part.shape for part in found}) > 1:
             findings.fail(call.layer, "weights", "its weight is not a constant of the right form")
@@ -55,10 +58,11 @@ def _compare(findings: Findings, name: str, found: Tensor, expected: Tensor) -> 
     findings.add(name, "weights", 0.0 if same else relative_l2(found, expected), 0.0)
 
 
-def _stored_weight(product: ir.Node) -> Tensor | None:
+def _stored_weight(weight: ir.Value | None) -> Tensor | None:
     """What a MatMul or a Conv multiplies by: its codes, or what their DQ node makes of them."""
-    weight = product.inputs[1]
-    node = weight and weight.producer()
+    node = weight.producer() if weight else None
+    if node and node.op_type in ("Transpose", "Reshape"):  # a convolution's blocked weight
+        return _rearranged(node)
     if node and node.op_type not in ("Cast", "DequantizeLinear"):
         return None
     constants = [value.const_value for value in (node.inputs if node else [weight]) if value]
@@ -68,12 +72,29 @@ def _stored_weight(product: ir.Node) -> Tensor | None:
     if not node or node.op_type == "Cast":
         return operands[0]
     codes, scale, *zero = operands
-    shape = [1] * codes.dim()
+    axis, size = (node.attributes.get_int(*each) for each in (("axis", 1), ("block_size", 0)))
+
+    def spread(values: Tensor) -> Tensor:
+        if size:
+            return values.repeat_interleave(size, dim=axis).narrow(axis, 0, codes.shape[axis])
+        shape = [1] * codes.dim()
+        shape[axis] = -1
+        return values.reshape(shape)
+
     try:
-        shape[node.attributes.get_int("axis", 1)] = -1
-        return (codes - (zero[0].reshape(shape) if zero else 0)) * scale.reshape(shape)
+        return (codes - (spread(zero[0]) if zero else 0)) * spread(scale)
     except (IndexError, RuntimeError):  # its scales do not fit its codes
         return None
+
+
+def _rearranged(node: ir.Node) -> Tensor | None:
+    source, *rest = map(_stored_weight, node.inputs)
+    if source is None:
+        return None
+    if node.op_type == "Transpose":
+        return source.T if source.dim() == 2 and not node.attributes else None
+    shape = [] if rest[0] is None else rest[0].long().flatten().tolist()
+    return source.reshape(shape) if prod(shape) == source.numel() else None
 
 
 def _as_float(tensor: ir.TensorProtocol) -> Tensor:

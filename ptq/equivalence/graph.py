@@ -67,6 +67,11 @@ def output_units(layer: QuantLayer) -> Tensor | float:
     return scale if scale is not None and scale.dim() else 1.0
 
 
+def is_blocked(layer: QuantLayer) -> bool:
+    """Whether the weight's DequantizeLinear has a scale for each block along the sum."""
+    return layer.record.weights.group_size is not None or layer.record.weights.format == "int4"
+
+
 def is_never_negative(value: Any) -> bool:
     """Whether the graph itself shows that: the value comes from a Relu, perhaps through pooling."""
     while (source := value.producer()) and source.op_type == "MaxPool":
@@ -90,6 +95,7 @@ class Site:
 
     input: ir.Value
     codes: str
+    """For an input that stays in float, the transformed input itself."""
     output: str
     products: tuple[ir.Node, ...]
     """One, or one for each group of a convolution that the exporter has split."""
@@ -215,7 +221,7 @@ def _names_read(node: onnx.NodeProto) -> Iterator[str]:
 
 def _site(nodes: list[ir.Node]) -> Site | None:
     """Read from the wiring, so that a layer with a node missing is still found and blamed."""
-    quantizer = next((node for node in nodes if node.op_type == "QuantizeLinear"), None)
+    quantizer = next((n for n in nodes if n.op_type in ("QuantizeLinear", "Identity")), None)
     products = tuple(node for node in nodes if node.op_type in PRODUCTS)
     x = next(iter(nodes[0].inputs), None)
     if x is None or quantizer is None or not products:

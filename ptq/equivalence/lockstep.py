@@ -22,9 +22,12 @@ from ptq.execution.batches import call, map_leaves, named_inputs
 from ptq.execution.padding import real_rows, token_masks
 from ptq.execution.patching import left_as_it_was
 from ptq.layers import QuantLayer, parts_of
+from ptq.layers.parts import Parts
 from ptq.layers.swap import forwards_replaced
 from ptq.numerics.codes import decode, encode
-from ptq.numerics.quantizer import InputTransform
+from ptq.numerics.formats import FORMATS
+from ptq.numerics.quantizer import InputTransform, Quantizer
+from ptq.numerics.schemes import Scheme
 
 Distance = Callable[[Tensor, Tensor], float]
 
@@ -85,7 +88,7 @@ class Lockstep:
         def jittered(_: str, layer: QuantLayer, x: Tensor) -> Tensor:
             parts = parts_of(layer)
             shaken = self._shaken(parts.inputs.transform(x, parts.inputs.spatial), 1e-3)
-            rounded = parts.inputs._replace(transform=InputTransform()).fake_quantize(shaken)
+            rounded = _as_deployed(parts).fake_quantize(shaken)
             return parts.finish(parts.unrounded_output(rounded), layer.float_dtype)
 
         expected = self._outputs()
@@ -192,6 +195,11 @@ class Lockstep:
         """Check the graph's codes for the input `x`, and return the values that they stand for."""
         inputs = parts_of(layer := self.layers[this.layer]).inputs
         exact, scale = inputs.in_codes(x)
+        if not inputs.rounds:
+            theirs = self._layer_value(site.codes)
+            theirs = theirs[0] if theirs.dim() == exact.dim() + 1 else theirs  # a batch of one
+            self._errors[_Point(*this, "in its operand")] = self._distance(theirs, exact)
+            return _adopted(theirs, exact)
         own = encode(exact, inputs.scheme.format)
         codes = self._layer_codes(site, layer, own)
         error = _beyond_rounding(decode(codes), decode(own), exact, self._distance)
@@ -222,6 +230,17 @@ class Lockstep:
             stored = stored[inside]
         fits = stored.numel() == own.numel()
         return (stored.reshape(own.shape) if fits else stored).view(own.dtype)
+
+
+def _as_deployed(parts: Parts) -> Quantizer:
+    """What rounds a layer's transformed input in ONNX Runtime, with its default options.
+
+    MatMulNBits rounds a float input to int8, with a scale for each group of the weight.
+    """
+    weights = parts.weight.scheme
+    if parts.inputs.rounds or parts.geometry.spatial or not weights.format.is_integer:
+        return parts.inputs._replace(transform=InputTransform())
+    return Quantizer(Scheme(FORMATS["int8"], 1, weights.block_columns), None)
 
 
 def compared_output(

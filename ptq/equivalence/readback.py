@@ -47,12 +47,16 @@ def _probe(layer: QuantLayer) -> Tensor:
     Some lie past a static range, where a missing clamp or a wrong scale shows.
     """
     generator, inputs = torch.Generator().manual_seed(0), parts_of(layer).inputs
-    x, fmt = (
-        torch.randn(_ROWS, layer.geometry.in_channels, generator=generator),
-        inputs.scheme.format,
-    )
-    x = x.to(layer.weight_codes.device)
-    x = x if inputs.scale is None else x * inputs.scale * fmt.largest / 2
-    exact, _ = inputs.in_codes(x)
-    near = (round_(exact.clone(), fmt) - exact).abs() < step_at(exact, fmt) / 4
-    return (x * near).cpu()
+    shape, fmt = (_ROWS, layer.geometry.in_channels), inputs.scheme.format
+    x = torch.randn(shape, generator=generator).to(layer.weight_codes.device)
+    plain = inputs._replace(transform=inputs.transform.unrotated())
+    if inputs.scheme.grouped:
+        # A group's scale is rounded too. Values that have been through twice have exact scales.
+        x = x if inputs.global_scale is None else x * inputs.global_scale * 256
+        x = plain.fake_quantize(plain.fake_quantize(x))
+        x *= 1 - 0.015 * torch.rand(shape, generator=generator).to(x.device)
+    elif inputs.rounds:
+        x = x if inputs.scale is None else x * inputs.scale * fmt.largest / 2
+        exact, _ = plain.in_codes(x)
+        x *= (round_(exact.clone(), fmt) - exact).abs() < step_at(exact, fmt) / 4
+    return inputs.transform.rotated(x).cpu()

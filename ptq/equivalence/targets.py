@@ -20,6 +20,7 @@ _TYPES = {
     ir.DataType.FLOAT8E5M2FNUZ: "e5m2fnuz",
     ir.DataType.INT8: "int8",
     ir.DataType.UINT8: "uint8",
+    ir.DataType.INT4: "int4",
 }
 
 
@@ -41,6 +42,11 @@ class Target:
     """Those of ONNX's Pad that it has."""
     rounds_shared_inputs: bool = False
     """It may give the other readers of a Q's input the rounded value."""
+
+    @property
+    def weights_only(self) -> bool:
+        """Whether it takes layers whose input stays in float, and their scales for groups."""
+        return "int4" in self.types
 
     def stored_as(self, format: str) -> str | None:
         """The type that holds a format's codes exactly, if the target has one."""
@@ -167,6 +173,8 @@ def _product_problem(node: ir.Node, target: Target) -> str | None:
     if not (codes and codes.is_initializer()):
         return None
     if not (x and x.op_type == "DequantizeLinear"):
+        if target.weights_only:  # lockstep finds an input that should have been quantized
+            return None
         return "both operands have to come from a DequantizeLinear"
     if _type_of(x) != _type_of(weight) and not target.mixes_in_a_layer:
         return "its operands have to be of one type"

@@ -59,10 +59,16 @@ class Session:
         optimize: bool = True,
         count: bool = False,
     ) -> None:
-        """`edited` is a changed copy of the file's graph, to run in its place."""
+        """`edited` is a changed copy of the file's graph, to run in its place.
+
+        Such a copy is for checking, so there MatMulNBits keeps its inputs in float32. By default it
+        rounds them to int8.
+        """
         self.operators: Counter[str] = Counter()
         """With `count`, how many of each operator the optimized graph has."""
         options = _options(runtime, optimize)
+        if edited:
+            options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         # Turn off TF32, which drops 13 of float32's 24 significant bits.
         exact = {"use_tf32": "0"} if runtime.provider == "CUDAExecutionProvider" else {}
         providers: dict[str, Any] = {runtime.provider: exact} | {CPU: {}}

@@ -33,6 +33,7 @@ class Feature(StrEnum):
     MIXED_FORMATS = "inputs and weights in different formats"
     CHANNEL_SCALES = "per-channel weight scales"
     ZERO_POINT = "a zero point"
+    INT4_ZERO_POINT = "a zero point in 4 bits"
     MULTIPLIER = "an unfolded multiplier"
     SHIFT = "a shift"
     DYNAMIC = "a dynamic input scale"
@@ -47,7 +48,7 @@ class Feature(StrEnum):
 # The feature that each of a layer's tensors needs. None means that every exporter supports it.
 _TENSORS = {
     **dict.fromkeys(("weight_codes", "weight_scale", "input_scale", "bias", "bias_offset")),
-    "weight_zero_point": Feature.ZERO_POINT,
+    "weight_zero_point": None,  # its feature depends on the format
     **dict.fromkeys(("weight_global_scale", "input_global_scale"), Feature.GLOBAL_SCALE),
     "input_mul": Feature.MULTIPLIER,
     "input_shift": Feature.SHIFT,
@@ -106,10 +107,13 @@ def _features(layer: QuantLayer) -> Iterator[str]:
     for part in (*schemes.values(), *(each.transform for each in quantizers.values())):
         new = (key for key in part._fields if key not in _KNOWN_FIELDS)
         yield from (f"the setting {key}" for key in new if getattr(part, key))
+    has_zero_point = parts.weight.zero_point is not None
     has = {
         Feature.FLOAT_INPUTS: not rounds,
         Feature.WEIGHT_GROUPS: weights.grouped and weights.block_rows == 1,
         Feature.WEIGHT_TILES: weights.grouped and weights.block_rows != 1,
+        Feature.ZERO_POINT: has_zero_point and weights.format.bits == 8,
+        Feature.INT4_ZERO_POINT: has_zero_point and weights.format.bits == 4,
         Feature.INPUT_GROUPS: inputs.grouped,
         Feature.ROTATION: parts.inputs.transform.rotation,
         Feature.MIXED_FORMATS: rounds and weights.format != inputs.format,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ptq.errors import PtqError, explained
 from ptq.models.hugging_face import config_of, quiet
+from ptq.models.stored_files import read_json
 
 
 def is_installed() -> bool:
@@ -57,11 +58,13 @@ def load_model(
         if tensors is None:
             loaded, report = type(like).from_pretrained(folder, **options)
         else:
-            config = config_of(str(folder), like.is_remote_code())
+            settings = config_of(str(folder), like.is_remote_code())
             loaded, report = type(like).from_pretrained(
-                None, config=config, state_dict=dict(tensors), **options
+                None, config=settings, state_dict=dict(tensors), **options
             )
         loaded.hf_quantizer.compressor.decompress_model(loaded)
+        config = read_json(str(folder), "config.json") or {}
+        _complete(loaded, config["quantization_config"], dtype)
     return loaded, report
 
 
@@ -97,7 +100,26 @@ def load_layer(
             widens = empty.dtype == torch.float32
             setattr(layer, key, nn.Parameter(tensor.float() if widens else tensor, False))
         decompress_module(layer)
+        _complete(root, config, torch.float32)
     return layer
+
+
+def _complete(model: nn.Module, config: Mapping[str, Any], dtype: torch.dtype) -> None:
+    """Do the two things that vLLM does, and transformers leaves out.
+
+    Block formats, and float experts, arrive in 16 bits whatever the model's dtype, so they are
+    converted. Rotations are applied to the inputs; the weights hold their half already.
+    """
+    from compressed_tensors.transform import TransformConfig, apply_transform_config
+
+    for parameter in model.parameters():
+        if parameter.dtype in (torch.bfloat16, torch.float16):
+            parameter.data = parameter.data.to(dtype)
+    if config.get("transform_config"):
+        transforms = TransformConfig.model_validate(config["transform_config"])
+        for group in transforms.config_groups.values():
+            group.apply = [step for step in group.apply if step.location == "input"]
+        apply_transform_config(model, transforms)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ Every rule was read in vLLM 0.32. Its files are named from `vllm/model_executor/
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ptq.numerics.formats import FORMATS, UNQUANTIZED
 from ptq.recipe.settings import InputSpec, WeightSpec
 
 VERSION = "0.32"
@@ -41,6 +42,12 @@ IN_FLOAT = {
 EXPERTS_WITH_BIAS = "vLLM has no place for the bias of a quantized expert"
 
 
+# From layers/quantization/compressed_tensors/transform/: only a linear layer without a bias is
+# rotated, and fused layers share one rotation.
+CANNOT_ROTATE = "vLLM rotates the input of neither an expert nor a layer with a bias"
+ROTATION_RUNS_ON = "NVIDIA GPUs, without tensor parallelism"
+
+
 class Scheme(NamedTuple):
     """A pair of weights and inputs that vLLM runs, each written as `scheme_key` writes it."""
 
@@ -62,6 +69,14 @@ _UNFUSED = (
     "has only an unfused kernel on AMD GPUs, and does not run on the CPU backend. "
     "fp8-vllm-dynamic has fused kernels on NVIDIA and AMD, and runs on a CPU"
 )
+_NVFP4, _MXFP4, _MXFP8 = (
+    "e2m1 per 16 with e4m3fn scales",
+    "e2m1 per 32 with e8m0 scales",
+    "e4m3fn per 32 with e8m0 scales",
+)
+_WEIGHTS_ONLY = "NVIDIA Turing and later, and AMD GPUs"
+_BLACKWELL = "NVIDIA Blackwell"
+_QUARK_ONLY = "takes experts on AMD GPUs only in Quark's format, which this is not"
 SCHEMES = (
     Scheme("e4m3fn per channel", "e4m3fn per token", _FP8),
     Scheme("e4m3fn per channel", "e4m3fn static", "NVIDIA Ada and later", _UNFUSED, False),
@@ -70,14 +85,34 @@ SCHEMES = (
     Scheme("e4m3fn per tensor", "e4m3fn per tensor", _FP8, for_experts=False),
     Scheme("int8 per channel", "int8 per token", _INT8, _SATURATES),
     Scheme("int8 per channel", "int8 static", _INT8, _SATURATES, False),
+    Scheme("e4m3fn per 128 by 128", "e4m3fn per 128", "NVIDIA Hopper and later, and AMD MI300"),
+    Scheme(_NVFP4, _NVFP4, _BLACKWELL),
+    Scheme(_MXFP4, _MXFP4, _BLACKWELL, _QUARK_ONLY),
+    Scheme(_MXFP8, _MXFP8, _BLACKWELL),
+    Scheme(_NVFP4, "float", _WEIGHTS_ONLY),
+    Scheme("e4m3fn per channel", "float", _WEIGHTS_ONLY, for_experts=False),
+    Scheme("int4 per group", "float", _WEIGHTS_ONLY),
+    Scheme("int8 per group", "float", _WEIGHTS_ONLY),
+    Scheme("int4 per group with zero points", "float", _WEIGHTS_ONLY, for_experts=False),
+    Scheme("int4 per channel", "float", _WEIGHTS_ONLY, for_experts=False),
+    Scheme("int8 per channel", "float", _WEIGHTS_ONLY, for_experts=False),
 )
 
 
 def scheme_key(spec: WeightSpec | InputSpec) -> str:
     """The part of a spec that decides which kernel vLLM takes, in words."""
+    if spec.format == UNQUANTIZED.name:
+        return "float"
     if isinstance(spec, InputSpec) and spec.scaling == "static":
         return f"{spec.format} static"
-    return f"{spec.format} per {spec.granularity}"
+    block = str(spec.group_size or spec.granularity)
+    if (rows := getattr(spec, "group_rows", 1)) > 1:
+        block = f"{rows} by {block}"
+    elif spec.group_size and FORMATS[spec.format].is_integer:
+        block = "group"  # of any size
+    scales = f" with {spec.scale_format} scales" * (spec.scale_format in ("e4m3fn", "e8m0"))
+    zero_points = " with zero points" * getattr(spec, "zero_point", False)
+    return f"{spec.format} per {block}{scales}{zero_points}"
 
 
 def scheme_for(weights: WeightSpec, inputs: InputSpec, is_expert: bool) -> Scheme | None:
@@ -95,16 +130,19 @@ def scheme_for(weights: WeightSpec, inputs: InputSpec, is_expert: bool) -> Schem
 
 
 def misfit(
-    weights: WeightSpec, inputs: InputSpec, shape: Sequence[int], is_part: bool
+    weights: WeightSpec, inputs: InputSpec, shape: Sequence[int], name: str, is_part: bool
 ) -> str | None:
-    """Why a weight of [out, in] cannot be loaded with these groups, if it cannot.
+    """Why the layer `name`, of shape [out, in], cannot be loaded with these groups, if it cannot.
 
     Neither vLLM nor compressed-tensors pads a row. `is_part` says that vLLM stacks the layer with
     others, so that a tile cannot reach past its last row either.
     """
-    for size in (weights.group_size, inputs.group_size):
+    is_packed = FORMATS[weights.format].is_integer and inputs.format == UNQUANTIZED.name
+    in_a_word = 32 // FORMATS[weights.format].bits if is_packed else None
+    for size in (weights.group_size, inputs.group_size, in_a_word):
         if size and shape[1] % size:
             return f"vLLM needs groups of {size} to divide its {shape[1]} inputs"
-    if is_part and shape[0] % weights.group_rows:
-        return f"vLLM needs tiles of {weights.group_rows} to divide its {shape[0]} outputs"
+    rows = shape[0] // 2 if name.endswith("gate_up_proj") else shape[0]
+    if is_part and rows % weights.group_rows:
+        return f"vLLM needs tiles of {weights.group_rows} to divide its {rows} outputs"
     return None

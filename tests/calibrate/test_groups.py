@@ -44,19 +44,19 @@ def test_groups_confine_an_outlying_column_and_gptq_helps_further():
     assert errors[0] > 2 * errors[1] > 2.4 * errors[2]
 
 
-def test_every_exporter_refuses_them_and_any_tensor_it_has_not_learned(tmp_path):
+def test_every_exporter_refuses_what_it_has_not_learned(tmp_path):
     batches, out = models.token_batches(), tmp_path / "out"
     with_groups = ptq.quantize(models.llama(), batches, grouped("e4m3fn"))
     with_news = ptq.quantize(models.llama(), batches, "fp8-comfyui")
     with_news.model.layers[0].mlp.up_proj.register_buffer("rotation", torch.eye(2))
-    for model, message in (with_groups, "weight scales for groups"), (with_news, "tensor rotation"):
+    for model, message in (with_groups, "groups|per 8"), (with_news, "the tensor rotation"):
         for export in (
             partial(ptq.export_onnx, model, batches[0]),
             partial(ptq.export_compressed_tensors, model),
             partial(ptq.export_quant_params, model),
             partial(ptq.export_comfyui, model),
         ):
-            with pytest.raises(ptq.PtqError, match=f"cannot represent.*{message}"):
+            with pytest.raises(ptq.PtqError, match=message):
                 export(out)
     assert not list(tmp_path.iterdir())
 

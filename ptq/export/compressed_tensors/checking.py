@@ -20,7 +20,7 @@ from ptq.execution.patching import full_precision, inference
 from ptq.export.compressed_tensors.config import quantization_config
 from ptq.export.compressed_tensors.layout import Layout
 from ptq.export.compressed_tensors.reading import Export
-from ptq.layers import QuantLayer
+from ptq.layers import QuantLayer, parts_of
 from ptq.models import compressed, kv_cache
 
 _FOLDER = "(folder)"
@@ -130,6 +130,8 @@ def _check_lockstep(export: Export, loaded: nn.Module, batch: Batch, findings: F
     calls: dict[str, deque[tuple[Tensor, Tensor]]] = defaultdict(deque)
 
     def record(name: str, x: Tensor, y: Tensor) -> None:
+        if name in export.layers:  # the consumer rotates an input before its layer gets it
+            x = parts_of(export.layers[name]).inputs.transform.rotated(x.float()).to(x.dtype)
         calls[name].append((x.clone(), y.clone()))
 
     def replay(name: str, x: Tensor, y: Tensor) -> Tensor:

@@ -49,7 +49,26 @@ def quantization_config(layout: Layout) -> dict[str, Any]:
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": [*dict.fromkeys(_float_layers(layout)), *in_float],
         "kv_cache_scheme": cache and schemes.arguments(cache.spec, "tensor"),
+        "transform_config": _rotations(layout),
     }
+
+
+def _rotations(layout: Layout) -> dict[str, Any] | None:
+    """Each size of rotation is applied to the inputs at run time, and is already in the weights."""
+    by_size: dict[int, dict[str, None]] = defaultdict(dict)
+    for name, layer in quant_layers(layout.model).items():
+        if size := layer.record.inputs.rotation:
+            by_size[size] |= dict.fromkeys((name, layout.pieces(name, layer)[0].name))
+    halves = ({"location": "input"}, {"location": "weight_input", "inverse": True})
+    groups = {
+        f"hadamard_{size}": {
+            "type": "hadamard",
+            "head_dim": size,
+            "apply": [{"targets": [*names]} | half for half in halves],
+        }
+        for size, names in by_size.items()
+    }
+    return {"config_groups": groups} if groups else None
 
 
 def _float_layers(layout: Layout) -> Iterator[str]:

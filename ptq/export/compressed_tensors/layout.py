@@ -30,9 +30,10 @@ class Piece(NamedTuple):
 
 
 class Layout:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, own_dtype: bool = False) -> None:
         self.model, self.skeleton = model, skeleton_of(model)
-        self.published, self.dtype = published.published_of(model), published.published_dtype(model)
+        self.published, self.own_dtype = published.published_of(model), own_dtype
+        self.dtype = float_dtype_of(model) if own_dtype else published.published_dtype(model)
         self.naming = Naming(self.skeleton, self.published.tensors if self.published else ())
         self.stacks: dict[str, Experts] = {}
         """The modules of experts that are published with a tensor for each expert and projection."""
@@ -130,7 +131,8 @@ class Layout:
 
     def _narrowed(self, key: str, tensor: Tensor) -> Tensor:
         """A tensor of a model that was widened to float32, back in its published dtype."""
-        if not (tensor.dtype == float_dtype_of(self.model) == torch.float32 and self.published):
+        widened = tensor.dtype == float_dtype_of(self.model) == torch.float32
+        if self.own_dtype or not (widened and self.published):
             return tensor
         dtype = dtype_named(self.published.tensors.get(key, dtype_name(self.dtype)))
         if torch.equal((narrow := tensor.to(dtype)).float(), tensor):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ptq.errors import PtqError, explained, listing
 from ptq.execution.batches import float_dtype_of
 from ptq.execution.paging import Stored
+from ptq.export.compressed_tensors import schemes
 from ptq.export.compressed_tensors.layout import Layout, Piece
 from ptq.layers import quant_layers
 from ptq.models import compressed
@@ -60,8 +61,11 @@ class Export:
             {}
         ]
         weights = first.get("weights", {})
-        known = first.get("format") == "float-quantized" and weights["strategy"] != "block"
-        return known and not others and self.layout.naming.stacks_on_loading()
+        known = {
+            "float-quantized": weights.get("strategy") != "block",
+            schemes.PACKED_INTEGERS: weights.get("symmetric"),
+        }.get(first.get("format", ""))
+        return bool(known) and not others and self.layout.naming.stacks_on_loading()
 
     def loaded(self) -> Any:
         """The model that transformers loads from the folder. No tensor may be missing or left over.
@@ -91,7 +95,7 @@ class Export:
 
     def _is_spare(self, key: str, unloaded: set[str]) -> bool:
         """Whether a tensor is there for vLLM alone."""
-        of_experts = ".experts." in key and key.endswith("input_scale")
+        of_experts = ".experts." in key and key.endswith(("input_scale", "input_global_scale"))
         return key in unloaded or of_experts or key.endswith((".k_scale", ".v_scale"))
 
     def expert_weights(self, stack: str, projection: str) -> Tensor:

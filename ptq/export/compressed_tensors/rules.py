@@ -21,10 +21,16 @@ from ptq.models.hugging_face import is_transformers_model
 from ptq.recipe import vllm_rules
 from ptq.recipe.servers import VLLM
 
-_ACCEPTED = features.formats("e4m3fn", "int8")
+_ACCEPTED = features.formats("e4m3fn", "int8", "int4", "e2m1")
+_ACCEPTED |= features.scale_formats("bfloat16", "float16", "e4m3fn", "e8m0")
+_ACCEPTED |= {Feature.WEIGHT_GROUPS, Feature.WEIGHT_TILES, Feature.INPUT_GROUPS, Feature.ROTATION}
+_ACCEPTED |= {Feature.GLOBAL_SCALE, Feature.FLOAT_INPUTS, Feature.INT4_ZERO_POINT}
 _ACCEPTED |= {Feature.CHANNEL_SCALES, Feature.DYNAMIC, Feature.LONG_INTEGER_SUM}
 _ACCEPTED |= {Feature.EXPERTS, Feature.KV_CACHE}
 _SERVER = "server: vllm"
+_DYNAMIC = "inputs: {granularity: token, scaling: dynamic}"
+_RECIPES = {"int8": "int8-vllm", "int4": "int4", "e2m1": "nvfp4"}  # by the weights' format
+_PER_TOKEN = {"granularity": "token", "scaling": "dynamic"}
 
 Broken = Iterator[tuple[str, str, Sequence[str]]]
 """For each broken rule: what is wrong, the recipe line that mends it, and the layers."""
@@ -37,15 +43,17 @@ def require_representable(model: nn.Module) -> None:
         raise PtqError(
             "compressed-tensors holds only a model that transformers builds from a config"
         )
-    integer = any(layer.record.weights.format == "int8" for layer in layers)
-    recipe = "int8-vllm" if integer else "fp8-vllm-dynamic"
-    features.require(model, _ACCEPTED, "compressed-tensors", recipe)
+    features.require(model, _ACCEPTED, "compressed-tensors", _recipe_like(next(iter(layers))))
+
+
+def _recipe_like(layer: QuantLayer) -> str:
+    return _RECIPES.get(layer.record.weights.format, "fp8-vllm-dynamic")
 
 
 def require_servable(layout: Layout) -> None:
     """Refuse a model that breaks one of vLLM's rules, with the recipe lines that mend it."""
     layers, found = quant_layers(layout.model), defaultdict[tuple[str, str], list[str]](list)
-    for check in (_in_float, _unknown_schemes, _unlike_groups):
+    for check in (_in_float, _unknown_schemes, _misfits, _unlike_groups):
         for problem, line, names in check(layout, layers):
             found[problem, line] += names
     if (cache := record_of(layout.model).kv_cache) and cache.spec.format != "e4m3fn":
@@ -58,7 +66,14 @@ def require_servable(layout: Layout) -> None:
         raise PtqError(f"vLLM would not run this model as it is. {listing(texts, 3, '. ')}.")
 
 
-def warn_of_slow_schemes(layout: Layout) -> None:
+def warn_of_limits(layout: Layout) -> None:
+    """Say where the export is slow, or does not run."""
+    if rotated := [n for n, m in quant_layers(layout.model).items() if m.record.inputs.rotation]:
+        warn(
+            f"{len(rotated)} layers rotate their inputs. vLLM does that on "
+            f"{vllm_rules.ROTATION_RUNS_ON}. transformers ignores it and computes garbage, so use "
+            "ptq eval --exported, which applies it, or calibrate with inputs.rotation: none."
+        )
     counts = defaultdict[vllm_rules.Scheme, int](int)
     for name, layer in quant_layers(layout.model).items():
         weights, inputs = layer.record.weights, layer.record.inputs
@@ -88,8 +103,23 @@ def _unknown_schemes(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken
         if vllm_rules.scheme_for(weights, inputs, expert is not None) is None:
             keys = f"{vllm_rules.scheme_key(weights)} and inputs in {vllm_rules.scheme_key(inputs)}"
             problem = f"it has no kernel for {'experts with ' * bool(expert)}weights in {keys}"
-            line = "inputs: {granularity: token, scaling: dynamic}"
-            yield problem, _SERVER if expert and not _keeps_rules(layout) else line, [name]
+            line = _SERVER if expert and not _keeps_rules(layout) else _DYNAMIC
+            if not vllm_rules.scheme_for(
+                weights, inputs.model_copy(update=_PER_TOKEN), bool(expert)
+            ):
+                line = f"extends: {_recipe_like(layer)}"
+            yield problem, line, [name]
+
+
+def _misfits(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
+    parts = {name for group in VLLM.fused_groups(layers) for name in group}
+    for name, layer in layers.items():
+        weights, inputs, expert = layer.record.weights, layer.record.inputs, layout.stack_of(name)
+        is_part = name in parts or expert is not None
+        if reason := vllm_rules.misfit(weights, inputs, layer.geometry.shape, name, is_part):
+            yield reason, _SERVER, [name]
+        if inputs.rotation and (expert or layer.bias is not None):
+            yield vllm_rules.CANNOT_ROTATE, _SERVER, [name]
 
 
 def _unlike_groups(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
@@ -104,7 +134,7 @@ def _unlike_groups(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
         kinds, scales = set[str | None](), defaultdict[Any, set[Any]](set)
         for name in group:
             expert = layout.stack_of(name) is not None
-            kinds.add(json.dumps(schemes.entry(layers[name], expert)) if name in layers else None)
+            kinds.add(_kind(layers[name], expert) if name in layers else None)
             if name in layers:
                 shared = schemes.shared_scales(layers[name], expert)
                 scales[expert and name.rpartition(".")[2]].add(shared)
@@ -116,6 +146,10 @@ def _unlike_groups(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
             yield f"{what} are not quantized alike", line, group
         elif any(len(values) > 1 for values in scales.values()):
             yield f"{what} do not share their scales", _SERVER, group
+
+
+def _kind(layer: QuantLayer, is_expert: bool) -> str:
+    return json.dumps([schemes.entry(layer, is_expert), layer.record.inputs.rotation])
 
 
 def _keeps_rules(layout: Layout) -> bool:

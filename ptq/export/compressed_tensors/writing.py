@@ -38,17 +38,23 @@ def export_compressed_tensors(
     `processor` is as in `save`. `kv_cache` is data to calibrate the scales of an FP8 KV cache on,
     in place of any that the recipe gave the model.
     """
-    folder = Path(folder).expanduser()
+    return export_verified(model, Path(folder).expanduser(), processor, kv_cache, False)
+
+
+def export_verified(
+    model: nn.Module, folder: Path, processor: Any, kv_cache: Batches | None, own_dtype: bool
+) -> Verdict:
+    """With `own_dtype`, float tensors keep the model's dtype, and not the published one."""
     rules.require_representable(model)
     with _with_cache_scales(model, kv_cache):
-        layout = Layout(model)
+        layout = Layout(model, own_dtype)
         rules.require_servable(layout)
         with state.staged_export(model, folder, is_export) as new:
             save_companions(model, processor, new)
             _write_config(layout, new / "config.json")
             _write_weights(layout, new)
             verdict = state.require_ok(check_folder(layout, new), folder)
-    rules.warn_of_slow_schemes(layout)
+    rules.warn_of_limits(layout)
     if layout.wider:
         warn(
             f"{listing([*layout.wider], 3)} stay in float32, since {dtype_name(layout.dtype)} cannot "

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ptq.equivalence.graph import Call
 from ptq.equivalence.targets import Target
-from ptq.layers import QuantLayer
+from ptq.layers import QuantLayer, parts_of
 from ptq.numerics.codes import as_fnuz
 from ptq.numerics.formats import FORMATS
 from ptq.numerics.schemes import SMALLEST_SCALE
@@ -35,11 +35,13 @@ class Nodes:
         self.made.append(node)
         return node.outputs[0]
 
-    def constant(self, name: str, value: Any) -> ir.Value:
-        """An initializer. All the calls of a layer share it."""
+    def constant(self, name: str, value: Any, four_bits: bool = False) -> ir.Value:
+        """An initializer. All the calls of a layer share it. `four_bits` stores int8 as INT4."""
         name = f"{self.call.layer}.{name}"
         if name not in self.graph.initializers:
-            tensor = TorchTensor(torch.as_tensor(value).detach().cpu().contiguous(), name=name)
+            tensor: Any = TorchTensor(torch.as_tensor(value).detach().cpu().contiguous(), name=name)
+            if four_bits:
+                tensor = ir.Tensor(tensor.numpy().astype(ir.DataType.INT4.numpy()), name=name)
             self.graph.register_initializer(
                 ir.val(name, const_value=tensor, dtype=tensor.dtype, shape=tensor.shape)
             )
@@ -75,7 +77,7 @@ def transformed_input(
         x = nodes.op("Sub", x, nodes.constant("input_shift", shift))
     if layer.input_mul is not None:
         x = nodes.op("Mul", x, nodes.constant("input_mul", geometry.on_channels(layer.input_mul)))
-    if layer.input_scale is not None:
+    if layer.input_scale is not None or not parts_of(layer).inputs.rounds:
         return x, None
     # Dividing outside the Q keeps its scale a constant, and gives the same codes.
     scale = _dynamic_scale(nodes, layer, x)

@@ -3,6 +3,9 @@
     [Cast] [Sub shift] [Mul multiplier] [Pad] Q DQ ─┐
                                weight codes ─── DQ ─┴ MatMul or Conv, bias, [Q DQ] [Cast]
 
+An input that stays in float has an Identity in place of its Q and DQ, which marks it for the checks.
+ONNX Runtime fuses such a MatMul with its integer weights into MatMulNBits.
+
 Four rules keep ONNX Runtime's default optimizer from changing the result:
 
 - For it, INT8 codes are stored as uint8 with zero point 128. Its fused kernels saturate on int8
@@ -25,7 +28,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from ptq.equivalence.graph import is_never_negative, output_units
+from ptq.equivalence.graph import is_blocked, is_never_negative, output_units
 from ptq.export.onnx.nodes import (
     Nodes,
     barrier,
@@ -40,6 +43,8 @@ from ptq.numerics.formats import FORMATS, Format
 
 def fuses_exactly(layer: QuantLayer) -> bool:
     parts, record = parts_of(layer), layer.record
+    if not parts.inputs.rounds:  # it has no Q, but a later layer's Q may follow its product
+        return False
     if {record.weights.format, record.inputs.format, record.output_format or "int8"} != {"int8"}:
         return False
     if parts.bias is None or (step := parts.bias_step()) is None:
@@ -57,17 +62,21 @@ def choose_storage(nodes: Nodes, layer: QuantLayer, x: ir.Value, may_narrow: boo
 def qdq_layer(
     nodes: Nodes, layer: QuantLayer, x: ir.Value, rank: int, may_fuse: bool, next_to_q: bool
 ) -> ir.Value:
-    geometry, fmt = layer.geometry, FORMATS[layer.record.inputs.format]
+    geometry, inputs = layer.geometry, parts_of(layer).inputs
     unbatched = geometry.spatial > 0 and rank == geometry.spatial + 1
     x, dynamic_scale = transformed_input(nodes, layer, x, unbatched)
     # A Mul by a vector hides the Q as well. One by a scalar gets fused.
     hidden = dynamic_scale is not None or (layer.input_mul is not None and geometry.in_channels > 1)
-    if not hidden and (not may_fuse or nodes.target.rounds_shared_inputs):
+    if not inputs.rounds:
+        x = nodes.op("Identity", x)
+    elif not hidden and (not may_fuse or nodes.target.rounds_shared_inputs):
         x = barrier(nodes, x)
     if geometry.padding_mode != "zeros":
         x = padded(nodes, layer, x)
-    scale = torch.tensor(1.0) if layer.input_scale is None else layer.input_scale
-    y = _product(nodes, layer, _quantize_dequantize(nodes, "input", x, scale, fmt), dynamic_scale)
+    if inputs.rounds:
+        scale = torch.tensor(1.0) if inputs.scale is None else inputs.scale
+        x = _quantize_dequantize(nodes, "input", x, scale, inputs.scheme.format)
+    y = _product(nodes, layer, x, dynamic_scale)
 
     if layer.output_scale is not None and layer.record.output_format is not None:
         output_format = FORMATS[layer.record.output_format]
@@ -111,23 +120,49 @@ def _quantize_dequantize(
     return nodes.op("DequantizeLinear", nodes.op("QuantizeLinear", x, step, zero), step, zero)
 
 
-def _product(nodes: Nodes, layer: QuantLayer, x: ir.Value, rescale: ir.Value | None) -> ir.Value:
-    geometry, codes, zero = layer.geometry, parts_of(layer).weight.codes, layer.weight_zero_point
-    linear = geometry.op == "linear"
+def _weight(nodes: Nodes, layer: QuantLayer) -> ir.Value:
+    codes, zero = parts_of(layer).weight.codes, layer.weight_zero_point
+    linear, format = layer.geometry.op == "linear", layer.record.weights.format
     if zero is None:
         zero = torch.zeros(layer.weight_scale.shape, dtype=codes.dtype)
-    codes, factor = nodes.stored(
-        codes.T if linear else codes, layer.record.weights.format, "weight"
-    )
-    weight = nodes.op(
+    codes, factor = nodes.stored(codes.T if linear else codes, format, "weight")
+    return nodes.op(
         "DequantizeLinear",
         nodes.constant("weight_codes", codes),
         nodes.constant("weight_scale", layer.weight_scale / output_units(layer) * factor),
-        nodes.constant(
-            "weight_zero_point", nodes.stored(zero, layer.record.weights.format, "weight")[0]
-        ),
+        nodes.constant("weight_zero_point", nodes.stored(zero, format, "weight")[0]),
         axis=1 if linear else 0,
     )
+
+
+def _blocked_weight(nodes: Nodes, layer: QuantLayer) -> ir.Value:
+    """A DQ of [in, out] codes, with a scale for each block of inputs. A whole channel is one block."""
+    weight, geometry = parts_of(layer).weight, layer.geometry
+    size, fmt = weight.scheme.block_columns or geometry.reduction, weight.scheme.format
+
+    def by_block(values: Tensor) -> Tensor:
+        return (
+            weight.scheme.spread(values, weight.shape).expand(weight.shape).flatten(1)[:, ::size].T
+        )
+
+    zero = torch.zeros_like(weight.scale) if weight.zero_point is None else weight.zero_point
+    codes, zeros = weight.float_codes().flatten(1).T.to(fmt.dtype), by_block(zero).to(fmt.dtype)
+    matrix = nodes.op(
+        "DequantizeLinear",
+        nodes.constant("weight_codes", codes, fmt.bits == 4),
+        nodes.constant("weight_scale", by_block(weight.scale)),
+        nodes.constant("weight_zero_point", zeros, fmt.bits == 4),
+        axis=0,
+        block_size=size,
+    )
+    if geometry.spatial:
+        return nodes.op("Reshape", nodes.op("Transpose", matrix), nodes.integers(*weight.shape))
+    return matrix
+
+
+def _product(nodes: Nodes, layer: QuantLayer, x: ir.Value, rescale: ir.Value | None) -> ir.Value:
+    geometry, linear = layer.geometry, layer.geometry.op == "linear"
+    weight = (_blocked_weight if is_blocked(layer) else _weight)(nodes, layer)
     bias = parts_of(layer).bias
     bias = None if bias is None else bias / output_units(layer)
     if linear:

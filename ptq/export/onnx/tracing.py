@@ -20,7 +20,7 @@ import onnxscript.optimizer
 import torch
 from torch import Tensor, nn
 
-from ptq.equivalence.graph import Call, graph_outputs
+from ptq.equivalence.graph import Call, graph_outputs, is_blocked
 from ptq.equivalence.interface import Interface
 from ptq.errors import PtqError, cause
 from ptq.execution.batches import Batch, call, device_of, forward, named_inputs, with_tensors
@@ -31,6 +31,7 @@ from ptq.export.onnx.shortcut import for_onnx_export
 from ptq.layers import QuantLayer
 
 OPSET = 19  # the first with FP8, and the one that ONNX Runtime, TensorRT and MIGraphX all take
+_BLOCKED_OPSET = 21  # the first with int4, and with scales for groups
 PLACEHOLDER_DOMAIN = "ptq"
 
 
@@ -71,13 +72,14 @@ def trace(model: nn.Module, layers: Mapping[str, QuantLayer], example: Example) 
     tensors = tuple(t.to(device_of(model), copy=True).contiguous() for t in inputs.values())
     calls: Counter[str] = Counter()
     placeholders = [(m, partial(_placeholder, m, name, calls)) for name, m in layers.items()]
+    blocked = any(is_blocked(layer) for layer in layers.values())
     with left_as_it_was(model), patched("forward", placeholders), _quiet_and_quick():
         try:
             program: Any = torch.onnx.export(
                 for_onnx_export(_Flat(model, batch, calls).eval(), tensors, (dynamic,)),
                 tensors,
                 dynamic_shapes=(dynamic,),
-                opset_version=OPSET,
+                opset_version=_BLOCKED_OPSET if blocked else OPSET,
                 dynamo=True,
                 optimize=False,
                 verbose=False,

@@ -14,7 +14,7 @@ from torch import nn
 import ptq
 from ptq.equivalence import Verdict, verify
 from ptq.equivalence.checks import failing_small_sizes, verify_graph
-from ptq.equivalence.graph import mark
+from ptq.equivalence.graph import is_blocked, mark
 from ptq.equivalence.interface import Interface, Shape, Sizes
 from ptq.equivalence.targets import Target, target_named
 from ptq.errors import PtqError, listing, warn
@@ -31,7 +31,7 @@ from ptq.export.onnx.guard_nodes import admit_any_empty_past, enforce
 from ptq.export.onnx.tracing import Traced, trace
 from ptq.export.state import require_ok
 from ptq.files import PathLike, check_file_destination, data_file, staged
-from ptq.layers import quant_layers
+from ptq.layers import parts_of, quant_layers
 from ptq.models import past
 from ptq.models.provenance import source_files
 from ptq.numerics.formats import FORMATS
@@ -44,6 +44,8 @@ _ACCEPTED |= {Feature.OTHER_OPERATOR, Feature.CHANNEL_SCALES}
 _ACCEPTED |= {Feature.MULTIPLIER, Feature.SHIFT, Feature.DYNAMIC, Feature.ADJUSTED_DYNAMIC}
 _ACCEPTED |= {Feature.ADDED_BIAS, Feature.HALF_BIAS}
 _ACCEPTED |= {Feature.OUTPUT_SCALE, Feature.CHANNEL_OUTPUT_SCALES}
+_WEIGHTS_ONLY: set[str] = {Feature.FLOAT_INPUTS, Feature.WEIGHT_GROUPS, Feature.INT4_ZERO_POINT}
+_WEIGHTS_ONLY |= features.scale_formats("bfloat16", "float16")  # written as float32
 
 
 @dataclass(frozen=True)
@@ -155,11 +157,18 @@ def check_model(model: nn.Module, target: Target) -> None:
     problems = {
         "INT8 and FP8 in one graph": [n for n, f in formats.items() if mixed and f == "int8"]
     }
+    problems["groups or int4 weights, with a quantized input"] = [
+        name
+        for name, layer in layers.items()
+        if target.weights_only and is_blocked(layer) and parts_of(layer).inputs.rounds
+    ]
     accepted = {*_ACCEPTED, *features.formats(*filter(target.stored_as, FORMATS))}
+    accepted |= _WEIGHTS_ONLY if target.weights_only else set()
     accepted |= {Feature.MIXED_FORMATS} if target.mixes_in_a_layer else set()
     accepted |= {Feature.ZERO_POINT} if target.zero_points else set()
     accepted |= set() if target.multiplies_codes else {Feature.LONG_INTEGER_SUM}
-    recipes = " or ".join(dict.fromkeys((target.recipe, "int8")))
+    four_bits = target.weights_only and any(FORMATS[f].bits == 4 for f in formats.values())
+    recipes = "int4" if four_bits else " or ".join(dict.fromkeys((target.recipe, "int8")))
     features.require(model, accepted, target.name, recipes, problems)
 
 

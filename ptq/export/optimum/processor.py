@@ -28,7 +28,7 @@ _TOKENIZER_SETTINGS = ("special_tokens_map", "chat_template", "padding_side", "m
 
 def write_processor(model: Any, processor: Any, folder: Path) -> None:
     """Write `processor`, or else the model's own: from the float model, or from the checkpoint."""
-    own = processor or processors.own_processor(model)
+    own = processor or _saved_processor(model)
     source = record_of(model).provenance.source
     if processor is None and source and (files := _source_files(model, source, own)):
         for name, path in files.items():
@@ -45,6 +45,14 @@ def write_processor(model: Any, processor: Any, folder: Path) -> None:
         )
     _convert_tokenizer(folder)
     _convert_preprocessor(folder)
+
+
+def _saved_processor(model: Any) -> Any:
+    """The processor beside the files that the model was loaded from, if they have one."""
+    with suppress(PtqError):
+        if model.name_or_path:
+            return processors.load_processor(model.name_or_path, model, False, offline=True)
+    return None
 
 
 def _source_files(model: Any, source: str, own: Any) -> dict[str, Path]:
