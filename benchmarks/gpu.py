@@ -19,7 +19,8 @@ ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
 import ptq  # noqa: E402
-from ptq import kernels, timing  # noqa: E402
+from ptq import kernels  # noqa: E402
+from ptq.measure import timing  # noqa: E402
 
 CALLS = 10  # between two synchronisations
 

@@ -2,12 +2,16 @@
 
 from types import SimpleNamespace
 
+import ml_dtypes
 import pytest
 import torch
+import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 
 from ptq.kernels import devices, table
 
 FNUZ = {torch.float8_e4m3fnuz, torch.float8_e5m2fnuz}
+REAL_SCALED_MM = F.scaled_mm
 OCP = {torch.float8_e4m3fn, torch.float8_e5m2}
 
 
@@ -27,6 +31,40 @@ def check_scaled_mm(arch, a, b, scale_a, scale_b, bias, out_dtype):
     if bias is not None:
         assert (bias.shape, bias.dtype) == ((n,), out_dtype)
         assert out_dtype != torch.float32
+
+
+def block_scaled_mm(arch, a, b, scale_a, kind_a, scale_b, kind_b, *swizzles, output_dtype):
+    """Checked by torch's own rules for CUDA, and computed from cuBLAS's documented layouts."""
+    kind, swizzled = F.ScalingType, arch.startswith("sm") and kind_a != F.ScalingType.BlockWise1x128
+    assert swizzles == (F.SwizzleType.SWIZZLE_32_4_4 if swizzled else F.SwizzleType.NO_SWIZZLE,) * 2
+    assert a.is_contiguous() and b.T.is_contiguous() and output_dtype == torch.bfloat16
+    is_mxfp4 = a.dtype == torch.float4_e2m1fn_x2 and kind_a == kind.BlockWise1x32
+    if arch.startswith("sm") and not is_mxfp4:  # there the Python rule takes a byte for one code
+        with FakeTensorMode():
+            x, w, s, t = (
+                torch.empty_strided(v.shape, v.stride(), dtype=v.dtype, device="cuda")
+                for v in (a, b, scale_a, scale_b)
+            )
+            REAL_SCALED_MM(x, w, s, kind_a, t, kind_b, *swizzles, output_dtype=output_dtype)
+
+    def values(codes, scales, own):
+        if codes.dtype == torch.float4_e2m1fn_x2:
+            pairs = codes.view(torch.uint8)
+            nibbles = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1).numpy()
+            codes = torch.from_numpy(nibbles.view(ml_dtypes.float4_e2m1fn).astype("float32"))
+        assert len(codes) % 16 == codes.shape[1] % 128 == 0
+        size = {kind.BlockWise1x16: 16, kind.BlockWise1x32: 32}.get(own, 128)
+        row, group = torch.arange(len(codes))[:, None], torch.arange(codes.shape[1]) // size
+        if swizzled:
+            tile = row // 128 * (codes.shape[1] // size // 4) + group // 4
+            place = 512 * tile + row % 32 * 16 + row % 128 // 32 * 4 + group % 4
+            return codes.double() * scales.double()[place]
+        if own == kind.BlockWise128x128:
+            return codes.double() * scales[group, row // 128]
+        assert scales.shape == (len(codes), codes.shape[1] // size)
+        return codes.double() * scales.double()[row, group]
+
+    return (values(a, scale_a, kind_a) @ values(b.T, scale_b, kind_b).T).to(output_dtype)
 
 
 @pytest.fixture
@@ -50,6 +88,11 @@ def pretend(monkeypatch):
             calls.append(SimpleNamespace(kernel="int_mm"))
             return a.int() @ b.int()
 
+        def block_mm(*args, **kwargs):
+            calls.append(SimpleNamespace(kernel="block_mm"))
+            return block_scaled_mm(arch, *args, **kwargs)
+
+        monkeypatch.setattr(F, "scaled_mm", block_mm)
         monkeypatch.setattr(devices, "_architecture", lambda device: arch)
         monkeypatch.setattr(devices, "has_vector_kernel", lambda: False)
         monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)

@@ -26,16 +26,17 @@ from ptq.measure.diagnosis import note
 from ptq.numerics import scales
 from ptq.numerics.codes import round_, step_at
 
-_HELD_OUT = 8  # one row in this many is kept out of tuning, to judge the result by
+_HELD_OUT = 8  # one batch in this many is kept out of tuning, to judge the result by
+_FEWEST_BATCHES = 4  # with fewer, that share of each batch's rows is kept out instead
 _ROWS_IN_A_STEP = 512
 # How far a code, in steps of its grid, and the logarithm of a scale can move over a whole run.
-_CODE_REACH, _SCALE_REACH = 1.0, 0.1
+_CODE_REACH, _SCALE_REACH = 0.5, 0.1
 
 
 class _Target(NamedTuple):
-    """One batch: how to run the quantized block on it, and which of its output's rows are for what."""
+    """One batch: how to run the quantized block on it, and how its output's rows are split."""
 
-    index: int
+    batch: int
     run: Run
     masks: list[Tensor]
     training: int
@@ -46,14 +47,16 @@ class _Target(NamedTuple):
 class _Learner:
     """One layer's unrounded codes and scales."""
 
-    def __init__(self, stand_in: StandIn, generator: torch.Generator) -> None:
+    def __init__(self, stand_in: StandIn) -> None:
         self.stand_in, self.weight = stand_in, stand_in.parts.weight
         scheme, codes = self.weight.scheme, self.weight.float_codes()
-        # Start at random places within the codes, so that the codes change a few at a time.
-        noise = torch.rand(codes.shape, generator=generator).to(codes.device) - 0.5
-        self.step = step_at(codes, scheme.format)
-        self.codes, self.moves = codes, noise.mul_(0.9)
-        self.moves.masked_fill_(self._rounded() != codes, 0)
+        self.codes, self.step = codes, step_at(codes, scheme.format)
+        # Start within each code, leaning towards the float weight. The codes that GPTQ has moved
+        # farthest are then the first to go back, unless the gradient holds them.
+        away = stand_in.exact_weight() / self.weight.scales() - self.weight.centered(codes)
+        self.moves = (2 * away / self.step).tanh_().mul_(0.499)
+        # Below a power of two, a float format's codes are twice as dense.
+        self.moves *= torch.where(self._rounded() == codes, 1.0, 0.5)
         self.growth = torch.zeros_like(self.weight.scale)
         # A scale for a whole tensor may be shared with other layers, and an INT8 bias lies on a
         # grid that the scale sets.
@@ -85,6 +88,14 @@ class _Learner:
         return round_((self.moves * self.step).add_(self.codes), self.weight.scheme.format)
 
 
+def fitted_batches(count: int) -> int:
+    """How many of `count` batches the weights may be fitted to. The rest judge the tuning.
+
+    GPTQ must not see those either, or its solution would win by having been fitted to them.
+    """
+    return count if count < _FEWEST_BATCHES else count - -(-count // _HELD_OUT)
+
+
 def tune_block(
     block: Block,
     layers: Mapping[str, QuantLayer],
@@ -105,7 +116,7 @@ def tune_block(
         start = {name: stand_in.weight for name, stand_in in stand_ins.items()}
         with standing_in(stand_ins):
             before = _held_out_loss(targets, expected, ranks)
-            learners = {name: _Learner(stand_ins[name], generator) for name in layers}
+            learners = {name: _Learner(stand_ins[name]) for name in layers}
             _train([*learners.values()], _steps(targets, generator), expected, steps, ranks)
             for learner in learners.values():
                 learner.decode().requires_grad_(False)
@@ -151,7 +162,7 @@ def _losses(target: _Target, expected: Spool) -> Tensor:
 
     So one huge token does not outweigh all the others. A small row is measured against the median.
     """
-    found, wanted = _rows(target.run(), target.masks), expected[target.index]
+    found, wanted = _rows(target.run(), target.masks), expected[target.batch]
     sizes = wanted.square().sum(dim=1)
     return (found - wanted).square().sum(dim=1) / sizes.clamp(min=sizes.median() + 1e-30)
 
@@ -167,10 +178,10 @@ def _targets(block: Block, masks: Mapping[int, list[Tensor]], expected: Spool) -
     for index, (_, output) in enumerate(block.runs_with_outputs()):
         expected.append(rows := _rows(output, masks.get(index, [])))
         sizes.append(len(rows))
-    targets, left = [], sum(sizes) - -(-sum(sizes) // _HELD_OUT)
+    targets, fitted = [], fitted_batches(len(sizes))
     for index, (run, size) in enumerate(zip(block.drifted.runs(), sizes, strict=False)):
-        targets.append(_Target(index, run, masks.get(index, []), min(size, left), size))
-        left = max(0, left - size)
+        training = size * (_HELD_OUT - 1) // _HELD_OUT if fitted == len(sizes) else size
+        targets.append(_Target(index, run, masks.get(index, []), training * (index < fitted), size))
     return targets
 
 

@@ -20,12 +20,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.calls import Calls, Run
+from ptq.calibrate.calls import Calls, Run, quick_call
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.journal import Journal
 from ptq.calibrate.ranks import ProcessGroup
 from ptq.errors import PtqError, warn
-from ptq.execution.batches import Batch, call, calls_watched
+from ptq.execution.batches import Batch, calls_watched
 from ptq.execution.hooks import Stop, inputs_hooked, outputs_hooked
 from ptq.execution.paging import is_paged, release_memory
 from ptq.execution.patching import left_as_it_was, patched
@@ -77,6 +77,17 @@ class Block(NamedTuple):
     """Usable only if `over_blocks` was asked for it."""
     outputs: Spool | None = None
     """Where the first replay leaves the block's outputs, if a later block needs them."""
+
+    def on_first(self, count: int) -> "Block":
+        """The block, with replays that show only the first `count` batches."""
+
+        def replay(whole: Replay, observe: Observe) -> None:
+            whole(
+                lambda layer, x, origin: observe(layer, x, origin) if origin.batch < count else None
+            )
+
+        drifted = self.drifted._replace(replay=partial(replay, self.drifted.replay))
+        return self._replace(replay=partial(replay, self.replay), drifted=drifted)
 
     def runs_with_outputs(self) -> Iterator[tuple[Run, Any]]:
         """Each of `runs`, with what it gives in float."""
@@ -322,7 +333,7 @@ class _Walk:
         # The outside part runs without stubs: a layer there may come before the blocks, and stubs
         # would hide its effect on the output.
         batch = self.data[index]
-        return call(self.model, batch) if block is None else self._run(block, index, batch)
+        return quick_call(self.model, batch) if block is None else self._run(block, index, batch)
 
     def _run(
         self,
@@ -343,7 +354,7 @@ class _Walk:
         stubs = [(done, _returning(earlier[holder])) for done, holder in self.finished.items()]
         try:
             with outputs_hooked([] if block is None else [block], stop), patched("forward", stubs):
-                output = call(self.model, batch, f"batch {index}")
+                output = quick_call(self.model, batch, f"batch {index}")
         except _BlockDone as done:
             return done.args[0]
         except PtqError as error:

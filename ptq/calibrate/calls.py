@@ -21,9 +21,16 @@ from ptq.execution.batches import (
 from ptq.execution.labels import inputs_only
 from ptq.execution.signature import Argument, ShapeWatch, record_signature
 from ptq.execution.spool import Spool, raw_bytes
+from ptq.kernels.float32 import quick_linears
 
 Run = Callable[[], Any]
 """Runs the model, or a block, on one batch and returns its output."""
+
+
+def quick_call(model: nn.Module, batch: Batch, *label: str) -> Any:
+    """`call`, with the fastest float32 matmul that this machine has."""
+    with quick_linears():
+        return call(model, batch, *label)
 
 
 class Calls:
@@ -76,12 +83,12 @@ class Calls:
         return self._first[0]
 
     def run_first(self) -> Any:
-        return call(self.model, self.first())
+        return quick_call(self.model, self.first())
 
     def runs(self) -> Iterator[Run]:
         """For each of this rank's batches, a function that runs the model on it."""
         self.first()
-        return (partial(call, self.model, batch) for batch in self.spool)
+        return (partial(quick_call, self.model, batch) for batch in self.spool)
 
     def signature(self) -> Argument | None:
         if not self._first:

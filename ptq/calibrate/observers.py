@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ptq.calibrate.ranks import ProcessGroup
+from ptq.kernels.float32 import add_product, product
 from ptq.numerics.quantizer import InputTransform
 
 
@@ -99,24 +100,33 @@ class Hessian:
         self.sum = torch.zeros(groups, columns, columns, dtype=torch.float32, device=device)
         self.drift: Tensor | None = None
         """For a sequential layer, the sum of (float's x - x) xᵀ."""
+        self.shortfall: Tensor | None = None
+        """For one that adds to a residual stream, the sum of (float's stream - the stream) xᵀ."""
         self.rows = 0
 
     def update(self, rows: Tensor) -> None:
         """Add to the upper triangle only, in strips, which nearly halves the work."""
-        grouped = rows.unflatten(1, (len(self.sum), -1)).transpose(0, 1)
+        columns = rows.T.contiguous().unflatten(0, (len(self.sum), -1))
         for strip in self._strips():
             onward = slice(strip.start, None)
-            self.sum[:, strip, onward].baddbmm_(grouped[..., strip].mT, grouped[..., onward])
+            add_product(self.sum[:, strip, onward], columns[:, strip], columns[:, onward])
         self.rows += len(rows)
 
     def finish(self, ranks: ProcessGroup, owner: int) -> None:
         """Fill in the lower triangle, and sum over the ranks. Only rank `owner` gets the sums."""
         for strip in self._strips():
             self.sum[:, strip.stop :, strip] = self.sum[:, strip, strip.stop :].mT
-        for tensor in (self.sum, self.drift):
+        for tensor in (self.sum, self.drift, self.shortfall):
             if tensor is not None:
                 ranks.add_up(tensor, owner)
         self.rows = sum(ranks.gather(self.rows))
+
+    def missing(self, weight: Tensor) -> Tensor | None:
+        """The sum of (float's result - the result with `weight`) xᵀ, if drift was observed."""
+        if self.drift is None:
+            return self.shortfall
+        own = product(weight, self.drift.T)
+        return own if self.shortfall is None else own + self.shortfall
 
     def _strips(self) -> list[slice]:
         size = max(192, self.sum.shape[1] // 8)

@@ -76,8 +76,10 @@ def unchanged(found: Any, expected: Any, slack: float = 1.0) -> bool:
             t.float().flatten(1) if t.dim() > 3 else torch.atleast_1d(t.float())
             for t in (new[name], before)
         )
-        error = torch.where(a == b, 0, a - b).norm(dim=-1)
-        size = b.nan_to_num(0, 0, 0).norm(dim=-1)
+        error, size = (a - b).norm(dim=-1), b.norm(dim=-1)
+        if not size.isfinite().all():  # such as masked scores. This is several times slower
+            error = torch.where(a == b, 0, a - b).norm(dim=-1)
+            size = b.nan_to_num(0, 0, 0).norm(dim=-1)
         if not (error <= slack * tolerance(before.dtype) * size.clamp(min=size.median())).all():
             return False
     return True

@@ -1,8 +1,8 @@
 """Rotations that fold into two weights, and so cost nothing at run time.
 
 Where one linear layer's outputs reach another's inputs through nothing but a weighted sum, as
-attention's values do, rotating the first's rows and the second's columns changes nothing but spreads
-outliers. The pairs come from the search for folds, and each rotation is proven like any fold.
+attention's values do, rotating the first's rows and the second's columns keeps the output, and
+spreads outliers. The pairs come from the search for folds, and each is proven like any fold.
 """
 
 from collections.abc import Iterator, Mapping

@@ -50,16 +50,16 @@ def gptq(
     return torch.empty_like(columns).scatter_(1, index, columns).mT.reshape(weight.shape)
 
 
-def corrected(weight: Tensor, hessian: Tensor, drift: Tensor, damping: float) -> Tensor:
-    """The weight that comes closest, from drifted inputs, to what `weight` gave from float's.
+def corrected(weight: Tensor, hessian: Tensor, missing: Tensor, damping: float) -> Tensor:
+    """The weight that makes up, by least squares, for what its output lacks of float's.
 
-    `hessian` is the sum of x xᵀ over the drifted inputs, and `drift` that of (float's x - x) xᵀ.
+    `hessian` is the sum of x xᵀ over the drifted inputs, and `missing` that of (the lack) xᵀ.
     """
     size = hessian.diagonal().sqrt()
     size = size.where(size > 1e-15, 1.0)
     correlations = hessian / size[:, None] / size
     correlations.diagonal().fill_(1 + damping)
-    change = torch.cholesky_solve((weight @ drift / size).T, torch.linalg.cholesky(correlations))
+    change = torch.cholesky_solve((missing / size).T, torch.linalg.cholesky(correlations))
     return weight + change.T / size
 
 

@@ -2,27 +2,31 @@
 
 Those inputs have *drifted*: the quantized layers before it have added their errors, and so has its
 own input quantizer. The part of that drift which is a linear function of the drifted input can be
-cancelled by changing the weight, before it is rounded.
+cancelled by changing the weight, before it is rounded. A layer whose output is added to a residual
+stream is solved to give float's sum, and so it cancels the stream's drift too.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ptq.calibrate.blocks import Block, Origin
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.observers import Hessian
 from ptq.calibrate.observing import Observed, operands
 from ptq.calibrate.ranks import ProcessGroup
-from ptq.execution.hooks import Stop
+from ptq.execution.hooks import Stop, sums_hooked
 from ptq.execution.padding import real_rows
 from ptq.execution.spool import Spool
+from ptq.kernels.float32 import add_product
 from ptq.numerics.quantizer import Quantizer
 
 # Each stage runs the block once more. A transformer's block has four, and a whole model has many.
 _MOST_STAGES = 8
+_LOUDEST = 8.0  # a row's error counts for at most this many times the median row's
 
 
 class FloatInputs:
@@ -37,16 +41,43 @@ class FloatInputs:
         """How often each layer ran in each batch."""
         self.masks: dict[int, list[Tensor]] = {}
         """Each batch's token masks, as the block's first layer had them."""
-        self._latest: Tensor | None = None
+        self.sums: dict[str, list[int]] = defaultdict(list)
+        """Where each sum that a layer's output went into is spooled."""
+        self._latest: tuple[Tensor, int] | None = None
+        self._awaited: dict[nn.Module, tuple[str, Origin]] = {}
+
+    def sums_watched(self, layers: Sequence[Candidate]) -> AbstractContextManager[None]:
+        def keep(module: nn.Module, total: Tensor) -> None:
+            if module in self._awaited:
+                name, origin = self._awaited.pop(module)
+                self.sums[name].append(len(self.spool))
+                self.spool.append(real_rows(total, origin.masks))
+
+        return sums_hooked([layer.module for layer in layers if self._is_kept(layer)], keep)
+
+    def forget_from(self, batch: int) -> None:
+        """Drop the calls of this batch and of all later ones."""
+        for name, counts in self.batches.items():
+            self.batches[name] = Counter({b: n for b, n in counts.items() if b < batch})
+            del self.calls[name][self.batches[name].total() :]
+            del self.sums[name][self.batches[name].total() :]
+
+    def is_added(self, name: str) -> bool:
+        """Whether the layer's every output was added to another tensor."""
+        return len(self.sums[name]) == len(self.calls[name])
+
+    def _is_kept(self, layer: Candidate) -> bool:
+        # An expert's rows cannot be paired, since drift can route other tokens to it.
+        is_plain = self.paired and not (layer.routed or layer.geometry.spatial)
+        return is_plain and layer.settings.weights.sequential
 
     def __call__(self, layer: Candidate, x: Tensor, origin: Origin) -> None:
         self.masks.setdefault(origin.batch, origin.masks)
-        # An expert's rows cannot be paired, since drift can route other tokens to it.
-        is_plain = self.paired and not (layer.routed or layer.geometry.spatial)
-        if (kept := is_plain and layer.settings.weights.sequential) and x is not self._latest:
+        if (kept := self._is_kept(layer)) and (not self._latest or x is not self._latest[0]):
+            self._latest = x, len(self.spool)  # siblings get the very same tensor
             self.spool.append(real_rows(x, origin.masks))
-            self._latest = x  # siblings get the very same tensor
-        self.calls[layer.name].append(len(self.spool) - 1 if kept else None)
+        self.calls[layer.name].append(self._latest[1] if kept and self._latest else None)
+        self._awaited[layer.module] = layer.name, origin
         self.batches[layer.name][origin.batch] += 1
 
 
@@ -73,67 +104,112 @@ def observe_drifted(
     owners: Mapping[str, int],
 ) -> dict[str, Hessian]:
     """The Hessians of one stage's layers, `seen`, with the earlier stages standing in quantized."""
-    leaders = {name: _first_alike(name, seen, quantizers, owners) for name in seen}
-    hessians, calls = dict[str, Hessian](), Counter[str]()
-    for name in dict.fromkeys(leaders.values()):
-        geometry, device = seen[name].layer.geometry, seen[name].sample.device
-        hessians[name] = Hessian(geometry.groups, geometry.reduction, device)
-        if all(ranks.gather(None not in floats.calls[name])):
-            hessians[name].drift = hessians[name].sum[0].clone()
-    unpaired = set[str]()
-    # Once the stage has its inputs, the rest of the block need not run.
-    once = floats.paired and not any(seen[name].layer.routed for name in hessians)
-    once = once and all(set(floats.batches[name].values()) == {1} for name in hessians)
-    reached: dict[int, set[str]] = defaultdict(set)
+    added = {name for name in seen if all(ranks.gather(floats.is_added(name)))}
+    others = {name: observed for name, observed in seen.items() if name not in added}
+    leaders = {n: n if n in added else _first_alike(n, others, quantizers, owners) for n in seen}
+    watches = {
+        seen[name].layer.module: _Watch(seen[name], quantizers[name], floats, name in added, ranks)
+        for name in dict.fromkeys(leaders.values())
+    }
+    # Once the stage has what it needs of a batch, the rest of the block need not run.
+    once = floats.paired and all(watch.runs_once for watch in watches.values())
 
-    def observe(layer: Candidate, x: Tensor, origin: Origin) -> None:
-        if (name := layer.name) not in hessians:
-            return
-        calls[name] += 1
-        index = next(iter(floats.calls[name][calls[name] - 1 :]), None)
-        before = None if index is None else floats.spool[index]
-        if x.numel() and not _update(
-            hessians[name], seen[name], quantizers[name], x, origin, before
-        ):
-            unpaired.add(name)
-        reached[origin.batch].add(name)
-        if once and len(reached[origin.batch]) == len(hessians):
+    def stop_if_done(origin: Origin) -> None:
+        if once and all(watch.done_with == origin.batch for watch in watches.values()):
             raise Stop
 
-    if hessians:
-        block.drifted.replay(observe)
-    unpaired |= {name for name in hessians if calls[name] != len(floats.calls[name])}
-    for name in set().union(*ranks.gather(unpaired)):
-        hessians[name].drift = None
-    for name, hessian in hessians.items():
-        hessian.finish(ranks, owners[name])
+    def on_input(layer: Candidate, x: Tensor, origin: Origin) -> None:
+        if layer.module in watches:
+            watches[layer.module].on_input(x, origin)
+            stop_if_done(origin)
+
+    def on_sum(module: nn.Module, total: Tensor) -> None:
+        if origin := watches[module].on_sum(total):
+            stop_if_done(origin)
+
+    if watches:
+        with sums_hooked([seen[name].layer.module for name in added], on_sum):
+            block.drifted.replay(on_input)
+    hessians = {w.name: w.finished(ranks, owners[w.name]) for w in watches.values()}
     return {name: hessians[leader] for name, leader in leaders.items()}
 
 
-def _update(
-    hessian: Hessian,
-    seen: Observed,
-    quantizer: Quantizer,
-    x: Tensor,
-    origin: Origin,
-    before: Tensor | None,
-) -> bool:
-    """Add one call's input. Returns whether its rows pair with those of the float model, `before`."""
-    if seen.layer.geometry.spatial:
-        hessian.update(operands(seen, quantizer.transform, x, origin))
-        return False
-    rows, transform = real_rows(x, origin.masks).float(), quantizer.transform.unrotated()
-    if not len(rows):
-        return True
-    damping = seen.damping(rows)[:, None]
-    drifted = quantizer.transform.rotated(quantizer.fake_quantize(rows))
-    centre = seen.centre(transform.shift)
-    centred = (drifted if centre is None else drifted - transform(centre)) * damping
-    hessian.update(centred)
-    if hessian.drift is None or before is None or before.shape != rows.shape:
-        return False
-    hessian.drift.addmm_(((transform(before) - drifted) * damping).T, centred)
-    return True
+class _Watch:
+    """Sums one layer's Hessian and drift, call by call."""
+
+    def __init__(
+        self,
+        seen: Observed,
+        inputs: Quantizer,
+        floats: FloatInputs,
+        is_added: bool,
+        ranks: ProcessGroup,
+    ) -> None:
+        self.seen, self.inputs, self.floats, self.name = seen, inputs, floats, seen.layer.name
+        geometry, like = seen.layer.geometry, seen.sample
+        self.hessian = Hessian(geometry.groups, geometry.reduction, like.device)
+        if is_added:
+            self.hessian.shortfall = like.new_zeros(geometry.shape)
+        if all(ranks.gather(None not in floats.calls[self.name])) and (
+            inputs.rounds or not is_added
+        ):
+            self.hessian.drift = self.hessian.sum[0].clone()
+        self.runs_once = not seen.layer.routed and set(floats.batches[self.name].values()) == {1}
+        self.done_with: int | None = None
+        """The latest batch in which the layer's call has been seen to its end."""
+        self._calls = self._paired = 0
+        self._awaiting: tuple[Origin, Tensor, Tensor] | None = None
+
+    def on_input(self, x: Tensor, origin: Origin) -> None:
+        seen, hessian, transform = self.seen, self.hessian, self.inputs.transform
+        self._calls += 1
+        if hessian.shortfall is None:
+            self.done_with = origin.batch
+        if seen.layer.geometry.spatial:
+            if x.numel():
+                hessian.update(operands(seen, transform, x, origin))
+            return
+        rows, plain = real_rows(x, origin.masks).float(), transform.unrotated()
+        damping, centre = seen.damping(rows)[:, None], seen.centre(transform.shift)
+        drifted = transform.rotated(self.inputs.fake_quantize(rows))
+        centred = (drifted if centre is None else drifted - plain(centre)) * damping
+        hessian.update(centred)
+        before: Tensor | None = rows  # in a sum, the drift of the input shows by itself
+        if hessian.shortfall is None:
+            before = self._in_float(self.floats.calls[self.name], rows)
+        else:
+            self._awaiting = origin, centred, damping
+        if hessian.drift is not None and before is not None:
+            drift = (plain(before) - drifted).mul_(damping)
+            add_product(hessian.drift[None], drift.T[None], centred.T[None])
+
+    def on_sum(self, total: Tensor) -> Origin | None:
+        """Take the sum that the latest call's output went into, and return that call's origin."""
+        if self._awaiting is None or self.hessian.shortfall is None:
+            return None
+        (origin, centred, damping), self._awaiting = self._awaiting, None
+        rows, self.done_with = real_rows(total, origin.masks).float(), origin.batch
+        if (before := self._in_float(self.floats.sums[self.name], rows)) is not None:
+            lack = (before - rows).mul_(damping)
+            sizes = lack.norm(dim=1, keepdim=True)  # a stream's first token can be huge
+            lack *= (_LOUDEST * sizes.median() / sizes).nan_to_num_(1.0).clamp_(max=1)
+            add_product(self.hessian.shortfall[None], lack.T[None], centred.T[None])
+        return origin
+
+    def finished(self, ranks: ProcessGroup, owner: int) -> Hessian:
+        """The sums of all ranks. They have no drift unless every call paired with float's."""
+        if not all(ranks.gather(self._paired == self._calls == len(self.floats.calls[self.name]))):
+            self.hessian.drift = self.hessian.shortfall = None
+        self.hessian.finish(ranks, owner)
+        return self.hessian
+
+    def _in_float(self, spooled: Sequence[int | None], rows: Tensor) -> Tensor | None:
+        """What the float model had in place of these rows of the latest call, if that is known."""
+        index = next(iter(spooled[self._calls - 1 :]), None)
+        if index is None or (before := self.floats.spool[index]).shape != rows.shape:
+            return None
+        self._paired += 1
+        return before
 
 
 def _first_alike(

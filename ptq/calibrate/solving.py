@@ -21,7 +21,9 @@ from ptq.numerics.quantized import Quantized, bias_step, on_grid
 from ptq.numerics.quantizer import InputTransform, Quantizer, on_columns
 from ptq.recipe import InputSpec
 
-_SEQUENTIAL_DAMPING, _CORRECTION_DAMPING = 0.05, 0.1
+# Shares of the Hessian's diagonal that are added to it. They are large because a fit to the
+# calibration rows hides the drift from later layers, which then learn nothing about other data.
+_SEQUENTIAL_DAMPING, _CORRECTION_DAMPING = 0.3, 1.0
 
 
 class Shared(NamedTuple):
@@ -112,9 +114,10 @@ def _rounded(
     spec, transform = seen.layer.settings.weights, inputs.transform
     scheme = scheme_of(spec)
     total = None if hessian is None else floored(hessian, seen, transform)
-    if hessian and total is not None and hessian.drift is not None:
-        plain = corrected(transform.rotated(weight), total[0], hessian.drift, _CORRECTION_DAMPING)
-        weight = transform.rotated(plain)
+    if hessian and total is not None:
+        plain = transform.rotated(weight)
+        if (missing := hessian.missing(plain)) is not None:
+            weight = transform.rotated(corrected(plain, total[0], missing, _CORRECTION_DAMPING))
     scale, zero_point, _ = found = _weight_range(seen, weight, bias, inputs, shared_scale)
     if total is None:
         zeros = None if zero_point is None else scheme.spread(zero_point, weight.shape)

@@ -8,7 +8,7 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.block_tuning import tune_block
+from ptq.calibrate.block_tuning import fitted_batches, tune_block
 from ptq.calibrate.blocks import Block
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.journal import Journal
@@ -78,11 +78,17 @@ def calibrate_block(
     """Observe, plan, solve each layer on one rank, and then tune the layers together."""
     floats = FloatInputs(block.drifted.paired)
     with warnings_kept() as messages, closing(floats.spool):
-        seen = observe_inputs(block, ranks, floats)
+        with floats.sums_watched(block.layers):
+            seen = observe_inputs(block, ranks, floats)
         plans, folded = plan(model, block, seen, ranks)
         owners = ranks.owners(_solving_costs(seen))
         transforms = {name: each.transform for name, each in plans.items()}
-        histograms, hessians = observe_smoothed(block, seen, transforms, ranks, owners)
+        fitting = block
+        if tuning_steps:
+            count = fitted_batches(max(floats.masks, default=0) + 1)
+            fitting = block.on_first(count)
+            floats.forget_from(count)
+        histograms, hessians = observe_smoothed(fitting, seen, transforms, ranks, owners)
         own = {
             name: folded.gains.get(seen[name].layer.module)
             for name in seen
@@ -96,7 +102,7 @@ def calibrate_block(
         for names in stages(seen, order) if sequential else [list(seen)]:
             with standing_in(stand_ins):
                 drifting = {name: seen[name] for name in names if name in sequential}
-                hessians |= observe_drifted(block, drifting, inputs, floats, ranks, owners)
+                hessians |= observe_drifted(fitting, drifting, inputs, floats, ranks, owners)
             layers = {
                 name: solve(
                     seen[name],

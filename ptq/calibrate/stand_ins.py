@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from ptq.calibrate.planning import Folded
 from ptq.execution.patching import patched
 from ptq.layers import QuantLayer, parts_of
+from ptq.layers.geometry import float_weight
+from ptq.numerics.quantizer import InputTransform
 
 
 class StandIn:
@@ -22,6 +24,14 @@ class StandIn:
         self.weight = self.parts.weight.dequantize()
         """Decoded once. Tuning replaces it."""
         self._mul, self._gain = folded.divisors.get(module), folded.gains.get(module)
+
+    def exact_weight(self) -> Tensor:
+        """The float layer's weight in the quantized layer's terms."""
+        geometry, weight = self.parts.geometry, float_weight(self.module, self.parts.geometry)
+        weight = self.parts.inputs.transform.into_weight(
+            InputTransform(mul=self._mul).into_weight(weight)
+        )
+        return weight if self._gain is None else weight * geometry.on_rows(self._gain)
 
     def __call__(self, input: Tensor) -> Tensor:
         geometry, inputs, bias = self.parts.geometry, self.parts.inputs, self.parts.bias

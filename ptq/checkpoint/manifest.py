@@ -17,8 +17,8 @@ FORMAT_VERSION = 2
 """The version of the checkpoint format that `save` writes.
 
 `schemas/` has each version's frozen JSON Schema, and a test checks the records against the latest.
-Format 2 adds `varied`, `group_size` and `first_sibling`. A format 1 manifest needs no conversion:
-those fields take their defaults, which give format 1's behaviour.
+Format 2 only adds fields. A format 1 manifest needs no conversion: they take their defaults, which
+give format 1's behaviour.
 """
 
 

@@ -14,21 +14,19 @@ from ptq.errors import PtqError
 
 
 def text(result: Result) -> str:
-    rows = [["Layer", "Operator", "Shape", "Weights", "Inputs", "Kernel", "Alpha", "Folded into"]]
+    rows = [["Layer", "Operator", "Shape", "Weights", "Bits", "Inputs", "Kernel", "Alpha"]]
+    rows[0].append("Folded into")
     for layer in result["layers"]:
-        weights, inputs, alpha = layer["weights"], layer["inputs"], layer["alpha"]
-        block = (
-            f"group of {weights['group_size']}" if weights["group_size"] else weights["granularity"]
-        )
         rows.append(
             [
                 layer["name"],
                 layer["op"],
                 "x".join(map(str, layer["shape"])),
-                f"{weights['format']} per {block}",
-                f"{inputs['format']} per {inputs['granularity']}, {inputs['scaling']}",
+                _in_words(layer["weights"]),
+                f"{layer['bits_per_weight']:.2f}",
+                _in_words(layer["inputs"]),
                 layer["kernel"],
-                "none" if alpha is None else str(alpha),
+                "none" if layer["alpha"] is None else str(layer["alpha"]),
                 layer["folded_into"] or "",
             ]
         )
@@ -38,6 +36,14 @@ def text(result: Result) -> str:
     source = [["Float model", result["source"]]] if result["source"] else []
     summary = source + tables.coverage(result, verb, most=10**6) + tables.kernels(result)
     return f"{tables.table(rows)}\n\n{tables.table(summary)}"
+
+
+def _in_words(spec: Result) -> str:
+    size, height = spec["group_size"], spec.get("group_rows", 1)
+    block = f"tile of {height}x{size}" if height > 1 else f"group of {size}"
+    words = [f"{spec['format']} per {block if size else spec['granularity']}", spec.get("scaling")]
+    words = ["float"] if spec["format"] == "none" else words
+    return ", ".join(filter(None, [*words, spec.get("rotation") and "rotated"]))
 
 
 @o.command(text, o.OPTIONAL_MODEL)
@@ -70,7 +76,7 @@ def _of_checkpoint(folder: Path, shared: o.Shared) -> Result:
         "source": manifest.provenance.source,
         "recipe": manifest.recipe,
         **_layers(manifest.layers, shared, asymmetric),
-        **coverage([record.geometry for record in manifest.layers.values()], manifest.skipped),
+        **coverage(manifest.layers.values(), manifest.skipped),
         "folding": folding(manifest.layers.values(), manifest.folded_norms),
         "float_bytes": manifest.provenance.float_bytes,
         "quantized_bytes": sum(file.bytes for file in manifest.tensor_files.values()),
@@ -101,7 +107,7 @@ def _of_plan(shared: o.Shared, recipe: "ptq.Recipe") -> Result:
         "source": shared.model.model,
         "recipe": recipe.model_dump(mode="json"),
         **listed,
-        **coverage([layer.geometry for layer in layers], skipped),
+        **coverage(records.values(), skipped),
     }
 
 
@@ -117,6 +123,7 @@ def _layers(records: Mapping[str, Any], shared: o.Shared, asymmetric: Sequence[s
             "op": record.geometry.op,
             "shape": list(record.geometry.shape),
             "weights": record.weights.model_dump(),
+            "bits_per_weight": record.bits_per_weight(),
             "inputs": record.inputs.model_dump(),
             "alpha": record.statistics and record.statistics.alpha,
             "folded_into": record.statistics and record.statistics.folded_into,

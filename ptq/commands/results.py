@@ -1,7 +1,7 @@
 """The fields that several commands' results share."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict
 from math import prod
 from pathlib import Path
@@ -12,8 +12,7 @@ from torch import nn
 from ptq import kernels
 from ptq.checkpoint import save
 from ptq.layers import parts_of, quant_layers
-from ptq.layers.geometry import Geometry
-from ptq.layers.records import LayerRecord, Skipped, amend_record, record_of
+from ptq.layers.records import LayerRecord, Skipped, amend_record, mean_bits, record_of
 from ptq.models.loading import ModelOptions
 from ptq.models.provenance import size_in_bytes
 from ptq.progress import log
@@ -30,19 +29,20 @@ def saved(model: nn.Module, options: ModelOptions, out: Path) -> dict[str, Any]:
     layers = [layer.record for layer in quant_layers(model).values()]
     return {
         "checkpoint": str(out),
-        **coverage([layer.geometry for layer in layers], record.skipped),
+        **coverage(layers, record.skipped),
         "folding": folding(layers, record.folded_norms),
         "float_bytes": record.provenance.float_bytes,
         "quantized_bytes": size_in_bytes(model),
     }
 
 
-def coverage(quantized: Sequence[Geometry], skipped: Sequence[Skipped]) -> dict[str, Any]:
+def coverage(quantized: Collection[LayerRecord], skipped: Sequence[Skipped]) -> dict[str, Any]:
     """The fields that say how much of the model is quantized, and which layers are not."""
-    weights = sum(prod(geometry.shape) for geometry in quantized)
+    weights = sum(prod(record.geometry.shape) for record in quantized)
     return {
         "layers_quantized": len(quantized),
         "weights_share": weights / max(1, weights + sum(layer.weights for layer in skipped)),
+        "bits_per_weight": mean_bits(quantized),
         "skipped": [layer.model_dump() for layer in skipped],
     }
 

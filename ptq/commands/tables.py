@@ -34,6 +34,7 @@ def coverage(result: Result, verb: str = "Quantized", most: int = 3) -> list[lis
     """Table rows for what was quantized. Each reason for float names at most `most` layers."""
     share = f"{result['weights_share']:.1%} of the weights"
     rows = [[verb, f"{result['layers_quantized']} layers, {share}"]]
+    rows.append(["Bits per weight", f"{result['bits_per_weight']:.2f} in those, scales included"])
     by_reason = defaultdict(list)
     for layer in result["skipped"]:
         by_reason[layer["reason"]].append(layer["name"])

@@ -84,6 +84,9 @@ def _check_layer(name: str, layer: QuantLayer, x: Tensor, findings: Findings) ->
                 handovers = max(1, layer.fast_accum * geometry.reduction / 128)
                 tolerance += _HARDWARE_TOLERANCE * handovers
                 slack = bias.abs() * torch.finfo(output.dtype).eps  # it takes the bias in that type
+            elif kernel == kernels.BLOCK_MM:
+                tolerance += _HARDWARE_TOLERANCE
+                slack = (reference - bias).abs() * 2.0**-8  # its product comes in bfloat16
         error = _error(layer, output, reference, magnitude, tolerance, slack)
         findings.add(name, check, error, tolerance, detail)
     return outputs["qdq"]

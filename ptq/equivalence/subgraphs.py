@@ -58,7 +58,9 @@ def _shape_for(layer: QuantLayer, x: ir.Value) -> list[int]:
 
 def _across_the_range(layer: QuantLayer, shape: list[int], generator: torch.Generator) -> Tensor:
     inputs, x = parts_of(layer).inputs, torch.randn(shape, generator=generator)
-    x = (x * 10 ** (5 * torch.rand(shape, generator=generator).square() - 2)).to(layer.weight_codes.device)
+    x = (x * 10 ** (5 * torch.rand(shape, generator=generator).square() - 2)).to(
+        layer.weight_codes.device
+    )
     if inputs.scale is not None:
         x *= inputs.scheme.format.largest * inputs.scale
     x /= inputs.transform._replace(shift=None)(torch.ones_like(x), inputs.spatial)

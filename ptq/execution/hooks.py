@@ -1,10 +1,14 @@
 """Watching, changing or stopping a model as it runs. Each hook lasts for one `with` block."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+_ADDITIONS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__)
 
 
 class Stop(BaseException):
@@ -37,3 +41,40 @@ def outputs_hooked(modules: Iterable[nn.Module], hook: Callable[[Any, Any], Any]
         for module in modules:
             hooks.enter_context(module.register_forward_hook(lambda m, _, y: hook(m, y)))
         yield
+
+
+def sums_hooked(
+    modules: Iterable[nn.Module], hook: Callable[[Any, Tensor], None]
+) -> AbstractContextManager[None]:
+    """Call `hook(module, total)` when a module's output is added to a tensor of its own shape.
+
+    That is how a layer writes to a residual stream. Only the first such sum of each output counts.
+    """
+
+    def watched(module: nn.Module, output: Tensor) -> Tensor:
+        summand = output.as_subclass(_Summand)
+        summand.value, summand.report = output.clone(), partial(hook, module)
+        return summand
+
+    return outputs_hooked(modules, watched)
+
+
+class _Summand(Tensor):
+    """A tensor that reports being added. What is computed from it is a plain tensor."""
+
+    value: Tensor | None = None
+    """A copy, to notice a change in place. None once the sum has been reported."""
+    report: Callable[[Tensor], None]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            is_sum = func in _ADDITIONS and len(args) == 2 and not kwargs
+            is_sum = is_sum and len({getattr(each, "shape", None) for each in args}) == 1
+            watched = [t for t in args if is_sum and isinstance(t, cls) and t.value is not None]
+            intact = [t for t in watched if torch.equal(t, t.value)]  # type: ignore[arg-type]
+            result = func(*args, **kwargs or {})
+            for summand in intact:
+                summand.value = None
+                summand.report(result.detach())
+            return result

@@ -56,7 +56,7 @@ def load_exported(model: nn.Module, folder: Path) -> nn.Module:
     if flattered := [stack for stack in export.stacked_on_loading if stack in stacks]:
         warn(
             f"transformers leaves the inputs of experts in float ({listing(flattered, 2)}), "
-            "so this score is a little better than a server's. Without --exported they are quantized."
+            "so this score is better than a server's. Without --exported they are quantized."
         )
     return export.loaded().to(device_of(model))
 

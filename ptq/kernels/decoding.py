@@ -1,18 +1,15 @@
 """A float32 matmul that decodes the weight's codes as it goes, a tile at a time on a CPU."""
 
-import platform
 import threading
-from functools import cache
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from ptq.kernels.float32 import product
 from ptq.numerics.codes import decode_finite
 
 _TILE = 2**21  # weights decoded at once, which bounds the memory of a call
 _SCRATCH = threading.local()
-_FEWEST_ROWS_FOR_ONEDNN = 16
 
 
 def float_mm(values: Tensor, codes: Tensor, scale: Tensor | None = None) -> Tensor:
@@ -26,7 +23,7 @@ def float_mm(values: Tensor, codes: Tensor, scale: Tensor | None = None) -> Tens
     for start in range(0, len(codes), step):
         rows = slice(start, start + step)
         tile = decode_finite(codes[rows], None if scale is None else scale[rows], _scratch())
-        parts.append(_mm(values, tile))
+        parts.append(product(values, tile))
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
@@ -46,17 +43,3 @@ def _scratch() -> tuple[Tensor, Tensor]:
             types = (torch.int16, torch.float32)
             _SCRATCH.buffers = [torch.empty(_TILE, dtype=t, device="cpu") for t in types]
     return _SCRATCH.buffers
-
-
-def _mm(values: Tensor, weight: Tensor) -> Tensor:
-    if len(values) >= _FEWEST_ROWS_FOR_ONEDNN and _is_amd() and torch.backends.mkldnn.enabled:
-        return torch.ops.mkldnn._linear_pointwise(values, weight, None, "none", [], "")
-    return values @ weight.T
-
-
-@cache
-def _is_amd() -> bool:
-    """Whether to use oneDNN, which on AMD CPUs is up to twice as fast as the MKL behind `@`."""
-    info = Path("/proc/cpuinfo")
-    vendor = info.read_text() if info.is_file() else platform.processor()
-    return "AuthenticAMD" in vendor and torch.backends.mkldnn.is_available()

@@ -86,8 +86,8 @@ def _scaled_mm(
         scale_a = scale_a.expand(m).contiguous().reshape(m, 1)
         scale_b = F.pad(scale_b.expand(n), (0, -n % 16), value=1.0).reshape(1, -1)
     product = torch._scaled_mm(
-        _padded(x.codes, 0, -k % 16),
-        _padded(weight.codes, -n % 16, -k % 16).T,
+        padded(x.codes, 0, -k % 16),
+        padded(weight.codes, -n % 16, -k % 16).T,
         scale_a=scale_a,
         scale_b=scale_b,
         bias=None if bias is None else F.pad(bias, (0, -n % 16)).to(out_dtype),
@@ -103,11 +103,11 @@ def _int_mm(codes: Tensor, weight_codes: Tensor) -> Tensor:
     rows = 0 if on_cpu or m > 16 else 32 - m
     # A CPU takes any size, but misreads the strides of a matrix with a single row or column.
     terms, columns = (-size % 8 if size == 1 or not on_cpu else 0 for size in (k, n))
-    product = torch._int_mm(_padded(codes, rows, terms), _padded(weight_codes, columns, terms).T)
+    product = torch._int_mm(padded(codes, rows, terms), padded(weight_codes, columns, terms).T)
     return product[:m, :n].contiguous()
 
 
-def _padded(codes: Tensor, rows: int, columns: int) -> Tensor:
+def padded(codes: Tensor, rows: int, columns: int) -> Tensor:
     """Row-major codes with zeros added. The byte 0 is the value 0 in every format."""
     if rows or columns:
         codes = F.pad(codes.view(torch.uint8), (0, columns, 0, rows)).view(codes.dtype)

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from ptq.errors import warn
 from ptq.kernels import devices, matmul
+from ptq.kernels.block_scaled import block_linear
 from ptq.kernels.decoding import is_eager_cpu
 from ptq.kernels.matmul import Operand
 from ptq.numerics.formats import NATIVE_FORMATS
 
 SCALED_MM, INT_MM, FLOAT, VECTOR = "scaled_mm", "int_mm", "float", "vector"
+BLOCK_MM = "block_mm"
 MOST_INT8_TERMS = 2**31 // 128**2 - 1
 """The most int8 products that can be summed with no risk of overflowing int32."""
 FEW_ROWS = 4
@@ -47,9 +49,24 @@ KERNELS = {
         {r"sm([89]\d|\d{3})|gfx(90a|942|950|120[01])|cpu-vnni": _pairs("int8")},
         most_terms=MOST_INT8_TERMS,
     ),
+    BLOCK_MM: Kernel(  # its formats are the names in `BLOCK_FORMATS`
+        block_linear,
+        {
+            "sm90": _pairs("fp8-block"),
+            r"sm\d{3}": _pairs("mxfp8") | _pairs("nvfp4"),
+            "sm10[03]|gfx950": _pairs("mxfp8") | _pairs("mxfp4"),
+        },
+    ),
     FLOAT: Kernel(matmul.float_linear, {}),  # for whatever no other kernel takes
     VECTOR: Kernel(matmul.vector_linear, {}),  # on a CPU, for FEW_ROWS and _VECTOR_WEIGHTS
 }
+BLOCK_FORMATS: dict[tuple[str, int | None, str, int], str] = {
+    ("e2m1", 16, "e4m3fn", 1): "nvfp4",
+    ("e2m1", 32, "e8m0", 1): "mxfp4",
+    ("e4m3fn", 32, "e8m0", 1): "mxfp8",
+    ("e4m3fn", 128, "float32", 128): "fp8-block",
+}
+"""By the format, group size and scale format of both operands, and the weight's `group_rows`."""
 _VECTOR_WEIGHTS = {fmt.dtype for fmt in NATIVE_FORMATS.values()}
 _RECIPES = {"e4m3fnuz": "fp8-mi300", "e4m3fn": "fp8-h100", "int8": "int8"}
 
@@ -131,6 +148,8 @@ def _choose(arch: str, needs: Requirements) -> Choice:
     formats, device = (needs.inputs, needs.weights), "this CPU" if arch.startswith("cpu") else arch
     kernel, both = _for_formats(arch, *formats), " x ".join(dict.fromkeys(formats))
     if kernel == FLOAT:
+        if needs.inputs == "none":
+            return Choice(FLOAT, "its inputs stay in float, so its weights are decoded")
         native = [recipe for f, recipe in _RECIPES.items() if _for_formats(arch, f, f) != FLOAT]
         advice = f" (the recipe {native[0]} runs natively)" if native else ""
         return Choice(FLOAT, f"{device} has no matmul for {both}{advice}")

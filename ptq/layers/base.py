@@ -21,7 +21,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class QuantLayer(nn.Module):
-    """A layer with quantized weights, and usually inputs. `ptq.quantize` and `ptq.load` build these."""
+    """A layer with quantized weights, and usually inputs. `quantize` and `load` build these."""
 
     _op: ClassVar[str]
     weight_codes: Tensor
@@ -116,10 +116,11 @@ class QuantLayer(nn.Module):
 
     def extra_repr(self) -> str:
         weights, inputs = self.record.weights, self.record.inputs
+        of_inputs = f"{inputs.format}/{inputs.group_size or inputs.granularity}/{inputs.scaling}"
         return (
             f"{self.geometry.in_channels} -> {self.geometry.shape[0]}, "
-            f"weights={weights.format}/{weights.granularity}, "
-            f"inputs={inputs.format}/{inputs.granularity}/{inputs.scaling}, "
+            f"weights={weights.format}/{weights.group_size or weights.granularity}, "
+            f"inputs={of_inputs if parts_of(self).inputs.rounds else 'float'}, "
             f"mode={'qop' if self.qop else 'qdq'}"
         )
 

@@ -59,6 +59,8 @@ class Parts(NamedTuple):
         """QOp up to `finish`: encode the raw input, multiply codes, rescale and add the bias."""
         geometry, scheme = self.geometry, self.inputs.scheme
         kernel = kernels.kernel_for(self.weight.codes.device, *self.requirements)
+        if kernel == kernels.BLOCK_MM and x.numel():
+            return self._with_bias(self._block_product(self.inputs.transform(x)))
         x, scale = self.inputs.prepare(x)
         if scheme.grouped:  # such scales vary along the sum, so they go into the operand
             return self._with_bias(self.float_product(scheme.fake_quantize(x, scale)))
@@ -79,6 +81,18 @@ class Parts(NamedTuple):
         y = kernels.linear(kernel, rows, columns, self.bias, dtype, fast_accum)
         y = y.reshape(*positions, y.shape[1])
         return y.movedim(-1, -1 - geometry.spatial).contiguous() if geometry.spatial else y
+
+    def _block_product(self, x: Tensor) -> Tensor:
+        """The product of a transformed input and the weight, both with a scale for each block."""
+        inputs, weight, rows = self.inputs, self.weight, x.reshape(-1, x.shape[-1])
+        scale = inputs.group_scales(rows)
+        codes = rows / inputs.scheme.spread(scale, rows.shape)
+        stored = Quantized.from_codes(inputs.scheme, codes, scale, None, inputs.global_scale)
+        a, b = (kernels.Operand(each.codes, each.stored_scale) for each in (stored, weight))
+        y = kernels.linear(kernels.BLOCK_MM, a, b, None, torch.float32)
+        if inputs.global_scale is not None and weight.global_scale is not None:
+            y *= inputs.global_scale * weight.global_scale
+        return y.reshape(*x.shape[:-1], y.shape[1])
 
     def _with_bias(self, y: Tensor) -> Tensor:
         return y if self.bias is None else y.add_(self.geometry.on_channels(self.bias))

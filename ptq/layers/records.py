@@ -1,6 +1,6 @@
 """What is known about a quantized layer and model. Checkpoints and exporters read these."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from math import prod
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ptq.errors import PtqError
 from ptq.execution.signature import Argument
-from ptq.kernels import Requirements
+from ptq.kernels import BLOCK_FORMATS, Requirements
 from ptq.layers.geometry import Geometry
 from ptq.numerics.formats import format_named
 from ptq.numerics.quantized import Quantized
@@ -75,6 +75,11 @@ class LayerRecord(Strict):
 
     def requirements(self, has_zero_point: bool) -> Requirements:
         """What the layer needs of QOp's kernel."""
+        weights, inputs = (
+            (s.format, s.group_size, s.scale_format) for s in (self.weights, self.inputs)
+        )
+        if weights == inputs and (name := BLOCK_FORMATS.get((*weights, self.weights.group_rows))):
+            return Requirements(name, name, self.geometry.reduction)
         obstacles = {
             "a grouped convolution is not one matmul": self.geometry.groups > 1,
             "its weights have a zero point": has_zero_point,
@@ -93,6 +98,13 @@ class LayerRecord(Strict):
             del parts["zero_point"]
         size = sum(prod(shape) * dtype.itemsize for shape, dtype in parts.values())
         return 8 * (size + 4 * scheme.has_global_scale) / max(1, prod(self.geometry.shape))
+
+
+def mean_bits(records: Collection[LayerRecord]) -> float:
+    """`bits_per_weight` over all of these layers' weights."""
+    counts = [prod(record.geometry.shape) for record in records]
+    bits = (n * record.bits_per_weight() for n, record in zip(counts, records, strict=True))
+    return sum(bits) / max(1, sum(counts))
 
 
 def scheme_of(spec: Spec) -> Scheme:

@@ -100,7 +100,7 @@ def attentions(model: nn.Module) -> dict[str, nn.Module]:
     return {
         name: module
         for name, module in model.named_modules()
-        if [m for m in module.modules() if _cache_argument(type(m))] == [module]
+        if [m for m in module.modules() if _cache_argument(type(m).forward)] == [module]
     }
 
 
@@ -151,9 +151,9 @@ def _caches_watched(model: nn.Module, watch: Callable[..., Pair]) -> Iterator[No
 
 
 @cache
-def _cache_argument(cls: Any) -> tuple[str, int] | None:
-    """The name and position of the cache among the arguments of the class's forward."""
-    names = list(inspect.signature(cls.forward).parameters)[1:]
+def _cache_argument(forward: Any) -> tuple[str, int] | None:
+    """The name and position of the cache among the arguments of a class's forward."""
+    names = list(inspect.signature(forward).parameters)[1:]
     return next(((name, names.index(name)) for name in _ARGUMENTS if name in names), None)
 
 
@@ -166,7 +166,7 @@ def _with_cache_watched(
     """
     from transformers import DynamicCache
 
-    name, position = _cache_argument(type(module))  # type: ignore[misc]
+    name, position = _cache_argument(type(module).forward)  # type: ignore[misc]
     given = args[position] if position < len(args) else kwargs.get(name)
     if given is None and not always:
         return None

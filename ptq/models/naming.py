@@ -80,7 +80,7 @@ class Naming:
         return key.removesuffix(".weight") if key.endswith(".weight") else None
 
     def parts_of(self, name: str) -> list[str]:
-        """The published names of the layers that a float layer's weight is fused into or split in."""
+        """The published names of the layers that a float layer is fused into or split into."""
         from transformers.core_model_loading import apply_converters, apply_renamings
 
         key, pattern = apply_converters(f"{name}.weight", self._undone)
@@ -96,12 +96,13 @@ class Naming:
         for key, published in self.renamed.items():
             if key.startswith(f"{name}.") and published.endswith(inner := key.removeprefix(name)):
                 return published.removesuffix(inner)
-        return [*self.publish({f"{name}.tensor": torch.empty(0)})][0].removesuffix(".tensor")
+        (key,) = self.publish({f"{name}.tensor": torch.empty(0)})
+        return key.removesuffix(".tensor")
 
     def experts(self, name: str, count: int) -> str | None:
         """The published name of a module of experts. None if its layout is not a usual one."""
-        keys = self.publish({f"{name}.down_proj": torch.empty(count, 1, 1, device="meta")})
-        found = re.fullmatch(r"(.*\.experts)\.(0\.\w+\.weight|down_proj(\.weight)?)", [*keys][0])
+        key, *_ = self.publish({f"{name}.down_proj": torch.empty(count, 1, 1, device="meta")})
+        found = re.fullmatch(r"(.*\.experts)\.(0\.\w+\.weight|down_proj(\.weight)?)", key)
         return found and found[1]
 
     def projections(self, stack: str) -> list[str]:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -88,7 +89,7 @@ def read_published(files: Collection[Path]) -> Published | None:
         digest.update(key.encode() + raw_bytes(tensor.reshape(-1)[:16]))
         dtypes[key] = dtype_name(tensor.dtype)
         sizes[dtypes[key]] += tensor.numel()
-    main = max(_FLOATS, key=lambda name: sizes[name])
+    main: Any = max(_FLOATS, key=lambda name: sizes[name])
     return Published(dtype=main, tensors=dtypes, digest=digest.hexdigest()) if dtypes else None
 
 
@@ -99,7 +100,7 @@ def published_of(model: nn.Module) -> Published | None:
 
 def published_tensors(model: nn.Module) -> dict[str, str] | None:
     published = published_of(model)
-    return published and published.tensors
+    return published.tensors if published else None
 
 
 def published_dtype(model: nn.Module) -> torch.dtype:

@@ -1,6 +1,6 @@
 """4-bit codes, two to a byte along each row, with the first in the low half.
 
-An int4 nibble is the code plus 8. An e2m1 nibble is its bits: a sign, then the index of a magnitude.
+An int4 nibble is the code plus 8. An e2m1 nibble is its bits: a sign, then a magnitude's index.
 compressed-tensors stores both in just this way.
 """
 

@@ -79,7 +79,8 @@ def _one_or_many(value: Any) -> Any:
 
 
 if TYPE_CHECKING:
-    FormatName = InputFormatName = str
+    FormatName = str
+    InputFormatName = str
 else:
     FormatName = Literal[tuple(FORMATS)]
     InputFormatName = Literal[(*FORMATS, UNQUANTIZED.name)]

@@ -14,7 +14,7 @@ from ptq.execution.batches import Batches, float_dtype_of
 from ptq.execution.signature import make_inputs
 from ptq.files import PathLike, check_file_destination, staged
 from ptq.layers import quant_layers
-from ptq.layers.records import record_of
+from ptq.layers.records import mean_bits, record_of
 from ptq.measure.evaluation import far_from_float
 from ptq.models.provenance import size_in_bytes, source_files
 from ptq.report.rows import Row, mending, rows_of
@@ -53,6 +53,7 @@ def write_page(
         version=ptq.__version__,
         record=record,
         size=size_in_bytes(model),
+        bits=mean_bits([row.record for row in rows]),
         share=_share(rows, record),
         far=record.distance and far_from_float(record.distance),
         verdict=verdict,

@@ -10,6 +10,7 @@ import yaml
 
 from ptq.layers import QuantLayer
 from ptq.layers.records import LayerRecord
+from ptq.recipe.widening import in_eight_bits
 
 _WIDTH, _HEIGHT, _DECADES = 120, 28, 4
 
@@ -26,6 +27,12 @@ class Row:
     @property
     def error(self) -> float:
         return math.hypot(self.input_error, self.weight_error)
+
+    @property
+    def inputs(self) -> str:
+        spec = self.record.inputs
+        dynamic = ", dynamic" * (spec.scaling == "dynamic")
+        return "float" if spec.format == "none" else spec.format + dynamic
 
     def curve(self, ranges: Sequence[float]) -> str:
         """SVG points that plot the quantiles of the channels' ranges.
@@ -58,12 +65,14 @@ def mending(worst: Sequence[Row]) -> str:
     """Suggest a recipe, as YAML, that reduces the error of the worst layers.
 
     Each layer gets the mildest change that it does not have yet, for its weights or its inputs,
-    whichever cause more error. A layer with no such change left is excluded.
+    whichever cause more error. A 4-bit layer gets 8 bits, and one with no change left is excluded.
     """
     overrides, excluded = [], []
     for row in worst:
         inputs, weights, change = row.record.inputs, row.record.weights, dict[str, Any]()
-        if row.weight_error > row.input_error:
+        if eight_bits := in_eight_bits(weights, inputs):
+            change = eight_bits
+        elif row.weight_error > row.input_error:
             if weights.rounding != "gptq" or weights.granularity != "channel":
                 change["weights"] = {"granularity": "channel", "rounding": "gptq"}
         elif inputs.format == "int8" and inputs.granularity != "token":

@@ -1,10 +1,10 @@
-"""`tune`: search for the fewest weights to move to dynamic scales or float to meet a budget."""
+"""`tune`: choose which layers to move to dynamic scales, 8 bits or float, to meet a budget."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from torch import Tensor, nn
 
@@ -16,12 +16,23 @@ from ptq.execution.labels import labelled
 from ptq.execution.patching import inference, twin_of
 from ptq.layers import QuantLayer, quant_layers, swap_layers
 from ptq.layers.experts import experts_in, unstacked_twin
-from ptq.layers.records import amend_record
+from ptq.layers.records import LayerRecord, amend_record
 from ptq.measure.evaluation import Evaluation, evaluate, scores_name
 from ptq.models.hugging_face import is_causal_language_model
+from ptq.models.provenance import size_in_bytes
 from ptq.progress import log
 from ptq.recipe import Recipe, RecipeLike
-from ptq.tuning.moves import DYNAMIC, Move, fewest, moved, ordered_moves, places, units
+from ptq.tuning.moves import (
+    Move,
+    Place,
+    affordable,
+    fewest,
+    halfway,
+    moved,
+    ordered_moves,
+    places,
+    units,
+)
 from ptq.tuning.sensitivity import sensitivities
 
 
@@ -32,15 +43,18 @@ class Tuning:
     ok: bool
     """Whether `measured` is within the budget. If not, this is the closest result."""
     measured: float
-    """The KL or the drop, on held-out data that did not rank the layers."""
+    """The size in bytes; or the KL or the drop, on held-out data that did not rank the layers."""
     recipe: Recipe
     """The tuned recipe. With the same calibration batches, it reproduces the tuned model."""
     evaluation: Evaluation
     dynamic_layers: tuple[str, ...]
     float_layers: tuple[str, ...]
     dynamic_share: float
-    """This and `float_share` are shares of the weights that the starting recipe quantizes."""
+    """Each share is of the weights that the starting recipe quantizes."""
     float_share: float
+    eight_bit_layers: tuple[str, ...] = ()
+    """Those that the starting recipe has in 4 bits."""
+    eight_bit_share: float = 0.0
 
 
 def tune(
@@ -53,14 +67,18 @@ def tune(
     held_out: Batches | None = None,
     labels: Iterable[Tensor] | None = None,
     logits: str | None = None,
+    max_size: int | None = None,
 ) -> Tuning:
-    """Quantize in place within a budget, moving the fewest weights to dynamic scales or float.
+    """Quantize in place within a budget, moving layers to dynamic scales, 8 bits or float.
 
-    `max_drop` is a fraction of float's accuracy or perplexity. A third of `held_out` ranks the
+    For `max_kl` or `max_drop`, a fraction of float's accuracy or perplexity, it moves as little as
+    it can. For `max_size`, the bytes of the model's tensors, it gains as much as will fit.
+
+    A third of `held_out` ranks the
     layers, and the rest measures the result. `held_out` defaults to the second half of `batches`.
     `labels` has one tensor for each held-out batch, and is otherwise as in `evaluate`.
     """
-    budget, recipe = check_budget(max_kl, max_drop), Recipe.load(recipe)
+    budget, recipe = check_budget(max_kl, max_drop, max_size), Recipe.load(recipe)
     with inference(model):
         calibration, held = _split(model, batches, held_out, labels)
         logits = _logits(model, held[0][0], logits)
@@ -79,13 +97,13 @@ def tune(
     )
     loss = _kl if max_drop is None else _drop
 
-    variants = _variants(reference, calibration, recipe)
-    weights = {name: math.prod(layers[0].geometry.shape) for name, layers in variants.items()}
     layered = unstacked_twin(reference)  # it has a float layer for each of the variants
     experts = experts_in(layered)
+    variants = _variants(reference, calibration, recipe, experts)
+    records = {name: layers[0].record for name, layers in variants.items()}
     kls = sensitivities(layered, variants, [batch for batch, _ in held[:cut]], logits)
     movers = units({name: layers[0] for name, layers in variants.items()}, recipe, experts)
-    moves = ordered_moves(movers, kls, weights)
+    moves, mixed = ordered_moves(movers, kls, variants), partial(_mixed, layered, variants)
 
     def trial(build: Callable[[Sequence[Move]], nn.Module], count: int) -> float:
         found = compare(build(moves[:count]))
@@ -93,36 +111,47 @@ def tune(
         return loss(found)[1]
 
     def calibrated(made: Sequence[Move]) -> nn.Module:
-        return _trial(reference, calibration, moved(recipe, made, experts))
+        return _trial(reference, calibration, moved(recipe, places(made), records, experts))
 
-    # Search cheaply first, by mixing layers that are already quantized. Those are unfolded, so if
-    # the recipe folds, continue the search with a full calibration for each trial.
-    count = fewest(moves, partial(trial, partial(_mixed, layered, variants)), budget)
-    if any(recipe.settings_for([name]).smoothing.fold for name in variants):
-        count = fewest(moves, partial(trial, calibrated), budget, start=count)
+    settings = [recipe.settings_for([name]) for name in variants]
+    if max_size is not None:
+        where = places(affordable(moves, budget - size_in_bytes(mixed([]))))
+    elif recipe.block_tuning_steps or any(each.weights.sequential for each in settings):
+        # Each layer makes up for those before it, so every trial is a whole, slow calibration.
+        where = places(moves[: fewest(moves, partial(trial, calibrated), budget, near=0.9)])
+    else:
+        # Search cheaply first, by mixing layers that are already quantized. Those are unfolded, so
+        # if the recipe folds, continue the search with a full calibration for each trial.
+        count = fewest(moves, partial(trial, mixed), budget)
+        if any(each.smoothing.fold for each in settings):
+            count = fewest(moves, partial(trial, calibrated), budget, start=count)
+        where = places(moves[:count])
     variants.clear()
 
-    final, where = moved(recipe, moves[:count], experts), places(moves[:count])
+    final = moved(recipe, where, records, experts)
     evaluation = compare(quantize(model, calibration, final))
     amend_record(model, distance=evaluation.figures())
-    dynamic, floats = ([n for n in weights if where.get(n) == to] for to in ("dynamic", "float"))
-    return Tuning(
-        ok=loss(evaluation)[0] <= budget,
-        measured=loss(evaluation)[0],
-        recipe=final,
-        evaluation=evaluation,
-        dynamic_layers=tuple(dynamic),
-        float_layers=tuple(floats),
-        dynamic_share=sum(weights[name] for name in dynamic) / sum(weights.values()),
-        float_share=sum(weights[name] for name in floats) / sum(weights.values()),
-    )
+    measured = loss(evaluation)[0] if max_size is None else size_in_bytes(model)
+    return Tuning(measured <= budget, measured, final, evaluation, **_tally(records, where))
 
 
-def check_budget(max_kl: float | None, max_drop: float | None) -> float:
+def _tally(records: Mapping[str, LayerRecord], where: Mapping[str, Place]) -> dict[str, Any]:
+    """The fields of `Tuning` that say which layers went to each place."""
+    weights = {name: math.prod(record.geometry.shape) for name, record in records.items()}
+    fields: dict[str, Any] = {}
+    for place in get_args(Place):
+        fields[f"{place}_layers"] = names = tuple(n for n in weights if where.get(n) == place)
+        fields[f"{place}_share"] = sum(weights[name] for name in names) / sum(weights.values())
+    return fields
+
+
+def check_budget(max_kl: float | None, max_drop: float | None, max_size: int | None) -> float:
     """Require exactly one valid budget, and return it."""
-    given = [budget for budget in (max_kl, max_drop) if budget is not None]
+    given = [budget for budget in (max_kl, max_drop, max_size) if budget is not None]
     if len(given) != 1:
-        raise PtqError("give one budget: --max-kl or --max-drop (in Python, max_kl or max_drop)")
+        raise PtqError(
+            "give one budget: --max-kl, --max-drop or --max-size (in Python, max_kl and so on)"
+        )
     if not isinstance(given[0], int | float) or not 0 <= given[0] < math.inf:
         raise PtqError(f"a budget is a number, 0 or more; got {given[0]!r}")
     if max_drop is not None and max_drop >= 1:
@@ -166,20 +195,22 @@ def _trial(model: nn.Module, batches: list[Batch], recipe: Recipe) -> nn.Module:
 
 
 def _variants(
-    model: nn.Module, batches: list[Batch], recipe: Recipe
+    model: nn.Module, batches: list[Batch], recipe: Recipe, experts: Container[str]
 ) -> dict[str, list[QuantLayer]]:
-    """Quantize each layer twice: as the recipe says, and with dynamic input scales.
+    """Quantize each layer twice: as the recipe says, and `halfway` to float.
 
-    Folding is turned off, so that any of these layers can be swapped into the float model alone.
+    Whatever ties a layer to the others is turned off, so that each can be swapped into the float
+    model alone.
     """
     keys = recipe.model_dump(mode="json")
-    alone = {"match": "*", "smoothing": {"fold": False}, "fold_batchnorm": False}
-    recipes = (
-        keys | {"overrides": [*keys["overrides"], alone | change]}
-        for change in ({}, {"inputs": DYNAMIC})
-    )
-    static, dynamic = (quant_layers(_trial(model, batches, Recipe.load(r))) for r in recipes)
-    return {name: [layer, dynamic[name]] for name, layer in static.items()}
+    alone: dict[str, Any] = {"match": "*", "smoothing": {"fold": False, "fold_rotation": False}}
+    alone |= {"fold_batchnorm": False, "weights": {"sequential": False}}
+    plain = Recipe.load(keys | {"overrides": [*keys["overrides"], alone], "block_tuning_steps": 0})
+    first = quant_layers(_trial(model, batches, plain))
+    records = {name: layer.record for name, layer in first.items()}
+    where = {name: halfway(record)[0] for name, record in records.items()}
+    second = quant_layers(_trial(model, batches, moved(plain, where, records, experts)))
+    return {name: [layer, second[name]] for name, layer in first.items()}
 
 
 def _mixed(

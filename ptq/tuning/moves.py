@@ -1,29 +1,44 @@
-"""Ranking the moves of layers to dynamic scales or float, and finding how many a budget needs."""
+"""Ranking the moves of layers to finer schemes or float, and finding how many a budget needs."""
 
 import glob
+import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from ptq.layers import QuantLayer
+from ptq.layers.records import LayerRecord
+from ptq.models.provenance import size_in_bytes
 from ptq.recipe import Recipe
+from ptq.recipe.widening import in_eight_bits
 
 DYNAMIC = {"granularity": "token", "scaling": "dynamic", "range": "max"}
 _MOST_TRIALS = 6  # applies only once a trial has met the budget
 _CLOSE_ENOUGH = 0.005  # stop when the undecided moves cost less than this share of the weights
 
-Place = Literal["dynamic", "float"]
+Place = Literal["dynamic", "eight_bit", "float"]
 
 
 class Move(NamedTuple):
-    """A change of some layers to dynamic input scales, or to float."""
+    """A change of some layers to dynamic input scales, to 8 bits, or to float."""
 
     layers: tuple[str, ...]
     to: Place
     gain: float
     """The KL that the move is expected to remove."""
     cost: float
-    """The share of the weights that it moves. Dynamic scales count as half way to float."""
+    """The share of the weights that it moves, times how far towards float they go.
+
+    Dynamic scales count as half way. 8 bits count by the bytes that they add.
+    """
+    size: int = 0
+    """The bytes that it adds."""
+
+
+def halfway(record: LayerRecord) -> tuple[Place, dict[str, Any]]:
+    """Where a layer can go short of float, and the override that takes it there."""
+    change = in_eight_bits(record.weights, record.inputs)
+    return ("eight_bit", change) if change else ("dynamic", {"inputs": DYNAMIC})
 
 
 def units(
@@ -53,23 +68,47 @@ def _experts_of(layer: str, experts: Container[str]) -> str | None:
 def ordered_moves(
     movers: Sequence[tuple[str, ...]],
     kls: Mapping[str, Sequence[float]],
-    weights: Mapping[str, int],
+    variants: Mapping[str, Sequence[QuantLayer]],
 ) -> list[Move]:
     """List the possible moves, with the most gain for their cost first.
 
-    `kls` has two KLs for each layer: as the recipe quantizes it, and with dynamic scales. A move to
-    dynamic scales is offered only if it removes more than half of the KL.
+    `variants` and `kls` have two entries for each layer: as the recipe quantizes it, and `halfway`.
+    The move halfway is offered only if it gains more for its cost than going on to float does.
     """
-    moves, total = [], sum(weights.values())
+    moves, weights = (
+        [],
+        {name: math.prod(both[0].geometry.shape) for name, both in variants.items()},
+    )
     for names in movers:
-        static, dynamic = (sum(kls[name][variant] for name in names) for variant in range(2))
-        share = sum(weights[name] for name in names) / total
-        if static - dynamic > dynamic:
-            moves.append(Move(names, "dynamic", static - dynamic, share / 2))
-            moves.append(Move(names, "float", dynamic, share / 2))
+        first, second = (sum(kls[name][i] for name in names) for i in range(2))
+        small, middle = (sum(size_in_bytes(variants[name][i]) for name in names) for i in range(2))
+        large = sum(_float_bytes(variants[name][0]) for name in names)
+        share = sum(weights[name] for name in names) / sum(weights.values())
+        place, _ = halfway(variants[names[0]][0].record)
+        way = 0.5 if place == "dynamic" else max(1, middle - small) / max(1, large - small)
+        if way < 1 and (first - second) / way > second / (1 - way):
+            moves.append(Move(names, place, first - second, share * way, middle - small))
+            moves.append(Move(names, "float", second, share * (1 - way), large - middle))
         else:
-            moves.append(Move(names, "float", static, share))
+            moves.append(Move(names, "float", first, share, large - small))
     return sorted(moves, key=lambda move: -move.gain / move.cost)
+
+
+def _float_bytes(layer: QuantLayer) -> int:
+    biases = 0 if layer.bias is None else len(layer.bias)
+    return (math.prod(layer.geometry.shape) + biases) * layer.float_dtype.itemsize
+
+
+def affordable(moves: Sequence[Move], room: float) -> list[Move]:
+    """The best of `moves` that together add at most `room` bytes, and leave something quantized."""
+    made, passed_over = [], set[tuple[str, ...]]()
+    for move in moves[:-1]:
+        if move.size > room or move.layers in passed_over:
+            passed_over.add(move.layers)  # its move to float would start from this one
+        else:
+            made.append(move)
+            room -= move.size
+    return made
 
 
 def places(moves: Sequence[Move]) -> dict[str, Place]:
@@ -77,37 +116,47 @@ def places(moves: Sequence[Move]) -> dict[str, Place]:
     return {name: move.to for move in moves for name in move.layers}
 
 
-def moved(recipe: Recipe, moves: Sequence[Move], experts: Container[str]) -> Recipe:
-    """The recipe with the moves added, as exclusions and overrides.
+def moved(
+    recipe: Recipe,
+    where: Mapping[str, Place],
+    records: Mapping[str, LayerRecord],
+    experts: Container[str],
+) -> Recipe:
+    """The recipe with these layers in these places, through exclusions and overrides.
 
     Each module in `experts` gets one pattern, which also covers the experts that no token reached.
     """
-    keys, patterns = recipe.model_dump(mode="json"), dict[str, Place]()
-    for name, place in places(moves).items():
+    keys, patterns = recipe.model_dump(mode="json"), dict[str, str]()
+    for name in where:
         module = _experts_of(name, experts)
-        patterns[f"{glob.escape(module)}.*" if module else glob.escape(name)] = place
-    for pattern, place in patterns.items():
-        if place == "float":
+        patterns[f"{glob.escape(module)}.*" if module else glob.escape(name)] = name
+    for pattern, name in patterns.items():
+        if where[name] == "float":
             keys["exclude"].append(pattern)
         else:
-            keys["overrides"].append({"match": pattern, "inputs": DYNAMIC})
+            keys["overrides"].append({"match": pattern} | halfway(records[name])[1])
     return Recipe(**keys)
 
 
 def fewest(
-    moves: Sequence[Move], measure: Callable[[int], float], budget: float, start: int = 0
+    moves: Sequence[Move],
+    measure: Callable[[int], float],
+    budget: float,
+    start: int = 0,
+    near: float = math.inf,
 ) -> int:
     """Search for how many of `moves`, in order, are needed to meet the budget.
 
     `measure(count)` is the loss after the first `count` moves. If no count meets the budget, this
     returns the closest that it tried. The last move is never made, since it would leave nothing
-    quantized.
+    quantized. A loss of at least `near` times the budget, and within it, ends the search early.
     """
     left = [sum(move.gain for move in moves[count:]) for count in range(len(moves) + 1)]
     found = {len(moves): 0.0, start: measure(start)}
     low, high = start, start if found[start] <= budget else len(moves)
     while high - low > 1:
         close = sum(move.cost for move in moves[low + 1 : high]) < _CLOSE_ENOUGH
+        close = close or found[high] >= near * budget
         if high < len(moves) and (close or len(found) > _MOST_TRIALS):
             break
         # Interpolate: the measured loss is nearly linear in the expected KL that is left.

@@ -12,7 +12,7 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file
 
-from ptq import PtqError
+from ptq import PtqError, Recipe
 from ptq.calibrate import stages
 from ptq.calibrate.journal import Journal, journal_for
 from ptq.checkpoint import writing
@@ -27,6 +27,9 @@ from tests.test_architectures import HEADS, LM, build
 
 pytestmark = pytest.mark.usefixtures("here")
 INFERENCE = [name for name in builtin_descriptions() if not name.startswith("train")]
+PLAIN = ("--recipe", "int8-vllm", "--set", "weights.sequential=false")
+TUNED = ("--recipe", "nvfp4", "--set", "block_tuning_steps=3")
+TUNED += ("--set", "smoothing.fold_rotation=true")
 
 
 def saved(model):
@@ -63,6 +66,10 @@ def layers(folder):
 
 @pytest.mark.parametrize("recipe", INFERENCE)
 def test_streaming_gives_the_same_tensors(cli, command, recipe):
+    if (keys := Recipe.load(recipe)).weights.group_size:  # a server's groups do not fit this model
+        command += ("--set", "server=none")
+    if keys.block_tuning_steps:
+        command += ("--set", "block_tuning_steps=3")
     whole = cli(*command, "--recipe", recipe, "--out", "whole", "--json").json
     streamed = cli(*command, "--recipe", recipe, "--out", "streamed", "--low-memory", "--json").json
     assert (whole["streamed"], streamed["streamed"]) == (False, True)
@@ -177,11 +184,16 @@ def interrupted(cli, monkeypatch, command, method, at):
 
 
 @pytest.mark.parametrize(
-    ("method", "at", "left"),
-    [("write_result", 3, 2), ("write_outputs", 3, 1), ("write_outputs", 1, 3)],
+    ("recipe", "method", "at", "left"),
+    [
+        (PLAIN, "write_result", 3, 2),
+        (PLAIN, "write_outputs", 3, 1),
+        (PLAIN, "write_outputs", 1, 3),
+        (TUNED, "write_result", 3, 2),
+    ],
 )
-def test_a_run_goes_on_from_its_last_block(cli, command, monkeypatch, method, at, left):
-    command = (*command, "--recipe", "int8-vllm", "--low-memory", "--json", "--out")
+def test_a_run_goes_on_from_its_last_block(cli, command, monkeypatch, recipe, method, at, left):
+    command = (*command, *recipe, "--low-memory", "--json", "--out")
     cli(*command, "whole")
     interrupted(cli, monkeypatch, (*command, "q"), method, at)
     assert not Path("q").exists()
@@ -234,17 +246,13 @@ def ranks(count, *arguments, **env):
     return [(*process.communicate(timeout=300), process.returncode) for process in started]
 
 
-def test_two_ranks_with_uneven_shares_match_one(cli, command):
-    command = (
-        *command,
-        "--samples",
-        41,
-        "--recipe",
-        "int8-best",
-        "--set",
-        "smoothing.fold=true",
-        "--json",
-    )
+@pytest.mark.parametrize(
+    "recipe",
+    [("--recipe", "int8-best", "--set", "smoothing.fold=true"), TUNED],
+    ids=["int8", "tuned"],
+)
+def test_two_ranks_with_uneven_shares_match_one(cli, command, recipe):
+    command = (*command, "--samples", 41, *recipe, "--json")
     one = cli(*command, "--out", "one").json
     first, second = ranks(2, *command, "--low-memory", "--out", "two")
     assert (first[2], second) == (0, ("", "", 0)), first[1]

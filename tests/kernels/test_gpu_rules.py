@@ -132,3 +132,24 @@ def test_quantized_tensors_follow_the_same_rules(pretend, arch, format, dtype):
     calls, expected = pretend(arch), a.dequantize() @ b.dequantize()
     torch.testing.assert_close(torch.mm(a, b, out_dtype=dtype), expected.to(dtype))
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("recipe", "native"),
+    [
+        ("fp8-block", ["sm90"]),
+        ("mxfp8", ["sm100", "sm120", "gfx950"]),
+        ("mxfp4", ["sm100", "gfx950"]),
+        ("nvfp4", ["sm100", "sm120"]),
+        ("int4", []),
+    ],
+)
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 32, 7), (130, 288, 200)])
+def test_block_formats_reach_their_kernels_in_each_gpus_layout(pretend, recipe, native, m, k, n):
+    x = torch.randn(1, m, k) * torch.logspace(-2, 2, k)
+    model = ptq.quantize(nn.Sequential(nn.Linear(k, n)), [x], {"extends": recipe, "server": None})
+    for arch in ("sm89", "sm90", "sm100", "sm120", "gfx942", "gfx950"):
+        calls = pretend(arch)
+        assert (verdict := ptq.verify(model, [x])).ok, verdict
+        assert [call.kernel for call in calls] == ["block_mm"] * (arch in native)
+        assert model[0].qop_forward(x[:, :0]).shape == (1, 0, n)

@@ -26,7 +26,15 @@ def test_both_forwards_verify(name, inputs, dtype, format):
     assert (verdict := ptq.verify(model, batches)).ok, verdict
 
 
-@pytest.mark.parametrize("recipe", ["fp8-mi300-best", "int8-best"])
+@pytest.mark.parametrize("recipe", ["int4", "nvfp4", "mxfp4", "mxfp8", "fp8-block"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_block_formats_verify(recipe, dtype):
+    model = models.llama(hidden_size=256, intermediate_size=384).to("cuda", dtype)
+    ptq.quantize(model, batches := models.token_batches(), recipe)
+    assert (verdict := ptq.verify(model, batches)).ok, verdict
+
+
+@pytest.mark.parametrize("recipe", ["fp8-mi300-best", "int8-best", "int4-best"])
 def test_calibration_is_as_good_as_on_a_cpu(recipe):
     reference, batches = models.llama(), models.token_batches(8)
     twins = [models.llama().to(device) for device in ("cpu", "cuda")]

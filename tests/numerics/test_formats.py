@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ptq.numerics.codes import decode, encode
-from ptq.numerics.formats import FORMATS
+from ptq.numerics.formats import FORMATS, NATIVE_FORMATS
 from ptq.numerics.schemes import Scheme
 
-FP8 = [name for name in FORMATS if name != "int8"]
+FP8 = [name for name in NATIVE_FORMATS if name != "int8"]
 
 
 def oracle(name):
@@ -50,7 +50,7 @@ def test_every_midpoint_and_its_neighbours(name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_overflow_saturates(name):
     fmt = FORMATS[name]
-    values = torch.tensor([fmt.largest * 1.01, fmt.largest * 2, 3e38, math.inf])
+    values = torch.tensor([-fmt.lowest * 1.01, fmt.largest * 2, 3e38, math.inf])
     assert decode(encode(values, fmt)).tolist() == [fmt.largest] * 4
     assert decode(encode(-values, fmt)).tolist() == [fmt.lowest] * 4
 

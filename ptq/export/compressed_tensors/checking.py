@@ -58,11 +58,12 @@ def _check_tensors(export: Export, findings: Findings) -> None:
 
 
 def _check_by_consumers(export: Export, batches: Iterable[Batch], findings: Findings) -> None:
-    layout, loaded = export.layout, None
+    layout = export.layout
+    loaded: Any = None
     if not export.transformers_reads_experts:
         warn(
-            "this export is for vLLM alone: transformers cannot read its experts, and would fail or "
-            "compute wrongly. ptq eval --exported has compressed-tensors unpack them instead."
+            "this export is for vLLM alone: transformers cannot read its experts, and would fail "
+            "or compute wrongly. ptq eval --exported has compressed-tensors unpack them instead."
         )
     if is_paged(layout.model):
         warn("the model is streamed, so its layers were loaded one by one, and not by transformers")

@@ -36,7 +36,7 @@ class Layout:
         self.dtype = float_dtype_of(model) if own_dtype else published.published_dtype(model)
         self.naming = Naming(self.skeleton, self.published.tensors if self.published else ())
         self.stacks: dict[str, Experts] = {}
-        """The modules of experts that are published with a tensor for each expert and projection."""
+        """The modules of experts that are published with a tensor for each expert's projections."""
         for name, module in model.named_modules():
             if isinstance(module, Experts):
                 self.stacks[name] = module
@@ -87,9 +87,9 @@ class Layout:
         files = published.weight_files(self.model)
         if published.read_published(files) != self.published:
             warn(
-                f"the export lacks {listing(self.naming.unloaded)}. The model does not use these, so "
-                f"only its source has them, and {published.source_name(self.model)} is gone or has "
-                "changed. Put it back and export again if your server needs them."
+                f"the export lacks {listing(self.naming.unloaded)}. The model does not use these, "
+                f"so only its source has them, and {published.source_name(self.model)} is gone or "
+                "has changed. Put it back and export again if your server needs them."
             )
             return
         yield from ({k: t.clone()} for k, t in published.stored_tensors(files) if k in names)

@@ -24,7 +24,7 @@ class Export:
 
     def __init__(self, layout: Layout, folder: Path) -> None:
         self.layout, self.folder, self.layers = layout, folder, quant_layers(layout.model)
-        self.config = (read_json(str(folder), "config.json") or {}).get("quantization_config")
+        self.config: Any = (read_json(str(folder), "config.json") or {}).get("quantization_config")
         files = find_weights(str(folder), ["model.safetensors"])
         if not files or not isinstance(self.config, dict):
             raise PtqError(f"{folder} lacks its model.safetensors, or its quantization_config")
@@ -53,7 +53,7 @@ class Export:
 
     @cached_property
     def transformers_reads_experts(self) -> bool:
-        """transformers needs a rule for stacking the model's experts, and one scheme for them all."""
+        """transformers needs a rule for stacking the experts, and one scheme for them all."""
         if not self.stacked_on_loading:
             return True
         groups = self.config["config_groups"].values()

@@ -57,9 +57,9 @@ def export_verified(
     rules.warn_of_limits(layout)
     if layout.wider:
         warn(
-            f"{listing([*layout.wider], 3)} stay in float32, since {dtype_name(layout.dtype)} cannot "
-            "hold them, and a server will round them. If smoothing changed them, calibrate with "
-            "`server: vllm` in the recipe, which folds exactly."
+            f"{listing([*layout.wider], 3)} stay in float32, since {dtype_name(layout.dtype)} "
+            "cannot hold them, and a server will round them. If smoothing changed them, calibrate "
+            "with `server: vllm` in the recipe, which folds exactly."
         )
     return verdict
 

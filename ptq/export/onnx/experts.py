@@ -60,7 +60,8 @@ def _forward(experts: Experts, name: str, gathers: bool, *args: Any, **kwargs: A
         return Experts.forward(experts, *args, **kwargs)
 
     def marked(role: str, x: Tensor) -> Tensor:
-        op, attributes = f"{PLACEHOLDER_DOMAIN}::{_MARK}", {"experts": name, "role": role}
+        op = f"{PLACEHOLDER_DOMAIN}::{_MARK}"
+        attributes: dict[str, Any] = {"experts": name, "role": role}
         return torch.onnx.ops.symbolic(op, [x], attributes, dtype=x.dtype, shape=x.shape, version=1)
 
     given = [marked(f"argument_{i}", x) for i, x in enumerate(experts.arguments(*args, **kwargs))]

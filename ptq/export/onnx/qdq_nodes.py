@@ -3,7 +3,7 @@
     [Cast] [Sub shift] [Mul multiplier] [Pad] Q DQ ─┐
                                weight codes ─── DQ ─┴ MatMul or Conv, bias, [Q DQ] [Cast]
 
-An input that stays in float has an Identity in place of its Q and DQ, which marks it for the checks.
+An input that stays in float has an Identity in place of its Q and DQ, to mark it for the checks.
 ONNX Runtime fuses such a MatMul with its integer weights into MatMulNBits.
 
 Four rules keep ONNX Runtime's default optimizer from changing the result:
@@ -136,7 +136,7 @@ def _weight(nodes: Nodes, layer: QuantLayer) -> ir.Value:
 
 
 def _blocked_weight(nodes: Nodes, layer: QuantLayer) -> ir.Value:
-    """A DQ of [in, out] codes, with a scale for each block of inputs. A whole channel is one block."""
+    """A DQ of [in, out] codes, with a scale for each block of inputs, or for all of them."""
     weight, geometry = parts_of(layer).weight, layer.geometry
     size, fmt = weight.scheme.block_columns or geometry.reduction, weight.scheme.format
 

@@ -75,7 +75,7 @@ def test_the_names_are_the_sources_own_even_where_transformers_would_save_others
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    """Its source has a draft head, a head stored twice, and files that transformers never writes."""
+    """Its source has a draft head, a head stored twice, and files that transformers ignores."""
     published(models.llama(), source := tmp_path / "float")
     draft = {"mtp.fc.weight": torch.randn(4, 4).bfloat16()}
     with_tensors(
