@@ -1,3 +1,4 @@
-# int4 with each block then tuned by gradient: closer to float, several times slower to calibrate.
+# int4 with smoothing, and each block tuned by gradient: closer to float, slower to calibrate.
 extends: int4
+smoothing: {alpha: auto}
 block_tuning_steps: 100

@@ -10,4 +10,5 @@ weights:
   rounding: gptq
   sequential: true
 inputs: {format: none}
-smoothing: {alpha: auto, fold: only}
+# Beside GPTQ, smoothing gains little, and proving its folds would nearly double the time.
+smoothing: {alpha: none, fold: only}

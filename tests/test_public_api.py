@@ -18,6 +18,7 @@ from ptq.tuning.budget import Tuning
 
 PINNED = (Path(__file__).parent / "fixtures" / "public-api.txt").read_text().splitlines()
 INTERNAL = ("_", "model_", "conflict", "overridden", "settings_for", "extra_repr")
+INTERNAL += ("is_fine_grained", "settled")
 
 
 def assert_pinned(kind, lines):

@@ -33,7 +33,7 @@ _NEAR_TIE = 1.02
 _CLIPPING_WEIGHT = 10.0
 _MOST_ROWS = 512  # of a weight, for estimating its rounding error
 _TYPICAL_ROWS = 32
-_PART_WITH_GPTQ = {False: 0.3, True: 1.0}  # by whether the inputs are rounded too
+_PART_WITH_GPTQ = 0.3
 
 
 class Consumer:
@@ -192,14 +192,14 @@ def _balanced(consumers: Sequence[Consumer], alpha: float | str) -> _Option:
 
     The output's error is then the product of the input's power and the weight's, each summed over a
     group. That is least when the two are in proportion, which is alpha 0.5 on root mean squares.
-    GPTQ already spares the strong inputs, so with it `auto` goes only a part of the way there.
+    GPTQ already spares the strong inputs, so for weights alone `auto` goes only part of the way.
     """
     powers = _shared(consumers, [c.power.maximum(c.seen.peak_power()) for c in consumers], "amax")
     columns = _shared(consumers, [c.energy for c in consumers], "sum")
     fixed = 0.5 if isinstance(alpha, str) else alpha
     mul = multiplier(powers.sqrt(), columns.sqrt(), fixed)
-    if alpha == "auto" and all(c.settings.weights.rounding == "gptq" for c in consumers):
-        mul = mul ** (_PART_WITH_GPTQ[any(c.format.bits < 32 for c in consumers)])
+    spared = all(c.format.bits == 32 and c.settings.weights.rounding == "gptq" for c in consumers)
+    mul = mul**_PART_WITH_GPTQ if alpha == "auto" and spared else mul
     return _Option(mul[None], fixed)
 
 

@@ -15,7 +15,7 @@ from ptq.numerics.formats import format_named
 from ptq.numerics.quantized import Quantized
 from ptq.numerics.scales import from_storage
 from ptq.numerics.schemes import Scheme
-from ptq.recipe.settings import CacheSpec, FormatName, InputSpec, Spec, Strict, WeightSpec
+from ptq.recipe.settings import CacheSpec, EightBitName, InputSpec, Spec, Strict, WeightSpec
 
 # A layer's buffers. All but the first two may be absent.
 WEIGHT_TENSORS = ("weight_codes", "weight_scale", "weight_zero_point", "weight_global_scale")
@@ -70,7 +70,7 @@ class LayerRecord(Strict):
     geometry: Geometry
     weights: WeightSpec
     inputs: InputSpec
-    output_format: FormatName | None = None
+    output_format: EightBitName | None = None
     statistics: Statistics | None = None
 
     def requirements(self, has_zero_point: bool) -> Requirements:

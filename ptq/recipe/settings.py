@@ -81,9 +81,11 @@ def _one_or_many(value: Any) -> Any:
 if TYPE_CHECKING:
     FormatName = str
     InputFormatName = str
+    EightBitName = str
 else:
     FormatName = Literal[tuple(FORMATS)]
     InputFormatName = Literal[(*FORMATS, UNQUANTIZED.name)]
+    EightBitName = Literal[tuple(NATIVE_FORMATS)]
 Operator = Literal["linear", "conv1d", "conv2d"]
 Pattern = Annotated[str, AfterValidator(valid_pattern)]
 Patterns = Annotated[
@@ -196,7 +198,7 @@ class Smoothing(Strict):
 class GradientSpec(Spec):
     """How the gradient of a layer's output is quantized."""
 
-    format: FormatName = "e5m2"
+    format: EightBitName = "e5m2"
     """The format of the codes."""
     granularity: Literal["tensor", "token"] = "tensor"
     """One scale for the whole gradient, or one for each row that a product keeps."""
@@ -273,10 +275,7 @@ class LayerSettings(Strict):
             ),
             "training needs 8-bit formats, with no groups and no rotation": self.training
             and (
-                any(
-                    s.format not in NATIVE_FORMATS
-                    for s in (weights, inputs, self.training.gradients)
-                )
+                not {weights.format, inputs.format} <= NATIVE_FORMATS.keys()
                 or weights.group_size
                 or inputs.group_size
                 or inputs.rotation
