@@ -99,9 +99,9 @@ class Hessian:
     def __init__(self, groups: int, columns: int, device: torch.device) -> None:
         self.sum = torch.zeros(groups, columns, columns, dtype=torch.float32, device=device)
         self.drift: Tensor | None = None
-        """For a sequential layer, the sum of (float's x - x) xᵀ."""
+        """For a sequential layer, the sum of (float's x - x) xᵀ over each half of the rows."""
         self.shortfall: Tensor | None = None
-        """For one that adds to a residual stream, the sum of (float's stream - the stream) xᵀ."""
+        """For one that adds to a residual stream, likewise of (float's stream - the stream) xᵀ."""
         self.rows = 0
 
     def update(self, rows: Tensor) -> None:
@@ -122,10 +122,10 @@ class Hessian:
         self.rows = sum(ranks.gather(self.rows))
 
     def missing(self, weight: Tensor) -> Tensor | None:
-        """The sum of (float's result - the result with `weight`) xᵀ, if drift was observed."""
+        """Each half's sum of (float's result - that with `weight`) xᵀ, if drift was observed."""
         if self.drift is None:
             return self.shortfall
-        own = product(weight, self.drift.T)
+        own = torch.stack([product(weight, half.T) for half in self.drift])
         return own if self.shortfall is None else own + self.shortfall
 
     def _strips(self) -> list[slice]:

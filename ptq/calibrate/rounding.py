@@ -53,14 +53,20 @@ def gptq(
 def corrected(weight: Tensor, hessian: Tensor, missing: Tensor, damping: float) -> Tensor:
     """The weight that makes up, by least squares, for what its output lacks of float's.
 
-    `hessian` is the sum of x xᵀ over the drifted inputs, and `missing` that of (the lack) xᵀ.
+    `hessian` is the sum of x xᵀ over the drifted inputs. `missing` is that of (the lack) xᵀ, for
+    each of two halves of the rows. What they disagree on is noise, which a correction would only
+    add to the output. So it is scaled down to the share of it that they agree on.
     """
     size = hessian.diagonal().sqrt()
     size = size.where(size > 1e-15, 1.0)
     correlations = hessian / size[:, None] / size
     correlations.diagonal().fill_(1 + damping)
-    change = torch.cholesky_solve((missing / size).T, torch.linalg.cholesky(correlations))
-    return weight + change.T / size
+    lower = torch.linalg.cholesky(correlations)
+    first, second = (torch.linalg.solve_triangular(lower, h.T, upper=False) for h in missing / size)
+    both, unit = first + second, (first.abs() + second.abs()).max()
+    agreed = 1 - ((first - second) / unit).square().sum() / (both / unit).square().sum()
+    change = torch.linalg.solve_triangular(lower.T, both, upper=True)
+    return weight + change.T * (agreed.nan_to_num(0.0).clamp(min=0) / size)
 
 
 def _error_spread(hessian: Tensor, order: Tensor, damping: float) -> Tensor:

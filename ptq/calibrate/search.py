@@ -19,6 +19,7 @@ from torch import Tensor
 from ptq.calibrate.observing import Observed
 from ptq.calibrate.smoothing import InputPlan, multiplier
 from ptq.layers.geometry import float_weight
+from ptq.numerics.codes import round_
 from ptq.numerics.formats import FORMATS, Format, format_named
 from ptq.numerics.quantizer import InputTransform
 
@@ -28,6 +29,8 @@ _CAPS = (1.0, 0.99, 0.9)
 _INTEGER_HEADROOMS = (1.0, 1.25, 1.6, 2.0, 2.5, 0.8, 0.63, 0.5)
 _FLOAT_HEADROOMS = (2.0, 4.0, 1.0)  # FP8's error is relative, so headroom is nearly free
 _NEAR_TIE = 1.02
+_PHASES = [2 ** (-step / 12) for step in range(12)]
+_CLEAR_GAIN = 0.8
 # Clipping error counts this many times over. One large error in one token hurts a model more than
 # the same energy spread thinly, and new data strays farther than a held-out fold does.
 _CLIPPING_WEIGHT = 10.0
@@ -81,6 +84,19 @@ class Consumer:
         if inputs.scaling == "dynamic" or inputs.range != "max":
             return (1.0,)
         return _INTEGER_HEADROOMS if self.format.is_integer else _FLOAT_HEADROOMS
+
+    @property
+    def has_phases(self) -> bool:
+        """Whether `_phased` applies: the input is static FP8, and its multiplier will fold."""
+        inputs = self.settings.inputs
+        is_plain = inputs.scaling == "static" and inputs.range == "max" and not inputs.power_of_two
+        return is_plain and not self.format.is_integer and bool(self.settings.smoothing.fold)
+
+    def measured_error(self, mul: Tensor, scale: Tensor) -> Tensor:
+        """Each channel's part of the output's error, from really rounding the sample."""
+        x, steps = InputTransform(self.shift)(self.seen.sample), scale / mul[self.index]
+        lost = round_(x / steps, self.format).mul_(steps).sub_(x)
+        return self.seen.shares @ lost.square_() * self.energy
 
     def error(self, mul: Tensor, headroom: Tensor) -> Tensor:
         """The output's estimated squared error under `mul`, for each value in `headroom`.
@@ -172,6 +188,8 @@ def choose(consumers: Sequence[Consumer], smooth: bool = True) -> list[InputPlan
         best = _balanced(consumers, alpha) if alpha != "none" and smooth else best
     elif alpha == "auto":
         best = _search(consumers, [best, *(_smoothed(consumers, amax) if smooth else ())])
+        if smooth and all(c.has_phases for c in consumers):
+            best = _phased(consumers, best, amax[-1])
     elif alpha != "none" and smooth:
         columns = _shared(consumers, [c.geometry.column_max(c.weight) for c in consumers], "amax")
         best = _Option(multiplier(amax[-1], columns, alpha)[None], alpha)
@@ -213,6 +231,25 @@ def _search(consumers: Sequence[Consumer], options: Sequence[_Option]) -> _Optio
     good = errors.flatten() <= errors.min() * _NEAR_TIE
     option, headroom = divmod(int(good.int().argmax()), len(headrooms))
     return options[option]._replace(headroom=headrooms[headroom])
+
+
+def _phased(consumers: Sequence[Consumer], option: _Option, amax: Tensor) -> _Option:
+    """The option with some channels moved within their octave, to where they round best.
+
+    A model's strongest channels are often nearly constant. FP8's codes are twice as close, for
+    their size, at the top of an octave, and such a channel may even sit on one of them.
+    """
+    mul, fmt = option.mul[-1], consumers[0].format
+    limit = (amax * mul).max() * option.headroom
+    factors = mul.new_tensor(_PHASES)
+    trials = ([c.measured_error(mul * f, limit / fmt.largest) for c in consumers] for f in factors)
+    errors = torch.stack([_shared(consumers, each, "sum") for each in trials])
+    least, chosen = errors.min(dim=0)
+    clear = least < _CLEAR_GAIN * errors[0]  # a smaller gain may be the sample's luck
+    if not least.where(clear, errors[0]).sum() * _NEAR_TIE < errors[0].sum():
+        return option
+    mul = mul * factors[chosen * clear]
+    return _Option(mul[None], option.alpha or 0.0, option.cap, float(limit / (amax * mul).max()))
 
 
 def _smoothed(consumers: Sequence[Consumer], amax: Tensor) -> Iterator[_Option]:

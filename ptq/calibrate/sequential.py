@@ -26,6 +26,7 @@ from ptq.numerics.quantizer import Quantizer
 
 # Each stage runs the block once more. A transformer's block has four, and a whole model has many.
 _MOST_STAGES = 8
+_RUN = 256  # rows. Neighbouring tokens are alike, so they go to the same half
 _LOUDEST = 8.0  # a row's error counts for at most this many times the median row's
 
 
@@ -149,11 +150,11 @@ class _Watch:
         geometry, like = seen.layer.geometry, seen.sample
         self.hessian = Hessian(geometry.groups, geometry.reduction, like.device)
         if is_added:
-            self.hessian.shortfall = like.new_zeros(geometry.shape)
+            self.hessian.shortfall = like.new_zeros(2, *geometry.shape)
         if all(ranks.gather(None not in floats.calls[self.name])) and (
             inputs.rounds or not is_added
         ):
-            self.hessian.drift = self.hessian.sum[0].clone()
+            self.hessian.drift = like.new_zeros(2, geometry.reduction, geometry.reduction)
         self.runs_once = not seen.layer.routed and set(floats.batches[self.name].values()) == {1}
         self.done_with: int | None = None
         """The latest batch in which the layer's call has been seen to its end."""
@@ -181,7 +182,7 @@ class _Watch:
             self._awaiting = origin, centred, damping
         if hessian.drift is not None and before is not None:
             drift = (plain(before) - drifted).mul_(damping)
-            add_product(hessian.drift[None], drift.T[None], centred.T[None])
+            self._add_by_halves(hessian.drift, drift, centred)
 
     def on_sum(self, total: Tensor) -> Origin | None:
         """Take the sum that the latest call's output went into, and return that call's origin."""
@@ -193,7 +194,7 @@ class _Watch:
             lack = (before - rows).mul_(damping)
             sizes = lack.norm(dim=1, keepdim=True)  # a stream's first token can be huge
             lack *= (_LOUDEST * sizes.median() / sizes).nan_to_num_(1.0).clamp_(max=1)
-            add_product(self.hessian.shortfall[None], lack.T[None], centred.T[None])
+            self._add_by_halves(self.hessian.shortfall, lack, centred)
         return origin
 
     def finished(self, ranks: ProcessGroup, owner: int) -> Hessian:
@@ -202,6 +203,13 @@ class _Watch:
             self.hessian.drift = self.hessian.shortfall = None
         self.hessian.finish(ranks, owner)
         return self.hessian
+
+    def _add_by_halves(self, sums: Tensor, lack: Tensor, x: Tensor) -> None:
+        """Add lackᵀ x for the latest call. Runs of rows go to the two halves in turn."""
+        first = self.hessian.rows - len(x)
+        for run in range(first // _RUN, -(-self.hessian.rows // _RUN)):
+            rows = slice(max(0, run * _RUN - first), (run + 1) * _RUN - first)
+            add_product(sums[run % 2][None], lack[rows].T[None], x[rows].T[None])
 
     def _in_float(self, spooled: Sequence[int | None], rows: Tensor) -> Tensor | None:
         """What the float model had in place of these rows of the latest call, if that is known."""

@@ -21,9 +21,9 @@ from ptq.numerics.quantized import Quantized, bias_step, on_grid
 from ptq.numerics.quantizer import InputTransform, Quantizer, on_columns
 from ptq.recipe import InputSpec
 
-# Shares of the Hessian's diagonal that are added to it. They are large because a fit to the
-# calibration rows hides the drift from later layers, which then learn nothing about other data.
-_SEQUENTIAL_DAMPING, _CORRECTION_DAMPING = 0.3, 1.0
+# The share of the Hessian's diagonal that is added to it. It is large because a close fit to the
+# calibration rows would hide from later layers the drift that other data will have.
+_SEQUENTIAL_DAMPING = 0.3
 
 
 class Shared(NamedTuple):
@@ -117,7 +117,7 @@ def _rounded(
     if hessian and total is not None:
         plain = transform.rotated(weight)
         if (missing := hessian.missing(plain)) is not None:
-            weight = transform.rotated(corrected(plain, total[0], missing, _CORRECTION_DAMPING))
+            weight = transform.rotated(corrected(plain, total[0], missing, _SEQUENTIAL_DAMPING))
     scale, zero_point, _ = found = _weight_range(seen, weight, bias, inputs, shared_scale)
     if total is None:
         zeros = None if zero_point is None else scheme.spread(zero_point, weight.shape)

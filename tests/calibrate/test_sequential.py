@@ -184,3 +184,11 @@ def test_a_rotation_folds_through_attention_and_not_through_a_gate():
     }
     assert rotated == {"v_proj", "o_proj"}
     assert models.distance(models.output(model, batches[0]), expected) < 0.05
+
+
+def test_a_nearly_constant_channel_is_folded_onto_an_fp8_code():
+    model = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32))
+    model[0].bias.data[:4] = torch.tensor([300.0, 171, 137, 213])
+    recipe = {"extends": "fp8-vllm", "weights": {"sequential": False}}
+    plain = error(model, recipe | {"smoothing": {"alpha": "none"}}, torch.eye(32))
+    assert error(model, recipe, torch.eye(32)) < 0.5 * plain

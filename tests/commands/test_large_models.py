@@ -27,7 +27,7 @@ from tests.test_architectures import HEADS, LM, build
 
 pytestmark = pytest.mark.usefixtures("here")
 INFERENCE = [name for name in builtin_descriptions() if not name.startswith("train")]
-PLAIN = ("--recipe", "int8-vllm", "--set", "weights.sequential=false")
+PLAIN = ("--recipe", "int8-vllm")
 TUNED = ("--recipe", "nvfp4", "--set", "block_tuning_steps=3")
 TUNED += ("--set", "smoothing.fold_rotation=true")
 
