@@ -116,7 +116,8 @@ def tune_block(
         start = {name: stand_in.weight for name, stand_in in stand_ins.items()}
         with standing_in(stand_ins):
             before = _held_out_loss(targets, expected, ranks)
-            learners = {name: _Learner(stand_ins[name]) for name in layers}
+            # Sorted, because all ranks have to add up their gradients in one order.
+            learners = {name: _Learner(stand_ins[name]) for name in sorted(layers)}
             _train([*learners.values()], _steps(targets, generator), expected, steps, ranks)
             for learner in learners.values():
                 learner.decode().requires_grad_(False)
@@ -152,7 +153,7 @@ def _train(
                     loss.backward(inputs=weights)
         for learner, weight in zip(learners, weights, strict=True):
             gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            learner.take(ranks.total(gradient).nan_to_num_(0, 0, 0))
+            learner.take(ranks.total(gradient.contiguous()).nan_to_num_(0, 0, 0))
         adam.step()
         schedule.step()
 

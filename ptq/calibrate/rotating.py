@@ -59,9 +59,13 @@ def proven_rotations(
     """The block's rotations that keep its output on every batch, and the weights with them."""
     wanted = {c.module: c for c in block.layers if c.settings.smoothing.fold_rotation}
     rotations, edits = list[Rotation](), Edits()
-    for rotation in ranks.from_first(lambda: [*_proposals(model, block, wanted)]) if wanted else ():
+    proposals = ranks.from_first(lambda: [*_proposals(model, block, wanted)]) if wanted else []
+    if proposals:  # the next block gets the unrotated block's outputs, as it does after resuming
+        block.replay(lambda *_: None)
+    for rotation in proposals:
         both = edits | rotation.edits(model, edits)
-        if all(ranks.gather(all(keeps_output(run, edited(both), run()) for run in block.runs()))):
+        kept = (keeps_output(run, edited(both), y) for run, y in block.runs_with_outputs())
+        if all(ranks.gather(all(kept))):
             rotations, edits = [*rotations, rotation], both
     return rotations, edits
 

@@ -6,21 +6,20 @@ cancelled by changing the weight, before it is rounded. A layer whose output is 
 stream is solved to give float's sum, and so it cancels the stream's drift too.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
 
 from ptq.calibrate.blocks import Block, Origin
 from ptq.calibrate.candidate import Candidate
+from ptq.calibrate.float_inputs import FloatInputs
 from ptq.calibrate.observers import Hessian
 from ptq.calibrate.observing import Observed, operands
 from ptq.calibrate.ranks import ProcessGroup
 from ptq.execution.hooks import Stop, sums_hooked
 from ptq.execution.padding import real_rows
-from ptq.execution.spool import Spool
 from ptq.kernels.float32 import add_product
 from ptq.numerics.quantizer import Quantizer
 
@@ -28,58 +27,6 @@ from ptq.numerics.quantizer import Quantizer
 _MOST_STAGES = 8
 _RUN = 256  # rows. Neighbouring tokens are alike, so they go to the same half
 _LOUDEST = 8.0  # a row's error counts for at most this many times the median row's
-
-
-class FloatInputs:
-    """What each sequential layer got in the float model, to compare its drifted inputs with."""
-
-    def __init__(self, paired: bool) -> None:
-        """`paired` says that the block will get the same data again. A user's function may not."""
-        self.paired, self.spool = paired, Spool()
-        self.calls: dict[str, list[int | None]] = defaultdict(list)
-        """For each layer, in the order that they first ran: where each call's input is spooled."""
-        self.batches: dict[str, Counter[int]] = defaultdict(Counter)
-        """How often each layer ran in each batch."""
-        self.masks: dict[int, list[Tensor]] = {}
-        """Each batch's token masks, as the block's first layer had them."""
-        self.sums: dict[str, list[int]] = defaultdict(list)
-        """Where each sum that a layer's output went into is spooled."""
-        self._latest: tuple[Tensor, int] | None = None
-        self._awaited: dict[nn.Module, tuple[str, Origin]] = {}
-
-    def sums_watched(self, layers: Sequence[Candidate]) -> AbstractContextManager[None]:
-        def keep(module: nn.Module, total: Tensor) -> None:
-            if module in self._awaited:
-                name, origin = self._awaited.pop(module)
-                self.sums[name].append(len(self.spool))
-                self.spool.append(real_rows(total, origin.masks))
-
-        return sums_hooked([layer.module for layer in layers if self._is_kept(layer)], keep)
-
-    def forget_from(self, batch: int) -> None:
-        """Drop the calls of this batch and of all later ones."""
-        for name, counts in self.batches.items():
-            self.batches[name] = Counter({b: n for b, n in counts.items() if b < batch})
-            del self.calls[name][self.batches[name].total() :]
-            del self.sums[name][self.batches[name].total() :]
-
-    def is_added(self, name: str) -> bool:
-        """Whether the layer's every output was added to another tensor."""
-        return len(self.sums[name]) == len(self.calls[name])
-
-    def _is_kept(self, layer: Candidate) -> bool:
-        # An expert's rows cannot be paired, since drift can route other tokens to it.
-        is_plain = self.paired and not (layer.routed or layer.geometry.spatial)
-        return is_plain and layer.settings.weights.sequential
-
-    def __call__(self, layer: Candidate, x: Tensor, origin: Origin) -> None:
-        self.masks.setdefault(origin.batch, origin.masks)
-        if (kept := self._is_kept(layer)) and (not self._latest or x is not self._latest[0]):
-            self._latest = x, len(self.spool)  # siblings get the very same tensor
-            self.spool.append(real_rows(x, origin.masks))
-        self.calls[layer.name].append(self._latest[1] if kept and self._latest else None)
-        self._awaited[layer.module] = layer.name, origin
-        self.batches[layer.name][origin.batch] += 1
 
 
 def stages(seen: Mapping[str, Observed], order: Sequence[str]) -> list[list[str]]:
@@ -105,11 +52,17 @@ def observe_drifted(
     owners: Mapping[str, int],
 ) -> dict[str, Hessian]:
     """The Hessians of one stage's layers, `seen`, with the earlier stages standing in quantized."""
-    added = {name for name in seen if all(ranks.gather(floats.is_added(name)))}
+    # Only a stage's first siblings are corrected. Later layers would cancel the same drift again,
+    # and so would two siblings that add to one sum.
+    first = [n for n in seen if seen[n].first_sibling == next(iter(seen.values())).first_sibling]
+    is_added = len(first) == 1 and all(ranks.gather(floats.is_added(seen[first[0]].layer)))
+    added = set(first if is_added else ())
     others = {name: observed for name, observed in seen.items() if name not in added}
     leaders = {n: n if n in added else _first_alike(n, others, quantizers, owners) for n in seen}
     watches = {
-        seen[name].layer.module: _Watch(seen[name], quantizers[name], floats, name in added, ranks)
+        seen[name].layer.module: _Watch(
+            seen[name], quantizers[name], floats, name in first, name in added
+        )
         for name in dict.fromkeys(leaders.values())
     }
     # Once the stage has what it needs of a batch, the rest of the block need not run.
@@ -139,21 +92,14 @@ class _Watch:
     """Sums one layer's Hessian and drift, call by call."""
 
     def __init__(
-        self,
-        seen: Observed,
-        inputs: Quantizer,
-        floats: FloatInputs,
-        is_added: bool,
-        ranks: ProcessGroup,
+        self, seen: Observed, inputs: Quantizer, floats: FloatInputs, corrects: bool, is_added: bool
     ) -> None:
         self.seen, self.inputs, self.floats, self.name = seen, inputs, floats, seen.layer.name
         geometry, like = seen.layer.geometry, seen.sample
         self.hessian = Hessian(geometry.groups, geometry.reduction, like.device)
         if is_added:
             self.hessian.shortfall = like.new_zeros(2, *geometry.shape)
-        if all(ranks.gather(None not in floats.calls[self.name])) and (
-            inputs.rounds or not is_added
-        ):
+        if corrects and floats.is_kept(seen.layer) and (inputs.rounds or not is_added):
             self.hessian.drift = like.new_zeros(2, geometry.reduction, geometry.reduction)
         self.runs_once = not seen.layer.routed and set(floats.batches[self.name].values()) == {1}
         self.done_with: int | None = None

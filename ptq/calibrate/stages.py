@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ptq.calibrate.block_tuning import fitted_batches, tune_block
 from ptq.calibrate.blocks import Block
 from ptq.calibrate.candidate import Candidate
+from ptq.calibrate.float_inputs import FloatInputs
 from ptq.calibrate.journal import Journal
 from ptq.calibrate.observers import Histogram
 from ptq.calibrate.observing import Observed, observe_inputs, observe_smoothed
@@ -20,7 +21,7 @@ from ptq.calibrate.proof import edited
 from ptq.calibrate.ranks import ProcessGroup
 from ptq.calibrate.results import BlockResult, tensor_name
 from ptq.calibrate.rotating import Rotation, proven_rotations
-from ptq.calibrate.sequential import FloatInputs, observe_drifted, stages
+from ptq.calibrate.sequential import observe_drifted, stages
 from ptq.calibrate.smoothing import InputPlan
 from ptq.calibrate.solving import Shared, input_quantizer, own_scales, solve
 from ptq.calibrate.stand_ins import StandIn, standing_in

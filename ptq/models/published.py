@@ -84,6 +84,8 @@ def stored_tensors(files: Collection[Path]) -> Iterator[tuple[str, Tensor]]:
 
 def read_published(files: Collection[Path]) -> Published | None:
     """Describe the weight files. None if there are none."""
+    if not files:
+        return None
     digest, dtypes, sizes = hashlib.sha256(), {}, Counter[str]()
     for key, tensor in stored_tensors(files):
         digest.update(key.encode() + raw_bytes(tensor.reshape(-1)[:16]))

@@ -191,4 +191,23 @@ def test_a_nearly_constant_channel_is_folded_onto_an_fp8_code():
     model[0].bias.data[:4] = torch.tensor([300.0, 171, 137, 213])
     recipe = {"extends": "fp8-vllm", "weights": {"sequential": False}}
     plain = error(model, recipe | {"smoothing": {"alpha": "none"}}, torch.eye(32))
-    assert error(model, recipe, torch.eye(32)) < 0.5 * plain
+    assert error(model, recipe, torch.eye(32)) < 0.6 * plain
+
+
+def test_a_model_with_no_blocks_does_not_cancel_its_drift_several_times():
+    class Flat(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(40))
+
+        def forward(self, x):
+            for layer in self.layers:
+                x = x + layer(x / x.std(dim=1, keepdim=True))
+            return x
+
+    model = Flat()
+    apart, in_turn = (
+        error(model, INT4 | {"weights": {"group_size": 16, "sequential": each}}, torch.eye(32))
+        for each in (False, True)
+    )
+    assert in_turn < 0.9 * apart

@@ -177,3 +177,12 @@ def test_every_format_version_opens_whole(version):
     found = models.output(model, {"pixel_values": expected["pixel_values"]})
     torch.testing.assert_close(found, expected["logits"], rtol=1e-4, atol=1e-5)
     assert record_of(model).signature.varied_axes() == VARIED[version]
+
+
+def test_stored_block_formats_and_cache_scales_keep_their_meaning():
+    model = ptq.load(FIXTURES / "format-2-blocks")
+    expected = load_file(FIXTURES / "format-2-blocks.safetensors")
+    found = model(expected["input_ids"], use_cache=True).logits
+    torch.testing.assert_close(found, expected["logits"], rtol=1e-4, atol=1e-5)
+    scale_formats = {layer.record.weights.scale_format for layer in quant_layers(model).values()}
+    assert scale_formats == {"bfloat16", "e4m3fn", "e8m0", "float32"} and record_of(model).kv_cache

@@ -13,7 +13,7 @@ import transformers as hf
 from safetensors.torch import load_file
 
 from ptq import PtqError, Recipe
-from ptq.calibrate import stages
+from ptq.calibrate import journal, stages
 from ptq.calibrate.journal import Journal, journal_for
 from ptq.checkpoint import writing
 from ptq.execution import paging
@@ -26,8 +26,9 @@ from tests.commands.refusals import assert_refused
 from tests.test_architectures import HEADS, LM, build
 
 pytestmark = pytest.mark.usefixtures("here")
-INFERENCE = [name for name in builtin_descriptions() if not name.startswith("train")]
-PLAIN = ("--recipe", "int8-vllm")
+# These differ from another recipe only in a format.
+ALIKE = ("fp8-h100", "fp8-mi300-best", "fp8-vllm-dynamic", "int8-vllm", "int4", "mxfp8", "nvfp4")
+INFERENCE = [n for n in builtin_descriptions() if not n.startswith("train") and n not in ALIKE]
 TUNED = ("--recipe", "nvfp4", "--set", "block_tuning_steps=3")
 TUNED += ("--set", "smoothing.fold_rotation=true")
 
@@ -66,6 +67,7 @@ def layers(folder):
 
 @pytest.mark.parametrize("recipe", INFERENCE)
 def test_streaming_gives_the_same_tensors(cli, command, recipe):
+    saved(models.llama().bfloat16())
     if (keys := Recipe.load(recipe)).weights.group_size:  # a server's groups do not fit this model
         command += ("--set", "server=none")
     if keys.block_tuning_steps:
@@ -184,16 +186,11 @@ def interrupted(cli, monkeypatch, command, method, at):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "method", "at", "left"),
-    [
-        (PLAIN, "write_result", 3, 2),
-        (PLAIN, "write_outputs", 3, 1),
-        (PLAIN, "write_outputs", 1, 3),
-        (TUNED, "write_result", 3, 2),
-    ],
+    ("method", "at", "left"),
+    [("write_result", 3, 2), ("write_outputs", 3, 1), ("write_outputs", 1, 3)],
 )
-def test_a_run_goes_on_from_its_last_block(cli, command, monkeypatch, recipe, method, at, left):
-    command = (*command, *recipe, "--low-memory", "--json", "--out")
+def test_a_run_goes_on_from_its_last_block(cli, command, monkeypatch, method, at, left):
+    command = (*command, "--recipe", "int8-vllm", "--low-memory", "--json", "--out")
     cli(*command, "whole")
     interrupted(cli, monkeypatch, (*command, "q"), method, at)
     assert not Path("q").exists()
@@ -246,13 +243,8 @@ def ranks(count, *arguments, **env):
     return [(*process.communicate(timeout=300), process.returncode) for process in started]
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    [("--recipe", "int8-best", "--set", "smoothing.fold=true"), TUNED],
-    ids=["int8", "tuned"],
-)
-def test_two_ranks_with_uneven_shares_match_one(cli, command, recipe):
-    command = (*command, "--samples", 41, *recipe, "--json")
+def test_two_ranks_with_uneven_shares_match_one(cli, command):
+    command += ("--samples", 41, "--recipe", "int8-best", "--set", "smoothing.fold=true", "--json")
     one = cli(*command, "--out", "one").json
     first, second = ranks(2, *command, "--low-memory", "--out", "two")
     assert (first[2], second) == (0, ("", "", 0)), first[1]
@@ -260,6 +252,19 @@ def test_two_ranks_with_uneven_shares_match_one(cli, command, recipe):
     for alone, together in zip(layers("one").values(), layers("two").values(), strict=True):
         for key in ("rows", "input_max", "ranges_before"):
             assert alone["statistics"][key] == together["statistics"][key]
+
+
+def test_sequential_solving_and_tuning_resume_and_run_on_two_ranks(cli, command, monkeypatch):
+    saved(models.llama().bfloat16())
+    command = (*command, "--samples", 9, *TUNED, "--json", "--out")
+    one = cli(*command, "one").json
+    monkeypatch.setattr(journal, "_WORTH_RESUMING", 0)
+    interrupted(cli, monkeypatch, (*command, "q"), "write_result", 2)
+    assert cli(*command, "q").json["resumed"]
+    assert (tensors("q"), layers("q")) == (tensors("one"), layers("one"))
+    first, second = ranks(2, *command, "two")
+    assert (first[2], second) == (0, ("", "", 0)), first[1]
+    assert json.loads(first[0])["distance"]["kl"] == pytest.approx(one["distance"]["kl"], rel=0.3)
 
 
 def test_an_idle_rank_a_layer_that_one_rank_reaches_and_a_rank_that_dies():

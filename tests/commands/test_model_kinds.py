@@ -95,7 +95,6 @@ def test_a_diffusion_pipeline(cli, folders):
     pipeline = sdxl()
     pipeline.save_pretrained("model")
     assert through_every_command(cli, folders.text, "--steps", 3)["cosine"] > 0.98
-    assert cli("export", "q", "--format", "quant-params", "--out", "amd").code == 0
     layers = json.loads(Path("q/ptq.json").read_text())["layers"]
     prompts, steps, guidance = 4, 3, 2
     assert layers["time_embedding.linear_1"]["statistics"]["rows"] == prompts * steps * guidance

@@ -117,7 +117,11 @@ def _check_loaded_tensors(export: Export, loaded: nn.Module, findings: Findings)
                 export.expert_weights(stack, projection),
             )
             error = relative_l2(found.float(), expected.float())
-            findings.add(stack, "loaded", error, 2 * torch.finfo(found.dtype).eps, projection)
+            scale = export.layers[f"{stack}.0.{projection}"].weight_scale
+            # transformers unpacks experts in their scales' dtype.
+            narrowest = scale.dtype if scale.dtype.itemsize == 2 else torch.float32
+            step = max(torch.finfo(dtype).eps for dtype in (found.dtype, narrowest))
+            findings.add(stack, "loaded", error, 2 * step, projection)
 
 
 def _check_lockstep(export: Export, loaded: nn.Module, batch: Batch, findings: Findings) -> None:

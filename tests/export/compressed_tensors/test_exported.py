@@ -81,3 +81,13 @@ def test_what_is_no_export_is_refused_before_any_work(cli, folders, tmp_path):
     for path, message in ((folders.llama, "neither"), (folders.text, "--onnx")):
         result = cli("verify", tmp_path / "missing", "--exported", path)
         assert result.code == 2 and message in result.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "dtype"), [((), "bfloat16"), (("--dtype", "float32"), "float32")]
+)
+def test_the_dtype_is_the_sources_unless_another_is_asked_for(cli, shipped, flags, dtype):
+    q, out = shipped(models.llama(num_hidden_layers=1), "fp8-vllm-dynamic", *flags)
+    assert config_of(out)["dtype"] == dtype
+    assert str(load_file(out / "model.safetensors")["model.norm.weight"].dtype) == f"torch.{dtype}"
+    assert cli("verify", q, "--exported", out).code == 0

@@ -179,3 +179,12 @@ def test_another_folder_is_not_replaced(tmp_path):
         (tmp_path / name).write_text("{}")
     with pytest.raises(ptq.PtqError, match="will not replace"):
         ptq.export_optimum(model, batch, tmp_path)
+
+
+def test_the_commands_take_the_folder(cli, folders, tmp_path):
+    q, out, data = tmp_path / "q", tmp_path / "out", ("--data", folders.text, "--samples", 4)
+    cli("calibrate", "--model", folders.bert, *data, "--recipe", "int8", "--out", q)
+    assert cli("export", q, "--format", "optimum", "--out", out).code == 0
+    assert f"and {out} agree" in cli("verify", q, "--exported", out).out
+    own, shipped = (cli("eval", q, *data, "--json", *f).json for f in ((), ("--exported", out)))
+    assert shipped["kl"] == pytest.approx(own["kl"], rel=0.3)
