@@ -187,4 +187,4 @@ def test_the_commands_take_the_folder(cli, folders, tmp_path):
     assert cli("export", q, "--format", "optimum", "--out", out).code == 0
     assert f"and {out} agree" in cli("verify", q, "--exported", out).out
     own, shipped = (cli("eval", q, *data, "--json", *f).json for f in ((), ("--exported", out)))
-    assert shipped["kl"] == pytest.approx(own["kl"], rel=0.3)
+    assert (shipped["exported"], shipped["kl"]) == (str(out), pytest.approx(own["kl"], abs=1e-7))
