@@ -38,7 +38,12 @@ def language(arguments: Any) -> None:
         if name in MODELOPT:
             found = peers.run(arguments.modelopt, "accuracy", name, arguments.data)
         else:
-            found = protocol.accuracy(partial(ptq.quantize, recipe=name), arguments.data)
+            found = protocol.accuracy(
+                partial(ptq.quantize, recipe=name),
+                arguments.data,
+                arguments.model,
+                arguments.test_windows,
+            )
         protocol.row(name, *map(format, found, (".4f", ".2f", ".2f", ".1f")))
 
 
@@ -86,6 +91,8 @@ def main() -> None:
     parser.add_argument("--modelopt", type=Path, help="the Python that has nvidia-modelopt")
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--recipe", nargs="+", default=RECIPES)
+    parser.add_argument("--model", default=protocol.MODEL, help="for our recipes, in `language`")
+    parser.add_argument("--test-windows", type=int, default=protocol.WINDOWS)
     arguments = parser.parse_args()
     print(protocol.machine())
     for name, part in parts.items():

@@ -1,6 +1,5 @@
 """The benchmark protocol: SmolLM2-135M-Instruct on WikiText-2, in float32, on one thread."""
 
-import copy
 import json
 import math
 import platform
@@ -62,16 +61,21 @@ def compare(p: torch.Tensor, q: torch.Tensor, batch: Batch) -> torch.Tensor:
     return torch.stack([(p.exp() * (p - q)).sum(-1).mean(), *losses])
 
 
-def accuracy(quantize: Callable[..., Any], data: Path) -> tuple[float, float, float, float]:
+def accuracy(
+    quantize: Callable[..., Any], data: Path, name: str = MODEL, count: int = WINDOWS
+) -> tuple[float, float, float, float]:
     """KL, perplexity, float's perplexity and calibration time, all measured without ptq."""
-    reference, batches = load_model(), windows(data, "valid")
-    model, one_pass = copy.deepcopy(reference), float_pass(reference, batches)
+    model, batches = load_model(name), windows(data, "valid", model=name)
+    tests = windows(data, "test", count, name)
+    one_pass = float_pass(model, batches[:4]) * len(batches) / 4
+    with torch.no_grad():
+        expected = [log_probabilities(model, batch) for batch in tests]
     passes = cpu_seconds(lambda: quantize(model, batches)) / one_pass
     totals = torch.zeros(3, dtype=torch.float64)
     with torch.no_grad():
-        for batch in windows(data, "test"):
-            totals += compare(*(log_probabilities(m, batch) for m in (reference, model)), batch)
-    kl, loss, float_loss = (totals / WINDOWS).tolist()
+        for p, batch in zip(expected, tests, strict=True):
+            totals += compare(p, log_probabilities(model, batch), batch)
+    kl, loss, float_loss = (totals / count).tolist()
     return kl, math.exp(loss), math.exp(float_loss), passes
 
 

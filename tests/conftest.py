@@ -1,10 +1,13 @@
+import gc
 import json
 import signal
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import settings
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from ptq.commands import app, run
 from tests import models
@@ -13,6 +16,9 @@ from tests.pretend import pretend  # noqa: F401 (a fixture)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the models are tiny, and the tests run side by side
+gc.set_threshold(50_000, 20, 20)  # torch and transformers leave millions of objects to scan
+# Every ONNX export would otherwise parse the source of all the exporter's operators again.
+ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
 
 
 def pytest_runtest_setup(item):

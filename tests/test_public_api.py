@@ -25,7 +25,7 @@ def assert_pinned(kind, lines):
     found = {f"{kind} {line}" for line in lines}
     pinned = {line for line in PINNED if line.startswith(f"{kind} ")}
     assert not pinned - found, "these were public, and are gone"
-    assert not found - pinned, "these are new: pin them, or make them private"
+    assert not found - pinned, f"pin these, or make them private: {sorted(found - pinned)}"
 
 
 def arguments(name, function):
@@ -90,8 +90,9 @@ def fields(value, path):
 def json_fields(cli, folders):
     model = ("--model", folders.llama)
     data = ("--data", folders.text, "--samples", 4, "--seq-len", 16)
+    folding = ("--recipe", "fp8-vllm", "--set", "smoothing.alpha=0.5")
     for command in (
-        ("calibrate", *model, *data, "--recipe", "fp8-vllm", "--out", "q"),
+        ("calibrate", *model, *data, *folding, "--out", "q"),
         ("export", "q", "--format", "quant-params", "--out", "amd"),
         ("export", "q", "--shape", "input_ids=1,8", "--out", "m.onnx"),
         ("import", "amd", *model, "--out", "imported"),

@@ -113,7 +113,7 @@ def test_scalars_are_read_as_meant(read, encoding):
         ("weights: int8", "line 1: weights: expected keys and values"),
         ("", "is empty"),
         ("extends: r.yaml", "in a circle"),
-        ("extends: int4", "neither a file nor built in"),
+        ("extends: int3", "neither a file nor built in"),
         ("a: &a [*a]", "nesting"),
         ("[" * 5000, "nesting"),
         (

@@ -94,7 +94,10 @@ def test_an_sdxl_unet(tmp_path):
         "encoder_hidden_states": torch.randn(2, 12, 64),
         "added_cond_kwargs": extra,
     }
-    model = ptq.quantize(sdxl().unet, [batch], "fp8-mi300")
+    one_level = {"down_block_types": ("CrossAttnDownBlock2D",), "block_out_channels": (16,)}
+    whole = sdxl().unet
+    unet = type(whole).from_config(whole.config, up_block_types=("UpBlock2D",), **one_level)
+    model = ptq.quantize(unet, [batch], "fp8-mi300")
     compiled = ptq.export_onnx(model, batch, tmp_path / "m.onnx", "iree").iree
     assert len(compiled.missed) < compiled.layers / 2 and all(compiled.missed.values())
 

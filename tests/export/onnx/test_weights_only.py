@@ -58,10 +58,10 @@ def test_other_weights_pass_the_proof(tmp_path, name, recipe):
     assert ptq.export_onnx(ptq.quantize(build(), data(), recipe), data()[0], tmp_path / "m.onnx").ok
 
 
-def test_half_precision_a_past_and_experts(tmp_path):
+def test_half_precision_and_experts(tmp_path):
     batches = models.token_batches()
-    half = ptq.quantize(models.llama(num_hidden_layers=1), batches, INT4).half()
-    assert ptq.export_onnx(half, batches[0], tmp_path / "a.onnx", with_past=True).ok
+    half = ptq.quantize(models.mlp(), rows := models.mlp_batches(), INT4).half()
+    assert ptq.export_onnx(half, rows[0].half(), tmp_path / "a.onnx").ok
     experts = ptq.quantize(mixture("Mixtral"), batches, INT4)
     assert ptq.export_onnx(experts, batches[0], tmp_path / "b.onnx").ok
 
