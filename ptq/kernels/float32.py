@@ -36,7 +36,7 @@ class _QuickLinears(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.linear or kwargs or not _suits_onednn(*args[:2]):
             return func(*args, **kwargs or {})
-        x, weight, bias = args if len(args) == 3 else (*args, None)
+        x, weight, bias = args[0], args[1], next(iter(args[2:]), None)
         y = _Product.apply(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
         return y if bias is None else y + bias
 
