@@ -1,71 +1,81 @@
-"""INT8 in ONNX Runtime against the float export, with onnxruntime.quantization beside it.
+"""INT8 in ONNX Runtime against the float export, with onnxruntime's quantize_dynamic beside it.
 
-python benchmarks/onnx_speed.py DATA [--model NAME ...]
+python benchmarks/onnx_speed.py DATA [--model NAME ...] [--recipe NAME ...]
 """
 
 import argparse
-import copy
 import logging
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
 import onnxruntime
 import protocol
 import torch
 from accuracy import CLASSIFIERS, batches_of
+from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 
 import ptq
+from ptq.equivalence.graph import Graph
+from ptq.equivalence.probes import Probes
 from ptq.execution.batches import as_batch
+from ptq.execution.patching import twin_of
 from ptq.execution.resizing import resized
-from ptq.export.onnx.axes import examples_to_trace
-from ptq.export.onnx.tracing import trace
+from ptq.export.onnx.speed import write_float
 from ptq.models.loading import ModelOptions, load_float_model
 
-TOKENS, RUNS = 128, 5
-CHANGES = {"ptq": [], "ptq, 7-bit weights": ["weights.margin=1"]}
+TOKENS = 128
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+DATA = {MINILM: next(iter(CLASSIFIERS.values()))} | CLASSIFIERS
 
 
-class Reader(quantization.CalibrationDataReader):
-    def __init__(self, batches: Any) -> None:
-        self.feeds = ({name: t.numpy() for name, t in b.kwargs.items()} for b in batches)
-
-    def get_next(self) -> Any:
-        return next(self.feeds, None)
+def session_of(path: Path) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(path, options)
 
 
 def timer(path: Path, feed: dict[str, Any]) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, options)
-    return lambda: protocol.cpu_seconds(lambda: [session.run(None, feed) for _ in range(RUNS)])
+    session = session_of(path)
+    return lambda: protocol.cpu_seconds(lambda: session.run(None, feed))
 
 
-def measure(name: str, data: Path, folder: Path) -> None:
+def cosine(path: Path, reference: Any, batches: list[Any]) -> float:
+    """The mean cosine between the file's mean-pooled embeddings and float's."""
+    session, cosines = session_of(path), []
+    for inputs in (batch.kwargs for batch in batches):
+        found = session.run(["last_hidden_state"], {k: t.numpy() for k, t in inputs.items()})[0]
+        states = torch.from_numpy(found), reference(**inputs).last_hidden_state
+        pooled = ((each * inputs["attention_mask"][..., None]).sum(dim=1) for each in states)
+        cosines.append(torch.cosine_similarity(*pooled))
+    return torch.cat(cosines).mean().item()
+
+
+def measure(name: str, recipes: list[str], data: Path, folder: Path) -> None:
     reference = load_float_model(ModelOptions(name, "cpu"))
     if name == protocol.MODEL:
         fitted, scored = ([*map(as_batch, protocol.windows(data, s))] for s in ("valid", "test"))
     else:
-        fitted = batches_of(reference, data / CLASSIFIERS[name][0], 128, labelled=False)
-        scored = batches_of(reference, data / CLASSIFIERS[name][1], 10**4, labelled=False)
-    paths = {kind: folder / f"{kind}.onnx" for kind in ("float", *CHANGES, "onnxruntime")}
-    with torch.no_grad():
-        example = examples_to_trace(reference, fitted[0], {}, set(), static=False)[0]
-        ir.save(trace(reference, {}, example).model, paths["float"])
-    for kind, changes in CHANGES.items():
-        recipe = ptq.Recipe.load("int8-onnxruntime", changes)
-        ptq.export_onnx(
-            ptq.quantize(copy.deepcopy(reference), fitted, recipe), fitted[0], paths[kind]
-        )
-
-    prepared = folder / "prepared.onnx"
-    quantization.quant_pre_process(paths["float"], prepared, skip_symbolic_shape=True)
-    # Its defaults but for scales by channel, and for text, matmuls alone: masks hold infinities.
-    kinds = None if "pixel_values" in fitted[0].kwargs else ["MatMul", "Gemm"]
-    quantization.quantize_static(
-        prepared, paths["onnxruntime"], Reader(fitted), per_channel=True, op_types_to_quantize=kinds
+        fitted = batches_of(reference, data / DATA[name][0], 128, labelled=False)
+        count = 128 if name == MINILM else 10**4
+        scored = batches_of(reference, data / DATA[name][1], count, labelled=False)
+    fitted, scored = list(fitted), list(scored)
+    paths = {kind: folder / f"{kind}.onnx" for kind in ("float", *recipes, "quantize_dynamic")}
+    for recipe in recipes:
+        model = ptq.quantize(twin_of(reference), fitted, recipe)
+        ptq.export_onnx(model, fitted[0], paths[recipe])
+    if name == MINILM:  # the graph that this model's users start from
+        paths["float"] = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    else:  # with the rewrites of the last recipe's export, which the peer gets too
+        like = Graph(paths[recipe])
+        write_float(reference, Probes(model, like, fitted).plain(), like, paths["float"])
+    source = paths["float"]
+    if name != MINILM:  # as its docs advise. A tied head becomes a constant, and is quantized too
+        source = folder / "prepared.onnx"
+        quantization.quant_pre_process(paths["float"], source, skip_symbolic_shape=True)
+    quantization.quantize_dynamic(
+        source, paths["quantize_dynamic"], per_channel=True, reduce_range=True
     )
 
     one = {
@@ -73,22 +83,28 @@ def measure(name: str, data: Path, folder: Path) -> None:
         for key, t in fitted[0].kwargs.items()
     }
     feed = {key: t.numpy() for key, t in one.items()}
-    for kind, ratio in protocol.ratios(timer, paths.pop("float"), paths, feed).items():
-        kl = ptq.evaluate(paths[kind], reference, scored).kl
-        protocol.row(name.partition("/")[2], kind, f"{1 / ratio:.2f}", f"{kl:.4f}")
+    turns = 15 if name == protocol.MODEL else 100
+    for kind, ratio in protocol.ratios(timer, paths.pop("float"), paths, feed, turns).items():
+        if name == MINILM:
+            loss = f"cosine {cosine(paths[kind], reference, scored):.4f}"
+        else:
+            loss = f"KL {ptq.evaluate(paths[kind], reference, scored).kl:.4f}"
+        size = f"{paths[kind].stat().st_size / 1e6:.1f}"
+        protocol.row(name.partition("/")[2], kind, f"{1 / ratio:.3f}", size, loss)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--model", nargs="+", default=[protocol.MODEL, *list(CLASSIFIERS)[:2]])
+    parser.add_argument("--model", nargs="+", default=[*list(DATA)[:3], protocol.MODEL])
+    parser.add_argument("--recipe", nargs="+", default=["int8-onnxruntime-fast"])
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     print(protocol.machine(), f"onnxruntime {onnxruntime.__version__}\n", sep=", ")
-    protocol.row("Model", "Quantized by", "Speed-up over float", "KL")
+    protocol.row("Model", "Quantized by", "Speed-up over float", "MB", "From float")
     for name in arguments.model:
-        with tempfile.TemporaryDirectory() as folder:
-            measure(name, arguments.data, Path(folder))
+        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+            measure(name, arguments.recipe, arguments.data, Path(folder))
 
 
 if __name__ == "__main__":

@@ -83,11 +83,13 @@ def prompt_timer(model: Any, batch: Batch) -> Callable[[], float]:
     return lambda: cpu_seconds(lambda: model(**batch, use_cache=False))
 
 
-def ratios(timer_of: Any, reference: Any, models: dict[str, Any], batch: Any) -> dict[str, float]:
-    """Each model's time over the reference's: the median of seven turns, after a warm-up."""
+def ratios(
+    timer_of: Any, reference: Any, models: dict[str, Any], batch: Any, count: int = 7
+) -> dict[str, float]:
+    """Each model's time over the reference's: the median of `count` turns, after a warm-up."""
     timers = [timer_of(model, batch) for model in (reference, *models.values())]
     with torch.no_grad():
-        turns = [[timer() for timer in timers] for _ in range(8)][1:]
+        turns = [[timer() for timer in timers] for _ in range(count + 1)][1:]
     return {n: statistics.median(t[i] / t[0] for t in turns) for i, n in enumerate(models, 1)}
 
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
         import_quant_params,
     )
     from ptq.finetuning import finetune
-    from ptq.layers import QuantConv1d, QuantConv2d, QuantLinear, set_mode
+    from ptq.layers import QuantConv1d, QuantConv2d, QuantEmbedding, QuantLinear, set_mode
     from ptq.layers.tensor import QuantizedTensor
     from ptq.measure.evaluation import evaluate
     from ptq.recipe import Recipe
@@ -35,6 +35,7 @@ __all__ = [
     "PtqError",
     "QuantConv1d",
     "QuantConv2d",
+    "QuantEmbedding",
     "QuantLinear",
     "QuantizedTensor",
     "Recipe",
@@ -60,7 +61,7 @@ __all__ = [
 _HOMES = {
     "errors": ("PtqError", "VerificationError"),
     "recipe": ("Recipe",),
-    "layers": ("QuantConv1d", "QuantConv2d", "QuantLinear", "set_mode"),
+    "layers": ("QuantConv1d", "QuantConv2d", "QuantEmbedding", "QuantLinear", "set_mode"),
     "layers.tensor": ("QuantizedTensor",),
     "checkpoint": ("load", "save"),
     "measure.evaluation": ("evaluate",),

@@ -101,9 +101,11 @@ def json_fields(cli, folders):
         ("tune", *model, *data, "--max-kl", 1, "--held-out", 6, "--out", "tuned"),
         ("finetune", "q", *data, "--train-steps", 1, "--out", "trained"),
         ("bench", "q", "--batch-size", 1, "--no-compile"),
+        ("bench", "q", "--onnx", "m.onnx"),
         ("report", "q", *data),
         ("inspect", "q"),
         ("inspect", *model),
+        ("inspect", *model, "--recipe", "int8-onnxruntime-fast"),
         ("recipes",),
         ("recipes", "int8"),
     ):

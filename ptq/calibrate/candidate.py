@@ -24,6 +24,8 @@ class Candidate:
     """Layers with the same group get the same static input scale, because a server fuses them."""
     weight_group: str | None = None
     """Likewise for a scale that covers a whole weight."""
+    shares_input: bool = False
+    """Whether layers with the same input get the same multiplier, even if it cannot fold."""
     served_in: torch.dtype | None = None
     """The dtype that a server will hold float tensors in. Folds have to be exact in it."""
 

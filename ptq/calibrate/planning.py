@@ -145,7 +145,8 @@ def plan(
     for name, observed in rest.items():
         if owners[name] == ranks.rank and name not in own:
             explicit = observed.layer.settings.smoothing.fold != "only"
-            group = {name: observed} if explicit else _siblings(observed, rest)
+            is_alone = explicit and not observed.layer.shares_input
+            group = {name: observed} if is_alone else _siblings(observed, rest)
             chosen = choose([Consumer(each) for each in group.values()], smooth=explicit)
             own |= dict(zip(group, chosen, strict=True))
     return plans | ranks.joined(own), folded

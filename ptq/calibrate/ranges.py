@@ -9,6 +9,7 @@ from torch import Tensor
 from ptq.calibrate.observers import Histogram
 from ptq.layers.records import scheme_of
 from ptq.numerics.codes import round_
+from ptq.numerics.pairs import pair_reach
 from ptq.numerics.schemes import Scheme
 from ptq.recipe import InputSpec, WeightSpec
 
@@ -53,6 +54,8 @@ def weight_range(
     if spec.zero_point:
         low, high = rows.amin(dim=1).clamp(max=0), rows.amax(dim=1).clamp(min=0)
         middle, amax = (low + high) / 2, (high - low) * (fmt.largest / (fmt.largest - fmt.lowest))
+    elif spec.limit_pairs and weight.dim() == 2:
+        amax = pair_reach(weight).reshape(len(rows), -1).amax(dim=1)
     else:
         amax = rows.abs().amax(dim=1)
     search = partial(_least_error_range, global_scale=global_scale, middle=middle)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ptq.numerics.codes import round_
+from ptq.numerics.pairs import pair_bounds
 from ptq.numerics.schemes import Scheme
 
 # The Hessian's diagonal is raised by this share of itself. With less damping, GPTQ overfits a
@@ -19,6 +20,7 @@ def gptq(
     scale: Tensor,
     damping: float = DAMPING,
     zero_point: Tensor | None = None,
+    limit_pairs: bool = False,
 ) -> Tensor:
     """The weight's codes, in float32. `hessian` is [a convolution's groups, columns, columns]."""
     # Columns with the strongest inputs go first, while many columns remain to absorb their errors.
@@ -35,6 +37,7 @@ def gptq(
     if zero_point is not None:  # a constant added to a weight changes none of the errors
         weight = weight + scheme.spread(zero_point, weight.shape) * steps
     exact = by_column(weight if scheme.grouped else weight / steps)
+    bounds = [by_column(each) for each in pair_bounds(weight / steps)] if limit_pairs else []
     columns = exact.clone()  # each takes up the errors before it, and is then replaced by its codes
     for start in range(0, columns.shape[1], _COLUMNS_AT_ONCE):
         stop = start + _COLUMNS_AT_ONCE
@@ -42,6 +45,8 @@ def gptq(
         errors = exact[:, start:stop]
         for i in range(near.shape[1]):
             column = near[:, i : i + 1].baddbmm(within[:, None, :i, i], errors[:, :i])
+            if bounds:
+                column.clamp_(*(each[:, start + i, None] for each in bounds))
             step = None if column_steps is None else column_steps[:, start + i, None]
             code = round_(column if step is None else column.div_(step), scheme.format)
             near[:, i : i + 1] = code

@@ -1,12 +1,13 @@
 """Which layers a recipe quantizes, and why each remaining layer stays in float."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from ptq.calibrate.candidate import Candidate
+from ptq.calibrate.embeddings import Table, why_float
 from ptq.calibrate.serving import for_server
 from ptq.errors import PtqError, listing, warn
 from ptq.layers import QuantLayer
@@ -19,21 +20,28 @@ from ptq.recipe import Recipe
 from ptq.recipe.patterns import matches, require_match
 
 
+class Selection(NamedTuple):
+    layers: list[Candidate]
+    tables: list[Table]
+    skipped: list[Skipped]
+
+
 def select_layers(
     model: nn.Module,
     recipe: Recipe,
     select: Callable[[nn.Module, str], bool] | None = None,
     keeps_ties: bool = False,
-) -> tuple[list[Candidate], list[Skipped]]:
-    """Sort the model's layers into those to quantize and those to leave in float.
+) -> Selection:
+    """Sort the model's layers and embeddings into those to quantize and those to leave in float.
 
     `select(module, name)` can narrow the recipe's choice. A layer with a tied weight is left in
-    float, unless `keeps_ties` says that the caller will preserve the tie.
+    float, unless it is a head whose embeddings are quantized with it, or `keeps_ties` says that the
+    caller will preserve the tie.
     """
     refuse_unfit(model)
     if not keeps_ties:  # training keeps the float parameters, so an adapter goes on working
         _refuse_unmerged_adapter(model)
-    names: dict[nn.Module, list[str]] = defaultdict(list)
+    names: dict[Any, list[str]] = defaultdict(list)
     # A parametrization, such as weight norm, keeps a layer's weight in a module inside it.
     inner = {m for layer in model.modules() if stock_class(layer) for m in [*layer.modules()][1:]}
     for name, module in model.named_modules(remove_duplicate=False):
@@ -43,43 +51,89 @@ def select_layers(
         raise PtqError("nothing to quantize: the model has no linear or convolution layer")
     _check_patterns(recipe, [name for aliases in names.values() for name in aliases])
 
-    holders: dict[int, list[str]] = defaultdict(list)
-    for module, aliases in names.items():
+    holders: dict[int, list[Any]] = defaultdict(list)
+    for module in names:
         for matrix in _matrices(module):
-            holders[id(matrix)].append(aliases[0])
+            holders[id(matrix)].append(module)
     heads = set() if recipe.quantize_head else _output_heads(model)
-    routed = {m for e in model.modules() if isinstance(e, Experts) for m in e.modules()}
+    reasons = {m: _unselected(m, own, recipe, heads, select) for m, own in names.items()}
+    selected = [module for module, reason in reasons.items() if not reason]
+    reasons |= {module: _unfit(module, recipe, names[module]) for module in selected}
+    for group in () if keeps_ties else holders.values():
+        reasons |= _broken_ties(group, reasons, names)
+    for module in filter(stock_class, selected):
+        if reasons[module]:  # the recipe selected this layer, so warn as well as list it
+            warn(f"{names[module][0]} stays in float: {reasons[module]}")
 
-    candidates, skipped = [], []
-    for module, aliases in names.items():
-        name, matrices = aliases[0], _matrices(module)
-        tied = [other for matrix in matrices for other in holders[id(matrix)] if other != name]
-        if any(matches(pattern, aliases) for pattern in recipe.exclude):
-            reason = "excluded by the recipe"
-        elif not any(matches(pattern, aliases) for pattern in recipe.include):
-            reason = "not included by the recipe"
-        elif stock_class(module) and geometry_of(module).op not in recipe.operators:
-            reason = "not one of the recipe's operators"
-        elif module in heads:
-            reason = "the language model's output head (see quantize_head)"
-        elif select and stock_class(module) and not any(select(module, a) for a in aliases):
-            reason = "not accepted by select"
-        elif not (reason := _unfit(module, [] if keeps_ties else tied, recipe, aliases)):
-            settings = recipe.settings_for(aliases)
-            candidates.append(
-                Candidate(name, module, geometry_of(module), settings, module in routed)
-            )
-            continue
-        elif stock_class(module):  # the recipe selected this layer, so warn as well as list it
-            warn(f"{name} stays in float: {reason}")
-        # A tied matrix counts once, for its first holder.
-        weights = sum(m.numel() for m in matrices if holders[id(m)][0] == name)
-        skipped.append(Skipped(name=name or "(the model itself)", reason=reason, weights=weights))
+    routed = {m for e in model.modules() if isinstance(e, Experts) for m in e.modules()}
+    candidates = [
+        Candidate(own[0], m, geometry_of(m), recipe.settings_for(own), m in routed)
+        for m, own in names.items()
+        if stock_class(m) and not reasons[m]
+    ]
+    skipped = [
+        Skipped(
+            name=names[module][0] or "(the model itself)",
+            reason=reason,
+            # A tied matrix counts once, for its first holder.
+            weights=sum(m.numel() for m in _matrices(module) if holders[id(m)][0] is module),
+        )
+        for module, reason in reasons.items()
+        if reason
+    ]
     candidates, refused = for_server(model, recipe, candidates, [own[0] for own in names.values()])
     skipped += refused
     if not candidates:
         raise nothing_to_quantize(skipped)
-    return candidates, skipped
+    tables, by_module = [], {layer.module: layer for layer in candidates}
+    for group in holders.values():
+        embeddings = {names[m][0]: m for m in group if not (stock_class(m) or reasons[m])}
+        if embeddings and recipe.embeddings:
+            head = next((by_module[m] for m in group if m in by_module), None)
+            spec = head.settings.weights if head else recipe.embeddings.as_weights()
+            tables.append(Table(embeddings, spec, head))
+    return Selection(candidates, tables, skipped)
+
+
+def _unselected(
+    module: nn.Module,
+    names: list[str],
+    recipe: Recipe,
+    heads: set[nn.Module],
+    select: Callable[[nn.Module, str], bool] | None,
+) -> str:
+    """Why the user has not asked for this module. Empty if they have."""
+    if any(matches(pattern, names) for pattern in recipe.exclude):
+        return "excluded by the recipe"
+    if not any(matches(pattern, names) for pattern in recipe.include):
+        return "not included by the recipe"
+    if stock_class(module) and geometry_of(module).op not in recipe.operators:
+        return "not one of the recipe's operators"
+    if module in heads:
+        return "the language model's output head (see quantize_head)"
+    if select and stock_class(module) and not any(select(module, name) for name in names):
+        return "not accepted by select"
+    return ""
+
+
+def _broken_ties(
+    group: list[Any], reasons: Mapping[Any, str], names: Mapping[Any, list[str]]
+) -> dict[Any, str]:
+    """Why the modules that share a matrix stay in float, unless they can go on sharing it.
+
+    Embeddings can, with at most one `nn.Linear` among them, if all are to be quantized.
+    """
+    others = [module for module in group if not isinstance(module, nn.Embedding)]
+    can_share = len(others) < 2 and all(isinstance(module, nn.Linear) for module in others)
+    if len(group) < 2 or (can_share and not any(reasons[module] for module in group)):
+        return {}
+    by_blame = sorted(group, key=lambda module: not reasons[module])
+    partners = {m: next(names[other][0] for other in by_blame if other is not m) for m in group}
+    return {
+        module: f"its weight is tied to {partner}, and quantizing would untie it"
+        for module, partner in partners.items()
+        if not reasons[module]
+    }
 
 
 def nothing_to_quantize(skipped: list[Skipped]) -> PtqError:
@@ -90,11 +144,9 @@ def nothing_to_quantize(skipped: list[Skipped]) -> PtqError:
     return PtqError(f"nothing to quantize. Left in float: {reasons}")
 
 
-def _unfit(module: Any, tied: list[str], recipe: Recipe, names: list[str]) -> str:
+def _unfit(module: Any, recipe: Recipe, names: list[str]) -> str:
     if isinstance(module, nn.Embedding):
-        return "an embedding is a lookup, not a matmul"
-    if tied and stock_class(module):
-        return f"its weight is tied to {tied[0]}, and quantizing would untie it"
+        return why_float(module, recipe)
     if reason := obstacle(module) or ("" if module.weight.numel() else "its weight is empty"):
         return reason
     geometry, inputs = geometry_of(module), recipe.settings_for(names).inputs

@@ -31,7 +31,8 @@ def for_server(
     """
     if recipe.server is None:
         return list(candidates), []
-    server, layers = SERVERS[recipe.server], {layer.name: layer for layer in candidates}
+    server = SERVERS[recipe.server]
+    layers = {layer.name: replace(layer, shares_input=server.shares_inputs) for layer in candidates}
     reasons = {name: reason for name in layers if (reason := server.why_float(name))}
     stacks = {name: m for name, m in model.named_modules() if isinstance(m, Experts)}
     if server is VLLM and is_transformers_model(model):

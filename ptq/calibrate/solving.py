@@ -124,7 +124,8 @@ def _rounded(
         codes = scheme.round(weight, scheme.spread(scale, weight.shape), zeros)
     else:
         damping = _SEQUENTIAL_DAMPING if spec.sequential else DAMPING
-        codes = gptq(weight, rotated(total, transform), scheme, scale, damping, zero_point)
+        pairs = spec.limit_pairs and weight.dim() == 2
+        codes = gptq(weight, rotated(total, transform), scheme, scale, damping, zero_point, pairs)
     return Quantized.from_codes(scheme, codes, *found)
 
 

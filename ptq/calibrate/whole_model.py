@@ -11,13 +11,14 @@ from ptq.calibrate.batchnorm import norms_merged
 from ptq.calibrate.blocks import Block, over_blocks
 from ptq.calibrate.cache import calibrate_cache
 from ptq.calibrate.calls import Calls
+from ptq.calibrate.embeddings import quantized_embeddings
 from ptq.calibrate.journal import Journal
 from ptq.calibrate.observing import with_own_masks
 from ptq.calibrate.planning import Folded
 from ptq.calibrate.proof import apply
 from ptq.calibrate.ranks import ALONE, ProcessGroup
 from ptq.calibrate.results import BlockResult
-from ptq.calibrate.selection import Candidate, nothing_to_quantize, refuse_unfit, select_layers
+from ptq.calibrate.selection import Selection, nothing_to_quantize, refuse_unfit, select_layers
 from ptq.calibrate.stages import calibrate_blocks, check_weights
 from ptq.errors import PtqError, listing, warn, warnings_kept
 from ptq.execution.batches import Batches, device_of
@@ -68,25 +69,26 @@ def quantize_together(
         refuse_unfit(model)
         provenance, weights = provenance_of(model), list(model.parameters())
         with swapped(model, experts), rewrites_reported(model):
-            candidates, skipped = select_layers(model, recipe)
+            selection = select_layers(model, recipe)
             hashed = {} if is_trial else {"fingerprint": fingerprint(weights)}
             provenance = provenance.model_copy(update=hashed)
             keys = recipe.model_dump(mode="json")
-            record = ModelRecord(recipe=keys, skipped=tuple(skipped), provenance=provenance)
-            _quantize(model, batches, candidates, recipe, record, ranks, journal)
+            record = ModelRecord(recipe=keys, provenance=provenance)
+            _quantize(model, batches, selection, recipe, record, ranks, journal)
     amend_record(model, warnings=tuple(messages), unstacked_experts=settle(model, experts))
 
 
 def _quantize(
     model: nn.Module,
     batches: Batches,
-    candidates: list[Candidate],
+    selection: Selection,
     recipe: Recipe,
     record: ModelRecord,
     ranks: ProcessGroup,
     journal: Journal | None,
 ) -> None:
-    """Calibrate the candidates, and on rank 0 swap them in. `record` is completed and attached."""
+    """Calibrate the selection, and on rank 0 swap it in. `record` is completed and attached."""
+    candidates = selection.layers
     check_weights([] if is_paged(model) else candidates)  # else each block checks its own
     settings, steps = [layer.settings for layer in candidates], recipe.block_tuning_steps
     folds = any(s.smoothing.fold or s.smoothing.fold_rotation or s.fold_batchnorm for s in settings)
@@ -144,12 +146,19 @@ def _quantize(
         warn(f"calibration gave no input to these layers, so they stay in float: {names}")
     merged = tuple(name for name, module in model.named_modules() if module in norms)
     layers = {c.module: solved[c.name] for c in candidates if c.name in solved}
+    tables = [table for table in selection.tables if not table.head or table.head.name in solved]
+    for table in selection.tables:
+        if table.head and table.head.name not in solved:
+            unreached += table.skipped(
+                f"its weight is tied to {table.head.name}, which stays in float"
+            )
+    embeddings = quantized_embeddings(tables, layers)
     apply(folded.edits)
-    swap_layers(model, layers | {norm: nn.Identity() for norm in norms})
+    swap_layers(model, layers | embeddings | {norm: nn.Identity() for norm in norms})
     attach_record(model, record)
     if cache:
         kv_cache.quantize_caches(model, cache, cache_scales)
-    skipped = (*record.skipped, *unreached)
+    skipped = (*selection.skipped, *unreached)
     amend_record(model, skipped=skipped, folded_norms=merged, signature=calls.signature())
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import AfterValidator, ValidationError
 
 from ptq.errors import PtqError, explained
-from ptq.layers.records import LayerRecord, ModelRecord
+from ptq.layers.records import EmbeddingRecord, LayerRecord, ModelRecord
 from ptq.models.architecture import Architecture
 from ptq.recipe.settings import Strict
 
@@ -48,6 +48,10 @@ class StoredLayer(LayerRecord):
     """The float dtype that the layer stands for."""
 
 
+class StoredEmbedding(EmbeddingRecord):
+    dtype: str
+
+
 class Manifest(ModelRecord):
     """The contents of ptq.json."""
 
@@ -56,6 +60,7 @@ class Manifest(ModelRecord):
     architecture: Architecture | None
     """None if the checkpoint has to be loaded into a model that the user builds."""
     layers: dict[str, StoredLayer]
+    embeddings: dict[str, StoredEmbedding] = {}  # noqa: RUF012 (pydantic copies it)
     tied: dict[str, str]
     """Tensors that are stored under another name: alias to stored name."""
     tensor_files: dict[FileName, StoredFile]

@@ -15,10 +15,17 @@ from ptq.execution import paging
 from ptq.execution.batches import device_of, require_module
 from ptq.execution.signature import dtype_named
 from ptq.files import PathLike
-from ptq.layers import QuantLayer, build_layer, swap_layers
+from ptq.layers import QuantEmbedding, QuantLayer, build_layer, swap_layers
 from ptq.layers.experts import Experts, is_stacked
 from ptq.layers.geometry import geometry_of, stock_class
-from ptq.layers.records import TENSORS, LayerRecord, ModelRecord, attach_record
+from ptq.layers.records import (
+    TENSORS,
+    WEIGHT_TENSORS,
+    EmbeddingRecord,
+    LayerRecord,
+    ModelRecord,
+    attach_record,
+)
 from ptq.layers.swap import swapped
 from ptq.models.architecture import rebuild
 from ptq.models.hugging_face import needs_trust
@@ -89,6 +96,7 @@ def _fill(
             raise PtqError(f"{folder} is damaged: in {name}, {error}") from None
         if codes:
             paging.page_out(layer.weight_codes, codes)
+    layers |= _embeddings(model, folder, manifest, tensors, layers)
     for name in manifest.folded_norms:
         norm = _module(model, name, lambda m: isinstance(m, nn.BatchNorm2d), "BatchNorm2d", folder)
         layers[norm] = nn.Identity()
@@ -109,6 +117,31 @@ def _fill(
             if (buffer := module._buffers.get(key)) is not None:
                 module._buffers[key] = buffer.to(device)
     attach_record(model, ModelRecord(**{k: getattr(manifest, k) for k in ModelRecord.model_fields}))
+
+
+def _embeddings(
+    model: nn.Module,
+    folder: Path,
+    manifest: Manifest,
+    tensors: dict[str, Tensor],
+    layers: dict[nn.Module, nn.Module],
+) -> dict[nn.Module, nn.Module]:
+    """The replacement of each quantized embedding. `layers` has those of the other layers."""
+    holders: dict[str | None, Any] = {n: layers[model.get_submodule(n)] for n in manifest.layers}
+    embeddings: dict[nn.Module, nn.Module] = {}
+    for name, stored in sorted(manifest.embeddings.items(), key=lambda e: bool(e[1].tied_to)):
+        old: Any = _module(model, name, lambda m: isinstance(m, nn.Embedding), "embedding", folder)
+        if (found := list(old.weight.shape)) != (expected := list(stored.geometry.shape)):
+            raise PtqError(f"the model does not match {folder}: {name} is {found}, not {expected}")
+        own = {key: tensors.get(f"{name}.{key}") for key in WEIGHT_TENSORS}
+        record = EmbeddingRecord(**{k: getattr(stored, k) for k in EmbeddingRecord.model_fields})
+        try:
+            table = holders.get(stored.tied_to, own)
+            embeddings[old] = new = QuantEmbedding(record, table, dtype_named(stored.dtype))
+        except PtqError as error:
+            raise PtqError(f"{folder} is damaged: in {name}, {error}") from None
+        holders[name] = new.holder or new
+    return embeddings
 
 
 def tensor_names(folder: Path, manifest: Manifest) -> set[str]:

@@ -15,6 +15,7 @@ from ptq.checkpoint.manifest import (
     FORMAT_VERSION,
     MANIFEST,
     Manifest,
+    StoredEmbedding,
     StoredFile,
     StoredLayer,
     read_manifest,
@@ -24,7 +25,8 @@ from ptq.errors import PtqError, explained
 from ptq.execution.paging import is_paged, paged_in
 from ptq.execution.signature import dtype_name
 from ptq.files import PathLike, check_writable, refuse_overwriting, staged
-from ptq.layers import quant_layers
+from ptq.layers import quant_embeddings, quant_layers
+from ptq.layers.embedding import embedding_records
 from ptq.layers.records import record_of
 from ptq.models.architecture import describe, save_companions
 
@@ -43,6 +45,11 @@ def save(model: nn.Module, folder: PathLike, *, processor: Any = None) -> None:
     folder = Path(folder).expanduser()
     layers, record = quant_layers(model), record_of(model)
     check_destination(folder)
+    dtypes = {name: dtype_name(m.float_dtype) for name, m in quant_embeddings(model).items()}
+    embeddings = {
+        name: StoredEmbedding(**dict(own), dtype=dtypes[name])
+        for name, own in embedding_records(model).items()
+    }
     tensors, tied = _tensors(model)
     architecture = None if record.provenance.from_function else describe(model)
 
@@ -63,6 +70,7 @@ def save(model: nn.Module, folder: PathLike, *, processor: Any = None) -> None:
                 name: StoredLayer(**dict(layer.record), dtype=dtype_name(layer.float_dtype))
                 for name, layer in layers.items()
             },
+            embeddings=embeddings,
             tied=tied,
             tensor_files={
                 name: StoredFile.of(new / name) for name in dict.fromkeys(files.values())

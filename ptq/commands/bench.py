@@ -1,5 +1,6 @@
 """`ptq bench`: time a checkpoint against float."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -8,20 +9,24 @@ import ptq
 from ptq.commands import options as o
 from ptq.commands import tables
 from ptq.commands.harness import Result
+from ptq.errors import PtqError
 
 
 def text(result: Result) -> str:
-    rows = [["Work", "Batch", "Mode", "Float ms", "QOp ms", "Speed-up"]]
+    onnx, tokens = result["onnx"], f", {result['seq_len']} tokens" if result["seq_len"] else ""
+    rows = [["Work", "Batch", "Mode", "Float ms", "File ms" if onnx else "QOp ms", "Speed-up"]]
     for row in result["timings"]:
         work = "generation, per token" if row["work"] == "generation" else row["work"]
         figures = (row[key] for key in ("float_ms", "qop_ms", "speedup"))
         cells = ["failed" if figure is None else f"{figure:.2f}" for figure in figures]
-        rows.append(
-            [work, str(row["batch_size"]), "compiled" if row["compiled"] else "eager", *cells]
-        )
-    tokens = f", {result['seq_len']} tokens" if result["seq_len"] else ""
-    where = f"{result['device']}, {result['threads']} threads, {result['dtype']}{tokens}"
-    return f"{tables.table([['Timed on', where], *tables.kernels(result)])}\n\n{tables.table(rows)}"
+        mode = "ONNX Runtime" if onnx else "compiled" if row["compiled"] else "eager"
+        rows.append([work, str(row["batch_size"]), mode, *cells])
+    threads = f"{result['threads'] or 'default'} threads"
+    summary = [["Timed on", f"{result['device']}, {threads}, {result['dtype']}{tokens}"]]
+    if onnx:
+        sizes = (tables.size(result[key]) for key in ("float_bytes", "onnx_bytes"))
+        summary.append(["Size", " -> ".join(sizes)])
+    return f"{tables.table(summary + tables.kernels(result))}\n\n{tables.table(rows)}"
 
 
 @o.command(text, o.OPTIONAL_MODEL)
@@ -38,14 +43,26 @@ def main(
     fast_accum: Annotated[
         bool, Option("--fast-accum", help="Let FP8 hardware sum with fewer bits")
     ] = False,
+    onnx: Annotated[
+        Path | None, Option(help="Time this export in ONNX Runtime, against the float export")
+    ] = None,
 ) -> Result:
-    """Time a checkpoint in QOp against float on this machine, eager and compiled."""
+    """Time a checkpoint in QOp, or its ONNX export, against float on this machine."""
+    if onnx and fast_accum:
+        raise PtqError("--fast-accum is for QOp in PyTorch, and does not apply to --onnx")
     from ptq.commands import opening, results
-    from ptq.measure.benchmark import against_float
+    from ptq.measure.benchmark import against_float, with_tokens
 
-    model = ptq.set_mode(
-        opening.open_checkpoint(folder, shared.model), "qop", fast_accum=fast_accum
-    )
+    model, sizes = opening.open_checkpoint(folder, shared.model), batch_size or (1, 8)
     example = opening.seeded_batch(model, folder, seed=0)
-    found = against_float(model, example, batch_size or (1, 8), seq_len, compiles=not no_compile)
-    return {"checkpoint": str(folder), "kernels": results.kernels_of(model)} | found
+    example = example if seq_len is None else with_tokens(model, example, seq_len)
+    head = {"checkpoint": str(folder), "onnx": onnx and str(onnx)}
+    if onnx:
+        from ptq.export.onnx.speed import against_float_export
+
+        return (
+            head | {"kernels": []} | against_float_export(model, onnx.expanduser(), example, sizes)
+        )
+    ptq.set_mode(model, "qop", fast_accum=fast_accum)
+    found = against_float(model, example, sizes, compiles=not no_compile)
+    return head | {"kernels": results.kernels_of(model)} | found

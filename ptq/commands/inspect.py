@@ -30,6 +30,11 @@ def text(result: Result) -> str:
                 layer["folded_into"] or "",
             ]
         )
+    for each in result["embeddings"]:
+        shape, tied_to = "x".join(map(str, each["shape"])), each["tied_to"]
+        weights = f"tied to {tied_to}" if tied_to else _in_words(each["weights"])
+        bits = "" if tied_to else f"{each['bits_per_weight']:.2f}"
+        rows.append([each["name"], "embedding", shape, weights, bits, "ids", "", "", ""])
     if not any(row[-1] for row in rows[1:]):
         rows = [row[:-1] for row in rows]
     verb = "Quantized" if "checkpoint" in result else "Would quantize"
@@ -76,7 +81,8 @@ def _of_checkpoint(folder: Path, shared: o.Shared) -> Result:
         "source": manifest.provenance.source,
         "recipe": manifest.recipe,
         **_layers(manifest.layers, shared, asymmetric),
-        **coverage(manifest.layers.values(), manifest.skipped),
+        "embeddings": _embeddings(manifest.embeddings),
+        **coverage([*manifest.layers.values(), *manifest.embeddings.values()], manifest.skipped),
         "folding": folding(manifest.layers.values(), manifest.folded_norms),
         "float_bytes": manifest.provenance.float_bytes,
         "quantized_bytes": sum(file.bytes for file in manifest.tensor_files.values()),
@@ -93,7 +99,8 @@ def _of_plan(shared: o.Shared, recipe: "ptq.Recipe") -> Result:
 
     model = load_float_model(shared.model)
     swap_layers(model, experts.unstacked(model))
-    layers, skipped = select_layers(model, recipe)
+    layers, found, skipped = select_layers(model, recipe)
+    embeddings = {name: record for table in found for name, record in table.records().items()}
     records = {
         c.name: LayerRecord(
             geometry=c.geometry, weights=c.settings.weights, inputs=c.settings.inputs
@@ -107,8 +114,22 @@ def _of_plan(shared: o.Shared, recipe: "ptq.Recipe") -> Result:
         "source": shared.model.model,
         "recipe": recipe.model_dump(mode="json"),
         **listed,
-        **coverage(records.values(), skipped),
+        "embeddings": _embeddings(embeddings),
+        **coverage([*records.values(), *embeddings.values()], skipped),
     }
+
+
+def _embeddings(records: Mapping[str, Any]) -> list[Result]:
+    return [
+        {
+            "name": name,
+            "shape": list(record.geometry.shape),
+            "weights": record.weights.model_dump(),
+            "bits_per_weight": record.bits_per_weight(),
+            "tied_to": record.tied_to,
+        }
+        for name, record in records.items()
+    ]
 
 
 def _layers(records: Mapping[str, Any], shared: o.Shared, asymmetric: Sequence[str]) -> Result:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import nn
 from ptq import kernels
 from ptq.checkpoint import save
 from ptq.layers import parts_of, quant_layers
+from ptq.layers.embedding import embedding_records
 from ptq.layers.records import LayerRecord, Skipped, amend_record, mean_bits, record_of
 from ptq.models.loading import ModelOptions
 from ptq.models.provenance import size_in_bytes
@@ -29,7 +29,7 @@ def saved(model: nn.Module, options: ModelOptions, out: Path) -> dict[str, Any]:
     layers = [layer.record for layer in quant_layers(model).values()]
     return {
         "checkpoint": str(out),
-        **coverage(layers, record.skipped),
+        **coverage([*layers, *embedding_records(model).values()], record.skipped),
         "folding": folding(layers, record.folded_norms),
         "float_bytes": record.provenance.float_bytes,
         "quantized_bytes": size_in_bytes(model),
@@ -38,7 +38,7 @@ def saved(model: nn.Module, options: ModelOptions, out: Path) -> dict[str, Any]:
 
 def coverage(quantized: Collection[LayerRecord], skipped: Sequence[Skipped]) -> dict[str, Any]:
     """The fields that say how much of the model is quantized, and which layers are not."""
-    weights = sum(prod(record.geometry.shape) for record in quantized)
+    weights = sum(record.own_weights for record in quantized)
     return {
         "layers_quantized": len(quantized),
         "weights_share": weights / max(1, weights + sum(layer.weights for layer in skipped)),

@@ -18,6 +18,7 @@ from ptq.equivalence.lockstep import Lockstep
 from ptq.equivalence.per_layer import check_layers
 from ptq.equivalence.probes import Depth, Probe, Probes
 from ptq.equivalence.subgraphs import check_embeddings, check_ranges
+from ptq.equivalence.tables import check_lookups, check_tables
 from ptq.equivalence.targets import broken_rules
 from ptq.equivalence.verdict import Findings, Verdict
 from ptq.errors import PtqError, cause, listing, warn
@@ -64,6 +65,7 @@ def verify(
             warn(
                 f"the data did not reach these layers, so they are unchecked: {listing(unreached)}"
             )
+        check_tables(model, findings)
         if graph is not None:
             with past.with_past(model, graph.has_past):
                 _GraphChecker(model, graph, data, provider, findings).check()
@@ -171,6 +173,7 @@ class _GraphChecker:
     def _check_subgraphs(self) -> None:
         common = self.runtime, self.findings
         check_ranges(self.layers, self.graph, *common)
+        check_lookups(self.model, self.graph, *common)
         check_embeddings(self.model, self.layers, self.graph, self.maker, *common)
         check_experts(self.model, self.layers, self.graph, self.probes[0].batch, *common)
 

@@ -5,6 +5,7 @@ This is exact, since one wrong row among thousands can hide under any tolerance 
 
 from collections.abc import Mapping
 from math import prod
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -26,11 +27,15 @@ def check_weights(layers: Mapping[str, QuantLayer], graph: Graph, findings: Find
         expected = parts_of(layer).weight.centered().float()
         if is_blocked(layer):
             expected = expected * parts_of(layer).weight.scales()
+        elif not graph.target.multiplies_codes and site.products[0].op_type == "MatMulInteger":
+            both = parts_of(layer).bias_step()
+            expected = expected * (torch.nan if both is None else layer.geometry.on_rows(both))
         elif not graph.target.multiplies_codes:
             expected = expected * layer.geometry.on_rows(layer.weight_scale / output_units(layer))
         elif graph.target.stored_as(layer.record.weights.format) != layer.record.weights.format:
             expected = expected / 2  # e4m3fn's bits, read as e4m3fnuz
-        parts = [_stored_weight(product.inputs[1]) for product in site.products]
+        read = _weight_of if graph.target.multiplies_codes else _scaled_weight_of
+        parts = [read(product) for product in site.products]
         found = [part for part in parts if part is not None]
         if len(found) < len(parts) or len({part.shape for part in found}) > 1:
             findings.fail(call.layer, "weights", "its weight is not a constant of the right form")
@@ -56,6 +61,24 @@ def check_float_tensors(model: nn.Module, graph: Graph, findings: Findings) -> N
 def _compare(findings: Findings, name: str, found: Tensor, expected: Tensor) -> None:
     same = found.shape == expected.shape and torch.equal(found, expected.cpu())
     findings.add(name, "weights", 0.0 if same else relative_l2(found, expected), 0.0)
+
+
+def _weight_of(product: ir.Node) -> Tensor | None:
+    return _stored_weight(product.inputs[1])
+
+
+def _scaled_weight_of(product: ir.Node) -> Tensor | None:
+    """Like `_weight_of`, but a MatMulInteger's codes get the scales that its result is given."""
+    weight = _weight_of(product)
+    if weight is None or product.op_type != "MatMulInteger":
+        return weight
+    try:
+        node: Any = product
+        for _ in ("Cast", "Mul"):
+            (node,) = node.outputs[0].consumers()
+        return weight * _as_float(node.inputs[1].producer().inputs[1].const_value)
+    except (AttributeError, IndexError, RuntimeError, ValueError):  # other nodes stand there
+        return None
 
 
 def _stored_weight(weight: ir.Value | None) -> Tensor | None:

@@ -25,7 +25,7 @@ GUARD_TAG = "ptq.guard"
 """In the metadata of the nodes that check the inputs' sizes."""
 PRODUCTS = ("MatMul", "Conv", "MatMulInteger", "ConvInteger")
 _CALL, _TARGET, _UNUSED = "ptq.call", "ptq.target", "ptq.unused_calls"
-_EXPERTS, _ROLE = "ptq.experts", "ptq.role"
+_EXPERTS, _ROLE, _EMBEDDING = "ptq.experts", "ptq.role", "ptq.embedding"
 
 
 class Call(NamedTuple):
@@ -40,6 +40,10 @@ class Call(NamedTuple):
 
     def tags(self) -> dict[str, str]:
         return {LAYER_TAG: self.layer, _CALL: str(self.number)}
+
+    def lookup_tags(self) -> dict[str, str]:
+        """For the nodes of a quantized embedding."""
+        return {_EMBEDDING: self.layer, _CALL: str(self.number)}
 
     def experts_tags(self, role: str) -> dict[str, str]:
         """For the node that marks one of the values of a call of a module of experts."""
@@ -127,9 +131,13 @@ class Graph:
             self.mixtures: dict[Call, dict[str, str]] = {}
             """For each call of a module of experts, the names of its values: `argument_0` and so
             on, `chosen` (as in `Routes`) and `output`."""
+            self.lookups: dict[Call, list[ir.Node]] = defaultdict(list)
+            """The nodes of each call of a quantized embedding."""
             for node in model.graph:
                 if LAYER_TAG in (tags := node.metadata_props):
                     tagged[Call(tags[LAYER_TAG], int(tags[_CALL]))].append(node)
+                elif _EMBEDDING in tags:
+                    self.lookups[Call(tags[_EMBEDDING], int(tags[_CALL]))].append(node)
                 elif _EXPERTS in tags:
                     marks = self.mixtures.setdefault(Call(tags[_EXPERTS], int(tags[_CALL])), {})
                     marks[tags[_ROLE]] = str(node.outputs[0].name)
@@ -179,11 +187,14 @@ class Graph:
         # Concatenated protobuf messages merge, so the weights are not copied once more.
         return self.proto.SerializeToString() + extra.SerializeToString()
 
-    def part(self, pieces: Iterable[tuple[str, Mapping[str, str]]]) -> bytes:
+    def part(
+        self, pieces: Iterable[tuple[str, Mapping[str, str]]], any_shape: bool = False
+    ) -> bytes:
         """A serialized graph that computes only some values.
 
         Each piece is a value's name, and the values to start from, each with the name of a new
         input to take its place. Where those do not suffice, the graph's own inputs are used.
+        A new input has the shape of the value that it replaces, unless `any_shape` is set.
         """
         whole, part = self.proto.graph, onnx.ModelProto(ir_version=self.proto.ir_version)
         part.opset_import.extend(self.proto.opset_import)
@@ -195,7 +206,7 @@ class Graph:
             part.graph.output.add(name=output)
             for old, new in cuts.items():
                 dtype = int(values[old].dtype or ir.DataType.FLOAT)
-                own = values[old].shape
+                own = None if any_shape else values[old].shape
                 shape = None if own is None else [n if isinstance(n, int) else None for n in own]
                 part.graph.input.append(onnx.helper.make_tensor_value_info(new, dtype, shape))
             pending = [output]

@@ -77,7 +77,7 @@ class Probes:
             *self._loud(),
             *self._outside(),
         )
-        return [*self._given(), *filter(None, made_up)]
+        return [*self.given(), *filter(None, made_up)]
 
     def small(self, others: Sizes) -> Iterator[tuple[Sizes, Probe | None]]:
         """Each axis at its smallest, then pairs of them, then all. The tracer never looks there."""
@@ -110,6 +110,10 @@ class Probes:
                 return Probe(batch, depth, label, self.interface.admits(sizes))
         return None
 
+    def plain(self) -> Batch:
+        """The first batch at the sizes that the file was traced on."""
+        return self._at(self.interface.example, self.data[0])
+
     def with_many(self, name: str, count: int) -> Batch:
         """A batch of the usual length, with enough samples for many elements of this input."""
         shape, sizes = self.interface.shapes[name], self.usual
@@ -119,7 +123,7 @@ class Probes:
             sizes = self.interface.nearest(sizes | {word: max(sizes[word], samples // each)})
         return self._at(sizes, self.data[0], "none")
 
-    def _given(self) -> Iterator[Probe]:
+    def given(self) -> Iterator[Probe]:
         """The user's batches, cut or repeated to sizes that the file admits."""
         for batch in self.data:
             wanted = [self._sizes_of(batch)]

@@ -42,6 +42,8 @@ class Target:
     """Those of ONNX's Pad that it has."""
     rounds_shared_inputs: bool = False
     """It may give the other readers of a Q's input the rounded value."""
+    embeddings: bool = False
+    """Whether it is known to gather 8-bit constants, as a quantized embedding does."""
 
     @property
     def weights_only(self) -> bool:
@@ -57,13 +59,20 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("onnxruntime", frozenset(_TYPES.values()), "int8", mixes_in_a_layer=True),
+        Target(
+            "onnxruntime",
+            frozenset(_TYPES.values()),
+            "int8",
+            mixes_in_a_layer=True,
+            embeddings=True,
+        ),
         Target(
             "iree",
             frozenset({"e4m3fnuz", "int8"}),
             "fp8-mi300",
             zero_points=False,
             multiplies_codes=True,
+            embeddings=True,
             pad_modes=frozenset({"constant"}),
         ),
         Target(  # by src/onnx/parse_pad.cpp and src/simplify_qdq.cpp of MIGraphX 2.16

@@ -13,7 +13,7 @@ from torch import nn
 
 from ptq.errors import PtqError, listing
 from ptq.kernels.table import MOST_INT8_TERMS
-from ptq.layers import QuantLayer, parts_of, quant_layers
+from ptq.layers import QuantLayer, parts_of, quant_embeddings, quant_layers
 from ptq.layers.records import record_of
 
 
@@ -22,6 +22,7 @@ class Feature(StrEnum):
 
     MERGED_BATCHNORM = "a BatchNorm merged into its convolution"
     EXPERTS = "quantized experts"
+    EMBEDDINGS = "quantized embeddings"
     KV_CACHE = "a quantized KV cache"
     FLOAT_INPUTS = "inputs that stay in float"
     WEIGHT_GROUPS = "weight scales for groups"
@@ -89,6 +90,7 @@ def require(
             found[feature].append(name)
     found[Feature.MERGED_BATCHNORM] += record.folded_norms
     found[Feature.EXPERTS] += record.unstacked_experts
+    found[Feature.EMBEDDINGS] += quant_embeddings(model)
     found[Feature.KV_CACHE] += record.kv_cache.attentions if record.kv_cache else ()
     refused = {f: names for f, names in found.items() if f not in accepted} | dict(problems or {})
     if texts := [f"{feature} ({listing(names, 3)})" for feature, names in refused.items() if names]:

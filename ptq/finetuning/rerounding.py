@@ -62,7 +62,8 @@ def _solved(
             weight, bias = parts_of(layer).weight, parts_of(layer).bias
             exact: Any = original_weight(layer, originals[name])
             hessian = rotated(floored(hessians.pop(name), observed, transform), transform)
-            codes = gptq(exact, hessian, weight.scheme, weight.scale, _DAMPING, weight.zero_point)
+            options = _DAMPING, weight.zero_point, layer.record.limits_pairs
+            codes = gptq(exact, hessian, weight.scheme, weight.scale, *options)
             if bias is not None:  # correct the bias, so that the mean output does not move
                 change = (codes - weight.float_codes()) * weight.scales()
                 bias = bias - response(observed, change, transform(observed.mean))

@@ -13,6 +13,7 @@ from ptq.layers.quant_params import read_layer
 from ptq.layers.records import TENSORS, WEIGHT_TENSORS, LayerRecord, check_tensors, scheme_of
 from ptq.numerics.codes import without_negative_zero
 from ptq.numerics.formats import FORMATS
+from ptq.numerics.pairs import pair_bounds
 from ptq.numerics.quantized import Quantized, on_grid
 from ptq.numerics.quantizer import InputTransform, Quantizer
 from ptq.numerics.schemes import Scheme
@@ -20,7 +21,20 @@ from ptq.numerics.schemes import Scheme
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class QuantLayer(nn.Module):
+class QuantModule(nn.Module):
+    """Stands in for a float module of dtype `float_dtype`. Its buffers are codes and scales."""
+
+    float_dtype: torch.dtype
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Let `.to()` and `.half()` move codes and scales, but never convert them."""
+        device = next((buffer.device for buffer in self.buffers()), "cpu")
+        self.float_dtype = fn(torch.empty(0, dtype=self.float_dtype, device=device)).dtype
+        own = {id(buffer) for buffer in self._buffers.values()}
+        return super()._apply(lambda t: moved_only(fn, t) if id(t) in own else fn(t), recurse)
+
+
+class QuantLayer(QuantModule):
     """A layer with quantized weights, and usually inputs. `quantize` and `load` build these."""
 
     _op: ClassVar[str]
@@ -107,13 +121,6 @@ class QuantLayer(nn.Module):
     def _output_dtype(self, x: Tensor) -> torch.dtype:
         return torch.get_autocast_dtype(x.device.type) if autocasts(x) else self.float_dtype
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Let `.to()` and `.half()` move codes and scales, but never convert them."""
-        probe = fn(torch.empty(0, dtype=self.float_dtype, device=self.weight_codes.device))
-        self.float_dtype = probe.dtype
-        own = {id(buffer) for buffer in self._buffers.values()}
-        return super()._apply(lambda t: moved_only(fn, t) if id(t) in own else fn(t), recurse)
-
     def extra_repr(self) -> str:
         weights, inputs = self.record.weights, self.record.inputs
         of_inputs = f"{inputs.format}/{inputs.group_size or inputs.granularity}/{inputs.scaling}"
@@ -157,6 +164,7 @@ def with_codes(
     """
     parts = parts_of(layer)
     old, scale = parts.weight, parts.weight.scale if scale is None else scale
+    values = values.clamp(*pair_bounds(values)) if layer.record.limits_pairs else values
     weight = Quantized.from_codes(old.scheme, values, scale, old.zero_point, old.global_scale)
     tensors: dict[str, Any] = {key: getattr(layer, key) for key in (*TENSORS, "bias")}
     tensors |= weight_tensors(weight)

@@ -73,6 +73,16 @@ class LayerRecord(Strict):
     output_format: EightBitName | None = None
     statistics: Statistics | None = None
 
+    @property
+    def own_weights(self) -> int:
+        """How many weights the layer stores."""
+        return prod(self.geometry.shape)
+
+    @property
+    def limits_pairs(self) -> bool:
+        """A convolution has no fixed pairs: the runtime chooses the order of its sum."""
+        return self.weights.limit_pairs and not self.geometry.spatial
+
     def requirements(self, has_zero_point: bool) -> Requirements:
         """What the layer needs of QOp's kernel."""
         weights, inputs = (
@@ -100,9 +110,24 @@ class LayerRecord(Strict):
         return 8 * (size + 4 * scheme.has_global_scale) / max(1, prod(self.geometry.shape))
 
 
+class EmbeddingRecord(LayerRecord):
+    """An embedding's table is described as the weight of a linear layer, with a row for each id."""
+
+    inputs: InputSpec = InputSpec(format="none", scaling="dynamic")
+    gain: float = 1.0
+    """What the module multiplies its rows by, as Gemma's does."""
+    padding_idx: int | None = None
+    tied_to: str | None = None
+    """The head, or the other embedding, that holds its table."""
+
+    @property
+    def own_weights(self) -> int:
+        return 0 if self.tied_to else super().own_weights
+
+
 def mean_bits(records: Collection[LayerRecord]) -> float:
     """`bits_per_weight` over all of these layers' weights."""
-    counts = [prod(record.geometry.shape) for record in records]
+    counts = [record.own_weights for record in records]
     bits = (n * record.bits_per_weight() for n, record in zip(counts, records, strict=True))
     return sum(bits) / max(1, sum(counts))
 

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from ptq.errors import PtqError
 from ptq.execution.batches import require_module
 from ptq.execution.patching import patched
-from ptq.layers.base import QuantLayer
+from ptq.layers.base import QuantLayer, QuantModule
 from ptq.layers.conv import QuantConv1d, QuantConv2d
+from ptq.layers.embedding import QuantEmbedding
 from ptq.layers.linear import QuantLinear
 from ptq.layers.records import LayerRecord
 
@@ -32,6 +33,9 @@ def swap_layers(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -
         for name, child in parent._modules.items():
             if child is not None and child in replacements:
                 parent._modules[name] = replacements[child].train(child.training)
+        if isinstance(parent, QuantEmbedding) and parent.holder is not None:
+            new = replacements.get(parent.holder)
+            vars(parent)["holder"] = new if isinstance(new, QuantLayer) else parent.holder
         # Turn off torch's fused encoder path, which reads its layers' weights without calling them.
         if isinstance(parent, nn.TransformerEncoderLayer):
             parent.activation_relu_or_gelu = 0
@@ -47,7 +51,7 @@ def _guard_save_pretrained(model: nn.Module) -> None:
     weights. The refusal is a plain function on the instance, so copying and pickling still work.
     """
     for module in (m for m in model.modules() if hasattr(type(m), "save_pretrained")):
-        if any(isinstance(inner, QuantLayer) for inner in module.modules()):
+        if any(isinstance(inner, QuantModule) for inner in module.modules()):
             vars(module)["save_pretrained"] = refuse_save_pretrained
         elif vars(module).get("save_pretrained") is refuse_save_pretrained:
             del vars(module)["save_pretrained"]

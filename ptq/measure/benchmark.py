@@ -23,13 +23,10 @@ def against_float(
     model: nn.Module,
     example: Batch,
     batch_sizes: Sequence[int],
-    seq_len: int | None,
     compiles: bool,
 ) -> dict[str, Any]:
     """Time the model and a float copy at each batch size: eager, and compiled if `compiles`."""
     models = {"float": timing.float_twin(model), "qop": model}
-    if seq_len is not None:
-        example = _with_tokens(model, example, seq_len)
     rows = []
     with inference(model):
         for size in batch_sizes:
@@ -50,7 +47,7 @@ def against_float(
     }
 
 
-def _with_tokens(model: nn.Module, batch: Batch, length: int) -> Batch:
+def with_tokens(model: nn.Module, batch: Batch, length: int) -> Batch:
     """Resize a batch of text to `length` tokens."""
     ids = named_inputs(model, batch).get("input_ids")
     if ids is None:

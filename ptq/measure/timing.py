@@ -11,7 +11,7 @@ from torch import nn
 
 from ptq.execution.batches import Batch, device_of, forward, map_leaves
 from ptq.execution.patching import patched, twin_of
-from ptq.layers import quant_layers, swap_layers
+from ptq.layers import quant_embeddings, quant_layers, swap_layers
 
 NEW_TOKENS = 16
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 50, 2.0
@@ -26,7 +26,11 @@ def float_twin(model: nn.Module) -> nn.Module:
     The copy is as fast as the original float model, so timing does not have to load that model.
     """
     twin = twin_of(model)
-    swap_layers(twin, {layer: _float_layer(layer) for layer in quant_layers(twin).values()})
+    plain: dict[Any, Any] = {layer: _float_layer(layer) for layer in quant_layers(twin).values()}
+    for embedding in sorted(quant_embeddings(twin).values(), key=lambda e: e.holder is not None):
+        plain[embedding] = nn.Embedding.from_pretrained(embedding.weight)
+        plain[embedding].weight = plain[embedding.holder or embedding].weight
+    swap_layers(twin, plain)
     return twin
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ptq.errors import explained
-from ptq.layers import QuantLayer
+from ptq.layers import QuantLayer, quant_embeddings
 from ptq.layers.geometry import geometry_of, stock_class
 from ptq.layers.records import record_of
 from ptq.models import diffusion, kv_cache
@@ -57,8 +57,11 @@ def describe(model: Any) -> Architecture | None:
         *(f"{name}.{kv_cache.CHILD}" for name in kv_cache.cache_scales(model)),
         *["pooler"] * (not architecture.pooler),
     }
-    same = dict(_structure(stock, "", changed)) == dict(_structure(model, "", changed))
-    return architecture if same else None
+    ours, theirs = (dict(_structure(each, "", changed)) for each in (model, stock))
+    for name, embedding in quant_embeddings(model).items():  # it stands for any class of embedding
+        kind, _ = theirs.get(name) or (object, None)
+        ours[name] = kind, [embedding.record.geometry.shape]
+    return architecture if ours == theirs else None
 
 
 def skeleton_of(model: Any) -> Any:

@@ -5,6 +5,7 @@ from math import prod
 from typing import Any, NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ptq.numerics import scales
@@ -83,6 +84,19 @@ class Quantized(NamedTuple):
 
     def dequantize(self) -> Tensor:
         return decode_finite(self.centered(), self.scales())
+
+    def rows(self, ids: Tensor) -> "Quantized":
+        """Some rows of a matrix, one for each element of `ids`."""
+        codes = F.embedding(ids, self.codes.view(torch.uint8)).reshape(-1, self.codes.shape[1])
+        rows = self._replace(shape=(len(codes), self.shape[1]), codes=codes.view(self.codes.dtype))
+        if not self.scheme.block_rows:
+            return rows
+        blocks = ids.flatten() // self.scheme.block_rows
+        return rows._replace(
+            scheme=self.scheme._replace(block_rows=1),
+            stored_scale=self.stored_scale[blocks],
+            zero_point=None if self.zero_point is None else self.zero_point[blocks],
+        )
 
     def factored(self) -> tuple[Tensor, Tensor]:
         """Split the weight into a matmul operand and a scale to apply to the matmul's result.

@@ -16,6 +16,10 @@ class Server(NamedTuple):
     """
     in_float: Mapping[str, tuple[str, ...]]
     """For each kind of layer that it cannot run quantized, the patterns of its names."""
+    takes_embeddings: bool = False
+    """Whether its export can hold quantized embeddings."""
+    shares_inputs: bool = False
+    """Whether it quantizes an input only once if the layers that read it treat it alike."""
 
     def fused_groups(self, names: Collection[str]) -> list[list[str]]:
         """The sets of two or more of `names` that the server runs as one layer."""
@@ -43,4 +47,8 @@ class Server(NamedTuple):
 
 
 VLLM = Server("vLLM", vllm_rules.FUSED, vllm_rules.IN_FLOAT)
-SERVERS = {"vllm": VLLM, "comfyui": Server("ComfyUI", comfyui_rules.FUSED, {})}
+SERVERS = {
+    "vllm": VLLM,
+    "comfyui": Server("ComfyUI", comfyui_rules.FUSED, {}),
+    "onnxruntime": Server("ONNX Runtime", (), {}, takes_embeddings=True, shares_inputs=True),
+}

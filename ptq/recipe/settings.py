@@ -66,8 +66,8 @@ def _power_of_two(size: int | None) -> int | None:
     return size
 
 
-def _cache(value: Any) -> Any:
-    """A KV cache's section may also be written as a switch, or as just its format."""
+def _optional_section(value: Any) -> Any:
+    """Such a section may also be written as a switch, or as just its format."""
     if str(value).lower() in ("true", "yes", "on"):
         return {}
     value = _none_in_words(value)
@@ -155,6 +155,8 @@ class WeightSpec(CalibratedSpec):
     """How the scale is chosen. weighted is mse, with each column counted by its input's power."""
     sequential: bool = False
     """With gptq, solve the layer on the inputs that the quantized layers before it give."""
+    limit_pairs: bool = False
+    """Keep a linear layer's neighbouring int8 codes within what AVX2's fastest kernel can sum."""
 
 
 class InputSpec(CalibratedSpec):
@@ -181,6 +183,20 @@ class CacheSpec(Spec):
     """The format of the codes."""
     margin: Annotated[int, Field(ge=0, le=16), BeforeValidator(_not_a_boolean)] = 1
     """Headroom: each scale is multiplied by 2 to this power, which costs FP8 no precision."""
+
+
+class EmbeddingSpec(Strict):
+    """How the tables of embeddings are quantized. One tied to a head has the head's settings."""
+
+    format: FormatName = "int8"
+    """The format of the codes."""
+    group_size: Size = None
+    """Give each run of this many values a scale of its own, and not each row."""
+
+    def as_weights(self) -> WeightSpec:
+        """With so few codes, 4 bits gain from clipping the largest values."""
+        search: Any = "mse" if FORMATS[self.format].bits == 4 else "max"
+        return WeightSpec(format=self.format, group_size=self.group_size, range=search)
 
 
 class Smoothing(Strict):
@@ -269,6 +285,10 @@ class LayerSettings(Strict):
             "weights.sequential needs weights.rounding: gptq": (
                 weights.sequential and weights.rounding != "gptq"
             ),
+            "weights.limit_pairs needs weights in int8, with range: max and no groups": (
+                weights.limit_pairs
+                and (weights.format != "int8" or weights.range != "max" or weights.group_size)
+            ),
             "quantize_conv_outputs needs inputs in 8 bits, without groups": (
                 self.quantize_conv_outputs
                 and (inputs.format not in NATIVE_FORMATS or inputs.group_size)
@@ -323,9 +343,13 @@ class RecipeKeys(LayerSettings):
     """The kinds of layer to quantize."""
     quantize_head: bool = False
     """Whether a language model's output head may be quantized."""
-    server: Annotated[Literal["vllm", "comfyui"] | None, BeforeValidator(_none_in_words)] = None
+    embeddings: Annotated[EmbeddingSpec | None, BeforeValidator(_optional_section)] = None
+    """Quantize the tables of embeddings too. One that is tied to the head needs quantize_head."""
+    server: Annotated[
+        Literal["vllm", "comfyui", "onnxruntime"] | None, BeforeValidator(_none_in_words)
+    ] = None
     """Keep this server's rules: which layers it fuses, and which it needs in float."""
-    kv_cache: Annotated[CacheSpec | None, BeforeValidator(_cache)] = None
+    kv_cache: Annotated[CacheSpec | None, BeforeValidator(_optional_section)] = None
     """Quantize the cache of keys and values too."""
     block_tuning_steps: Annotated[int, Field(ge=0), BeforeValidator(_not_a_boolean)] = 0
     """Then tune each block's roundings and scales by gradient, for this many steps."""

@@ -14,10 +14,11 @@ from ptq.execution.batches import Batches, float_dtype_of
 from ptq.execution.signature import make_inputs
 from ptq.files import PathLike, check_file_destination, staged
 from ptq.layers import quant_layers
-from ptq.layers.records import mean_bits, record_of
+from ptq.layers.embedding import embedding_records
+from ptq.layers.records import LayerRecord, mean_bits, record_of
 from ptq.measure.evaluation import far_from_float
 from ptq.models.provenance import size_in_bytes, source_files
-from ptq.report.rows import Row, mending, rows_of
+from ptq.report.rows import mending, rows_of
 
 _WORST = 10
 
@@ -49,12 +50,15 @@ def write_page(
         batches = [make_inputs(record.signature, 0, float_dtype_of(model))]
     verdict = None if batches is None else verify(model, batches, onnx)
     worst = sorted((row for row in rows if row.error), key=lambda row: -row.error)[:_WORST]
+    embeddings = embedding_records(model)
+    records = [*(row.record for row in rows), *embeddings.values()]
     page = _template().render(
         version=ptq.__version__,
         record=record,
         size=size_in_bytes(model),
-        bits=mean_bits([row.record for row in rows]),
-        share=_share(rows, record),
+        bits=mean_bits(records),
+        share=_share(records, record),
+        embeddings=embeddings,
         far=record.distance and far_from_float(record.distance),
         verdict=verdict,
         onnx=onnx and Path(onnx).name,
@@ -68,9 +72,9 @@ def write_page(
     return verdict
 
 
-def _share(rows: list[Row], record: Any) -> float:
+def _share(quantized: list[LayerRecord], record: Any) -> float:
     """The share of the weights that is quantized."""
-    weights = sum(row.weights for row in rows)
+    weights = sum(each.own_weights for each in quantized)
     return weights / max(1, weights + sum(layer.weights for layer in record.skipped))
 
 

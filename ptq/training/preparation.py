@@ -37,7 +37,7 @@ def prepare_training(
         raise PtqError("select is a function of a module and its name. Patterns go in the recipe.")
     if float_originals(model):
         raise PtqError("the model is already prepared for training")
-    candidates, _ = select_layers(model, recipe, select, keeps_ties=True)
+    candidates = select_layers(model, recipe, select, keeps_ties=True).layers
 
     # Layers inside these modules cannot be swapped: the module reads their weights without calling
     # them, or computes its weights anew for each call.

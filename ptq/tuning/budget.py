@@ -14,7 +14,7 @@ from ptq.errors import PtqError
 from ptq.execution.batches import Batch, Batches, call, collected, named_outputs
 from ptq.execution.labels import labelled
 from ptq.execution.patching import inference, twin_of
-from ptq.layers import QuantLayer, quant_layers, swap_layers
+from ptq.layers import QuantEmbedding, QuantLayer, quant_embeddings, quant_layers, swap_layers
 from ptq.layers.experts import experts_in, unstacked_twin
 from ptq.layers.records import LayerRecord, amend_record
 from ptq.measure.evaluation import Evaluation, evaluate, scores_name
@@ -99,11 +99,11 @@ def tune(
 
     layered = unstacked_twin(reference)  # it has a float layer for each of the variants
     experts = experts_in(layered)
-    variants = _variants(reference, calibration, recipe, experts)
+    variants, tables = _variants(reference, calibration, recipe, experts)
     records = {name: layers[0].record for name, layers in variants.items()}
     kls = sensitivities(layered, variants, [batch for batch, _ in held[:cut]], logits)
     movers = units({name: layers[0] for name, layers in variants.items()}, recipe, experts)
-    moves, mixed = ordered_moves(movers, kls, variants), partial(_mixed, layered, variants)
+    moves, mixed = ordered_moves(movers, kls, variants), partial(_mixed, layered, variants, tables)
 
     def trial(build: Callable[[Sequence[Move]], nn.Module], count: int) -> float:
         found = compare(build(moves[:count]))
@@ -196,25 +196,28 @@ def _trial(model: nn.Module, batches: list[Batch], recipe: Recipe) -> nn.Module:
 
 def _variants(
     model: nn.Module, batches: list[Batch], recipe: Recipe, experts: Container[str]
-) -> dict[str, list[QuantLayer]]:
+) -> tuple[dict[str, list[QuantLayer]], dict[str, QuantEmbedding]]:
     """Quantize each layer twice: as the recipe says, and `halfway` to float.
 
     Whatever ties a layer to the others is turned off, so that each can be swapped into the float
-    model alone.
+    model alone. The quantized embeddings, which never move, are returned too.
     """
     keys = recipe.model_dump(mode="json")
     alone: dict[str, Any] = {"match": "*", "smoothing": {"fold": False, "fold_rotation": False}}
     alone |= {"fold_batchnorm": False, "weights": {"sequential": False}}
     plain = Recipe.load(keys | {"overrides": [*keys["overrides"], alone], "block_tuning_steps": 0})
-    first = quant_layers(_trial(model, batches, plain))
+    first = quant_layers(whole := _trial(model, batches, plain))
     records = {name: layer.record for name, layer in first.items()}
     where = {name: halfway(record)[0] for name, record in records.items()}
     second = quant_layers(_trial(model, batches, moved(plain, where, records, experts)))
-    return {name: [layer, second[name]] for name, layer in first.items()}
+    return {name: [layer, second[name]] for name, layer in first.items()}, quant_embeddings(whole)
 
 
 def _mixed(
-    model: nn.Module, variants: Mapping[str, list[QuantLayer]], moves: Sequence[Move]
+    model: nn.Module,
+    variants: Mapping[str, list[QuantLayer]],
+    tables: Mapping[str, QuantEmbedding],
+    moves: Sequence[Move],
 ) -> nn.Module:
     """Assemble the model that `moves` would give from the variants, without calibrating again.
 
@@ -224,6 +227,10 @@ def _mixed(
     twin, where = twin_of(model), places(moves)
     kept = [name for name in variants if where.get(name) != "float"]
     swap_layers(twin, {twin.get_submodule(name): variants[name][name in where] for name in kept})
+    with_table = {
+        name: e for name, e in tables.items() if where.get(e.record.tied_to or "") != "float"
+    }
+    swap_layers(twin, {twin.get_submodule(name): each for name, each in with_table.items()})
     return twin
 
 

@@ -19,3 +19,20 @@ def test_a_failed_compilation_is_reported_beside_the_eager_times(cli, here, monk
     assert (result.code, result.out.count("failed")) == (0, 3)
     assert "torch.compile failed" in result.err
     assert_refused(cli("bench", "q", "--model", "net.py:build", "--seq-len", 4), "input_ids")
+
+
+def test_an_export_is_timed_against_the_float_export(cli, folders, here):
+    data = ("--data", folders.text, "--samples", 4, "--recipe", "int8-onnxruntime-fast")
+    assert (
+        "100.0% of the weights"
+        in cli("calibrate", "--model", folders.llama, *data, "--out", "q").out
+    )
+    assert "tied to lm_head" in cli("inspect", "q").out
+    assert cli("export", "q", "--with-past", "--out", "m.onnx").code == 0
+    found = cli("bench", "q", "--onnx", "m.onnx", "--seq-len", 20, "--json").json
+    assert [(row["work"], row["batch_size"]) for row in found["timings"]] == [
+        (work, size) for size in (1, 8) for work in ("prompt", "generation")
+    ]
+    assert found["onnx_bytes"] == (here / "m.onnx").stat().st_size
+    assert all(row["speedup"] > 0 for row in found["timings"])
+    assert_refused(cli("bench", "q", "--onnx", "lost.onnx"), "does not exist")

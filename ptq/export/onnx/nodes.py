@@ -20,8 +20,10 @@ _PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "c
 class Nodes:
     """Builds the nodes of one call, each tagged with the layer's name and the call's number."""
 
-    def __init__(self, graph: ir.Graph, call: Call, target: Target) -> None:
+    def __init__(self, graph: ir.Graph, call: Call, target: Target, table: str = "") -> None:
+        """For an embedding, `table` names the module that holds its table."""
         self.graph, self.call, self.target = graph, call, target
+        self.owner, self.tags = table or call.layer, call.lookup_tags() if table else call.tags()
         self.made: list[ir.Node] = []
         self.narrow = False
         """Input codes are 0 to 127 as they are."""
@@ -30,14 +32,14 @@ class Nodes:
 
     def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         name = f"{self.call.prefix}/{op_type}_{len(self.made)}"
-        node = ir.node(op_type, inputs, attributes, name=name, metadata_props=self.call.tags())
+        node = ir.node(op_type, inputs, attributes, name=name, metadata_props=dict(self.tags))
         node.outputs[0].name = f"{name}/value"
         self.made.append(node)
         return node.outputs[0]
 
     def constant(self, name: str, value: Any, four_bits: bool = False) -> ir.Value:
         """An initializer. All the calls of a layer share it. `four_bits` stores int8 as INT4."""
-        name = f"{self.call.layer}.{name}"
+        name = f"{self.owner}.{name}"
         if name not in self.graph.initializers:
             tensor: Any = TorchTensor(torch.as_tensor(value).detach().cpu().contiguous(), name=name)
             if four_bits:
@@ -46,6 +48,9 @@ class Nodes:
                 ir.val(name, const_value=tensor, dtype=tensor.dtype, shape=tensor.shape)
             )
         return self.graph.initializers[name]
+
+    def existing(self, name: str) -> ir.Value | None:
+        return self.graph.initializers.get(f"{self.owner}.{name}")
 
     def integers(self, *values: int) -> ir.Value:
         """A shape or a list of indices, which may differ from call to call."""

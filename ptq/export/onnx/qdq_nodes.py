@@ -9,8 +9,8 @@ ONNX Runtime fuses such a MatMul with its integer weights into MatMulNBits.
 Four rules keep ONNX Runtime's default optimizer from changing the result:
 
 - For it, INT8 codes are stored as uint8 with zero point 128. Its fused kernels saturate on int8
-  weights on x86 processors without VNNI. Nothing saturates if either operand has only 7 bits, so
-  small weights, and those of a fusable layer after a Relu, stay int8, which is much faster.
+  weights on x86 processors without VNNI. Weights stay int8, which is much faster, where that cannot
+  happen: if their pairs are small (see numerics/pairs.py), or in a fusable layer after a Relu.
 - It deletes a Relu in front of an FP8 Q, and fuses FP8 chains into integer-only operators that
   then fail to load. A Max with the lowest float changes nothing, and hides the Q from both.
 - Fusing an INT8 layer with the Q after it rounds the bias to an integer grid. Calibration puts
@@ -39,6 +39,7 @@ from ptq.export.onnx.nodes import (
 )
 from ptq.layers import QuantLayer, parts_of
 from ptq.numerics.formats import FORMATS, Format
+from ptq.numerics.pairs import PAIR_LIMIT, pair_reach
 
 
 def fuses_exactly(layer: QuantLayer) -> bool:
@@ -56,7 +57,7 @@ def fuses_exactly(layer: QuantLayer) -> bool:
 
 def choose_storage(nodes: Nodes, layer: QuantLayer, x: ir.Value, may_narrow: bool) -> None:
     nodes.narrow = may_narrow and _is_narrow(nodes, layer, x)
-    nodes.signed = nodes.narrow or _has_small_weights(layer)
+    nodes.signed = nodes.narrow or has_small_weights(layer)
 
 
 def qdq_layer(
@@ -91,11 +92,13 @@ def qdq_layer(
     return finished_output(nodes, layer, y, unbatched)
 
 
-def _has_small_weights(layer: QuantLayer) -> bool:
-    """The kernels add two products in 16 bits, and 2 * 255 * 64 still fits."""
+def has_small_weights(layer: QuantLayer) -> bool:
+    """Whether no two products can overflow the 16 bits that the kernels add them in."""
     if layer.record.weights.format != "int8" or layer.weight_zero_point is not None:
         return False
-    return bool(parts_of(layer).weight.float_codes().abs().max() <= 64)
+    codes = parts_of(layer).weight.float_codes()
+    reach = 2 * codes.abs() if layer.geometry.spatial else pair_reach(codes)  # any two may pair up
+    return bool(reach.max() <= PAIR_LIMIT)
 
 
 def _is_narrow(nodes: Nodes, layer: QuantLayer, x: Any) -> bool:
@@ -183,8 +186,6 @@ def _product(nodes: Nodes, layer: QuantLayer, x: ir.Value, rescale: ir.Value | N
         )
     if rescale is not None:
         y = nodes.op("Mul", y, rescale)
-    return (
-        y
-        if bias is None
-        else nodes.op("Add", y, nodes.constant("bias", geometry.on_channels(bias)))
-    )
+    if bias is None:
+        return y
+    return nodes.op("Add", y, nodes.constant("bias", geometry.on_channels(bias)))

@@ -26,12 +26,14 @@ from ptq.errors import PtqError, cause
 from ptq.execution.batches import Batch, call, device_of, forward, named_inputs, with_tensors
 from ptq.execution.patching import left_as_it_was, patched
 from ptq.export.onnx.axes import Example
+from ptq.export.onnx.fusing import rewrite_for_fusion
 from ptq.export.onnx.guards import traced_interface
 from ptq.export.onnx.shortcut import for_onnx_export
-from ptq.layers import QuantLayer
+from ptq.layers import QuantEmbedding, QuantLayer, quant_embeddings
 
 OPSET = 19  # the first with FP8, and the one that ONNX Runtime, TensorRT and MIGraphX all take
 _BLOCKED_OPSET = 21  # the first with int4, and with scales for groups
+FUSED_OPSET = 23  # the first with Attention
 PLACEHOLDER_DOMAIN = "ptq"
 
 
@@ -58,7 +60,10 @@ class Traced(NamedTuple):
     interface: Interface
 
 
-def trace(model: nn.Module, layers: Mapping[str, QuantLayer], example: Example) -> Traced:
+def trace(
+    model: nn.Module, layers: Mapping[str, QuantLayer], example: Example, fused: bool = False
+) -> Traced:
+    """With `fused`, what lies between the layers is written as `fusing.py` has it."""
     batch = example.batch
     inputs = named_inputs(model, batch)
     with left_as_it_was(model):
@@ -71,7 +76,8 @@ def trace(model: nn.Module, layers: Mapping[str, QuantLayer], example: Example) 
     )
     tensors = tuple(t.to(device_of(model), copy=True).contiguous() for t in inputs.values())
     calls: Counter[str] = Counter()
-    placeholders = [(m, partial(_placeholder, m, name, calls)) for name, m in layers.items()]
+    placeholders: list[Any] = [(m, partial(_placeholder, m, n, calls)) for n, m in layers.items()]
+    placeholders += [(m, partial(_lookup, m, name)) for name, m in quant_embeddings(model).items()]
     blocked = any(is_blocked(layer) for layer in layers.values())
     with left_as_it_was(model), patched("forward", placeholders), _quiet_and_quick():
         try:
@@ -79,7 +85,7 @@ def trace(model: nn.Module, layers: Mapping[str, QuantLayer], example: Example) 
                 for_onnx_export(_Flat(model, batch, calls).eval(), tensors, (dynamic,)),
                 tensors,
                 dynamic_shapes=(dynamic,),
-                opset_version=_BLOCKED_OPSET if blocked else OPSET,
+                opset_version=FUSED_OPSET if fused else _BLOCKED_OPSET if blocked else OPSET,
                 dynamo=True,
                 optimize=False,
                 verbose=False,
@@ -91,6 +97,8 @@ def trace(model: nn.Module, layers: Mapping[str, QuantLayer], example: Example) 
     _tidy(program.model)
     interface, words = traced_interface(program.exported_program, example.shapes, inputs)
     _name_values(program.model.graph, interface, words, list(outputs))
+    if fused:
+        rewrite_for_fusion(program.model)
     made = [Call(name, i) for name, count in calls.items() for i in range(count)]
     return Traced(program.model, made, interface)
 
@@ -119,6 +127,17 @@ def _placeholder(
         {"layer": name, "call": calls[name] - 1, "rank": input.dim()},
         dtype=layer.float_dtype,
         shape=[*input.shape[:axis], geometry.shape[0], *spatial],
+        version=1,
+    )
+
+
+def _lookup(embedding: QuantEmbedding, name: str, input: Tensor) -> Tensor:
+    return torch.onnx.ops.symbolic(
+        f"{PLACEHOLDER_DOMAIN}::Embedding",
+        (input,),
+        {"embedding": name, "rank": input.dim()},
+        dtype=embedding.float_dtype,
+        shape=[*input.shape, embedding.embedding_dim],
         version=1,
     )
 

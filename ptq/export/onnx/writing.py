@@ -32,6 +32,7 @@ from ptq.export.onnx.tracing import Traced, trace
 from ptq.export.state import require_ok
 from ptq.files import PathLike, check_file_destination, data_file, staged
 from ptq.layers import parts_of, quant_layers
+from ptq.layers.records import record_of
 from ptq.models import past
 from ptq.models.provenance import source_files
 from ptq.numerics.formats import FORMATS
@@ -163,6 +164,7 @@ def check_model(model: nn.Module, target: Target) -> None:
         if target.weights_only and is_blocked(layer) and parts_of(layer).inputs.rounds
     ]
     accepted = {*_ACCEPTED, *features.formats(*filter(target.stored_as, FORMATS))}
+    accepted |= {Feature.EMBEDDINGS} if target.embeddings else set()
     accepted |= _WEIGHTS_ONLY if target.weights_only else set()
     accepted |= {Feature.MIXED_FORMATS} if target.mixes_in_a_layer else set()
     accepted |= {Feature.ZERO_POINT} if target.zero_points else set()
@@ -177,6 +179,7 @@ def _traces(
 ) -> Iterator[tuple[Traced, Sizes]]:
     """Graphs in order of preference, each with the example's own sizes, which it should admit."""
     layers, target = quant_layers(model), options.target
+    fused = (record_of(model).recipe or {}).get("server") == target.name == "onnxruntime"
     with inference(model), past.with_past(model, options.with_past):
         batch = _example_step(model, batches[0], target) if options.with_past else batches[0]
         own = {name: tuple(tensor.shape) for name, tensor in named_inputs(model, batch).items()}
@@ -186,11 +189,11 @@ def _traces(
         log.info("Tracing the model")
         with inference(model), past.with_past(model, options.with_past):
             with experts_traceable(model, target):
-                traced = trace(model, layers, example)
+                traced = trace(model, layers, example, fused)
             wanted = traced.interface.sizes_of(own)
             if example is not examples[-1] and not _takes(traced.interface, example, own):
                 continue
-            present = expand_placeholders(traced.model, layers, target)
+            present = expand_placeholders(traced.model, model, target, fused)
         _check_words_kept(traced.interface, options.shapes)
         if options.for_optimum and options.with_past:
             admit_any_empty_past(traced.model.graph)

@@ -29,7 +29,7 @@ def import_quant_params(folder: PathLike, model: Model, *, skip_unsupported: boo
     `folder` may be the JSON file itself. An entry that ptq cannot honour is an error; with
     `skip_unsupported`, its module stays in float. If this raises, the model is as it was.
     """
-    candidates, skipped = select_layers(model, Recipe(quantize_head=True))
+    candidates, _, skipped = select_layers(model, Recipe(quantize_head=True))
     entries, stored = _read(Path(folder).expanduser())
     state, provenance = model.state_dict(keep_vars=True), provenance_of(model)
     _check_tensors(state, stored, entries)

@@ -1,0 +1,105 @@
+"""Quantizing the tables of embeddings. They need no data, so this comes after the layers.
+
+Modules that share one table go on sharing it. If one of them is a head, it is calibrated like any
+other layer, and the embeddings read its codes.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ptq.calibrate.candidate import Candidate
+from ptq.calibrate.ranges import weight_range
+from ptq.errors import PtqError
+from ptq.execution.paging import source_of
+from ptq.layers import QuantEmbedding
+from ptq.layers.base import weight_tensors
+from ptq.layers.embedding import gain_of
+from ptq.layers.geometry import Geometry
+from ptq.layers.records import EmbeddingRecord, Skipped, scheme_of
+from ptq.numerics.quantized import Quantized
+from ptq.recipe import Recipe, WeightSpec
+from ptq.recipe.servers import SERVERS
+
+# Shorter rows are mostly biases of attention, which are small and sensitive.
+_SHORTEST_ROW = 32
+_WEIGHTS_AT_ONCE = 2**22
+
+
+class Table(NamedTuple):
+    """One matrix to quantize, with the embeddings that look it up, by name."""
+
+    embeddings: dict[str, Any]
+    weights: WeightSpec
+    head: Candidate | None
+
+    def records(self) -> dict[str, EmbeddingRecord]:
+        first = self.head.name if self.head else next(iter(self.embeddings))
+        return {
+            name: EmbeddingRecord(
+                geometry=Geometry(op="linear", shape=tuple(module.weight.shape)),
+                weights=self.weights,
+                gain=gain_of(module) or 0.0,
+                padding_idx=module.padding_idx,
+                tied_to=None if name == first else first,
+            )
+            for name, module in self.embeddings.items()
+        }
+
+    def skipped(self, reason: str) -> list[Skipped]:
+        """For a table whose head stays in float, and has the weights counted already."""
+        return [Skipped(name=name, reason=reason, weights=0) for name in self.embeddings]
+
+
+def why_float(module: nn.Embedding, recipe: Recipe) -> str:
+    """Why this embedding cannot be quantized, whatever it is tied to. Empty if it can."""
+    if recipe.embeddings is None:
+        return "an embedding (see the recipe key embeddings)"
+    if recipe.server and not (server := SERVERS[recipe.server]).takes_embeddings:
+        return f"the export for {server.name} has no quantized embeddings (see server)"
+    if module.embedding_dim < _SHORTEST_ROW or not module.num_embeddings:
+        return f"its rows have under {_SHORTEST_ROW} values"
+    if module.max_norm is not None:
+        return "it changes its own table, for max_norm"
+    if module._forward_hooks or module._forward_pre_hooks:
+        return "it has forward hooks, which would be lost"
+    if "forward" in vars(module) or gain_of(module) is None:
+        return f"{type(module).__name__} has a forward of its own, which would be lost"
+    return ""
+
+
+def quantized_embeddings(
+    tables: Sequence[Table], layers: Mapping[Any, Any]
+) -> dict[nn.Module, nn.Module]:
+    """Each embedding's replacement. `layers` has those of the heads, by float module."""
+    replacements: dict[nn.Module, nn.Module] = {}
+    for table in tables:
+        holder = table.head and layers[table.head.module]
+        for name, record in table.records().items():
+            module = table.embeddings[name]
+            source = holder or _rounded(name, module.weight, table.weights)
+            replacements[module] = new = QuantEmbedding(record, source, module.weight.dtype)
+            holder = holder or new
+    return replacements
+
+
+def _rounded(name: str, weight: Tensor, spec: WeightSpec) -> dict[str, Tensor | None]:
+    """The table's codes and scales. It goes some rows at a time, since it may be streamed."""
+    scheme, parts = scheme_of(spec), []
+    read, step = (
+        source_of(weight) or weight.__getitem__,
+        max(1, _WEIGHTS_AT_ONCE // weight.shape[1]),
+    )
+    for start in range(0, len(weight), step):
+        rows = read(slice(start, start + step)).detach().to(weight.device, weight.dtype).float()
+        if not rows.isfinite().all():
+            raise PtqError(f"the weights of {name} hold NaN or infinity")
+        scale = weight_range(rows, spec).scale
+        codes = scheme.round(rows, scheme.spread(scale, rows.shape))
+        parts.append(weight_tensors(Quantized.from_codes(scheme, codes, scale)))
+    stored: Any = parts
+    return {
+        key: torch.cat([part[key] for part in stored]) for key in ("weight_codes", "weight_scale")
+    }

@@ -1,0 +1,90 @@
+"""Timing an exported file in ONNX Runtime against the same export of the float model."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import onnx_ir.passes.common as passes
+import torch
+from torch import Tensor, nn
+
+from ptq.equivalence.graph import Graph
+from ptq.equivalence.probes import Probes
+from ptq.execution.batches import Batch, float_dtype_of, named_inputs
+from ptq.execution.onnx_session import Runtime, Session
+from ptq.execution.patching import inference
+from ptq.execution.resizing import with_samples
+from ptq.execution.signature import dtype_name
+from ptq.export.onnx.axes import Example
+from ptq.export.onnx.experts import expand_marks, experts_traceable
+from ptq.export.onnx.tracing import FUSED_OPSET, PLACEHOLDER_DOMAIN, trace
+from ptq.files import data_file
+from ptq.measure import timing
+from ptq.models import past
+from ptq.progress import log
+
+
+def against_float_export(
+    model: nn.Module, file: Path, example: Batch, batch_sizes: Sequence[int]
+) -> dict[str, Any]:
+    """Time both files with default options, at the admitted sizes nearest to each batch size."""
+    graph, rows = Graph(file), []
+    with tempfile.TemporaryDirectory(prefix="ptq-") as folder:
+        with inference(model), past.with_past(model, graph.has_past):
+            probes = Probes(model, graph, [with_samples(example, size) for size in batch_sizes])
+            traced_on, work = probes.plain(), dict(_workloads(model, probes))
+        files = {"float": Path(folder, "float.onnx"), "onnx": file}
+        write_float(timing.float_twin(model), traced_on, graph, files["float"])
+        sizes = {f"{name}_bytes": _size(path) for name, path in files.items()}
+        sessions = {name: Session(Runtime(path)) for name, path in files.items()}
+        for (kind, size), inputs in work.items():
+            log.info(f"Timing {kind} at batch size {size}")
+            runs = {name: partial(session.run, inputs) for name, session in sessions.items()}
+            seconds = timing.medians(
+                {n: timing.timer_of(r, torch.device("cpu")) for n, r in runs.items()}
+            )
+            row = {"work": kind, "batch_size": size, "compiled": False}
+            row |= {"float_ms": 1000 * seconds["float"], "qop_ms": 1000 * seconds["onnx"]}
+            rows.append(row | {"speedup": seconds["float"] / seconds["onnx"]})
+    ids = next(iter(work.values())).get("input_ids")
+    return sizes | {
+        "device": "cpu",
+        "threads": None,
+        "dtype": dtype_name(float_dtype_of(model)),
+        "seq_len": None if ids is None else ids.shape[-1],
+        "timings": rows,
+    }
+
+
+def write_float(model: nn.Module, batch: Batch, like: Graph, path: Path) -> None:
+    """Export a float model with the inputs and the rewrites of `like`. It is not verified."""
+    log.info("Tracing the float model")
+    example = Example(batch, dict(like.interface.shapes))
+    with (
+        inference(model),
+        past.with_past(model, like.has_past),
+        experts_traceable(model, like.target),
+    ):
+        traced = trace(model, {}, example, like.nodes.opset_imports[""] >= FUSED_OPSET).model
+    expand_marks(traced.graph)
+    traced.opset_imports.pop(PLACEHOLDER_DOMAIN, None)
+    passes.NameFixPass()(traced)
+    ir.save(traced, path, external_data=data_file(path).name)
+
+
+def _workloads(
+    model: nn.Module, probes: Probes
+) -> Iterator[tuple[tuple[str, int], dict[str, Tensor]]]:
+    """The inputs of each kind of work, at each batch size."""
+    for probe in probes.given():
+        inputs, kind = named_inputs(model, probe.batch), "forward"
+        if probes.has_past:
+            kind = "generation" if inputs["input_ids"].shape[1] == 1 else "prompt"
+        yield (kind, next((len(t) for t in inputs.values() if t.dim()), 1)), inputs
+
+
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, data_file(path)) if file.exists())
