@@ -1,11 +1,16 @@
 import gc
 import json
+import os
 import signal
 from functools import cache
 from types import SimpleNamespace
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():  # before anything imports Triton
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from hypothesis import settings
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 

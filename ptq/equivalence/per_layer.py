@@ -87,6 +87,8 @@ def _check_layer(name: str, layer: QuantLayer, x: Tensor, findings: Findings) ->
             elif kernel == kernels.BLOCK_MM:
                 tolerance += _HARDWARE_TOLERANCE
                 slack = (reference - bias).abs() * 2.0**-8  # its product comes in bfloat16
+            elif kernel in (kernels.TRITON_CONV, kernels.TRITON_BLOCKS):
+                tolerance += 0 if scheme.format.is_integer else _HARDWARE_TOLERANCE
         error = _error(layer, output, reference, magnitude, tolerance, slack)
         findings.add(name, check, error, tolerance, detail)
     return outputs["qdq"]

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from ptq.errors import PtqError, listing
-from ptq.kernels.table import MOST_INT8_TERMS
+from ptq.kernels.matmul import MOST_INT8_TERMS
 from ptq.layers import QuantLayer, parts_of, quant_embeddings, quant_layers
 from ptq.layers.records import record_of
 

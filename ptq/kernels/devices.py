@@ -1,11 +1,14 @@
 """What the device at hand is, and what it can run."""
 
 import os
+import platform
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
 import torch
+
+from ptq.errors import PtqError
 
 
 @cache
@@ -45,15 +48,19 @@ def reads_only_fnuz(device: torch.device) -> bool:
     return architecture(device) == "gfx942"
 
 
-def has_vector_kernel() -> bool:
-    """Whether this process can run the numba kernel in `vector.py`.
-
-    numba has to be installed, and not turned off by PTQ_NUMBA=0. A process forked after the first
-    check cannot run the kernel, because numba's threads do not survive a fork.
-    """
-    return _numba_process() == os.getpid()
-
-
 @cache
-def _numba_process() -> int | None:
-    return os.getpid() if os.environ.get("PTQ_NUMBA") != "0" and find_spec("numba") else None
+def has_vector_kernel() -> bool:
+    """Whether this process can run the numba kernels in `vector.py`.
+
+    numba has to be installed, and not turned off by PTQ_NUMBA=0. On x86 they need AVX2.
+    """
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    is_fit = not is_x86 or torch.backends.cpu.get_cpu_capability() != "DEFAULT"
+    return is_fit and os.environ.get("PTQ_NUMBA") != "0" and find_spec("numba") is not None
+
+
+def wants_triton() -> bool:
+    """Whether the user has opted in to the Triton kernels, with PTQ_TRITON=1."""
+    if (wanted := os.environ.get("PTQ_TRITON") == "1") and not find_spec("triton"):
+        raise PtqError("PTQ_TRITON=1 needs Triton, which comes with the extra .[triton]")
+    return wanted

@@ -1,4 +1,4 @@
-"""Plain float32 matmuls. On AMD CPUs they go to oneDNN, which is up to twice as fast as MKL."""
+"""Plain float32 matmuls. On AMD CPUs with AVX-512, oneDNN does them twice as fast as MKL."""
 
 import platform
 from contextlib import AbstractContextManager, nullcontext
@@ -29,7 +29,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 def quick_linears() -> AbstractContextManager[Any]:
     """While this is open, `F.linear` takes the same kernel as `product`."""
-    return _QuickLinears() if _is_amd() else nullcontext()
+    return _QuickLinears() if _is_wide_amd() else nullcontext()
 
 
 class _QuickLinears(TorchFunctionMode):
@@ -61,7 +61,7 @@ def _onednn(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
-    if not (_is_amd() and torch.backends.mkldnn.enabled) or torch.is_autocast_enabled("cpu"):
+    if not (_is_wide_amd() and torch.backends.mkldnn.enabled) or torch.is_autocast_enabled("cpu"):
         return False
     plain = (type(t) in (Tensor, nn.Parameter) and t.is_cpu and not t.is_sparse for t in (a, b))
     if not (all(plain) and a.dtype == b.dtype == torch.float32 and a.dim() >= b.dim() == 2):
@@ -70,7 +70,8 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
 
 
 @cache
-def _is_amd() -> bool:
+def _is_wide_amd() -> bool:
     info = Path("/proc/cpuinfo")
     vendor = info.read_text() if info.is_file() else platform.processor()
-    return "AuthenticAMD" in vendor and torch.backends.mkldnn.is_available()
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return "AuthenticAMD" in vendor and is_wide and torch.backends.mkldnn.is_available()

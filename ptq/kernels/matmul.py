@@ -11,11 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ptq.kernels import devices
-from ptq.kernels.decoding import float_mm
+from ptq.kernels.decoding import as_weight, float_mm
 from ptq.numerics.codes import as_fnuz
 
 _E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _SCALES_BY_ROW = ("sm89", "sm90", "sm100", "gfx942", "gfx950")
+
+MOST_INT8_TERMS = 2**31 // 128**2 - 1
+"""The most int8 products that can be summed with no risk of overflowing int32."""
 
 Bias = Tensor | None
 
@@ -31,7 +34,7 @@ class Operand(NamedTuple):
 
 def scaled_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: bool) -> Tensor:
     """Multiply FP8 codes on a GPU, with `torch._scaled_mm`."""
-    x, w = _in_device_formats(x, w)
+    x, w = in_device_formats(x, w)
     e4m3 = x.codes.dtype in _E4M3 and w.codes.dtype in _E4M3
     if dtype == torch.bfloat16 and e4m3 and devices.architecture(x.codes.device) in _SCALES_BY_ROW:
         return _scaled_mm(x, w, bias, dtype, fast)
@@ -48,14 +51,9 @@ def int_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: boo
 
 def float_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: bool) -> Tensor:
     """Multiply codes in float32. Each product of two codes is exact, so only the sum rounds."""
-    return _rescaled(float_mm(x.codes.float(), w.codes), x, w, bias).to(dtype)
-
-
-def vector_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: bool) -> Tensor:
-    """Multiply a few rows on a CPU, with the numba kernel in `vector.py`."""
-    from ptq.kernels.vector import few_rows  # numba is slow to import
-
-    return few_rows(*x, *w, bias).to(dtype)
+    values, weight = x.codes.float(), as_weight(w.codes, w.scale.new_ones(()))
+    product = values @ w.codes.T if weight is None else float_mm(values, weight)
+    return _rescaled(product, x, w, bias).to(dtype)
 
 
 def _rescaled(product: Tensor, x: Operand, w: Operand, bias: Bias) -> Tensor:
@@ -63,7 +61,7 @@ def _rescaled(product: Tensor, x: Operand, w: Operand, bias: Bias) -> Tensor:
     return product if bias is None else product.add_(bias)
 
 
-def _in_device_formats(x: Operand, weight: Operand) -> tuple[Operand, Operand]:
+def in_device_formats(x: Operand, weight: Operand) -> tuple[Operand, Operand]:
     """On MI300, convert e4m3fn operands to e4m3fnuz at twice the scale, which is exact.
 
     A weight holds no NaN and no negative zero, so its bytes only need to be reinterpreted.

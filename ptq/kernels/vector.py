@@ -1,108 +1,166 @@
-"""A CPU kernel for a few input rows, which decodes each weight in a register as it multiplies.
+"""The CPU kernels: rounding an input, decoding a weight, and the product of a few rows.
 
-Generating a token reads every weight once, so memory bandwidth sets the speed, and codes are a
-quarter of float32's size. numba compiles the kernel for this processor at first use, and caches it
-on disk.
+Generating a token reads every weight once, so memory sets the speed, and codes are a quarter or an
+eighth of float32's size. `FewRows` decodes each in a register as it multiplies. With more rows,
+the weight is decoded for torch's matmul.
+
+Use this module only if `devices.has_vector_kernel()`, and on plain CPU tensors.
 """
 
+import math
+import os
 import threading
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numba
-import numpy as np
 import torch
-from numba.extending import intrinsic
 from torch import Tensor
 
-from ptq.numerics.formats import NATIVE_FORMATS, Format
+from ptq.errors import PtqError
+from ptq.kernels import loops
+from ptq.kernels.matmul import MOST_INT8_TERMS
+from ptq.kernels.simd import STEP
+from ptq.numerics.codes import AS_FLOAT16
+from ptq.numerics.formats import FORMATS, UNQUANTIZED, Format
+from ptq.numerics.quantized import Quantized
+from ptq.numerics.quantizer import InputTransform
+from ptq.numerics.schemes import Scheme
 
+_CPU = torch.device("cpu")
 _RUNNING = threading.Lock()  # numba's default thread pool takes one caller at a time
+_PROCESS = os.getpid()  # numba's threads do not survive a fork
 _LAST = threading.local()
-_NO_BIAS = np.zeros(0, np.float32)
+_WHOLE_ROW = 40  # the bits of a group that no row reaches the end of
 
 
-def few_rows(
-    x: Tensor, scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None
+def _grid(fmt: Format) -> tuple[float, ...]:
+    """How `loops.round_rows` rounds to the format. Integers are one octave with a step of 1."""
+    if fmt is UNQUANTIZED:
+        return fmt.lowest, fmt.largest, 0.0, 0.0, math.nan
+    if fmt.is_integer:
+        return fmt.lowest, fmt.largest, 128.0, 1.5 * 2**23 / 128, 0.0
+    large = 1.5 * 2**23 / fmt.steps_per_octave
+    return fmt.lowest, fmt.largest, fmt.smallest_normal, large, math.nan
+
+
+_GRIDS = {fmt.name: _grid(fmt) for fmt in (*FORMATS.values(), UNQUANTIZED)}
+
+
+def reads(weight: Quantized) -> bool:
+    """Whether `decoded` takes this weight. `FewRows` does too, unless it has a zero point."""
+    layout = _layout(weight.scheme, weight.shape)
+    is_dense = weight.codes.is_contiguous() and weight.stored_scale.is_contiguous()
+    return bool(layout) and is_dense and (weight.zero_point is None or layout[0] == loops.INT4)
+
+
+@cache
+def _layout(scheme: Scheme, shape: tuple[int, ...]) -> Any:
+    """The kind, a row's bytes, its scales, a group's bits, and for FP8 a shift, mask and factor."""
+    (fmt, height, group, *_), width = scheme, shape[-1]
+    if len(shape) != 2 or not shape[0] or width < STEP or height not in (None, 1):
+        return None
+    if scheme.scale_format not in (None, "bfloat16"):
+        return None
+    if fmt.name == "int4" and not width % (2 * STEP):
+        if group is None:
+            return loops.INT4, width // 2, height or 0, _WHOLE_ROW, 0, 0, 1.0
+        fits = group >= STEP and group.bit_count() == 1
+        scales, bits = -(-width // group), group.bit_length() - 1
+        return (loops.INT4, width // 2, scales, bits, 0, 0, 1.0) if fits else None
+    if group is not None or not fmt.is_native or not (fmt.is_integer or fmt.dtype in AS_FLOAT16):
+        return None
+    if fmt.is_integer:
+        return loops.FLOAT_INT8, width, height or 0, _WHOLE_ROW, 0, 0, 1.0
+    up, mask, factor = AS_FLOAT16[fmt.dtype]  # the kernels start with the code in the top byte
+    return loops.FP8, width, height or 0, _WHOLE_ROW, 8 - up, mask & -1 << up, factor
+
+
+def rounded(
+    x: Tensor, transform: InputTransform, scale: Tensor, scheme: Scheme, times_scale: bool
 ) -> Tensor:
-    """`(x @ weight.T) * (scale * weight_scale) + bias` in float32. `x` and `weight` are codes."""
-    values = np.ascontiguousarray(x.float().numpy())
-    codes = np.ascontiguousarray(weight.view(torch.int8).numpy())
-    out = np.empty((len(values), len(codes)), np.float32)
-    scales = scale.numpy().ravel(), weight_scale.numpy().ravel()
-    added = _NO_BIAS if bias is None else bias.detach().numpy().ravel()
-    with _RUNNING:
-        if getattr(_LAST, "threads", None) != (threads := torch.get_num_threads()):
-            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
-            torch.set_num_threads(threads)  # starting numba's threads resets OpenMP's count
-            _LAST.threads = threads
-        _multiply(values, codes, *scales, added, *_LAYOUTS[weight.dtype], out)
-    return torch.from_numpy(out)
+    """The codes of a linear layer's transformed input in float32, or the values they stand for.
 
-
-def _layout(fmt: Format) -> tuple[np.int32, np.float32]:
-    """The format's mantissa bits, and the factor that turns `_dot`'s result into true values."""
-    unit = 1 if fmt.is_integer else fmt.smallest_normal * 2**30
-    return np.int32(fmt.mantissa_bits or 0), np.float32(unit)
-
-
-_LAYOUTS = {fmt.dtype: _layout(fmt) for fmt in NATIVE_FORMATS.values()}
-
-
-@intrinsic
-def _fp8(_: Any, byte: Any, mantissa_bits: Any) -> Any:
-    """An FP8 code's value, scaled so that the format's smallest normal is 2^-30.
-
-    The code's bits go into a float32 with the exponent raised by 96, which avoids float32's slow
-    subnormals. Call that float v. For a subnormal code, v has an implicit leading 1 that the code
-    lacks, and the true value is 2v - 2^-30. For a normal code the true value is v, and 2v - 2^-30
-    is at least v. So the smaller of the two is always right.
-
-    This is written as LLVM IR because numba widens integers to 64 bits, which would halve the
-    number of values in a SIMD vector.
+    `scale` is a scalar, or one for each row. The transform has no rotation.
     """
-
-    def build(context: Any, ir: Any, signature: Any, arguments: Any) -> Any:
-        integer, real = (context.get_value_type(t) for t in (numba.int32, numba.float32))
-        wide, shift = ir.sext(arguments[0], integer), ir.sub(integer(23), arguments[1])
-        bits = ir.or_(ir.shl(ir.and_(wide, integer(0x7F)), shift), integer(96 << 23))
-        value = ir.bitcast(bits, real)
-        subnormal = ir.fsub(ir.fadd(value, value), real(2.0**-30))
-        size = ir.select(ir.fcmp_ordered("<", subnormal, value), subnormal, value)
-        return ir.bitcast(ir.or_(ir.bitcast(size, integer), ir.and_(wide, integer(-(2**31)))), real)
-
-    return numba.float32(numba.int8, numba.int32), build
+    x, scale = x.float().contiguous(), scale.contiguous()
+    out, inputs = torch.empty_like(x), _inputs(x.shape[-1], transform, scale)
+    rows, grid = math.prod(x.shape[:-1]), _GRIDS[scheme.format.name]
+    loops.round_rows(x.data_ptr(), rows, inputs, grid, times_scale, out.data_ptr())
+    return out
 
 
-@numba.njit(fastmath={"reassoc", "contract"})
-def _dot(values: Any, codes: Any, mantissa_bits: Any) -> Any:
-    total = np.float32(0)
-    if mantissa_bits:
-        for k in range(len(codes)):
-            total += values[k] * _fp8(codes[k], mantissa_bits)  # type: ignore[call-arg]
-    else:
-        for k in range(len(codes)):
-            total += values[k] * np.float32(codes[k])
-    return total
+def decoded(weight: Quantized, rows: range, out: Tensor) -> Tensor:
+    """Some rows of `weight.dequantize()`, written to the start of the float32 buffer `out`."""
+    width, zeros = weight.shape[1], _address(weight.zero_point, weight.stored_scale.numel())
+    out = out[: len(rows) * width].view(len(rows), width)
+    loops.decode_rows(_weight(weight), width, zeros, rows.start, rows.stop, out.data_ptr())
+    return out
 
 
-def _multiply_rows(
-    values: Any,
-    codes: Any,
-    scale: Any,
-    weight_scale: Any,
-    bias: Any,
-    bits: Any,
-    unit: Any,
-    out: Any,
-) -> None:
-    for n in numba.prange(len(codes)):
-        own = weight_scale[n] if len(weight_scale) > 1 else weight_scale[0]
-        for m in range(len(values)):
-            y = _dot(values[m], codes[n], bits) * unit * (scale[m if len(scale) > 1 else 0] * own)
-            out[m, n] = y + bias[n] if len(bias) else y
+class FewRows(NamedTuple):
+    """A linear layer as the addresses of its tensors. They have to stay where they are."""
+
+    inputs: tuple[int, ...]
+    grid: tuple[float, ...]
+    rounds: bool
+    weight: tuple[Any, ...]
+    count: int
+
+    @classmethod
+    def of(
+        cls, transform: InputTransform, scale: Tensor | None, fmt: Format | None, weight: Quantized
+    ) -> "FewRows":
+        """Inputs are rounded to `fmt`. If that is None, they are codes already."""
+        (count, width), described = weight.shape, _weight(weight)
+        if described[0] == loops.FLOAT_INT8 and fmt and fmt.is_integer and width <= MOST_INT8_TERMS:
+            described = loops.INT8, *described[1:]
+        grid = _GRIDS[(fmt or UNQUANTIZED).name]
+        return cls(_inputs(width, transform, scale), grid, fmt is not None, described, count)
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """The layer's output in float32. With a scale for each row, `x` has just those rows."""
+        inputs, grid, rounds, weight, count = self
+        x = x if x.dtype is torch.float32 and x.is_contiguous() else x.float().contiguous()
+        out, rows = (
+            torch.empty(*x.shape[:-1], count, dtype=torch.float32, device=_CPU),
+            x.numel() // inputs[0],
+        )
+        result = out.data_ptr(), count, _address(bias, 4 * count)
+        if (threads := torch.get_num_threads()) == 1 or os.getpid() != _PROCESS:
+            loops.multiply(x.data_ptr(), rows, inputs, grid, rounds, weight, result)
+            return out
+        with _RUNNING:
+            if getattr(_LAST, "threads", None) != threads:
+                numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+                torch.set_num_threads(threads)  # starting numba's threads resets OpenMP's count
+                _LAST.threads = threads
+            arguments = x.data_ptr(), rows, inputs, grid, rounds, weight, result
+            loops.multiply_on_threads(*arguments, threads)
+        return out
 
 
-try:
-    _multiply = numba.njit(_multiply_rows, parallel=True, nogil=True, cache=True)
-except RuntimeError:  # there is no folder for numba's cache, so each process compiles anew
-    _multiply = numba.njit(_multiply_rows, parallel=True, nogil=True)
+def _inputs(width: int, transform: InputTransform, scale: Tensor | None) -> tuple[int, ...]:
+    shift, mul = _address(transform.shift, 4 * width), _address(transform.mul, 4 * width)
+    count = 1 if scale is None else scale.numel()
+    return width, shift, mul, _address(scale, 4 * count), int(count > 1)
+
+
+def _weight(weight: Quantized) -> tuple[Any, ...]:
+    scheme, count = weight.scheme, weight.shape[0]
+    kind, size, scales, *rest = _layout(scheme, weight.shape)
+    codes, scale_bytes = _address(weight.codes, count * size), 2 if scheme.scale_format else 4
+    scale = _address(weight.stored_scale, scale_bytes * (count * scales or 1))
+    return kind, codes, size, scale, scale_bytes, scales, *rest
+
+
+def _address(tensor: Tensor | None, size: int) -> int:
+    """Where the tensor's `size` bytes are. The caller keeps the tensor alive."""
+    if tensor is None:
+        return 0
+    if tensor.nbytes != size or not (tensor.is_cpu and tensor.is_contiguous()):
+        raise PtqError(
+            f"a quantized layer has a tensor ({tensor.dtype} {list(tensor.shape)} on "
+            f"{tensor.device}) that does not fit its other tensors, or its input on the CPU"
+        )
+    return tensor.data_ptr()

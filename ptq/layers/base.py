@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ptq.errors import PtqError
 from ptq.layers.parts import Parts
+from ptq.layers.qop import code_product
 from ptq.layers.quant_params import read_layer
 from ptq.layers.records import TENSORS, WEIGHT_TENSORS, LayerRecord, check_tensors, scheme_of
 from ptq.numerics.codes import without_negative_zero
@@ -68,10 +69,13 @@ class QuantLayer(QuantModule):
         self._weight_scheme = scheme_of(record.weights)
         self._input_scheme = scheme_of(record.inputs)
         for name in TENSORS:
-            self.register_buffer(name, tensors.get(name))
+            tensor = tensors.get(name)
+            self.register_buffer(name, None if tensor is None else tensor.contiguous())
         self.weight_codes = without_negative_zero(self.weight_codes)  # -0 is NaN on MI300
         bias = tensors.get("bias")
-        self.bias = None if bias is None else nn.Parameter(bias.to(dtype), requires_grad=False)
+        self.bias = (
+            None if bias is None else nn.Parameter(bias.to(dtype).contiguous(), requires_grad=False)
+        )
 
     @classmethod
     def from_quant_param(cls, layer: nn.Module, entry: Mapping[str, Any]) -> Self:
@@ -87,7 +91,7 @@ class QuantLayer(QuantModule):
         """Fake quantization: decode both operands, then run the float operator."""
         parts = parts_of(self)
         with no_autocast(x):
-            y = parts.unrounded_output(parts.inputs.fake_quantize(self._checked(x)))
+            y = parts.unrounded_output(parts.rounded_input(self._checked(x)))
         return parts.finish(y, self._output_dtype(x))
 
     def qop_forward(self, x: Tensor) -> Tensor:
@@ -98,7 +102,7 @@ class QuantLayer(QuantModule):
         wide = parts.inputs.transform.shift is not None or parts.outputs is not None
         inner = torch.float32 if wide else dtype
         with no_autocast(x):
-            y = parts.code_product(self._checked(x), inner, self.fast_accum)
+            y = code_product(parts, self._checked(x), inner, self.fast_accum)
         return parts.finish(y, dtype)
 
     @property
@@ -135,18 +139,23 @@ class QuantLayer(QuantModule):
 def parts_of(layer: QuantLayer) -> Parts:
     """The layer's geometry, weight, quantizers and bias: how other packages read a layer."""
     own: Any = layer._buffers  # several times quicker than reading them as attributes
-    spatial, bias, outputs = layer.geometry.spatial, own["bias_offset"], None
+    spatial, outputs = layer.geometry.spatial, None
     if layer.record.output_format is not None:
         scheme = Scheme(FORMATS[layer.record.output_format])
         outputs = Quantizer(scheme, own["output_scale"], spatial=spatial)
-    if (stock := layer.bias) is not None:
-        bias = stock.detach().float() if bias is None else stock.detach().float() + bias
     transform = InputTransform(own["input_shift"], own["input_mul"], layer.record.inputs.rotation)
     static, relative_to = own["input_scale"], own["input_global_scale"]
     inputs = Quantizer(layer._input_scheme, static, transform, spatial, relative_to)
     stored = [own[key] for key in WEIGHT_TENSORS]
     weight = Quantized(layer._weight_scheme, layer.geometry.shape, *stored)
-    return Parts(layer.geometry, weight, inputs, outputs, bias, layer._requirements)
+    return Parts(layer.geometry, weight, inputs, outputs, total_bias(layer), layer._requirements)
+
+
+def total_bias(layer: QuantLayer) -> Tensor | None:
+    offset, stock = layer._buffers["bias_offset"], layer.bias
+    if stock is None:
+        return offset
+    return stock.detach().float() if offset is None else stock.detach().float() + offset
 
 
 def weight_tensors(weight: Quantized) -> dict[str, Tensor | None]:

@@ -1,13 +1,48 @@
 """The quantized linear layer."""
 
-from ptq.layers.base import QuantLayer
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import has_torch_function_unary
+
+from ptq import kernels
+from ptq.layers.base import QuantLayer, parts_of, total_bias
+from ptq.layers.qop import takes_few_rows
 
 
 class QuantLinear(QuantLayer):
     """Stands in for `nn.Linear` and for Hugging Face's `Conv1D`."""
 
     _op = "linear"
+    _few_rows: tuple[list[int], Any] = ([], None)
+    """The addresses that the buffers had, and the CPU kernel for them, if there is one."""
 
     in_features = property(lambda self: self.geometry.in_channels)
     out_features = property(lambda self: self.geometry.shape[0])
     nx, nf = in_features, out_features  # Conv1D's names for them
+
+    def qop_forward(self, x: Tensor) -> Tensor:
+        """Real low precision: multiply the codes, then rescale."""
+        # In generation on a CPU, setting the kernel up takes longer than running it, so it is kept.
+        # A torch function mode may be paging the weight in and out.
+        vector = kernels.vector_kernels(x)
+        if not vector or has_torch_function_unary(x) or torch.is_autocast_enabled("cpu"):
+            return super().qop_forward(x)
+        addresses = [tensor.data_ptr() for tensor in self._buffers.values() if tensor is not None]
+        known, kernel = self._few_rows
+        if addresses != known:
+            self._few_rows = addresses, (kernel := self._kernel_for_few_rows(vector))
+        if not (kernel and x.shape[-1:] == self.geometry.shape[1:] and kernels.is_few_rows(x)):
+            return super().qop_forward(x)
+        y = kernel(x, total_bias(self))
+        return y if self.float_dtype is torch.float32 else y.to(self.float_dtype)
+
+    def _kernel_for_few_rows(self, vector: Any) -> Any:
+        """None if the input needs more than the kernel does: a dynamic scale, or a rotation."""
+        parts = parts_of(self)
+        scheme, scale, transform, *_ = inputs = parts.inputs
+        needs_more = (inputs.rounds and scale is None) or transform.rotation or parts.outputs
+        if needs_more or not takes_few_rows(parts, vector):
+            return None
+        return vector.FewRows.of(transform, scale, scheme.format, parts.weight)

@@ -13,7 +13,7 @@ from ptq.numerics.formats import Format
 
 # A fast way to decode FP8: a code's bits, shifted and masked, read as a float16 that is the code's
 # value divided by a constant factor. For each dtype: the shift, the mask and that factor.
-_AS_FLOAT16 = {
+AS_FLOAT16 = {
     torch.float8_e4m3fn: (7, ~0x4000, 256.0),
     torch.float8_e4m3fnuz: (7, ~0x4000, 128.0),
     torch.float8_e5m2: (8, ~0, 1.0),
@@ -48,10 +48,10 @@ def decode_finite(
         buffer = scratch[dtype.is_floating_point]
         return buffer[: codes.numel()].view(codes.shape).copy_(tensor)
 
-    if not codes.is_cpu or codes.dtype not in _AS_FLOAT16 or torch.compiler.is_exporting():
+    if not codes.is_cpu or codes.dtype not in AS_FLOAT16 or torch.compiler.is_exporting():
         values = converted(codes, torch.float32)
         return values if scale is None else values.mul_(scale)
-    shift, mask, factor = _AS_FLOAT16[codes.dtype]
+    shift, mask, factor = AS_FLOAT16[codes.dtype]
     bits = converted(codes.view(torch.int8), torch.int16).bitwise_left_shift_(shift)
     values = converted(bits.bitwise_and_(mask).view(torch.float16), torch.float32)
     return values.mul_(factor if scale is None else scale * factor)

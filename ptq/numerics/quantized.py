@@ -98,17 +98,6 @@ class Quantized(NamedTuple):
             zero_point=None if self.zero_point is None else self.zero_point[blocks],
         )
 
-    def factored(self) -> tuple[Tensor, Tensor]:
-        """Split the weight into a matmul operand and a scale to apply to the matmul's result.
-
-        Usually these are the centered codes and the scale of the tensor or of each row. Group
-        scales vary along a row and cannot be applied after the sum, so a grouped weight is
-        dequantized here, and its scale is 1.
-        """
-        if not self.scheme.grouped:
-            return self.centered(), self.scale
-        return (weight := self.dequantize()), weight.new_ones(())
-
 
 def bias_step(scheme: Scheme, weight_scale: Tensor, inputs: Quantizer) -> Tensor | None:
     """The scale of the int32 bias in INT8 runtimes: the input scale times the weight scale.

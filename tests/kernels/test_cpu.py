@@ -1,3 +1,4 @@
+import copy
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,8 @@ from ptq import kernels
 from ptq.kernels import decoding, devices
 from ptq.numerics.codes import decode_finite
 from ptq.numerics.formats import FORMATS
+from ptq.numerics.quantizer import InputTransform, Quantizer
+from ptq.numerics.schemes import Scheme
 from tests import models
 
 
@@ -22,12 +25,68 @@ def finite_codes(format):
 def test_the_quick_decodings_are_exact_for_every_code(format):
     codes, one = finite_codes(format), torch.ones(())
     assert torch.equal(decode_finite(codes), codes.float())
-    pytest.importorskip("numba")
-    from ptq.kernels.vector import few_rows
+    diagonal = kernels.Operand(torch.diag(codes.view(torch.uint8)).view(codes.dtype), one)
+    for rows in (1, 9):
+        x = kernels.Operand(torch.arange(len(codes)).float().repeat(rows, 1), one)
+        found = kernels.linear(kernels.FLOAT, x, diagonal, None, torch.float32)
+        assert torch.equal(found, x.codes * codes.float())
 
-    diagonal = torch.diag(codes.view(torch.uint8)).view(codes.dtype)
-    found = few_rows(torch.ones(1, len(codes)), one, diagonal, one, None)
-    assert torch.equal(found[0], codes.float())
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_rounding_in_one_pass_gives_the_same_bits(format):
+    vector, fmt = pytest.importorskip("ptq.kernels.vector"), FORMATS[format]
+    grid = torch.arange(-4096, 4096) * (fmt.smallest_step / 4)
+    special = torch.tensor([torch.inf, -torch.inf, torch.nan, 1e-40] * 16)
+    x = torch.cat([grid, grid * 64, special, torch.randn(4096) * fmt.largest]).reshape(-1, 64)
+    for transform, scale in ((InputTransform(), 1.0), (InputTransform(*torch.randn(2, 64)), 0.37)):
+        inputs = Quantizer(Scheme(fmt), torch.tensor(scale), transform)
+        found = vector.rounded(x, transform, inputs.scale, inputs.scheme, times_scale=True)
+        torch.testing.assert_close(found, inputs.fake_quantize(x), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"weights": {"group_size": 32, "scale_format": "float32"}},
+        {"weights": {"group_size": 128}, "smoothing": {"alpha": 0.5, "fold": False}},
+        {"weights": {"group_size": None, "scale_format": "float32"}, "inputs": {"shift": True}},
+        {"weights": {"zero_point": True}, "inputs": {"rotation": 32}},
+        {"weights": {"format": "int8", "group_size": None, "scale_format": "float32"}},
+        {"inputs": {"format": "int8"}},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("threads", [1, 2])
+def test_packed_weights_and_float_inputs_match_float64(monkeypatch, keys, threads):
+    monkeypatch.setattr(decoding, "_TILE", 4096)
+    monkeypatch.setattr(decoding, "_SCRATCH", type(decoding._SCRATCH)())
+    model = nn.Sequential(nn.Linear(192, 71))
+    ptq.quantize(model, [torch.randn(50, 192)], {"extends": "int4", "server": None} | keys)
+    try:
+        torch.set_num_threads(threads)
+        verdict = ptq.verify(model, [torch.randn(192, rows).T for rows in (1, 3, 9)])
+    finally:
+        torch.set_num_threads(1)
+    assert verdict.ok, verdict
+
+
+def test_generation_follows_every_change_to_the_layer():
+    x, layers = torch.randn(1, 64), []
+    for _ in range(3):
+        model = ptq.quantize(nn.Sequential(nn.Linear(64, 8)), [torch.randn(50, 64)], "int8-best")
+        layers.append(ptq.set_mode(model, "qop")[0])
+    layer, expected = layers[0], [each.qdq_forward(x) for each in layers]
+    torch.testing.assert_close(layer(x), expected[0])
+    twin = copy.deepcopy(layer)
+    layer.load_state_dict(layers[1].state_dict())
+    torch.testing.assert_close((layer(x), twin(x)), (expected[1], expected[0]))
+    layer.load_state_dict(layers[2].state_dict(), assign=True)
+    torch.testing.assert_close(layer(x), expected[2])
+    assert layer.half()(x.half()).dtype == torch.float16
+    layer.weight_scale = torch.ones(3)
+    with pytest.raises(ptq.PtqError, match="does not fit"):
+        layer(x)
 
 
 @pytest.mark.parametrize("format", models.FORMATS)
@@ -50,11 +109,17 @@ def test_int8_sums_do_not_saturate_or_overflow():
         codes = kernels.Operand(torch.full((8, terms), -128, dtype=torch.int8), torch.ones(()))
         kernel = kernels.kernel_for(torch.device("cpu"), "int8", "int8", terms, "")
         assert (kernels.linear(kernel, codes, codes, None, torch.float32) == terms * 128**2).all()
+        model = nn.Sequential(nn.Linear(terms, 2, bias=False))
+        nn.init.ones_(model[0].weight)
+        ptq.quantize(model, [x := torch.ones(1, terms)], models.recipe("int8"))
+        torch.testing.assert_close(
+            model[0].qop_forward(x), torch.full((1, 2), terms * 1.0), rtol=1e-3, atol=0
+        )
 
 
 def test_threads_and_forked_processes_get_the_same_results():
-    model = ptq.set_mode(ptq.quantize(models.mlp(), models.mlp_batches()), "qop")
-    inputs, threads = [torch.randn(1 + 7 * (i % 2), 12) for i in range(64)], torch.get_num_threads()
+    model = ptq.set_mode(ptq.quantize(nn.Sequential(nn.Linear(40, 9)), [torch.randn(9, 40)]), "qop")
+    inputs, threads = [torch.randn(1 + 7 * (i % 2), 40) for i in range(64)], torch.get_num_threads()
     with torch.inference_mode():
         expected = [model(x) for x in inputs]
     with ThreadPoolExecutor(4) as pool:

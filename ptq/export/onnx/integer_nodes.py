@@ -14,7 +14,7 @@ import torch
 from ptq.equivalence.graph import is_blocked
 from ptq.export.onnx.nodes import Nodes, finished_output, transformed_input
 from ptq.export.onnx.qdq_nodes import has_small_weights
-from ptq.kernels.table import MOST_INT8_TERMS
+from ptq.kernels.matmul import MOST_INT8_TERMS
 from ptq.layers import QuantLayer, parts_of
 
 

@@ -1,0 +1,207 @@
+"""The innermost steps of the CPU kernels, as LLVM IR that numba inlines.
+
+numba widens every integer to 64 bits, so that a SIMD register would hold few of them.
+The IR names no instruction set, so LLVM picks this processor's: the int8 dot product becomes
+`vpmaddwd` on AVX2, and `vpdpwssd` with VNNI.
+
+Each dot product takes the address of one input row, laid out as `loops.py` does it, the address of
+one row of weights, and that row's size in bytes, which is at least `STEP`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+STEP = 32
+"""The bytes of weights that a dot product takes at once."""
+_AHEAD = 1024  # bytes. The processor's own prefetching stops at the end of each page
+
+_I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
+_F32, _ADDRESS = ir.FloatType(), numba.int64
+_FUSED = ("contract",)  # a multiplication and an addition may become one instruction
+
+
+@intrinsic
+def pointer(_: Any, address: Any, dtype: Any) -> Any:
+    """An address as a pointer to values of a NumPy type."""
+    kind = numba.types.CPointer(dtype.instance_type)
+
+    def build(context: Any, builder: Any, _: Any, given: Any) -> Any:
+        return builder.inttoptr(given[0], context.get_value_type(kind))
+
+    return kind(_ADDRESS, dtype), build
+
+
+@intrinsic
+def fp8_value(_: Any, code: Any, shift: Any, mask: Any) -> Any:
+    """An FP8 code read as a float16: from the top byte, moved down by `shift`, and masked."""
+
+    def build(context: Any, builder: Any, _: Any, given: Any) -> Any:
+        return _from_fp8(builder, builder.shl(builder.zext(given[0], _I16), _I16(8)), *given[1:])
+
+    return numba.float32(numba.int8, numba.int16, numba.int16), build
+
+
+@intrinsic
+def decode_int4(_: Any, weights: Any, zero: Any, scale: Any, out: Any) -> Any:
+    """Store `(nibble - zero) * scale` for `STEP` packed weights."""
+    pairs, reals = ir.VectorType(_I8, STEP // 2), ir.VectorType(_F32, STEP)
+    order = ir.VectorType(_I32, STEP)([i // 2 + i % 2 * STEP // 2 for i in range(STEP)])
+
+    def build(context: Any, b: Any, _: Any, given: Any) -> None:
+        packed = _load(b, given[0], _I64(0), pairs)
+        low, high = (
+            b.and_(packed, pairs([15] * pairs.count)),
+            b.lshr(packed, pairs([4] * pairs.count)),
+        )
+        nibbles = b.uitofp(b.shuffle_vector(low, high, order), reals)
+        values = b.fmul(b.fsub(nibbles, _repeated(b, given[1], STEP)), _repeated(b, given[2], STEP))
+        b.store(values, b.inttoptr(given[3], reals.as_pointer()), align=1)
+
+    return numba.void(_ADDRESS, numba.float32, numba.float32, _ADDRESS), build
+
+
+@intrinsic
+def dot_int8(_: Any, inputs: Any, weights: Any, size: Any) -> Any:
+    """int16 inputs times int8 weights, summed in integers."""
+
+    def build(context: Any, b: Any, _: Any, given: Any) -> Any:
+        def step(index: Any, codes: Any) -> Any:
+            x, w = (
+                b.sext(each, ir.VectorType(_I32, STEP))
+                for each in (_load(b, given[0], index, ir.VectorType(_I16, STEP)), codes)
+            )
+            products = b.mul(x, w)
+            return b.add(*(_lanes(b, products, range(odd, STEP, 2)) for odd in (0, 1)))
+
+        return b.sitofp(_summed(b, given, ir.VectorType(_I32, STEP // 2), step), _F32)
+
+    return numba.float32(_ADDRESS, _ADDRESS, numba.int64), build
+
+
+@intrinsic
+def dot_float_int8(_: Any, inputs: Any, weights: Any, size: Any) -> Any:
+    """float32 inputs times int8 weights."""
+
+    def build(context: Any, b: Any, _: Any, given: Any) -> Any:
+        return _float_dot(b, given, lambda codes: b.sitofp(codes, ir.VectorType(_F32, STEP)))
+
+    return numba.float32(_ADDRESS, _ADDRESS, numba.int64), build
+
+
+@intrinsic
+def dot_fp8(_: Any, inputs: Any, weights: Any, size: Any, shift: Any, mask: Any) -> Any:
+    """float32 inputs times the `fp8_value` of the weights. A step takes the even ones first."""
+
+    def build(context: Any, b: Any, _: Any, given: Any) -> Any:
+        words, order = ir.VectorType(_I16, STEP // 2), ir.VectorType(_I32, STEP)(list(range(STEP)))
+        shifts, masks = (_repeated(b, each, STEP) for each in given[3:])
+
+        def decode(codes: Any) -> Any:
+            pairs = b.bitcast(codes, words)
+            on_top = b.shuffle_vector(b.shl(pairs, words([8] * words.count)), pairs, order)
+            return _from_fp8(b, on_top, shifts, masks)
+
+        return _float_dot(b, given, decode)
+
+    return numba.float32(_ADDRESS, _ADDRESS, numba.int64, numba.int16, numba.int16), build
+
+
+@intrinsic
+def dot_int4(_: Any, inputs: Any, weights: Any, size: Any, scales: Any, group_bits: Any) -> Any:
+    """float32 inputs times packed int4 weights, each `2**group_bits` of which have a scale.
+
+    A step has 8 words of 8 weights, and moves one weight of each to the word's top at a time.
+    """
+    words, reals = ir.VectorType(_I32, 8), ir.VectorType(_F32, 8)
+
+    def build(context: Any, b: Any, _: Any, given: Any) -> Any:
+        def scale_at(column: Any) -> Any:
+            return _repeated(b, _load(b, given[3], b.lshr(column, given[4]), _F32), 8)
+
+        def step(index: Any, codes: Any) -> Any:
+            signed = b.xor(b.bitcast(codes, words), words([-0x77777778] * 8))  # each nibble less 8
+            sums: list[Any] = []
+            for place in range(8):
+                top = b.and_(b.shl(signed, words([28 - 4 * place] * 8)), words([-(2**28)] * 8))
+                x = _load(b, given[0], b.add(b.mul(index, _I64(8)), _I64(place)), reals)
+                term = b.fmul(x, b.sitofp(top, reals), flags=_FUSED)
+                sums.append(term if place < 2 else b.fadd(sums[-2], term, flags=_FUSED))
+            total = b.fadd(*sums[-2:])
+            first = b.mul(index, _I64(2 * STEP))
+            halves = scale_at(first), scale_at(b.add(first, _I64(STEP)))
+            scale = b.shuffle_vector(*halves, words([0, 1, 2, 3, 12, 13, 14, 15]))
+            return b.fmul(total, scale, flags=_FUSED)
+
+        return b.fmul(_summed(b, given, reals, step), _F32(2.0**-28))
+
+    return numba.float32(_ADDRESS, _ADDRESS, numba.int64, _ADDRESS, numba.int64), build
+
+
+def _float_dot(b: Any, given: Any, decode: Callable[[Any], Any]) -> Any:
+    reals = ir.VectorType(_F32, STEP)
+
+    def step(index: Any, codes: Any) -> Any:
+        return b.fmul(_load(b, given[0], index, reals), decode(codes), flags=_FUSED)
+
+    return _summed(b, given, reals, step)
+
+
+def _summed(b: Any, given: Any, kind: Any, step: Callable[[Any, Any], Any]) -> Any:
+    """The sum of all lanes of `step(index, codes)` along a row of weights.
+
+    If the row is no multiple of `STEP`, the last step overlaps the one before.
+    """
+    _, row, size, *_ = given
+    add = b.add if kind.element == _I32 else lambda x, y: b.fadd(x, y, flags=_FUSED)
+    total, whole = cgutils.alloca_once(b, kind), b.udiv(size, _I64(STEP))
+    b.store(kind(None), total)
+
+    def take(index: Any, start: Any) -> None:
+        codes = _load(b, b.add(row, start), _I64(0), ir.VectorType(_I8, STEP))
+        b.store(add(b.load(total), step(index, codes)), total)
+
+    with cgutils.for_range(b, whole) as loop:
+        start = b.mul(loop.index, _I64(STEP))
+        _prefetch(b, b.add(row, b.add(start, _I64(_AHEAD))))
+        take(loop.index, start)
+    with b.if_then(b.icmp_unsigned("!=", b.urem(size, _I64(STEP)), _I64(0))):
+        take(whole, b.sub(size, _I64(STEP)))
+    lanes = b.load(total)
+    while (half := lanes.type.count // 2) > 0:
+        lanes = add(_lanes(b, lanes, range(half)), _lanes(b, lanes, range(half, 2 * half)))
+    return b.extract_element(lanes, _I32(0))
+
+
+def _from_fp8(b: Any, words: Any, shift: Any, mask: Any) -> Any:
+    """The values of the codes in the top bytes of 16-bit words."""
+
+    def like(element: Any) -> Any:
+        is_vector = isinstance(words.type, ir.VectorType)
+        return ir.VectorType(element, words.type.count) if is_vector else element
+
+    return b.fpext(b.bitcast(b.and_(b.ashr(words, shift), mask), like(ir.HalfType())), like(_F32))
+
+
+def _load(b: Any, address: Any, index: Any, kind: Any) -> Any:
+    return b.load(b.gep(b.inttoptr(address, kind.as_pointer()), [index]), align=1)
+
+
+def _lanes(b: Any, vector: Any, chosen: Any) -> Any:
+    return b.shuffle_vector(vector, vector, ir.VectorType(_I32, len(chosen))(list(chosen)))
+
+
+def _repeated(b: Any, value: Any, count: int) -> Any:
+    first = b.insert_element(ir.VectorType(value.type, count)(None), value, _I32(0))
+    return _lanes(b, first, [0] * count)
+
+
+def _prefetch(b: Any, address: Any) -> None:
+    """A hint, which is harmless at any address."""
+    kind = ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), _I32, _I32, _I32])
+    hint = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
+    b.call(hint, [b.inttoptr(address, _I8.as_pointer()), _I32(0), _I32(3), _I32(1)])
