@@ -154,7 +154,8 @@ def _with_progress(
         for block in walk.blocks(layers, chain, journal):
             yield block
             progress.update(len(block.layers))
-            release_memory()
+            if is_paged(calls.model):
+                release_memory()
 
 
 def find_chain(model: nn.Module, batch: Batch, layers: list[Candidate]) -> Chain:

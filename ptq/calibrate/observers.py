@@ -1,6 +1,7 @@
 """Streaming statistics of a layer's input. Each is bounded in size, and two can be merged."""
 
-from math import isqrt
+from functools import lru_cache
+from math import isfinite, isqrt
 from typing import Self
 
 import torch
@@ -29,14 +30,18 @@ class Extremes:
         self.low = -self.high
         self.rows = 0
 
-    def update(self, rows: Tensor) -> None:
+    def update(self, rows: Tensor, start: int) -> None:
+        """`start` counts the rows before these, including those that other ranks have seen."""
+        self.rows += len(rows)
         while len(rows):
-            run = isqrt(self.rows) // 2
-            count, fold = (2 * run + 2) ** 2 - self.rows, run % self.FOLDS
-            part, rows = rows[:count], rows[count:]
-            self.high[fold] = torch.maximum(self.high[fold], part.amax(dim=0))
-            self.low[fold] = torch.minimum(self.low[fold], part.amin(dim=0))
-            self.rows += len(part)
+            run = isqrt(start) // 2
+            count, fold = (2 * run + 2) ** 2 - start, run % self.FOLDS
+            part, rows, start = rows[:count], rows[count:], start + count
+            self.high[fold].clamp_(min=part.amax(dim=0))
+            self.low[fold].clamp_(max=part.amin(dim=0))
+
+    def is_finite(self) -> bool:
+        return isfinite(self.high.max().item()) and isfinite(self.low.min().item())
 
     def merge(self, other: Self) -> None:
         self.high, self.low = self.high.maximum(other.high), self.low.minimum(other.low)
@@ -54,34 +59,46 @@ class Extremes:
 
 
 class Reservoir:
-    """Up to `SIZE` rows, sampled evenly from all the rows, whatever the size of a batch."""
+    """Up to `SIZE` rows, sampled evenly from all the rows, whatever the size of a batch.
+
+    Each row has a key, by its place among all rows. Those with the smallest keys are the sample.
+    """
 
     SIZE = 1024
 
-    def __init__(self, channels: int, device: torch.device) -> None:
-        self.sample = torch.empty(0, channels, dtype=torch.float32, device=device)
-        self.keys = torch.empty(0, dtype=torch.float64)
-        self.rows = 0
+    def __init__(self) -> None:
+        self.rows: list[Tensor] = []
+        self.keys: list[Tensor] = []
 
-    def update(self, rows: Tensor) -> None:
-        self._offer(rows, spread_keys(self.rows, len(rows)))
-        self.rows += len(rows)
+    def update(self, rows: Tensor, start: int) -> None:
+        """`start` is as in `Extremes.update`."""
+        chosen, keys = _contenders(start, len(rows))
+        self.rows.append(rows.index_select(0, chosen.to(rows.device)).float())
+        self.keys.append(keys)
+        if sum(map(len, self.keys)) > 2 * self.SIZE or len(self.keys) > self.SIZE:
+            self.sample()
 
     def merge(self, other: Self) -> None:
-        self._offer(other.sample, other.keys)
         self.rows += other.rows
+        self.keys += other.keys
 
-    def _offer(self, rows: Tensor, keys: Tensor) -> None:
-        """Keep the rows with the smallest keys, and copy only those that are new."""
-        held, keys = len(self.keys), torch.cat([self.keys, keys])
-        kept = torch.zeros(len(keys), dtype=torch.bool)
-        kept[keys.topk(min(self.SIZE, len(keys)), largest=False).indices] = True
-        new, free = kept[held:].nonzero()[:, 0], (~kept[:held]).nonzero()[:, 0]
-        replacing, added = new[: len(free)], new[len(free) :]
-        self.sample[free], self.keys[free] = rows[replacing].float(), keys[held + replacing]
-        if len(added):
-            self.sample = torch.cat([self.sample, rows[added].float()])
-            self.keys = torch.cat([self.keys, keys[held + added]])
+    def sample(self) -> Tensor:
+        """The rows in the order of their keys, so that any prefix is an even sample too."""
+        keys, order = (each[: self.SIZE] for each in torch.cat(self.keys).sort(stable=True))
+        rows = torch.cat(self.rows)
+        self.rows, self.keys = [rows.index_select(0, order.to(rows.device))], [keys]
+        return self.rows[0]
+
+
+@lru_cache(maxsize=64)  # a block's layers mostly have the same number of rows
+def _contenders(start: int, count: int) -> tuple[Tensor, Tensor]:
+    """Which of these rows may end up in the sample, and their keys.
+
+    The keys are spread so evenly that the number below any bound is within a few of its share.
+    """
+    keys = spread_keys(start, count)
+    chosen = (keys < (Reservoir.SIZE + 32) / (start + count)).nonzero()[:, 0]
+    return chosen, keys[chosen]
 
 
 def spread_keys(start: int, count: int) -> Tensor:

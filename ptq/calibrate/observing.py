@@ -13,6 +13,7 @@ from ptq.calibrate.blocks import Block, Observe, Origin, Replay
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.observers import Extremes, Hessian, Histogram, Reservoir, spread_keys
 from ptq.calibrate.ranks import ProcessGroup
+from ptq.calibrate.row_numbers import RowNumbers
 from ptq.errors import PtqError, warn
 from ptq.execution.padding import real_rows
 from ptq.execution.spool import raw_bytes
@@ -34,7 +35,7 @@ class Observed:
     def __init__(self, layer: Candidate) -> None:
         self.layer, settings = layer, layer.settings
         size = layer.geometry.in_channels, layer.module.weight.device
-        self.extremes, self.reservoir = Extremes(*size), Reservoir(*size)
+        self.extremes, self.reservoir = Extremes(*size), Reservoir()
         self.image_size: tuple[int, ...] = ()
         self.example: Tensor | None = None
         self.first_sibling = layer.name
@@ -48,21 +49,24 @@ class Observed:
             or settings.weights.rounding == "gptq"
         )
 
-    def update(self, x: Tensor, origin: Origin) -> None:
-        rows = _rows(self.layer, x, origin)
-        if not len(rows):
-            return
-        self.extremes.update(rows)
-        if self.example is None:
-            self.example = excerpt(x, self.layer.geometry.spatial, origin.masks)
-        self.image_size = tuple(x.shape[x.dim() - self.layer.geometry.spatial :])
+    def rows_of(self, x: Tensor, origin: Origin) -> Tensor:
+        """The rows of one input, for `update`. The first input also gives the example."""
+        if len(rows := _rows(self.layer, x, origin)):
+            if self.example is None:
+                self.example = excerpt(x, self.layer.geometry.spatial, origin.masks)
+            self.image_size = tuple(x.shape[x.dim() - self.layer.geometry.spatial :])
+        return rows
+
+    def update(self, rows: Tensor, start: int, batch: int) -> None:
+        """`start` counts the layer's rows before these, on all ranks."""
+        self.extremes.update(rows, start)
         if self.wants_sample:
-            self.reservoir.update(rows)
-        if not self.extremes.amax.isfinite().all():
+            self.reservoir.update(rows, start)
+        if not self.extremes.is_finite():
             raise PtqError(
-                f"the input of {self.layer.name} holds NaN or infinity in batch {origin.batch} "
+                f"the input of {self.layer.name} holds NaN or infinity in batch {batch} "
                 f"(counting from 0). Check that data"
-                + (", or calibrate in bfloat16 or float32." if x.dtype == torch.float16 else ".")
+                + (", or calibrate in bfloat16 or float32." if rows.dtype == torch.float16 else ".")
             )
 
     def merge(self, states: Sequence[Mapping[str, Any]]) -> None:
@@ -75,8 +79,8 @@ class Observed:
 
     @cached_property
     def sample(self) -> Tensor:
-        """The reservoir's rows, ordered so that any prefix of them is an even sample too."""
-        return self.reservoir.sample[self.reservoir.keys.argsort(stable=True)]
+        """The reservoir's rows. Any prefix of them is an even sample too."""
+        return self.reservoir.sample()
 
     def damping(self, rows: Tensor, taps: int = 1) -> Tensor:
         """A factor for each row that scales outliers down to a few times the typical norm.
@@ -104,8 +108,15 @@ class Observed:
 
     def power(self, shift: Tensor | None) -> Tensor:
         """Each channel's mean square about `centre`: how much it amplifies a weight's error."""
-        centre = self.centre(shift)
-        return self.shares @ (self.sample if centre is None else self.sample - centre).square()
+        return self._variance if self.layer.settings.bias_correction else self.power_about(shift)
+
+    def power_about(self, centre: Tensor | None) -> Tensor:
+        squares = self.sample.square() if centre is None else (self.sample - centre).square_()
+        return self.shares @ squares
+
+    @cached_property
+    def _variance(self) -> Tensor:
+        return self.power_about(self.mean)
 
     def peak_power(self) -> Tensor:
         """A floor for each channel's power: the mean square due to its largest value alone.
@@ -150,11 +161,13 @@ def observe_inputs(
     """The first pass: gather each layer's input statistics. Layers with no input are left out."""
 
     def observe(layer: Candidate, x: Tensor, origin: Origin) -> None:
-        seen[layer.name].update(x, origin)
+        numbered.add(layer.name, seen[layer.name].rows_of(x, origin), origin.batch)
         also(layer, x, origin)
 
     seen = {layer.name: Observed(layer) for layer in block.layers}
+    numbered = RowNumbers(ranks, lambda name, *given: seen[name].update(*given))
     block.replay(observe)
+    numbered.finish()
     parts = ranks.gather({name: {k: vars(o)[k] for k in _STATE} for name, o in seen.items()})
     by_input: dict[bytes, str] = {}
     for name, observed in seen.items():

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ptq import kernels
 from ptq.calibrate.observers import Histogram
 from ptq.layers.records import scheme_of
 from ptq.numerics.codes import round_
@@ -121,13 +122,24 @@ def _least_error_range(
     scheme = scheme._replace(margin=0)  # headroom goes on top of the best range
     factors, fmt = amax.new_tensor(fractions), scheme.format
     scales = scheme.scale_for(factors[:, None] * amax, global_scale)
-    step = max(1, _CACHED // rows.shape[1]) if rows.is_cpu else len(rows)
-    counts, errors = torch.as_tensor(counts, device=rows.device).expand_as(rows), scales.clone()
+    counts = torch.as_tensor(counts, device=rows.device).expand_as(rows)
+    if middle is None and (vector := kernels.one_pass_kernels(rows)):
+        errors = vector.rounding_errors(rows, counts, scales, fmt)
+    else:
+        errors = _rounding_errors(rows, counts, scales, scheme, middle)
+    return amax * factors[(errors * (scales / scales[0]).square()).argmin(dim=0)]
+
+
+def _rounding_errors(
+    rows: Tensor, counts: Tensor, scales: Tensor, scheme: Scheme, middle: Tensor | None
+) -> Tensor:
+    """Each row's squared error at each of its scales. It is in codes, so no square overflows."""
+    step, errors = max(1, _CACHED // rows.shape[1]) if rows.is_cpu else len(rows), scales.clone()
     for part in (slice(start, start + step) for start in range(0, len(rows), step)):
         for scale, error in zip(scales[:, part], errors[:, part], strict=True):
-            exact = rows[part] / scale[:, None]  # in codes, so that no square overflows
+            exact = rows[part] / scale[:, None]
             if middle is not None:
                 exact += _zero_point(middle[part], scale, scheme)[:, None]
-            lost = round_(exact.clone(), fmt).sub_(exact)
+            lost = round_(exact.clone(), scheme.format).sub_(exact)
             torch.sum(lost.square_().mul_(counts[part]), dim=1, out=error)
-    return amax * factors[(errors * (scales / scales[0]).square()).argmin(dim=0)]
+    return errors

@@ -119,7 +119,7 @@ class Consumer:
         return (self._rounding(limits[:, -1:]) + _CLIPPING_WEIGHT * clipped) @ self.energy
 
     def _dynamic_error(self, mul: Tensor, headroom: Tensor) -> Tensor:
-        rows = self._centred[:_TYPICAL_ROWS]
+        rows = self._centred(self.seen.sample[:_TYPICAL_ROWS])
         if self.settings.inputs.granularity == "tensor" or self.geometry.spatial:
             rows = self.amax[-1:]
         limits = (rows * mul[-1]).amax(dim=1, keepdim=True) / mul[-1]
@@ -131,7 +131,7 @@ class Consumer:
         A value's squared error is capped at its own square, since at worst it rounds to zero.
         """
         noise = _even_noise(limits, self.format)
-        return torch.minimum(self.seen.sample[:_TYPICAL_ROWS].square(), noise).mean(dim=1)
+        return torch.minimum(self._typical_squares, noise).mean(dim=1)
 
     def _weight_error(self, mul: Tensor) -> Tensor:
         spec, (groups, rows, _) = self.settings.weights, self._magnitudes.shape
@@ -148,18 +148,21 @@ class Consumer:
     def _relative_error(self) -> Tensor:
         """FP8's error on normal values. No candidate changes it, but it widens the near ties."""
         inputs, weights = (FORMATS[s.format] for s in (self.settings.inputs, self.settings.weights))
-        power = self.seen.shares @ self._centred.square()
+        power = self.seen.power_about(self.shift)
         return (
             _relative_noise(inputs) * power + _relative_noise(weights) * self.power
         ) @ self.energy
 
-    @cached_property
-    def _centred(self) -> Tensor:
-        return InputTransform(self.shift)(self.seen.sample).abs()
+    def _centred(self, rows: Tensor) -> Tensor:
+        return InputTransform(self.shift)(rows).abs()
 
     @cached_property
     def _tails(self) -> Tensor:
-        return torch.stack([part.amax(dim=0) for part in self._centred.chunk(16)])
+        return torch.stack([self._centred(part).amax(dim=0) for part in self.seen.sample.chunk(16)])
+
+    @cached_property
+    def _typical_squares(self) -> Tensor:
+        return self.seen.sample[:_TYPICAL_ROWS].square()
 
     @cached_property
     def _magnitudes(self) -> Tensor:

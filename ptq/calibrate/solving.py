@@ -15,6 +15,7 @@ from ptq.errors import warn
 from ptq.layers import QuantLayer, build_layer, parts_of
 from ptq.layers.base import weight_tensors
 from ptq.layers.geometry import float_weight
+from ptq.layers.parts import fake_quantized
 from ptq.layers.records import LayerRecord, Statistics, scheme_of
 from ptq.measure.diagnosis import can_take, input_figures, note, relative_error
 from ptq.numerics.quantized import Quantized, bias_step, on_grid
@@ -67,7 +68,7 @@ def solve(
     shift, mul, _ = transform = inputs.transform
     exact, bias = _exact(seen, inputs, gain)
     weight = _rounded(seen, exact, bias, inputs, hessian, shared_scale)
-    rounded = weight.centered(weight.float_codes()) * weight.scales()
+    rounded = weight.dequantize()
     offset = _bias_offset(seen, inputs, exact, rounded)
     if (step := bias_step(weight.scheme, weight.scale, inputs)) is not None:
         if offset is not None:  # bias + offset has to lie on the grid
@@ -215,7 +216,8 @@ def _bias_offset(
     shift, multiplied = inputs.transform.shift, inputs.transform._replace(shift=None)
     if not seen.layer.settings.bias_correction:
         return None if shift is None else response(seen, exact, multiplied(shift))
-    sample = (inputs.transform if inputs.scale is None else inputs.fake_quantize)(seen.sample)
+    is_static = inputs.scale is not None
+    sample = fake_quantized(inputs, seen.sample) if is_static else inputs.transform(seen.sample)
     wanted = response(seen, exact, multiplied(seen.mean))
     return wanted - response(seen, rounded, seen.shares @ sample)
 

@@ -61,8 +61,8 @@ def quantize_together(
 ) -> None:
     """Quantize one model across all ranks. Each must pass the same batches.
 
-    Only rank 0 has the journal, and only its model ends up quantized. `is_trial` says that the
-    model will never be saved, so its weights need no fingerprint.
+    Only rank 0 has the journal. If the model is streamed, only that rank's ends up quantized.
+    `is_trial` says that the model will never be saved, so its weights need no fingerprint.
     """
     experts = unstacked(model)
     with swapped(model, float_originals(model)), warnings_kept() as messages:
@@ -87,7 +87,7 @@ def _quantize(
     ranks: ProcessGroup,
     journal: Journal | None,
 ) -> None:
-    """Calibrate the selection, and on rank 0 swap it in. `record` is completed and attached."""
+    """Calibrate the selection, and swap it in. `record` is completed and attached."""
     candidates = selection.layers
     check_weights([] if is_paged(model) else candidates)  # else each block checks its own
     settings, steps = [layer.settings for layer in candidates], recipe.block_tuning_steps
@@ -132,7 +132,7 @@ def _quantize(
                 model, (lambda: [calls.run_first]) if is_paged(model) else calls.runs, ranks
             )
             cache_scales = calibrate_cache(cache, calls, folded, ranks) if cache else {}
-    if ranks.rank:
+    if ranks.rank and is_paged(model):
         return
 
     solved = {name: layer for result in results for name, layer in result.layers.items()}

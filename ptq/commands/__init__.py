@@ -1,5 +1,6 @@
 """The command line. Each command has one file, with its flags, its work and its text."""
 
+import gc
 import os
 
 from ptq.commands.app import app
@@ -9,4 +10,6 @@ from ptq.commands.harness import run
 def main() -> None:
     # Make torch ask for transparent huge pages. Faulting in small pages for large tensors is slow.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Importing torch and transformers makes millions of objects that never become garbage.
+    gc.set_threshold(100_000, 20, 20)
     raise SystemExit(run(app))

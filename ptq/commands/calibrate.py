@@ -36,7 +36,7 @@ def main(
     """Calibrate a model on some data, quantize it, and write a checkpoint."""
     resolved, out = ptq.Recipe.load(recipe, changes or ()), out or shared.default_out(recipe)
     from ptq.calibrate.journal import journal_for
-    from ptq.calibrate.ranks import launched_ranks
+    from ptq.calibrate.ranks import ALONE, launched_ranks
     from ptq.calibrate.whole_model import quantize_together
     from ptq.checkpoint import check_destination
     from ptq.commands import opening, results, splitting
@@ -59,9 +59,13 @@ def main(
             if journal:
                 stack.enter_context(journal.cleared_unless_worth_resuming(streamed))
             quantize_together(model, split.used.batches(reference), resolved, ranks, journal)
+            # The ranks share the held-out samples, unless only rank 0 has kept the layers.
+            team = ALONE if streamed else ranks
+            if ranks.rank == team.rank:
+                held = list(split.held_out.batches(reference))[team.rank :: team.size]
+                distance = measure_held_out(model, reference, held, team.gather)
         if ranks.rank:
             return {}
-        distance = measure_held_out(model, reference, list(split.held_out.batches(reference)))
         amend_record(model, warnings=tuple(messages))
         return (
             results.saved(model, options, out)

@@ -27,13 +27,30 @@ def _compiled(function: Callable[..., Any], parallel: bool = False) -> Any:
         return numba.njit(function, **options)
 
 
+@numba.njit(inline="always")
+def _nearest(value: Any, grid: Any) -> Any:
+    """`codes.round_`, by a row of `vector._GRIDS`."""
+    lowest, largest, smallest_octave = float32(grid[0]), float32(grid[1]), float32(grid[2])
+    exponent = int32(0x7F800000 if grid[3] else 0)  # with no rounding, infinity has to stay
+    low = lowest if value < lowest else value
+    inside = largest if low > largest else low
+    octave = int32(float32(inside).view(int32) & exponent).view(float32)
+    large = float32(grid[3]) * (smallest_octave if octave < smallest_octave else octave)
+    return (inside + large) - large if inside == inside else float32(grid[4])
+
+
+@numba.njit(fastmath={"reassoc"})
+def _sum(values: Any) -> Any:
+    total = float32(0)
+    for k in range(len(values)):
+        total += values[k]
+    return total
+
+
 @_compiled
 def round_rows(x: Any, rows: Any, inputs: Any, grid: Any, times_scale: Any, out: Any) -> None:
     """`Quantizer.prepare` and `Scheme.round` in one pass, bit for bit."""
     width, shift, mul, scales, scale_step = inputs
-    lowest, largest, smallest_octave = float32(grid[0]), float32(grid[1]), float32(grid[2])
-    large, for_nan = float32(grid[3]), float32(grid[4])
-    exponent = int32(0x7F800000 if large else 0)  # with no rounding, infinity has to stay
     shifts, muls = pointer(shift, float32), pointer(mul, float32)
     for row in range(rows):
         values, codes = (
@@ -45,11 +62,22 @@ def round_rows(x: Any, rows: Any, inputs: Any, grid: Any, times_scale: Any, out:
         for k in range(width):
             value = values[k] - shifts[k] if shift else values[k]
             value = (value * muls[k] if mul else value) / scale
-            value = lowest if value < lowest else value
-            value = largest if value > largest else value
-            octave = int32(float32(value).view(int32) & exponent).view(float32)
-            big = large * (smallest_octave if octave < smallest_octave else octave)
-            codes[k] = ((value + big) - big if value == value else for_nan) * factor
+            codes[k] = _nearest(value, grid) * factor
+
+
+@_compiled
+def rounding_errors(rows: Any, counts: Any, scales: Any, grid: Any, out: Any) -> None:
+    """At each of a row's scales, the sum of its squared errors in codes, times `counts`."""
+    lost = np.empty(rows.shape[1], float32)
+    for row in range(len(rows)):
+        values, weights = rows[row], counts[row % len(counts)]
+        for trial in range(len(scales)):
+            scale = scales[trial, row]
+            for k in range(len(lost)):
+                exact = values[k] / scale
+                error = _nearest(exact, grid) - exact
+                lost[k] = error * error * weights[k]
+            out[trial, row] = _sum(lost)
 
 
 @_compiled

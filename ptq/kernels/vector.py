@@ -90,6 +90,15 @@ def rounded(
     return out
 
 
+def rounding_errors(rows: Tensor, counts: Tensor, scales: Tensor, fmt: Format) -> Tensor:
+    """[trials, rows], like `scales`: each row's sum of squared errors in codes, times `counts`."""
+    counts = counts[:1] if counts.stride(0) == 0 else counts
+    arrays = [each.float().contiguous().numpy() for each in (rows, counts, scales)]
+    out = torch.empty_like(scales, memory_format=torch.contiguous_format)
+    loops.rounding_errors(*arrays, _GRIDS[fmt.name], out.numpy())
+    return out
+
+
 def decoded(weight: Quantized, rows: range, out: Tensor) -> Tensor:
     """Some rows of `weight.dequantize()`, written to the start of the float32 buffer `out`."""
     width, zeros = weight.shape[1], _address(weight.zero_point, weight.stored_scale.numel())

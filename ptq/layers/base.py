@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ptq.errors import PtqError
-from ptq.layers.parts import Parts
+from ptq.layers.parts import Parts, fake_quantized
 from ptq.layers.qop import code_product
 from ptq.layers.quant_params import read_layer
 from ptq.layers.records import TENSORS, WEIGHT_TENSORS, LayerRecord, check_tensors, scheme_of
@@ -91,7 +91,7 @@ class QuantLayer(QuantModule):
         """Fake quantization: decode both operands, then run the float operator."""
         parts = parts_of(self)
         with no_autocast(x):
-            y = parts.unrounded_output(parts.rounded_input(self._checked(x)))
+            y = parts.unrounded_output(fake_quantized(parts.inputs, self._checked(x)))
         return parts.finish(y, self._output_dtype(x))
 
     def qop_forward(self, x: Tensor) -> Tensor:

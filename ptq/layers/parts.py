@@ -46,24 +46,6 @@ class Parts(NamedTuple):
         y = kernels.float_mm(x.reshape(prod(leading), terms), self.weight)
         return y.reshape(*leading, y.shape[1])
 
-    @property
-    def has_plain_rows(self) -> bool:
-        """Whether the input is rows that have one scale each, or one in all."""
-        return not self.inputs.spatial and self.inputs.scheme.block_columns is None
-
-    def prepared(self, x: Tensor) -> tuple[Tensor, InputTransform, Tensor]:
-        """For a CPU kernel: the input, what is left of its transform to do, and its scale."""
-        if self.inputs.scale is not None:  # then there is no rotation
-            return x, self.inputs.transform, self.inputs.scale
-        x, scale = self.inputs.prepare(x)
-        return x, InputTransform(), scale.contiguous()
-
-    def rounded_input(self, x: Tensor) -> Tensor:
-        """`inputs.fake_quantize`, in one pass where a kernel can do that."""
-        if self.has_plain_rows and self.inputs.rounds and (vector := kernels.one_pass_kernels(x)):
-            return vector.rounded(*self.prepared(x), self.inputs.scheme, times_scale=True)
-        return self.inputs.fake_quantize(x)
-
     def unrounded_output(self, x: Tensor) -> Tensor:
         """The float operator plus the bias, on a transformed input. The output is not quantized."""
         return self.with_bias(self.float_product(x))
@@ -75,3 +57,23 @@ class Parts(NamedTuple):
     def with_bias(self, y: Tensor) -> Tensor:
         """Add the bias in place."""
         return y if self.bias is None else y.add_(self.geometry.on_channels(self.bias))
+
+
+def has_plain_rows(inputs: Quantizer) -> bool:
+    """Whether the input is rows that have one scale each, or one in all."""
+    return not inputs.spatial and inputs.scheme.block_columns is None
+
+
+def prepared(inputs: Quantizer, x: Tensor) -> tuple[Tensor, InputTransform, Tensor]:
+    """For a CPU kernel: the input, what is left of its transform to do, and its scale."""
+    if inputs.scale is not None:  # then there is no rotation
+        return x, inputs.transform, inputs.scale
+    x, scale = inputs.prepare(x)
+    return x, InputTransform(), scale.contiguous()
+
+
+def fake_quantized(inputs: Quantizer, x: Tensor) -> Tensor:
+    """`inputs.fake_quantize(x)`, in one pass where a kernel can do that."""
+    if has_plain_rows(inputs) and inputs.rounds and (vector := kernels.one_pass_kernels(x)):
+        return vector.rounded(*prepared(inputs, x), inputs.scheme, times_scale=True)
+    return inputs.fake_quantize(x)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ptq import kernels
 from ptq.kernels import Operand
 from ptq.layers.geometry import Geometry
-from ptq.layers.parts import Parts
+from ptq.layers.parts import Parts, fake_quantized, has_plain_rows, prepared
 from ptq.numerics.codes import decode_finite
 from ptq.numerics.quantized import Quantized
 
@@ -19,7 +19,7 @@ def code_product(parts: Parts, x: Tensor, dtype: torch.dtype, fast_accum: bool) 
     geometry, weight, inputs = parts.geometry, parts.weight, parts.inputs
     vector = kernels.vector_kernels(x)
     if vector and takes_few_rows(parts, vector) and kernels.is_few_rows(x):
-        x, transform, scale = parts.prepared(x)
+        x, transform, scale = prepared(inputs, x)
         return vector.FewRows.of(transform, scale, inputs.scheme.format, weight)(x, parts.bias)
     kernel = kernels.kernel_for(weight.codes.device, *parts.requirements)
     kernel = kernel if x.numel() else kernels.FLOAT
@@ -29,7 +29,7 @@ def code_product(parts: Parts, x: Tensor, dtype: torch.dtype, fast_accum: bool) 
         return _int4_product(parts, x, dtype)
     if inputs.scheme.grouped or weight.scheme.grouped or not inputs.rounds:
         # Scales that vary along the sum have to go into the operands.
-        return parts.unrounded_output(parts.rounded_input(x))
+        return parts.unrounded_output(fake_quantized(inputs, x))
 
     codes, scale = _codes(parts, x, kernel)
     if kernel == kernels.TRITON_CONV:
@@ -52,7 +52,11 @@ def code_product(parts: Parts, x: Tensor, dtype: torch.dtype, fast_accum: bool) 
 
 def takes_few_rows(parts: Parts, vector: Any) -> bool:
     """Whether `vector.FewRows` can compute the layer."""
-    return parts.has_plain_rows and parts.weight.zero_point is None and vector.reads(parts.weight)
+    return (
+        has_plain_rows(parts.inputs)
+        and parts.weight.zero_point is None
+        and vector.reads(parts.weight)
+    )
 
 
 def _codes(parts: Parts, x: Tensor, kernel: str) -> tuple[Tensor, Tensor]:
@@ -65,8 +69,8 @@ def _codes(parts: Parts, x: Tensor, kernel: str) -> tuple[Tensor, Tensor]:
         return kernels.launch(kernels.TRITON_INPUT, x, inputs)
     # A CPU's kernels take the codes as float32 numbers, which are quicker to make.
     as_floats = kernel == kernels.FLOAT or (kernel == kernels.INT_MM and x.is_cpu)
-    if as_floats and parts.has_plain_rows and (vector := kernels.one_pass_kernels(x)):
-        x, transform, scale = parts.prepared(x)
+    if as_floats and has_plain_rows(parts.inputs) and (vector := kernels.one_pass_kernels(x)):
+        x, transform, scale = prepared(inputs, x)
         return vector.rounded(x, transform, scale, scheme, times_scale=False), scale
     x, scale = inputs.prepare(x)
     return (scheme.round if as_floats else scheme.encode)(x, scale), scale

@@ -1,9 +1,11 @@
 """How much error each layer makes by rounding its inputs, and by rounding its weights."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,10 +15,18 @@ from ptq.execution.hooks import inputs_hooked
 from ptq.execution.padding import real_rows
 from ptq.layers import QuantLayer, parts_of, quant_layers
 from ptq.layers.records import amend_record
-from ptq.measure.evaluation import Evaluation, evaluate, far_from_float
+from ptq.measure.evaluation import Evaluation, far_from_float, sample_terms, summed_up
 from ptq.measure.routed import RoutedSequences
 
 _MOST_ROWS, _MOST_PIXELS = 64, 32
+_ERROR_EVERY = 4  # calls. Measuring a layer's error takes two more matmuls
+
+Gather = Callable[[Any], list[Any]]
+"""Takes this process's item, and returns that of every process."""
+
+
+def _alone(item: Any) -> list[Any]:
+    return [item]
 
 
 def excerpt(layer_input: Tensor, spatial: int, masks: list[Tensor]) -> Tensor:
@@ -51,23 +61,30 @@ def relative_error(layer: QuantLayer, error: Tensor, x: Tensor) -> float:
     return (noise / size.clamp(min=size.median())).nan_to_num(0, 0).mean().sqrt().item()
 
 
-def input_figures(layer: QuantLayer, x: Tensor, part: Tensor) -> dict[str, float]:
+def input_figures(layer: QuantLayer, x: Tensor, part: Tensor | None) -> dict[str, float]:
     """Measure what rounding does to a layer's input `x`.
 
     Returns the shares of `x` that are clipped and flushed to zero, and the relative output error.
-    The error is measured only on `part`, an excerpt of `x`.
+    The error is measured only on `part`, an excerpt of `x`, if one is given.
     """
     parts = parts_of(layer)
     if not parts.inputs.rounds:
         return dict.fromkeys(("clipped", "flushed", "input_error"), 0.0)
-    fmt, size = parts.inputs.scheme.format, torch.div(*parts.inputs.prepare(x)).abs()
-    figures = {
-        "clipped": (size > fmt.largest * 1.001).float().mean().item(),
-        "flushed": ((size > 0) & (size <= fmt.smallest_step / 2)).float().mean().item(),
-    }
+    fmt, (whole, whole_scale) = parts.inputs.scheme.format, parts.inputs.prepare(x)
+    sizes = (whole.detach() / whole_scale).abs_()
+    shares = [_share_above(sizes, n) for n in (fmt.largest * 1.001, 0, fmt.smallest_step / 2)]
+    figures = {"clipped": shares[0], "flushed": shares[1] - shares[2]}
+    if part is None:
+        return figures
     smoothed, scale = parts.inputs.prepare(part)
     error = parts.float_product(parts.inputs.scheme.fake_quantize(smoothed, scale) - smoothed)
     return figures | {"input_error": relative_error(layer, error, smoothed)}
+
+
+def _share_above(sizes: Tensor, bound: float) -> float:
+    """On a CPU, NumPy compares and counts several times as fast as torch."""
+    count = np.count_nonzero(sizes.numpy() > bound) if sizes.is_cpu else (sizes > bound).sum()
+    return int(count) / max(1, sizes.numel())
 
 
 def note(layer: QuantLayer, **figures: object) -> None:
@@ -78,38 +95,47 @@ def note(layer: QuantLayer, **figures: object) -> None:
 
 
 @contextmanager
-def inputs_measured(model: nn.Module) -> Iterator[None]:
+def inputs_measured(model: nn.Module, gather: Gather = _alone) -> Iterator[None]:
     """Measure each layer's `input_figures` on the held-out data that runs in the `with` block.
 
     On exit, they replace the figures in the layer's record.
     """
-    found: dict[QuantLayer, list[dict[str, float]]] = defaultdict(list)
-    layers = quant_layers(model).values()
+    names = {layer: name for name, layer in quant_layers(model).items()}
+    found: dict[str, list[dict[str, float]]] = defaultdict(list)
 
     def observe(layer: QuantLayer, x: Tensor) -> None:
         if (masks := masks_of(layer)) is None:
             return
         if can_take(layer, part := excerpt(x, layer.geometry.spatial, masks)):
             whole = x if layer.geometry.spatial else real_rows(x, masks)
-            found[layer].append(input_figures(layer, whole, part))
+            is_due = len(found[names[layer]]) % _ERROR_EVERY == 0
+            found[names[layer]].append(input_figures(layer, whole, part if is_due else None))
 
-    with RoutedSequences(model, layers).followed() as masks_of, inputs_hooked(layers, observe):
+    with RoutedSequences(model, names).followed() as masks_of, inputs_hooked(names, observe):
         yield
-    for layer, calls in found.items():
-        means = {key: torch.tensor([c[key] for c in calls]).nan_to_num(0, 0) for key in calls[0]}
-        means["input_error"] = means["input_error"].square().mean().sqrt()
-        note(layer, held_out=True, **{key: value.mean().item() for key, value in means.items()})
+    parts = gather(found)
+    for layer, name in names.items():
+        if calls := [call for part in parts for call in part.get(name, ())]:
+            each = {
+                k: torch.tensor([c[k] for c in calls if k in c]).nan_to_num(0, 0) for k in calls[0]
+            }
+            each["input_error"] = each["input_error"].square().mean().sqrt()
+            note(layer, held_out=True, **{key: value.mean().item() for key, value in each.items()})
 
 
 def measure_held_out(
-    model: nn.Module, reference: nn.Module, batches: list[Batch]
+    model: nn.Module, reference: nn.Module, batches: list[Batch], gather: Gather = _alone
 ) -> Evaluation | None:
-    """Record the distance from float and each layer's input figures, and warn if it is far."""
-    if not batches:
+    """Record the distance from float and each layer's input figures, and warn if it is far.
+
+    With `gather`, each of several processes passes its own share of the batches.
+    """
+    if not any(gather(len(batches))):
         warn("there is no sample to spare, so the distance from float was not measured")
         return None
-    with inputs_measured(model):
-        distance = evaluate(model, reference, batches)
+    with inputs_measured(model, gather):
+        terms = sample_terms(model, reference, batches) if batches else {}
+    distance = summed_up(gather(terms))
     amend_record(model, distance=distance.figures())
     if measured := far_from_float(distance.figures()):
         warn(

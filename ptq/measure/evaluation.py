@@ -28,6 +28,7 @@ from ptq.progress import bar
 LARGE_KL, LOW_SQNR_DB = 0.1, 15.0
 LOW_EMBEDDING_COSINE = 0.985  # what noise at LOW_SQNR_DB gives
 _RESAMPLES = 2000
+_CACHED = 2**17
 # The config's ids for the tokens that hold the place of a picture or a sound in a text.
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
@@ -88,6 +89,17 @@ def evaluate(
     (input, label) pairs. `logits` names the output that holds class scores: by default the one
     called `logits`, or an unnamed one if there are labels. Padding is left out.
     """
+    return summed_up([sample_terms(model, reference, batches, labels, logits)])
+
+
+def sample_terms(
+    model: nn.Module | PathLike,
+    reference: nn.Module,
+    batches: Batches,
+    labels: Iterable[Tensor] | None = None,
+    logits: str | None = None,
+) -> dict[str, Tensor]:
+    """For each metric, the numerator and the denominator that each sample adds to it."""
     terms: dict[str, list[Tensor]] = defaultdict(list)
     with ExitStack() as stack:
         stack.enter_context(inference(reference))
@@ -98,9 +110,14 @@ def evaluate(
             found = run(batch)
             for name, top, bottom in _terms(sequences, batch, found, targets, logits, pooling):
                 terms[name].append(torch.stack([top.double(), bottom.double()], dim=1).cpu())
-    if not terms:
+    return {name: torch.cat(parts) for name, parts in terms.items()}
+
+
+def summed_up(parts: list[dict[str, Tensor]]) -> Evaluation:
+    """The metrics of all the samples that several calls of `sample_terms` have seen."""
+    if not (names := dict.fromkeys(name for part in parts for name in part)):
         raise PtqError("cannot evaluate: there is no data, or the model has no float output")
-    return _estimates({name: torch.cat(parts) for name, parts in terms.items()})
+    return _estimates({n: torch.cat([part[n] for part in parts if n in part]) for n in names})
 
 
 def _runner(
@@ -207,12 +224,23 @@ def _terms(
 def _agreement(p: Tensor, q: Tensor, real: Tensor) -> Terms:
     def kl(a: Tensor, b: Tensor) -> Tensor:
         a, b = a.float().log_softmax(-1), b.float().log_softmax(-1)
-        return torch.where(a == -math.inf, 0, a.exp() * (a - b)).sum(dtype=torch.float64)
+        terms = b.neg_().add_(a).mul_(a.exp())
+        if (total := terms.sum(dim=-1)).isnan().any():  # a class that float rules out adds nothing
+            total = terms.masked_fill_(a == -math.inf, 0).sum(dim=-1)
+        return total
 
-    count = real.sum(dim=1)
-    totals = [kl(a[keep], b[keep]) for a, b, keep in zip(p, q, real, strict=True)]
-    yield "kl", torch.stack(totals).clamp(min=0), count
-    yield "top1_agreement", ((p.argmax(-1) == q.argmax(-1)) & real).sum(dim=1), count
+    # A CPU takes a few positions at a time, so that they stay in its cache.
+    step, count = max(1, _CACHED // p.shape[-1]) if p.is_cpu else p.shape[1], real.sum(dim=1)
+    kls = [torch.cat([*map(kl, a.split(step), b.split(step))]) for a, b in zip(p, q, strict=True)]
+    yield "kl", torch.stack(kls).where(real, 0).sum(dim=1, dtype=torch.float64).clamp(min=0), count
+    yield "top1_agreement", ((_top(p) == _top(q)) & real).sum(dim=1), count
+
+
+def _top(scores: Tensor) -> Tensor:
+    """`argmax`. On a CPU, NumPy's is ten times as fast."""
+    if scores.is_cpu and scores.dtype == torch.float32:
+        return torch.from_numpy(scores.detach().numpy().argmax(axis=-1))
+    return scores.argmax(dim=-1)
 
 
 def _targets(model: nn.Module, ids: Tensor) -> Tensor:

@@ -248,9 +248,17 @@ def test_two_ranks_with_uneven_shares_match_one(cli, command):
     one = cli(*command, "--out", "one").json
     first, second = ranks(2, *command, "--low-memory", "--out", "two")
     assert (first[2], second) == (0, ("", "", 0)), first[1]
-    assert json.loads(first[0])["distance"]["kl"] == pytest.approx(one["distance"]["kl"], rel=0.25)
+    assert json.loads(first[0])["distance"]["kl"] == pytest.approx(one["distance"]["kl"], rel=0.05)
     for alone, together in zip(layers("one").values(), layers("two").values(), strict=True):
-        for key in ("rows", "input_max", "ranges_before"):
+        for key in (
+            "rows",
+            "input_max",
+            "ranges_before",
+            "alpha",
+            "cap",
+            "headroom",
+            "ranges_after",
+        ):
             assert alone["statistics"][key] == together["statistics"][key]
 
 
@@ -265,6 +273,7 @@ def test_sequential_solving_and_tuning_resume_and_run_on_two_ranks(cli, command,
     first, second = ranks(2, *command, "two")
     assert (first[2], second) == (0, ("", "", 0)), first[1]
     assert json.loads(first[0])["distance"]["kl"] == pytest.approx(one["distance"]["kl"], rel=0.3)
+    assert json.loads(first[0])["distance"]["samples"] == one["distance"]["samples"]
 
 
 def test_an_idle_rank_a_layer_that_one_rank_reaches_and_a_rank_that_dies():
