@@ -30,8 +30,10 @@ def main() -> None:
     reference, batches = protocol.load_model(), protocol.windows(arguments.data, "valid", 2)
     print(protocol.machine(), end="\n\n")
     protocol.row("Recipe", "QDQ, 256 tokens", "QOp, 256 tokens", "QOp, generating", "Memory")
-    for recipe in ("fp8-mi300", "int8"):
-        qdq = ptq.quantize(copy.deepcopy(reference), batches, recipe)
+    for recipe in ("fp8-mi300", "int8", "int4"):
+        # GPTQ would only change the codes, and not the time.
+        nearest = ["weights.sequential=false", "weights.rounding=nearest"]
+        qdq = ptq.quantize(copy.deepcopy(reference), batches, ptq.Recipe.load(recipe, nearest))
         models = {"qdq": qdq, "qop": ptq.set_mode(copy.deepcopy(qdq), "qop")}
         prompt = protocol.ratios(protocol.prompt_timer, reference, models, batches[0])
         token = protocol.ratios(

@@ -1,6 +1,7 @@
 """Streaming, resuming and several ranks, each through the command line. Linux only.
 
-python benchmarks/large_models.py DATA [--only memory|streaming|ranks|kills]
+python benchmarks/large_models.py DATA [--only memory|streaming|ranks|kills|commands]
+    [--earlier CHECKOUT]
 """
 
 import argparse
@@ -38,12 +39,12 @@ def command(data: Path, out: Path, model: Any, samples: int, length: int, *more:
     return ["-m", "ptq", "calibrate", *flags, "--no-shuffle", "--json", *more]
 
 
-def run(arguments: list[str]) -> Run:
+def run(arguments: list[str], checkout: Path | None = None) -> Run:
     """The peak is read from the process itself: a child's rusage starts at its parent's."""
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as log:
         start, peak = time.monotonic(), 0
         with subprocess.Popen(
-            [sys.executable, *arguments], stdout=out, stderr=log, env=ONE_THREAD
+            [sys.executable, *arguments], stdout=out, stderr=log, env=ONE_THREAD, cwd=checkout
         ) as child:
             while child.poll() is None:
                 status = Path(f"/proc/{child.pid}/status").read_text().partition("VmHWM:")[2]
@@ -117,6 +118,19 @@ def ranks(data: Path, folder: Path) -> None:
         protocol.row(count, f"{seconds:.0f}", f"{kl:.4f}")
 
 
+def commands(data: Path, folder: Path, earlier: Path | None) -> None:
+    """`ptq calibrate` and `ptq export`, from the start of the process to the last file."""
+    protocol.row("Code", "Calibrate, seconds", "Summary's KL", "Test KL", "Export, seconds")
+    reference, test = protocol.load_model(), protocol.windows(data, "test")
+    for checkout in [*filter(None, [earlier]), None]:
+        out = folder / ("earlier" if checkout else "out")
+        first = run(command(data.resolve(), out, protocol.MODEL, 16, 256), checkout)
+        second = run(["-m", "ptq", "export", str(out), f"--out={out}.onnx", "--json"], checkout)
+        kls = first.result["distance"]["kl"], ptq.evaluate(ptq.load(out), reference, test).kl
+        cells = f"{first.seconds:.0f}", *(f"{kl:.4f}" for kl in kls), f"{second.seconds:.0f}"
+        protocol.row(checkout or "this checkout", *cells)
+
+
 def kills(data: Path, folder: Path) -> None:
     """Each kill comes at a random moment after the work has begun, with a checkpoint in place."""
 
@@ -149,10 +163,12 @@ def kills(data: Path, folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (memory, streaming, ranks, kills)}
+    parts: dict[str, Any] = {part.__name__: part for part in (memory, streaming, ranks, kills)}
+    parts["commands"] = lambda data, folder: commands(data, folder, arguments.earlier)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", choices=parts)
+    parser.add_argument("--earlier", type=Path, help="a checkout to time the commands of too")
     arguments = parser.parse_args()
     print(protocol.machine())
     for name, part in parts.items():

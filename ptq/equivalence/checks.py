@@ -139,7 +139,8 @@ class _GraphChecker:
 
     def _check_file(self) -> bool:
         """What needs no runtime. Returns whether the file is fit to compare with the model."""
-        graph, findings, batch = self.graph, self.findings, self.probes[0].batch
+        graph, findings = self.graph, self.findings
+        batch = [probe.batch for probe in self.probes if probe.depth == Depth.END_TO_END][-1]
         with left_as_it_was(self.model):
             outputs = list(graph_outputs(call(self.model, batch), named_inputs(self.model, batch)))
         if set(outputs) != set(graph.outputs):

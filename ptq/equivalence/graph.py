@@ -184,8 +184,8 @@ class Graph:
         extra, names = onnx.ModelProto(), [*names, *self.routing]
         wanted = (name for name in dict.fromkeys(names) if name not in self.outputs)
         extra.graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
-        # Concatenated protobuf messages merge, so the weights are not copied once more.
-        return self.proto.SerializeToString() + extra.SerializeToString()
+        # Concatenated protobuf messages merge, so the weights need not be serialized again.
+        return self.path.read_bytes() + extra.SerializeToString()
 
     def part(
         self, pieces: Iterable[tuple[str, Mapping[str, str]]], any_shape: bool = False

@@ -12,9 +12,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numba.extending
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic
+
+intrinsic: Any = numba.extending.intrinsic  # a caller leaves out the first argument
 
 STEP = 32
 """The bytes of weights that a dot product takes at once."""

@@ -4,22 +4,19 @@ Codes are passed as bytes, with their format's name. Rounding to a format is don
 arithmetic, which is the same on every GPU and in Triton's interpreter.
 """
 
-# Triton compiles these functions from their source, and gives annotations a meaning of its own.
-# mypy: ignore-errors
-
 import triton
 import triton.language as tl
 
 
 @triton.jit
 def encode(
-    x,
-    shift,
-    mul,
-    scales,
-    out,
-    width,
-    positions,
+    x: tl.tensor,
+    shift: tl.tensor,
+    mul: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    positions: tl.tensor,
     DYNAMIC: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     HEADROOM: tl.constexpr,
@@ -29,7 +26,7 @@ def encode(
     SMALLEST_STEP: tl.constexpr,
     NAN: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """`encode(((x - shift) * mul) / scale)`. A row is a token, or an image's channels in turn.
 
     With a static scale, a program takes one block of a row. With `DYNAMIC` it takes a whole row,
@@ -60,7 +57,14 @@ def encode(
 
 
 @triton.jit
-def _transformed(x, shift, mul, columns, width, positions):
+def _transformed(
+    x: tl.tensor,
+    shift: tl.tensor,
+    mul: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+    positions: tl.tensor,
+) -> tl.tensor:
     inside = columns < width
     value = tl.load(x + columns, inside, 0.0).to(tl.float32)
     if shift is not None:
@@ -71,7 +75,7 @@ def _transformed(x, shift, mul, columns, width, positions):
 
 
 @triton.jit
-def _code(value, MANTISSA: tl.constexpr, SMALLEST_STEP: tl.constexpr):
+def _code(value: tl.tensor, MANTISSA: tl.constexpr, SMALLEST_STEP: tl.constexpr) -> tl.tensor:
     """The byte of the nearest code. Zero has no sign. A `MANTISSA` of 0 means int8."""
     if MANTISSA == 0:
         return (value + 1.5 * 2.0**23).to(tl.int32, bitcast=True) & 0xFF
@@ -88,7 +92,7 @@ def _code(value, MANTISSA: tl.constexpr, SMALLEST_STEP: tl.constexpr):
 
 
 @triton.jit
-def _as_codes(byte, FORMAT: tl.constexpr):
+def _as_codes(byte: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     if FORMAT == "e4m3fn":
         return byte.to(tl.float8e4nv, bitcast=True)
     elif FORMAT == "e4m3fnuz":
@@ -103,20 +107,20 @@ def _as_codes(byte, FORMAT: tl.constexpr):
 
 @triton.jit
 def convolve(
-    x,
-    x_scales,
-    weight,
-    weight_scales,
-    bias,
-    out,
-    x_scale_step,
-    weight_scale_step,
-    channels,
-    height,
-    width,
-    outputs,
-    out_height,
-    out_width,
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    weight: tl.tensor,
+    weight_scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    x_scale_step: tl.tensor,
+    weight_scale_step: tl.tensor,
+    channels: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    outputs: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
     KERNEL_H: tl.constexpr,
     KERNEL_W: tl.constexpr,
     STRIDE_H: tl.constexpr,
@@ -128,7 +132,7 @@ def convolve(
     X_FORMAT: tl.constexpr,
     WEIGHT_FORMAT: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """A convolution of codes, as a matmul that reads each patch straight from the image."""
     pixels, terms = out_height * out_width, channels * KERNEL_H * KERNEL_W
     image = (tl.program_id(0) // tl.cdiv(pixels, BLOCK)).to(tl.int64)
@@ -161,7 +165,15 @@ def convolve(
 
 
 @triton.jit
-def _tile(data, row, rows, start, terms, FORMAT: tl.constexpr, TERMS: tl.constexpr):
+def _tile(
+    data: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    terms: tl.tensor,
+    FORMAT: tl.constexpr,
+    TERMS: tl.constexpr,
+) -> tl.tensor:
     """`TERMS` values of each row from `start` on: floats as they are, and codes as numbers."""
     if FORMAT == "int4" or FORMAT == "e2m1":
         byte, size = start // 2 + tl.arange(0, TERMS // 2), (terms + 1) // 2
@@ -182,24 +194,24 @@ def _tile(data, row, rows, start, terms, FORMAT: tl.constexpr, TERMS: tl.constex
 
 @triton.jit
 def multiply_groups(
-    x,
-    x_scales,
-    weight,
-    weight_scales,
-    zero_points,
-    bias,
-    out,
-    rows,
-    outputs,
-    terms,
-    group_size,
-    group_rows,
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    weight: tl.tensor,
+    weight_scales: tl.tensor,
+    zero_points: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    terms: tl.tensor,
+    group_size: tl.tensor,
+    group_rows: tl.tensor,
     X_FORMAT: tl.constexpr,
     WEIGHT_FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     TERMS: tl.constexpr,
-):
+) -> None:
     """A matmul whose scales vary along the sum. `TERMS` never spans two groups.
 
     Each step multiplies the codes themselves, which is exact, and scales its sum in float32.

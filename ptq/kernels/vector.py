@@ -114,7 +114,7 @@ class FewRows(NamedTuple):
     grid: tuple[float, ...]
     rounds: bool
     weight: tuple[Any, ...]
-    count: int
+    outputs: int
 
     @classmethod
     def of(

@@ -98,8 +98,8 @@ class LayerRecord(Strict):
         }
         obstacle = next((reason for reason, applies in obstacles.items() if applies), "")
         formats = self.inputs.format, self.weights.format
-        rest = obstacle, self.geometry.spatial > 0, self.weights.group_size or 0
-        return Requirements(*formats, self.geometry.reduction, *rest)
+        convolves, group = self.geometry.spatial > 0, self.weights.group_size or 0
+        return Requirements(*formats, self.geometry.reduction, obstacle, convolves, group)
 
     def bits_per_weight(self) -> float:
         """What the weight takes in memory and on disk, with its scales and zero points."""

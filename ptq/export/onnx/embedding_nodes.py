@@ -39,9 +39,9 @@ def _codes(nodes: Nodes, table: Quantized, ids: ir.Value, rank: int) -> ir.Value
     """The codes of the rows, as float32 numbers."""
     fmt, of_head = table.scheme.format, nodes.existing("weight_codes")
     if fmt.name == "int8" and of_head is not None:  # the head has them as [in, out]
-        columns = nodes.op("Gather", of_head, ids, axis=1)
+        chosen = nodes.op("Gather", of_head, ids, axis=1)
         y = nodes.op(
-            "Cast", nodes.op("Transpose", columns, perm=[*range(1, rank + 1), 0]), to=_FLOAT
+            "Cast", nodes.op("Transpose", chosen, perm=[*range(1, rank + 1), 0]), to=_FLOAT
         )
         has_offset = of_head.dtype == ir.DataType.UINT8
         return nodes.op("Sub", y, nodes.constant("offset", 128.0)) if has_offset else y
