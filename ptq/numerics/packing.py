@@ -28,7 +28,8 @@ def pack(codes: Tensor, fmt: Format) -> Tensor:
     if fmt.is_integer:
         nibbles = (codes + 8).to(torch.uint8)
     else:
-        index = torch.bucketize(codes.abs(), codes.new_tensor(_E2M1_MAGNITUDES), out_int32=True)
+        sizes, known = codes.abs().contiguous(), codes.new_tensor(_E2M1_MAGNITUDES)
+        index = torch.bucketize(sizes, known, out_int32=True)
         nibbles = (index + 8 * (codes < 0)).to(torch.uint8)
     return nibbles[:, ::2] | nibbles[:, 1::2] << 4
 

@@ -186,3 +186,13 @@ def test_stored_block_formats_and_cache_scales_keep_their_meaning():
     torch.testing.assert_close(found, expected["logits"], rtol=1e-4, atol=1e-5)
     scale_formats = {layer.record.weights.scale_format for layer in quant_layers(model).values()}
     assert scale_formats == {"bfloat16", "e4m3fn", "e8m0", "float32"} and record_of(model).kv_cache
+
+
+def test_stored_embeddings_give_the_same_outputs():
+    model = ptq.load(FIXTURES / "format-2-embeddings")
+    expected = load_file(FIXTURES / "format-2-embeddings.safetensors")
+    torch.testing.assert_close(
+        model(expected["input_ids"]).logits, expected["logits"], rtol=1e-4, atol=1e-5
+    )
+    assert model.transformer.wte.holder is model.lm_head
+    assert model.transformer.wpe.weight_codes.shape == (8, 16)
