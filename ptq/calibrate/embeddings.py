@@ -1,10 +1,11 @@
 """Quantizing the tables of embeddings. They need no data, so this comes after the layers.
 
-Modules that share one table go on sharing it. If one of them is a head, it is calibrated like any
-other layer, and the embeddings read its codes.
+Modules that share one table go on sharing it. If one of them is a head, it is calibrated with the
+other layers, and the embeddings read its codes.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +52,15 @@ class Table(NamedTuple):
     def skipped(self, reason: str) -> list[Skipped]:
         """For a table whose head stays in float, and has the weights counted already."""
         return [Skipped(name=name, reason=reason, weights=0) for name in self.embeddings]
+
+
+def as_table(head: Candidate) -> Candidate:
+    """The head without the settings that move its error into the columns with weak inputs."""
+    spec = head.settings.weights
+    changes = {"rounding": "nearest", "sequential": False}
+    changes["range"] = "mse" if spec.range == "weighted" else spec.range
+    settings = head.settings.model_copy(update={"weights": spec.model_copy(update=changes)})
+    return replace(head, settings=settings, is_table=True)
 
 
 def why_float(module: nn.Embedding, recipe: Recipe) -> str:

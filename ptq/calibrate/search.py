@@ -9,7 +9,7 @@ range are never clipped by it, so scoring on those would always favour the tight
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from math import prod
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ _CLIPPING_WEIGHT = 10.0
 _MOST_ROWS = 512  # of a weight, for estimating its rounding error
 _TYPICAL_ROWS = 32
 _PART_WITH_GPTQ = 0.3
+_TABLE_NOISE = 2.0  # a multiplier may make a tied embedding's rounding error this many times larger
 
 
 class Consumer:
@@ -91,6 +92,22 @@ class Consumer:
         inputs = self.settings.inputs
         is_plain = inputs.scaling == "static" and inputs.range == "max" and not inputs.power_of_two
         return is_plain and not self.format.is_integer and bool(self.settings.smoothing.fold)
+
+    def sparing_table(self, mul: Tensor) -> Tensor:
+        """`mul`, or for the weight of a tied embedding, as much of it as that can bear.
+
+        A row's step is set by its largest smoothed weight, and the embedding multiplies each
+        column's error by `mul` again.
+        """
+        if not self.seen.layer.is_table:
+            return mul
+        mul, sizes = mul.clamp(max=_TABLE_NOISE * mul[-1].median()), self._magnitudes[0]
+        for power in (1.0, 0.8, 0.6, 0.4, 0.2):
+            part = mul[-1] ** power
+            noise = (sizes / part).amax(dim=1).norm() * part.square().mean().sqrt()
+            if noise <= _TABLE_NOISE * sizes.amax(dim=1).norm():
+                return mul**power
+        return torch.ones_like(mul)
 
     def measured_error(self, mul: Tensor, scale: Tensor) -> Tensor:
         """Each channel's part of the output's error, from really rounding the sample."""
@@ -187,15 +204,20 @@ def choose(consumers: Sequence[Consumer], smooth: bool = True) -> list[InputPlan
     alpha = consumers[0].settings.smoothing.alpha
     amax = _shared(consumers, [c.amax for c in consumers], "amax")
     best = _Option(torch.ones_like(amax))
+
+    def spared(option: _Option) -> _Option:
+        return option._replace(mul=reduce(lambda m, c: c.sparing_table(m), consumers, option.mul))
+
     if any(c.settings.is_fine_grained() for c in consumers):
-        best = _balanced(consumers, alpha) if alpha != "none" and smooth else best
+        best = spared(_balanced(consumers, alpha)) if alpha != "none" and smooth else best
     elif alpha == "auto":
-        best = _search(consumers, [best, *(_smoothed(consumers, amax) if smooth else ())])
-        if smooth and all(c.has_phases for c in consumers):
+        options = map(spared, _smoothed(consumers, amax)) if smooth else ()
+        best = _search(consumers, [best, *options])
+        if smooth and all(c.has_phases and not c.seen.layer.is_table for c in consumers):
             best = _phased(consumers, best, amax[-1])
     elif alpha != "none" and smooth:
         columns = _shared(consumers, [c.geometry.column_max(c.weight) for c in consumers], "amax")
-        best = _Option(multiplier(amax[-1], columns, alpha)[None], alpha)
+        best = spared(_Option(multiplier(amax[-1], columns, alpha)[None], alpha))
     muls = (None if best.alpha is None else best.mul[-1][c.index] for c in consumers)
     return [
         InputPlan(
@@ -267,15 +289,15 @@ def _smoothed(consumers: Sequence[Consumer], amax: Tensor) -> Iterator[_Option]:
             yield _Option(torch.where((amax * mul > top) & (top > 0), top / amax, mul), alpha, cap)
 
 
-def _shared(consumers: Sequence[Consumer], values: Sequence[Tensor], reduce: str) -> Tensor:
+def _shared(consumers: Sequence[Consumer], values: Sequence[Tensor], how: str) -> Tensor:
     """Combine the layers' per-channel values into one for each channel of their multiplier.
 
-    `reduce` is "amax" or "sum". The values must not be negative.
+    `how` is "amax" or "sum". The values must not be negative.
     """
     size = max(int(c.index.max()) for c in consumers) + 1
     total = values[0].new_zeros(*values[0].shape[:-1], size)
     for consumer, value in zip(consumers, values, strict=True):
-        total.scatter_reduce_(-1, consumer.index.expand_as(value), value, reduce)
+        total.scatter_reduce_(-1, consumer.index.expand_as(value), value, how)
     return total
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ptq.calibrate.candidate import Candidate
-from ptq.calibrate.embeddings import Table, why_float
+from ptq.calibrate.embeddings import Table, as_table, why_float
 from ptq.calibrate.serving import for_server
 from ptq.errors import PtqError, listing, warn
 from ptq.layers import QuantLayer
@@ -89,10 +89,11 @@ def select_layers(
     for group in holders.values():
         embeddings = {names[m][0]: m for m in group if not (stock_class(m) or reasons[m])}
         if embeddings and recipe.embeddings:
-            head = next((by_module[m] for m in group if m in by_module), None)
+            head = next((as_table(by_module[m]) for m in group if m in by_module), None)
+            by_module |= {head.module: head} if head else {}
             spec = head.settings.weights if head else recipe.embeddings.as_weights()
             tables.append(Table(embeddings, spec, head))
-    return Selection(candidates, tables, skipped)
+    return Selection(list(by_module.values()), tables, skipped)
 
 
 def _unselected(

@@ -16,6 +16,7 @@ _CHECKS = {
     "codes": "QDQ and QOp codes",
     "qdq": "QDQ against float64",
     "qop": "QOp against float64",
+    "rows": "Embeddings against float64",
     "onnx": "ONNX checker",
     "target": "The target's rules",
     "weights": "Weights in the graph",

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ptq.kernels import devices
 from ptq.kernels.float32 import product
@@ -50,6 +51,7 @@ def as_weight(codes: Tensor, scale: Tensor) -> Quantized | None:
 def is_eager_cpu(x: Tensor) -> bool:
     """Whether `x` is a plain CPU tensor that is not being compiled or traced."""
     traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    traced = traced or is_in_torch_dispatch_mode()
     return not traced and x.is_cpu and type(x) is Tensor
 
 

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -95,23 +96,28 @@ def embedding_records(model: nn.Module) -> dict[str, EmbeddingRecord]:
 def gain_of(module: nn.Embedding) -> float | None:
     """The constant that the module multiplies its rows by, or None if it does anything else.
 
-    A subclass is tried on a small table, with ids of two shapes.
+    A subclass is tried on a narrow table: with every id, in two shapes, and with ids outside it.
     """
     if type(module).forward is nn.Embedding.forward:
         return 1.0
+    has_more = module._parameters.keys() != {"weight"} or module._modules
+    if has_more or len(inspect.signature(module.forward).parameters) > 1:
+        return None
     probe, generator = copy.copy(module), torch.Generator().manual_seed(0)
-    shape = min(module.num_embeddings, max(64, (module.padding_idx or 0) + 1)), module.embedding_dim
-    table = torch.randn(shape, generator=generator).to(module.weight.device, module.weight.dtype)
+    table = torch.randn(module.num_embeddings, 4, generator=generator).to(module.weight.dtype)
     table[0] = 1
     vars(probe)["_parameters"] = {"weight": table}
-    ids = torch.randperm(len(table), generator=generator).repeat(2, 1).to(table.device)
-    try:
-        gain = probe.forward(ids.new_zeros(1, 1)).flatten()[0]
-        alike = all(
-            torch.equal(probe.forward(i), F.embedding(i, table) * gain) for i in (ids, ids.T)
-        )
-    except Exception:
+    vars(probe)["_buffers"] = {k: t if t is None else t.cpu() for k, t in module._buffers.items()}
+
+    def rows(ids: Tensor) -> Tensor | None:
+        with suppress(Exception):
+            return probe.forward(ids)
         return None
-    has_more = len(inspect.signature(probe.forward).parameters) > 1
-    has_more |= module._parameters.keys() != {"weight"} or bool(module._modules)
-    return gain.item() if alike and not has_more else None
+
+    ids = torch.randperm(len(table), generator=generator).repeat(2, 1)
+    first, *outside = (rows(torch.tensor([[one]])) for one in (0, -1, len(table)))
+    if not isinstance(first, Tensor) or any(each is not None for each in outside):
+        return None
+    gain = first.flatten()[0]
+    pairs = ((rows(some), F.embedding(some, table) * gain) for some in (ids, ids.T))
+    return gain.item() if all(a is not None and torch.equal(a, b) for a, b in pairs) else None

@@ -55,6 +55,12 @@ def _guard_save_pretrained(model: nn.Module) -> None:
             vars(module)["save_pretrained"] = refuse_save_pretrained
         elif vars(module).get("save_pretrained") is refuse_save_pretrained:
             del vars(module)["save_pretrained"]
+        if any(isinstance(inner, QuantEmbedding) and inner.holder for inner in module.modules()):
+            vars(module)["tie_weights"] = already_tied
+
+
+def already_tied(*args: Any, **kwargs: Any) -> None:
+    """Replaces `tie_weights`, which would look for parameters that a quantized tie lacks."""
 
 
 def refuse_save_pretrained(*args: Any, **kwargs: Any) -> NoReturn:

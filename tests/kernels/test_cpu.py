@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import ptq
 from ptq import kernels
@@ -74,7 +75,9 @@ def test_packed_weights_and_float_inputs_match_float64(monkeypatch, keys, thread
 def test_generation_follows_every_change_to_the_layer():
     x, layers = torch.randn(1, 64), []
     for _ in range(3):
-        model = ptq.quantize(nn.Sequential(nn.Linear(64, 8)), [torch.randn(50, 64)], "int8-best")
+        model = ptq.quantize(
+            nn.Sequential(nn.Linear(64, 8)), [torch.randn(50, 64)], models.recipe("int8")
+        )
         layers.append(ptq.set_mode(model, "qop")[0])
     layer, expected = layers[0], [each.qdq_forward(x) for each in layers]
     torch.testing.assert_close(layer(x), expected[0])
@@ -134,3 +137,11 @@ def test_threads_and_forked_processes_get_the_same_results():
     child.start()
     child.join()
     assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("mode", ["qdq", "qop"])
+@pytest.mark.parametrize("rows", [1, 9])
+def test_a_tracer_sees_every_step(mode, rows):
+    model = ptq.quantize(nn.Sequential(nn.Linear(64, 8)), [torch.randn(50, 64)], "int8")
+    traced_on, x = torch.randn(2, rows, 64)
+    torch.testing.assert_close(make_fx(ptq.set_mode(model, mode))(traced_on)(x), model(x))

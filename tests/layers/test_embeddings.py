@@ -106,6 +106,25 @@ def test_a_tied_head_is_stored_once_everywhere(tmp_path):
         ptq.export_quant_params(model, tmp_path / "amd")
 
 
+@pytest.mark.parametrize("gain", [1e-4, 1e3])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"smoothing": {"alpha": 0.8}},
+        {"inputs": {"format": "none"}, "quantize_conv_outputs": False},
+    ],
+    ids=str,
+)
+def test_a_head_with_uneven_inputs_does_not_spoil_its_table(gain, keys):
+    model = models.llama()
+    model.model.norm.weight.data.copy_(torch.logspace(-1, 1, 32))[:3] *= gain
+    table = model.lm_head.weight.detach()
+    ptq.quantize(model, models.token_batches(8), {"extends": "int8-onnxruntime-fast"} | keys)
+    model.tie_weights()
+    assert models.distance(model.model.embed_tokens.weight, table) < 0.02
+
+
 def test_the_tie_holds_through_tuning_and_fine_tuning():
     reference, data = models.llama(), models.token_batches(8)
     model = copy.deepcopy(reference)
@@ -138,16 +157,21 @@ def test_embeddings_that_share_a_table_keep_it_and_their_own_gains(tmp_path):
     assert torch.equal(ptq.load(tmp_path / "q")(words)[0], model(words)[0])
 
 
-class Shifted(nn.Embedding):
+class Remapping(nn.Embedding):
+    def __init__(self, remap):
+        super().__init__(500, 41)
+        self.remap = remap
+
     def forward(self, ids):
-        return super().forward((ids + 1) % 50)
+        return super().forward(self.remap(ids))
 
 
 @pytest.mark.parametrize(
     ("make", "keys", "why"),
     [
         (lambda: nn.Embedding(50, 41, max_norm=100), {}, "max_norm"),
-        (lambda: Shifted(50, 41), {}, "forward of its own"),
+        (lambda: Remapping(lambda i: i.masked_fill(i == 490, 1)), {}, "forward of its own"),
+        (lambda: Remapping(lambda i: i.clamp(max=499)), {}, "forward of its own"),
         (lambda: nn.Embedding(50, 41), {"exclude": "0"}, "excluded"),
         (lambda: nn.Embedding(50, 41), {"server": "vllm"}, "vLLM"),
     ],

@@ -11,8 +11,11 @@ import onnx_ir.passes.common as passes
 import torch
 from torch import Tensor, nn
 
+from ptq.equivalence.constants import check_weights
 from ptq.equivalence.graph import Graph
 from ptq.equivalence.probes import Probes
+from ptq.equivalence.verdict import Findings
+from ptq.errors import PtqError
 from ptq.execution.batches import Batch, float_dtype_of, named_inputs
 from ptq.execution.onnx_session import Runtime, Session
 from ptq.execution.patching import inference
@@ -22,6 +25,7 @@ from ptq.export.onnx.axes import Example
 from ptq.export.onnx.experts import expand_marks, experts_traceable
 from ptq.export.onnx.tracing import FUSED_OPSET, PLACEHOLDER_DOMAIN, trace
 from ptq.files import data_file
+from ptq.layers import quant_layers
 from ptq.measure import timing
 from ptq.models import past
 from ptq.progress import log
@@ -32,6 +36,10 @@ def against_float_export(
 ) -> dict[str, Any]:
     """Time both files with default options, at the admitted sizes nearest to each batch size."""
     graph, rows = Graph(file), []
+    findings, layers = Findings(), quant_layers(model)
+    check_weights(layers, graph, findings)
+    if {call.layer for call in graph.sites} - layers.keys() or not findings.verdict().ok:
+        raise PtqError(f"{file} is not an export of this checkpoint: their weights differ")
     with tempfile.TemporaryDirectory(prefix="ptq-") as folder:
         with inference(model), past.with_past(model, graph.has_past):
             probes = Probes(model, graph, [with_samples(example, size) for size in batch_sizes])
