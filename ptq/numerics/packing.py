@@ -36,14 +36,17 @@ def pack(codes: Tensor, fmt: Format) -> Tensor:
 
 def unpack(packed: Tensor, fmt: Format, columns: int) -> Tensor:
     """The inverse of `pack`."""
-    table = _pairs(fmt) if type(packed) is Tensor and packed.is_cpu else _pairs.__wrapped__(fmt)
+    is_plain = type(packed) is Tensor and packed.is_cpu and not torch.compiler.is_compiling()
+    table = _kept_pairs(fmt) if is_plain else _pairs(fmt)
     return F.embedding(packed.int(), table.to(packed.device)).flatten(1)[:, :columns]
 
 
-@cache
 def _pairs(fmt: Format) -> Tensor:
     """[256, 2]: the two values in each byte."""
     values = nibble_values(fmt)
     with torch.inference_mode(False):
         pairs = [(low, high) for high in values for low in values]
         return torch.tensor(pairs, dtype=torch.float32, device="cpu")
+
+
+_kept_pairs = cache(_pairs)
