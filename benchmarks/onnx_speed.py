@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnxruntime
 import protocol
 import torch
@@ -28,6 +29,8 @@ from ptq.models.loading import ModelOptions, load_float_model
 TOKENS = 128
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DATA = {MINILM: next(iter(CLASSIFIERS.values()))} | CLASSIFIERS
+PEERS = "quantize_dynamic", "quantize_dynamic on ptq's rewritten graph"
+PEER_OPTIONS = {"per_channel": True, "reduce_range": True}
 
 
 def session_of(path: Path) -> Any:
@@ -52,6 +55,13 @@ def cosine(path: Path, reference: Any, batches: list[Any]) -> float:
     return torch.cat(cosines).mean().item()
 
 
+def peer(source: Path, out: Path, **options: Any) -> None:
+    """After the step that its docs advise, which lets it quantize a tied head too."""
+    onnx.save(onnx.load(source), out)  # that step loses external weights
+    quantization.quant_pre_process(out, out, skip_symbolic_shape=True)
+    quantization.quantize_dynamic(out, out, **PEER_OPTIONS, **options)
+
+
 def measure(name: str, recipes: list[str], data: Path, folder: Path) -> None:
     reference = load_float_model(ModelOptions(name, "cpu"))
     if name == protocol.MODEL:
@@ -61,22 +71,21 @@ def measure(name: str, recipes: list[str], data: Path, folder: Path) -> None:
         count = 128 if name == MINILM else 10**4
         scored = batches_of(reference, data / DATA[name][1], count, labelled=False)
     fitted, scored = list(fitted), list(scored)
-    paths = {kind: folder / f"{kind}.onnx" for kind in ("float", *recipes, "quantize_dynamic")}
+    paths = {kind: folder / f"{kind}.onnx" for kind in ("float", *recipes, *PEERS)}
     for recipe in recipes:
         model = ptq.quantize(twin_of(reference), fitted, recipe)
         ptq.export_onnx(model, fitted[0], paths[recipe])
+    like, plain = Graph(paths[recipe]), folder / "plain.onnx"
+    batch = Probes(model, like, fitted).plain()
+    write_float(reference, batch, like, True, paths["float"])
+    # The peer would take the standard Attention for its own operator of that name.
+    peer(paths["float"], paths[PEERS[1]], op_types_to_quantize=["MatMul", "Gather", "Conv"])
     if name == MINILM:  # the graph that this model's users start from
         paths["float"] = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    else:  # with the rewrites of the last recipe's export, which the peer gets too
-        like = Graph(paths[recipe])
-        write_float(reference, Probes(model, like, fitted).plain(), like, paths["float"])
-    source = paths["float"]
-    if name != MINILM:  # as its docs advise. A tied head becomes a constant, and is quantized too
-        source = folder / "prepared.onnx"
-        quantization.quant_pre_process(paths["float"], source, skip_symbolic_shape=True)
-    quantization.quantize_dynamic(
-        source, paths["quantize_dynamic"], per_channel=True, reduce_range=True
-    )
+        quantization.quantize_dynamic(paths["float"], paths[PEERS[0]], **PEER_OPTIONS)
+    else:
+        write_float(reference, batch, like, False, plain)
+        peer(plain, paths[PEERS[0]])
 
     one = {
         key: t[:1] if t.dim() > 2 else resized(t[:1], 1, TOKENS)

@@ -45,7 +45,8 @@ def against_float_export(
             probes = Probes(model, graph, [with_samples(example, size) for size in batch_sizes])
             traced_on, work = probes.plain(), dict(_workloads(model, probes))
         files = {"float": Path(folder, "float.onnx"), "onnx": file}
-        write_float(timing.float_twin(model), traced_on, graph, files["float"])
+        fused = graph.nodes.opset_imports[""] >= FUSED_OPSET
+        write_float(timing.float_twin(model), traced_on, graph, fused, files["float"])
         sizes = {f"{name}_bytes": _size(path) for name, path in files.items()}
         sessions = {name: Session(Runtime(path)) for name, path in files.items()}
         for (kind, size), inputs in work.items():
@@ -67,8 +68,8 @@ def against_float_export(
     }
 
 
-def write_float(model: nn.Module, batch: Batch, like: Graph, path: Path) -> None:
-    """Export a float model with the inputs and the rewrites of `like`. It is not verified."""
+def write_float(model: nn.Module, batch: Batch, like: Graph, fused: bool, path: Path) -> None:
+    """Export a float model with the inputs of `like`, and `trace`'s `fused`. It is not verified."""
     log.info("Tracing the float model")
     example = Example(batch, dict(like.interface.shapes))
     with (
@@ -76,7 +77,7 @@ def write_float(model: nn.Module, batch: Batch, like: Graph, path: Path) -> None
         past.with_past(model, like.has_past),
         experts_traceable(model, like.target),
     ):
-        traced = trace(model, {}, example, like.nodes.opset_imports[""] >= FUSED_OPSET).model
+        traced = trace(model, {}, example, fused).model
     expand_marks(traced.graph)
     traced.opset_imports.pop(PLACEHOLDER_DOMAIN, None)
     passes.NameFixPass()(traced)
