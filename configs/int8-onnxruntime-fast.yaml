@@ -4,3 +4,4 @@ server: onnxruntime
 embeddings: {format: int8}
 quantize_head: true
 weights: {rounding: gptq, limit_pairs: true}
+inputs: {shift: true}

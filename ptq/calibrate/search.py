@@ -57,6 +57,10 @@ class Consumer:
         # No shift with zero padding: the bias would undo it at padded positions too, which were
         # never shifted.
         shifts = inputs.shift and not self.geometry.pads_with_zeros
+        if seen.layer.shares_input:  # see `Server.shares_inputs`. Only a fold has an `index`
+            shifts = (
+                shifts and not self.geometry.spatial and (index is not None or seen.layer.is_table)
+            )
         if shifts:
             # Integer steps are even, so centre on the midpoint, for the narrowest range. Otherwise
             # centre on the mean, for the smallest values: FP8's error is relative.

@@ -19,7 +19,11 @@ class Server(NamedTuple):
     takes_embeddings: bool = False
     """Whether its export can hold quantized embeddings."""
     shares_inputs: bool = False
-    """Whether it quantizes an input only once if the layers that read it treat it alike."""
+    """Whether each pass over an input costs it time, so that there should be few.
+
+    Layers with one input then get one multiplier. A linear layer is shifted only if it has no
+    multiplier of its own to apply, or is a tied head, whose matmul dwarfs that pass.
+    """
 
     def fused_groups(self, names: Collection[str]) -> list[list[str]]:
         """The sets of two or more of `names` that the server runs as one layer."""
