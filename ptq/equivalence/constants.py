@@ -43,7 +43,7 @@ def check_weights(layers: Mapping[str, QuantLayer], graph: Graph, findings: Find
             expected = expected if layer.geometry.spatial else expected.T
             if graph.target.multiplies_codes and layer.geometry.spatial == 1:
                 expected = expected[:, :, None]
-            _compare(findings, call.layer, torch.cat(found), expected)
+            compare_exactly(findings, call.layer, torch.cat(found), expected)
 
 
 def check_float_tensors(model: nn.Module, graph: Graph, findings: Findings) -> None:
@@ -55,10 +55,10 @@ def check_float_tensors(model: nn.Module, graph: Graph, findings: Findings) -> N
     for name, tensor in state.items():
         stored = graph.nodes.initializers.get(_TRACED_PREFIX + name)
         if stored is not None and stored.const_value is not None and tensor.is_floating_point():
-            _compare(findings, name, _as_float(stored.const_value), tensor.float())
+            compare_exactly(findings, name, _as_float(stored.const_value), tensor.float())
 
 
-def _compare(findings: Findings, name: str, found: Tensor, expected: Tensor) -> None:
+def compare_exactly(findings: Findings, name: str, found: Tensor, expected: Tensor) -> None:
     same = found.shape == expected.shape and torch.equal(found, expected.cpu())
     findings.add(name, "weights", 0.0 if same else relative_l2(found, expected), 0.0)
 

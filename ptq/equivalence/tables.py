@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ptq.equivalence.constants import compare_exactly
 from ptq.equivalence.graph import Graph
-from ptq.equivalence.verdict import Findings, relative_l2
+from ptq.equivalence.verdict import Findings
 from ptq.execution.batches import device_of
 from ptq.execution.onnx_session import Runtime, Session
 from ptq.layers import QuantEmbedding, quant_embeddings
@@ -58,11 +59,8 @@ def check_lookups(model: nn.Module, graph: Graph, runtime: Runtime, findings: Fi
         for ids in _all_ids(embedding, device_of(model)):
             ids = ids.to(torch.int32 if given.dtype.itemsize == 4 else torch.int64)
             for some in [ids.reshape(-1, *[1] * (rank - 1))] if rank else ids:
-                found, expected = session.run({"probe": some})[output], embedding(some).cpu()
-                same = found.shape == expected.shape and torch.equal(found, expected)
-                findings.add(
-                    this.layer, "weights", 0.0 if same else relative_l2(found, expected), 0.0
-                )
+                found = session.run({"probe": some})[output]
+                compare_exactly(findings, this.layer, found, embedding(some))
 
 
 def _all_ids(embedding: QuantEmbedding, device: torch.device) -> Iterator[Tensor]:
