@@ -1,16 +1,18 @@
-"""Writing files and folders atomically."""
+"""Writing files and folders atomically, and telling files apart."""
 
 import ctypes
 import errno
+import hashlib
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
-from ptq.errors import PtqError, explained
+from ptq.errors import explained
 
 PathLike = str | os.PathLike[str]
 
@@ -57,44 +59,27 @@ def data_file(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
 
-def check_file_destination(path: Path, inputs: Iterable[Path] = ()) -> None:
-    """Fail early if an output file cannot be written at `path`, or would do damage there.
-
-    `inputs` must not be overwritten. They are the files that the work reads, or that the model came
-    from.
-    """
-    if path.is_dir():
-        raise PtqError(f"{path} is a folder. Name the file to write.")
-    refuse_overwriting([path, data_file(path)], inputs)
-    if (
-        (path.parent / "ptq.json").exists()
-        and path.exists()
-        and path.suffix not in (".onnx", ".html")
-    ):
-        raise PtqError(f"will not overwrite {path}, which belongs to a checkpoint")
-    # On bools, `a > b` is `a and not b`: the folder has a config, and no such file yet.
-    if path.name == "model.safetensors" and (path.parent / "config.json").exists() > path.exists():
-        raise PtqError(f"will not write {path}: transformers would take it for that folder's model")
-    check_writable(path)
+def hub_repository_of(path: Path) -> Path | None:
+    """If the path lies in the hub's cache, the folder of its repository there."""
+    for folder in (path, *path.parents):
+        if folder.name in ("snapshots", "blobs") and folder.parent.name.startswith("models--"):
+            return folder.parent
+    return None
 
 
-def refuse_overwriting(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    """Raise if one of `outputs` is also one of `inputs`.
+def sha256(path: Path, start: int = 0) -> str:
+    """The digest of a file's bytes from `start` on. An unchanged large file is read only once."""
+    status = path.stat()
+    if status.st_size < 2**24:  # it may be rewritten within one tick of the file system's clock
+        return _sha256.__wrapped__(path, start, None)
+    return _sha256(path, start, (status.st_ino, status.st_size, status.st_ctime_ns))
 
-    Files are compared by device and inode, so links and other spellings of a path are caught.
-    """
 
-    def identity(path: Path) -> tuple[int, int]:
-        return (status := path.stat()).st_dev, status.st_ino
-
-    if existing := {identity(path): path for path in outputs if os.path.isfile(path)}:
-        for path in filter(os.path.isfile, inputs):
-            if output := existing.get(identity(path)):
-                same = "" if output == path else f" ({path})"
-                raise PtqError(
-                    f"will not overwrite {output}, which is one of the inputs{same}. "
-                    "Choose another place for the output."
-                )
+@lru_cache(maxsize=4096)
+def _sha256(path: Path, start: int, version: object) -> str:
+    with path.open("rb") as file:
+        file.seek(start)
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _flush(path: Path) -> None:

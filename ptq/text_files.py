@@ -7,7 +7,6 @@ import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, TextIO
 from unicodedata import normalize
@@ -30,9 +29,21 @@ def text_encoding(path: Path, named: str | None = None) -> str:
         with explained(f"--encoding {named!r} is not a text encoding, such as utf-8 or cp1251"):
             "\n".encode(named)
         return codecs.lookup(named).name
-    with explained(f"cannot read {path}", OSError):
-        status = path.stat()
-    return _detected(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+    head = _sample(path)
+    options: Any = {
+        "threshold": math.inf,
+        "preemptive_behaviour": False,
+    }  # text may quote a charset
+    matches = from_bytes(head, cp_isolation=list(_CANDIDATES), **options)
+    has_nuls = 8 * head.count(0) > len(head)  # valid UTF-8, but binary, or UTF-16 with no mark
+    for name, most in _CANDIDATES.items():
+        fits = any(match.encoding == name and match.chaos <= most for match in matches)
+        if fits and (name in ("utf_16", "utf_32") or not has_nuls):
+            return codecs.lookup(name).name
+    raise PtqError(
+        f"{path} is not text in UTF-8 or cp1252, or in UTF-16 or UTF-32 with a byte-order mark. "
+        f"{_ADVICE}, such as cp1251, gbk or utf-16-le."
+    )
 
 
 @contextmanager
@@ -41,14 +52,8 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     found = text_encoding(path, encoding)
     with _reading(path) as raw, decoding(path, found):
         file = io.TextIOWrapper(raw, encoding=found)
-        start = file.read(1024)
-        if "\0" in start and encoding is None:
-            raise PtqError(
-                f"{path} holds NUL bytes: it is binary, or UTF-16 with no byte-order mark. "
-                f"{_ADVICE}, such as utf-16-le."
-            )
-        file.seek(0)
-        file.read(start.startswith("\ufeff"))
+        if file.read(1) != "\ufeff":
+            file.seek(0)
         yield file
 
 
@@ -69,24 +74,6 @@ def decoding(path: Path, encoding: str) -> Iterator[None]:
         raise PtqError(
             f"{path} is not valid {encoding.upper()} text{place}. {_ADVICE}, such as cp1252."
         ) from error
-
-
-@lru_cache(maxsize=4096)
-def _detected(path: Path, version: tuple[int, ...]) -> str:
-    """The encoding of the file's start. `version` keeps a changed file out of the cache."""
-    matches = from_bytes(
-        _sample(path),
-        cp_isolation=list(_CANDIDATES),
-        threshold=math.inf,
-        preemptive_behaviour=False,  # data may quote a line such as `charset=cp1252`
-    )
-    garbling = {match.encoding: match.chaos for match in matches}
-    for name, most in _CANDIDATES.items():
-        if name in garbling and garbling[name] <= most:
-            return codecs.lookup(name).name
-    raise PtqError(
-        f"{path} is not text in UTF-8, UTF-16, UTF-32 or cp1252. {_ADVICE}, such as cp1251 or gbk."
-    )
 
 
 def _sample(path: Path) -> bytes:

@@ -11,6 +11,7 @@ import torch
 if not torch.cuda.is_available():  # before anything imports Triton
     os.environ["TRITON_INTERPRET"] = "1"
 
+from huggingface_hub import constants
 from hypothesis import settings
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
@@ -24,6 +25,15 @@ torch.set_num_threads(1)  # the models are tiny, and the tests run side by side
 gc.set_threshold(50_000, 20, 20)  # torch and transformers leave millions of objects to scan
 # Every ONNX export would otherwise parse the source of all the exporter's operators again.
 ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """Where checkpoints' float models lie is noted in the user's cache. The hub's stays shared."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,4 @@
-"""What programs may rely on. A line may be added to fixtures/public-api.txt, and never removed."""
+"""What programs may rely on. docs/architecture.md says when a pinned name may go."""
 
 import dataclasses
 import inspect
@@ -10,7 +10,7 @@ import typer
 
 import ptq
 from ptq.commands import app
-from ptq.equivalence.verdict import Compilation, Record, Verdict
+from ptq.equivalence.verdict import Compilation, Record, Skip, Verdict
 from ptq.evaluation import Evaluation
 from ptq.recipe import builtin_descriptions, json_schema
 from ptq.training.distillation import Finetuning
@@ -48,7 +48,7 @@ def python_names():
         for key in {key for cls in own for key in vars(cls) if not key.startswith(INTERNAL)}:
             member = getattr(thing, key)
             yield from arguments(f"{name}.{key}", member) if callable(member) else [f"{name}.{key}"]
-    for result in (Verdict, Record, Compilation, Evaluation, Tuning, Finetuning):
+    for result in (Verdict, Record, Skip, Compilation, Evaluation, Tuning, Finetuning):
         yield from (f"{result.__name__}.{field.name}" for field in dataclasses.fields(result))
 
 

@@ -29,9 +29,10 @@ from ptq.execution.batches import Batch, calls_watched
 from ptq.execution.hooks import Stop, inputs_hooked, outputs_hooked
 from ptq.execution.paging import is_paged, release_memory
 from ptq.execution.patching import left_as_it_was, patched
+from ptq.execution.precision import without_autocast
 from ptq.execution.resizing import with_few_tokens, with_samples
 from ptq.execution.spool import Spool
-from ptq.progress import bar, log
+from ptq.progress import bar
 
 
 class Origin(NamedTuple):
@@ -139,9 +140,13 @@ def over_blocks(
             return work(blocks)
         if ranks.size > 1:
             raise PtqError("the blocks that run depend on the data, so use one process")
-        log.info("The blocks that run depend on the data; calibrating the model as one block")
-    if is_paged(model):
-        warn("the model's blocks do not chain, so all its layers have to be in memory at once")
+    if chain or is_paged(model) or any(_repeated(model, {c.module for c in layers}, mixes=True)):
+        why = "depend on the data" if chain else "cannot be run one at a time"
+        warn(
+            f"the model's blocks {why}, so it is calibrated as one block. That holds all its "
+            "layers' weights and statistics in memory at once"
+            + (", and corrects and tunes them together, which is less accurate." if drift else ".")
+        )
     with closing(_with_progress(calls, layers, {}, None, drift)) as blocks:
         return work(blocks)
 
@@ -373,7 +378,12 @@ def _returning(output: Any) -> Callable[..., Any]:
 
 def _observing(layers: list[Candidate], observe: Observe, origin: Callable[..., Origin]) -> Any:
     by_module = {layer.module: layer for layer in layers}
-    return inputs_hooked(by_module, lambda module, x: observe(by_module[module], x, origin()))
+
+    @without_autocast()  # the model, or the user's function, may have turned it on
+    def on_input(module: nn.Module, x: Tensor) -> None:
+        observe(by_module[module], x, origin())
+
+    return inputs_hooked(by_module, on_input)
 
 
 def _replay_function(calls: Calls, layers: list[Candidate], observe: Observe) -> None:

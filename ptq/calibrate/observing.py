@@ -145,7 +145,7 @@ def with_own_masks(block: Block, sequences: Sequences) -> Block:
 
     def replay(plain: Replay, observe: Observe) -> None:
         def narrowed(layer: Candidate, x: Tensor, origin: Origin) -> None:
-            if (masks := masks_of(layer.module)) is not None:
+            if (masks := masks_of(layer.module, x)) is not None:
                 observe(layer, x, origin._replace(masks=masks))
 
         with sequences.followed() as masks_of:
@@ -230,8 +230,7 @@ def observe_smoothed(
 
 def _rows(layer: Candidate, x: Tensor, origin: Origin) -> Tensor:
     """A layer's input as [tokens or pixels, channels], without the padding."""
-    masks = origin.masks if layer.geometry.op == "linear" else []
-    return real_rows(layer.geometry.channels_last(x), masks)
+    return real_rows(layer.geometry.channels_last(x), origin.masks)
 
 
 def operands(seen: Observed, transform: InputTransform, x: Tensor, origin: Origin) -> Tensor:
@@ -245,6 +244,10 @@ def operands(seen: Observed, transform: InputTransform, x: Tensor, origin: Origi
         chosen = spread_keys(0, prod(positions)).argsort()[:_MOST_PATCHES_OF_AN_IMAGE]
         index: Any = (slice(None), *torch.unravel_index(chosen, positions))
         rows = patches[index].flatten(0, 1).flatten(1).float()
+        if origin.masks:  # a patch that touches padding is left out
+            real = torch.stack(origin.masks).any(dim=0).to(x.device)
+            touched = geometry.patches(geometry.pad((~real)[:, None].float()))[index]
+            rows = rows[touched.flatten(0, 1).flatten(1).amax(dim=1) == 0]
     else:
         rows = _rows(seen.layer, x, origin).float()
     damping = seen.damping(rows, taps)

@@ -10,6 +10,7 @@ from ptq.calibrate.observing import Observed
 from ptq.calibrate.proof import unchanged
 from ptq.calibrate.ranks import ProcessGroup
 from ptq.execution.hooks import outputs_hooked
+from ptq.execution.padding import real_rows, stretched
 from ptq.layers import QuantLayer
 from ptq.layers.records import scheme_of
 
@@ -57,17 +58,21 @@ def _extremes(
     block: Block, layers: Mapping[nn.Module, QuantLayer], gains: Mapping[nn.Module, Tensor]
 ) -> dict[nn.Module, tuple[Tensor, Tensor]]:
     found: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+    masks: dict[nn.Module, list[Tensor]] = {}  # of each layer's latest input
 
     def observe(module: nn.Module, y: Tensor) -> None:
         if y.numel():
             gain = layers[module].geometry.on_channels(gains[module]) if module in gains else 1
-            channels = layers[module].geometry.channels_last(y.float() * gain).flatten(0, -2)
+            own = [stretched(mask, y.shape[2:]) for mask in masks.get(module, ())]
+            channels = real_rows(layers[module].geometry.channels_last(y.float() * gain), own)
+            if not len(channels):
+                return
             low, high = channels.amin(dim=0), channels.amax(dim=0)
             before = found.get(module, (low, high))
             found[module] = torch.minimum(low, before[0]), torch.maximum(high, before[1])
 
     with outputs_hooked(layers, observe):
-        block.replay(lambda *_: None)
+        block.replay(lambda layer, _, origin: masks.update({layer.module: origin.masks}))
     return found
 
 

@@ -18,6 +18,7 @@ from ptq.calibrate.float_inputs import FloatInputs
 from ptq.calibrate.observers import Hessian
 from ptq.calibrate.observing import Observed, operands
 from ptq.calibrate.ranks import ProcessGroup
+from ptq.errors import warn
 from ptq.execution.hooks import Stop, sums_hooked
 from ptq.execution.padding import real_rows
 from ptq.kernels.float32 import add_product
@@ -52,6 +53,11 @@ def observe_drifted(
     owners: Mapping[str, int],
 ) -> dict[str, Hessian]:
     """The Hessians of one stage's layers, `seen`, with the earlier stages standing in quantized."""
+    if seen and not floats.paired:
+        warn(
+            "no layer gets a drift correction, since a function may not give the same data twice. "
+            "For that correction, pass batches."
+        )
     # Only a stage's first siblings are corrected. Later layers would cancel the same drift again,
     # and so would two siblings that add to one sum.
     first = [n for n in seen if seen[n].first_sibling == next(iter(seen.values())).first_sibling]
@@ -146,6 +152,11 @@ class _Watch:
     def finished(self, ranks: ProcessGroup, owner: int) -> Hessian:
         """The sums of all ranks. They have no drift unless every call paired with float's."""
         if not all(ranks.gather(self._paired == self._calls == len(self.floats.calls[self.name]))):
+            if self.hessian.drift is not None or self.hessian.shortfall is not None:
+                warn(
+                    f"{self.name} gets no drift correction: after the quantized layers before it, "
+                    "the model calls it on other rows than in float"
+                )
             self.hessian.drift = self.hessian.shortfall = None
         self.hessian.finish(ranks, owner)
         return self.hessian

@@ -41,7 +41,7 @@ def for_server(
         dtype = published_dtype(model)
         layers = {name: replace(layer, served_in=dtype) for name, layer in layers.items()}
 
-    fused = server.fused_groups(names)
+    fused, misfits = server.fused_groups(names), set[str]()
     if server is VLLM:
         parts = {name for group in fused for name in group}
         for name, layer in layers.items():
@@ -49,6 +49,7 @@ def for_server(
             shape = layer.geometry.shape[0], layer.geometry.reduction
             if reason := vllm_rules.misfit(*specs, shape, name, is_part or layer.routed):
                 reasons.setdefault(name, reason)
+                misfits.add(name)
         layers |= _unrotated({n: layer for n, layer in layers.items() if n not in reasons}, fused)
     experts = [
         [f"{name}.{i}.{p}" for i in range(m.num_experts) for p in m.names]
@@ -64,6 +65,13 @@ def for_server(
     for name in (name for group in experts for name in group if name in layers):
         layers[name] = _as_expert(layers[name])
     kept = [layer for name, layer in layers.items() if name not in reasons]
+    if layers and not (kept or misfits):  # then the recipe can only be meant for something else
+        name, reason = next(iter(reasons.items()))
+        warn(
+            f"{server.name} can run none of the selected layers quantized ({name}: {reason}). They "
+            "are quantized as the recipe selects them, and an export for it will be refused."
+        )
+        return list(candidates), []
     return kept, [layers[name].skipped(reason) for name, reason in reasons.items()]
 
 

@@ -23,7 +23,8 @@ from ptq.calibrate.stages import calibrate_blocks, check_weights
 from ptq.errors import PtqError, listing, warn, warnings_kept
 from ptq.execution.batches import Batches, device_of
 from ptq.execution.paging import is_paged
-from ptq.execution.patching import full_precision, inference, rewrites_reported
+from ptq.execution.patching import inference
+from ptq.execution.precision import full_precision, without_autocast
 from ptq.execution.spool import raw_bytes
 from ptq.layers import swap_layers
 from ptq.layers.experts import settle, unstacked
@@ -32,6 +33,7 @@ from ptq.layers.swap import Model, float_originals, swapped
 from ptq.measure.routed import RoutedSequences
 from ptq.models import kv_cache
 from ptq.models.provenance import fingerprint, provenance_of
+from ptq.models.rewriting import watch_weights
 from ptq.recipe import Recipe, RecipeLike
 
 UNREACHED = "calibration never called it (its weight may be used directly)"
@@ -51,6 +53,7 @@ def quantize(model: Model, batches: Batches, recipe: RecipeLike = "fp8-mi300") -
     return model
 
 
+@without_autocast()
 def quantize_together(
     model: nn.Module,
     batches: Batches,
@@ -68,7 +71,7 @@ def quantize_together(
     with swapped(model, float_originals(model)), warnings_kept() as messages:
         refuse_unfit(model)
         provenance, weights = provenance_of(model), list(model.parameters())
-        with swapped(model, experts), rewrites_reported(model):
+        with swapped(model, experts):
             selection = select_layers(model, recipe)
             hashed = {} if is_trial else {"fingerprint": fingerprint(weights)}
             provenance = provenance.model_copy(update=hashed)
@@ -98,6 +101,8 @@ def _quantize(
     if cache:
         kv_cache.require_attentions(model)
     sequences = RoutedSequences(model, (layer.module for layer in candidates), all_tokens)
+
+    refuse_if_rewritten = watch_weights(model)
 
     def loop(blocks: Iterable[Block]) -> list[BlockResult]:
         masked = (with_own_masks(block, sequences) for block in blocks)
@@ -132,6 +137,7 @@ def _quantize(
                 model, (lambda: [calls.run_first]) if is_paged(model) else calls.runs, ranks
             )
             cache_scales = calibrate_cache(cache, calls, folded, ranks) if cache else {}
+    refuse_if_rewritten()
     if ranks.rank and is_paged(model):
         return
 

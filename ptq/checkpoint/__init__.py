@@ -1,4 +1,4 @@
 """Checkpoints: a folder with ptq.json, safetensors, and the model's config and tokenizer."""
 
 from ptq.checkpoint.reading import load
-from ptq.checkpoint.writing import check_destination, save
+from ptq.checkpoint.writing import save

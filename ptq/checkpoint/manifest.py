@@ -1,25 +1,34 @@
 """ptq.json: what a checkpoint holds, and the checks that it is whole."""
 
-import hashlib
 import json
+import re
 from pathlib import Path, PurePosixPath
 from typing import Annotated
 
 from pydantic import AfterValidator, ValidationError
 
+from ptq.checkpoint import origins
 from ptq.errors import PtqError, explained
+from ptq.files import hub_repository_of, sha256
 from ptq.layers.records import EmbeddingRecord, LayerRecord, ModelRecord
 from ptq.models.architecture import Architecture
+from ptq.outputs import MANIFEST
 from ptq.recipe.settings import Strict
 
-MANIFEST = "ptq.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The version of the checkpoint format that `save` writes.
 
 `schemas/` has each version's frozen JSON Schema, and a test checks the records against the latest.
-Format 2 only adds fields. A format 1 manifest needs no conversion: they take their defaults, which
-give format 1's behaviour.
+Each version has only added fields, whose defaults give the earlier version's behaviour.
 """
+FILE_WARNING = (
+    "calibration also warned of its files or data. That is left out here, as it names them"
+)
+# How formats 1 and 2 worded the warnings that name a user's files.
+_NAMES_FILES = re.compile(
+    r"--(samples|encoding|column|model)|^skipped \d+ files|several splits|is large, so|metadata"
+    r"|adapter|whole processor|embedding cosine for|pooling files|[/\\]"
+)
 
 
 def _inside_the_folder(name: str) -> str:
@@ -38,9 +47,7 @@ class StoredFile(Strict):
 
     @classmethod
     def of(cls, path: Path) -> "StoredFile":
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        return cls(bytes=path.stat().st_size, sha256=digest)
+        return cls(bytes=path.stat().st_size, sha256=sha256(path))
 
 
 class StoredLayer(LayerRecord):
@@ -65,7 +72,16 @@ class Manifest(ModelRecord):
     """Tensors that are stored under another name: alias to stored name."""
     tensor_files: dict[FileName, StoredFile]
     other_files: tuple[FileName, ...]
-    """The config, the tokenizer and the like. Users may edit these, so they have no checksum."""
+    """The config, the tokenizer and the like. Users may edit these, so loading checks none."""
+    written: dict[FileName, str] = {}  # noqa: RUF012
+    """The SHA-256 that each of `other_files` was written with, so that no edit is overwritten."""
+    buffer_state: dict[str, dict[str, bool | int | float]] = {}  # noqa: RUF012
+    """For each module with buffers that it derives itself, the numbers that go with them."""
+
+    @property
+    def digests(self) -> list[str]:
+        """What tells this checkpoint from any other."""
+        return [file.sha256 for file in self.tensor_files.values()]
 
     @property
     def own_files(self) -> set[str]:
@@ -91,17 +107,31 @@ def read_manifest(folder: Path) -> Manifest:
             f"version {FORMAT_VERSION}. Upgrade ptq."
         )
     try:
-        return Manifest.model_validate(fields)
+        manifest = Manifest.model_validate(fields)
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))
         raise PtqError(f"{path} is damaged: {place}: {problem['msg']}") from None
+    if version < 3:  # these stored private things, which must not pass on into what is made of them
+        public = (FILE_WARNING if _NAMES_FILES.search(text) else text for text in manifest.warnings)
+        manifest = manifest.model_copy(update={"warnings": tuple(dict.fromkeys(public))})
+    if manifest.provenance.source is None:
+        origin = manifest.provenance.model_copy(update={"source": origins.recall(manifest.digests)})
+        manifest = manifest.model_copy(update={"provenance": origin})
+    return manifest
 
 
 def _refuse_links_out(folder: Path, name: str) -> None:
-    """Raise if the file `name` resolves, through links, to a place outside the folder."""
+    """Raise if the file `name` resolves, through links, to a place outside the folder.
+
+    A folder in the hub's cache consists of links into its repository's `blobs`, and those may be
+    links into the `blobs` that all repositories share.
+    """
     with explained(f"cannot read {folder / name}"):
-        inside = (folder / name).resolve().is_relative_to(folder.resolve())
+        homes = [folder.resolve()]
+        if repository := hub_repository_of(homes[0]):
+            homes += [repository / "blobs", repository.parent / "blobs"]
+        inside = any(map((folder / name).resolve().is_relative_to, homes))
         (folder / name).exists()
     if not inside:
         raise PtqError(f"{folder / name} is a link out of the checkpoint. Copy the files: cp -rL")

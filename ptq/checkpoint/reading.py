@@ -9,6 +9,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from ptq.checkpoint.buffer_state import restore_buffer_state
+from ptq.checkpoint.locating import located
 from ptq.checkpoint.manifest import Manifest, StoredLayer, check_files, read_manifest
 from ptq.errors import PtqError, explained, listing
 from ptq.execution import paging
@@ -34,15 +36,19 @@ from ptq.models.streaming import large_weights
 
 
 def load(
-    folder: PathLike, model: nn.Module | None = None, *, trust_remote_code: bool = False
+    folder: PathLike,
+    model: nn.Module | None = None,
+    *,
+    trust_remote_code: bool = False,
+    revision: str | None = None,
 ) -> nn.Module:
-    """Load a checkpoint, in eval and QDQ mode.
+    """Load a checkpoint, in eval and QDQ mode. `folder` may be a hub id, with a `revision`.
 
     A transformers model is rebuilt from the folder, on the CPU. For any other, pass `model`: a
     float instance of the same architecture, with any weights. It is changed in place, stays on
     its device, and is left as it was if this raises.
     """
-    return read_checkpoint(Path(folder).expanduser(), model, trust_remote_code)
+    return read_checkpoint(located(folder, revision), model, trust_remote_code)
 
 
 def read_checkpoint(
@@ -111,6 +117,7 @@ def _fill(
             tensor = parameters.setdefault(id(tensor), new)
         setattr(module, key, tensor)
     swap_layers(model, layers)
+    restore_buffer_state(model, manifest.buffer_state)
     # Move the non-persistent buffers one by one, because `model.to` would break paged tensors.
     for module in model.modules() if paged_to else ():
         for key in module._non_persistent_buffers_set:

@@ -44,7 +44,9 @@ def write_shards(
     return files
 
 
-def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+def write_tensors(
+    tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None
+) -> None:
     storages, apart = set(), {}
     for name, tensor in tensors.items():  # safetensors refuses views that overlap
         storage = tensor.untyped_storage().data_ptr()
@@ -53,5 +55,5 @@ def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
     path.touch()
     mode = path.stat().st_mode
     with explained(f"cannot write {path.name}"):
-        save_file(apart, path, metadata={"format": "pt"})
+        save_file(apart, path, metadata or {"format": "pt"})
     path.chmod(mode)  # safetensors ignores the umask

@@ -1,34 +1,33 @@
 """Saving a quantized model as a checkpoint."""
 
 import json
-import os
-import shutil
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import yaml
 from torch import Tensor, nn
 
 import ptq
+from ptq.checkpoint import origins
+from ptq.checkpoint.buffer_state import buffer_state
 from ptq.checkpoint.manifest import (
     FORMAT_VERSION,
-    MANIFEST,
     Manifest,
     StoredEmbedding,
     StoredFile,
     StoredLayer,
-    read_manifest,
 )
 from ptq.checkpoint.shards import write_shards
 from ptq.errors import PtqError, explained
 from ptq.execution.paging import is_paged, paged_in
-from ptq.execution.signature import dtype_name
-from ptq.files import PathLike, check_writable, refuse_overwriting, staged
+from ptq.execution.signature import dtype_name, without_samples
+from ptq.files import PathLike
 from ptq.layers import quant_embeddings, quant_layers
 from ptq.layers.embedding import embedding_records
 from ptq.layers.records import record_of
-from ptq.models.architecture import describe, save_companions
+from ptq.models.architecture import describe
+from ptq.models.companions import save_companions
+from ptq.models.provenance import model_files, public_name
+from ptq.outputs import CHECKPOINT, MANIFEST, Output, digests_in
 
 # Not model.safetensors: transformers would load that, and give the quantized layers random weights.
 TENSOR_FILE = "ptq.safetensors"
@@ -36,15 +35,23 @@ RECIPE_FILE = "recipe.yaml"
 _SHARD_BYTES = 2**31
 
 
-def save(model: nn.Module, folder: PathLike, *, processor: Any = None) -> None:
+def save(
+    model: nn.Module, folder: PathLike, *, processor: Any = None, overwrite: bool = False
+) -> None:
     """Write a quantized model as a checkpoint, atomically.
 
     `processor` is the tokenizer or image processor to store with it. By default, the files that
-    a transformers model was loaded beside are copied, if they are on this machine.
+    a transformers model was loaded beside are copied, if they are on this machine. An earlier
+    checkpoint in `folder` is replaced; any other file that is in the way needs `overwrite`.
     """
-    folder = Path(folder).expanduser()
+    write_checkpoint(model, Output.at(folder, CHECKPOINT, overwrite), processor)
+
+
+def write_checkpoint(model: nn.Module, output: Output, processor: Any = None) -> None:
     layers, record = quant_layers(model), record_of(model)
-    check_destination(folder)
+    _refuse_records_of_parts(model)
+    source = record.provenance.source
+    output = output.checked(model_files(source or ""))
     dtypes = {name: dtype_name(m.float_dtype) for name, m in quant_embeddings(model).items()}
     embeddings = {
         name: StoredEmbedding(**dict(own), dtype=dtypes[name])
@@ -53,12 +60,16 @@ def save(model: nn.Module, folder: PathLike, *, processor: Any = None) -> None:
     tensors, tied = _tensors(model)
     architecture = None if record.provenance.from_function else describe(model)
 
-    with staged(folder) as new, explained(f"cannot write {folder}"):
-        new.mkdir()
+    hub_id = public_name(record.provenance)
+    origin = record.provenance.model_copy(update={"source": hub_id, "on_the_hub": bool(hub_id)})
+    signature = record.signature and without_samples(record.signature, model)
+    public = record.model_copy(update={"provenance": origin, "signature": signature})
+
+    with output.written() as new, explained(f"cannot write {output.path}"):
         save_companions(model, processor, new)
         if record.recipe is not None:
             (new / RECIPE_FILE).write_text(yaml.safe_dump(record.recipe, sort_keys=False), "utf-8")
-        others = sorted(p.relative_to(new).as_posix() for p in new.rglob("*") if p.is_file())
+        others = digests_in(new)
         each = ({name: paged_in(tensor)} for name, tensor in tensors.items())
         most = _SHARD_BYTES // (8 if is_paged(model) else 1)
         files = write_shards(each, new / TENSOR_FILE, "ptq-{index:05}.safetensors", most)
@@ -76,28 +87,25 @@ def save(model: nn.Module, folder: PathLike, *, processor: Any = None) -> None:
                 name: StoredFile.of(new / name) for name in dict.fromkeys(files.values())
             },
             other_files=tuple(others),
-            **dict(record),
+            written=others,
+            buffer_state=buffer_state(model),
+            **dict(public),
         )
         fields = {"format_version": FORMAT_VERSION} | manifest.model_dump(mode="json")
         (new / MANIFEST).write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
-        _keep_users_files(folder, new)
+    if source and not hub_id:
+        origins.remember(manifest.digests, source)
 
 
-def check_destination(folder: Path, inputs: Iterable[Path] = ()) -> None:
-    """Fail early if a checkpoint may not be written to `folder`.
-
-    An existing folder is replaced only if it is empty or a checkpoint, and only if none of that
-    checkpoint's files is among `inputs`.
-    """
-    check_writable(folder)
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        try:
-            manifest = read_manifest(folder)
-        except PtqError as error:
-            raise PtqError(f"will not replace {folder}: {error}. Choose another folder.") from None
-        refuse_overwriting((folder / name for name in manifest.own_files), inputs)
-    if folder.resolve() in (Path.cwd(), *Path.cwd().parents):
-        raise PtqError(f"will not replace {folder}, as it is the working directory or holds it")
+def _refuse_records_of_parts(model: nn.Module) -> None:
+    """Raise if a part was quantized alone, in a way that only that part's record can restore."""
+    for name, part in model.named_modules():
+        record = record_of(part)
+        if name and (record.folded_norms or record.unstacked_experts or record.kv_cache):
+            raise PtqError(
+                f"{name} was quantized on its own, and the whole model would not load again. "
+                f"Save that part alone, or quantize the whole with `include: {name}.*`."
+            )
 
 
 def _tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -119,21 +127,3 @@ def _tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
         first_names[key] = name
         tensors[name] = tensor
     return tensors, tied
-
-
-def _keep_users_files(old: Path, new: Path) -> None:
-    """Carry over whatever the user put into the checkpoint that is being replaced."""
-    if not (old / MANIFEST).is_file():
-        return
-    ours = read_manifest(old).own_files
-    for path in old.rglob("*"):
-        name = path.relative_to(old).as_posix()
-        if name in ours or (path.is_dir() and not path.is_symlink()):
-            continue
-        if (new / name).exists():
-            raise PtqError(f"will not overwrite {path}, which ptq did not write. Move it first.")
-        (new / name).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(path, new / name, follow_symlinks=False)
-        except OSError:  # a file system without hard links
-            shutil.copy2(path, new / name, follow_symlinks=False)

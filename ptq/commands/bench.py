@@ -51,10 +51,19 @@ def main(
     if onnx and fast_accum:
         raise PtqError("--fast-accum is for QOp in PyTorch, and does not apply to --onnx")
     from ptq.commands import opening, results
+    from ptq.execution.batches import named_inputs
+    from ptq.execution.limits import require_within_limits
+    from ptq.execution.patching import inference
     from ptq.measure.benchmark import against_float, with_tokens
 
     model, sizes = opening.open_checkpoint(folder, shared.model), batch_size or (1, 8)
     example = opening.seeded_batch(model, folder, seed=0)
+    inputs = named_inputs(model, example)
+    largest = {(name, 0): max(sizes) for name, tensor in inputs.items() if tensor.dim()}
+    with inference(model):
+        require_within_limits(
+            model, example, largest | ({("input_ids", 1): seq_len} if seq_len else {})
+        )
     example = example if seq_len is None else with_tokens(model, example, seq_len)
     head = {"checkpoint": str(folder), "onnx": onnx and str(onnx)}
     if onnx:

@@ -32,29 +32,32 @@ def main(
     recipe: o.RecipeName = o.DEFAULT_RECIPE,
     changes: o.Changes = None,
     out: o.Out = None,
+    overwrite: o.Overwrite = False,
 ) -> Result:
     """Calibrate a model on some data, quantize it, and write a checkpoint."""
-    resolved, out = ptq.Recipe.load(recipe, changes or ()), out or shared.default_out(recipe)
+    resolved, path = ptq.Recipe.load(recipe, changes or ()), out or shared.default_out(recipe)
     from ptq.calibrate.journal import journal_for
     from ptq.calibrate.ranks import ALONE, launched_ranks
     from ptq.calibrate.whole_model import quantize_together
-    from ptq.checkpoint import check_destination
+    from ptq.checkpoint.manifest import FILE_WARNING
     from ptq.commands import opening, results, splitting
     from ptq.execution import paging, patching
-    from ptq.layers.records import amend_record
+    from ptq.layers.records import amend_record, record_of
     from ptq.measure.diagnosis import measure_held_out
     from ptq.models.diffusion import is_denoiser
 
     options, data = opening.streaming_if(True, shared.model), shared.data
-    with warnings_kept() as messages, ExitStack() as stack:
+    output = opening.new_checkpoint(path, overwrite, options, data, recipe)
+    with ExitStack() as stack:
         with launched_ranks(options.torch_device()) as ranks:
-            if not ranks.rank:
-                check_destination(out, opening.input_files(options, data))
-            journal = None if ranks.rank else stack.enter_context(journal_for(out))
-            model = opening.open_float_model(options, data)
-            # One prompt is enough for a denoiser, since it gives dozens of calls.
-            held_out = 1 if is_denoiser(model) else min(_HELD_OUT, data.samples)
-            split = splitting.split_samples(model, options, data, held_out, share=8)
+            journal = None if ranks.rank else stack.enter_context(journal_for(path))
+            with warnings_kept() as about_files:
+                model = opening.open_float_model(options, data)
+                if out is None:
+                    opening.refuse_another_models(output, model)
+                # One prompt is enough for a denoiser, since it gives dozens of calls.
+                held_out = 1 if is_denoiser(model) else min(_HELD_OUT, data.samples)
+                split = splitting.split_samples(model, options, data, held_out, share=8)
             reference, streamed = patching.twin_of(model), paging.is_paged(model)
             if journal:
                 stack.enter_context(journal.cleared_unless_worth_resuming(streamed))
@@ -62,13 +65,15 @@ def main(
             # The ranks share the held-out samples, unless only rank 0 has kept the layers.
             team = ALONE if streamed else ranks
             if ranks.rank == team.rank:
-                held = list(split.held_out.batches(reference))[team.rank :: team.size]
-                distance = measure_held_out(model, reference, held, team.gather)
+                held = list(split.held_out.scored_batches(reference))[team.rank :: team.size]
+                with warnings_kept() as about_distance:
+                    distance = measure_held_out(model, reference, held, team.gather)
         if ranks.rank:
             return {}
-        amend_record(model, warnings=tuple(messages))
+        stored = (*record_of(model).warnings, *about_distance, *[FILE_WARNING] * bool(about_files))
+        amend_record(model, warnings=tuple(dict.fromkeys(stored)))
         return (
-            results.saved(model, options, out)
+            results.saved(model, options, output)
             | split.counts()
             | {
                 "fed": feeding.fields(model, split.used),

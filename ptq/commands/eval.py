@@ -38,6 +38,7 @@ def main(
     from ptq.data.inputs import Inputs
     from ptq.data.samples import check_data, read_samples
     from ptq.data.speech import word_error_rate
+    from ptq.measure.evaluation import require_finite
     from ptq.models.decoding import writes_text
     from ptq.models.processors import input_kind
 
@@ -57,7 +58,8 @@ def main(
         model = load_exported(model, exported)
     processor = opening.processor_loader(reference, str(folder), options)
     samples = read_samples(reference, processor, data, data.samples)
-    evaluation = ptq.evaluate(model, reference, samples.batches(reference), logits=logits)
+    evaluation = ptq.evaluate(model, reference, samples.scored_batches(reference), logits=logits)
+    require_finite(evaluation)
     where = {"checkpoint": str(folder), "onnx": onnx and str(onnx), "tokens": samples.tokens()}
     where["exported"] = exported and str(exported)
     rates: Result = dict.fromkeys(_WORD_ERROR_RATES)

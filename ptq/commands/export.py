@@ -5,14 +5,12 @@ from typing import Annotated
 
 from typer import Option
 
-import ptq
 from ptq.commands import options as o
 from ptq.commands import tables, verify
 from ptq.commands.harness import Result
 from ptq.errors import PtqError
-from ptq.files import check_file_destination, data_file
-
-_FORMATS = ("onnx", "optimum", "compressed-tensors", "quant-params", "comfyui")
+from ptq.files import data_file
+from ptq.outputs import EXPORTS, Output, record_in
 
 
 def text(result: Result) -> str:
@@ -26,7 +24,7 @@ def main(
     shared: o.Shared,
     folder: o.Checkpoint,
     out: Annotated[Path, Option(help="The file or folder to write", metavar="PATH")],
-    format: Annotated[str, Option(help=f"One of {', '.join(_FORMATS)}")] = "onnx",
+    format: Annotated[str, Option(help=f"One of {', '.join(EXPORTS)}")] = "onnx",
     target: Annotated[
         str | None, Option(help="For ONNX: onnxruntime (default), iree, migraphx or tensorrt")
     ] = None,
@@ -42,17 +40,18 @@ def main(
     kv_cache: Annotated[
         bool, Option("--kv-cache", help="For compressed-tensors: scale an FP8 cache on --data")
     ] = False,
+    overwrite: o.Overwrite = False,
 ) -> Result:
     """Export a checkpoint for a runtime. The result appears only if it verifies."""
-    if format not in _FORMATS:
-        raise PtqError(f"the format {format!r} is not one of: {', '.join(_FORMATS)}")
+    if format not in EXPORTS:
+        raise PtqError(f"the format {format!r} is not one of: {', '.join(EXPORTS)}")
     if format != "onnx" and (target or with_past or shape):
         raise PtqError("--shape, --target and --with-past go with --format onnx")
     if kv_cache and not (format == "compressed-tensors" and shared.optional_data):
         raise PtqError("--kv-cache goes with --format compressed-tensors and --data")
     from ptq.commands import opening, results
     from ptq.equivalence.targets import target_named
-    from ptq.export import optimum, state
+    from ptq.export.comfyui import writing as comfyui
     from ptq.export.compressed_tensors import writing as compressed_tensors
     from ptq.export.onnx import axes, writing
     from ptq.export.optimum.tasks import task_of
@@ -62,28 +61,25 @@ def main(
     runtime = target_named(target or "onnxruntime")
     asked = writing.OnnxOptions(runtime, with_past, axes.parse_shapes(shape or ()))
     inputs = opening.input_files(shared.model, shared.optional_data, folder)
-    if format in ("onnx", "comfyui"):
-        check_file_destination(out, inputs)
-    else:
-        exporter = {"optimum": optimum, "quant-params": quant_params}.get(format)
-        state.check_folder_destination(out, (exporter or compressed_tensors).is_export, inputs)
+    output = Output(out, EXPORTS[format], overwrite).checked(inputs)
 
     options = opening.streaming_if(format == "compressed-tensors", shared.model)
     model = opening.open_checkpoint(folder, options)
     needs_data = format in ("onnx", "optimum") or kv_cache
     batches = opening.check_batches(model, folder, shared) if needs_data else []
     if format == "onnx":
-        verdict = writing.export_verified(model, batches, out, asked)
+        verdict = writing.export_verified(model, batches, output, asked)
     elif format == "optimum":
-        verdict = export_optimum(model, batches, out)
+        verdict = export_optimum(model, batches, output)
     elif format == "compressed-tensors":
         own_dtype = options.torch_dtype() is not None
-        verdict = compressed_tensors.export_verified(model, out, None, batches or None, own_dtype)
-    else:
-        verdict = (ptq.export_comfyui if format == "comfyui" else ptq.export_quant_params)(
-            model, out
+        verdict = compressed_tensors.export_verified(
+            model, output, None, batches or None, own_dtype
         )
-    files = [*out.rglob("*")] if out.is_dir() else [out, data_file(out)]
+    else:
+        verdict = (comfyui if format == "comfyui" else quant_params).export_verified(model, output)
+    record = record_in(out)
+    files = [out / name for name in record.files] if record else [out, data_file(out)]
     fields = results.verdict_fields(folder, model, verdict, out if format == "onnx" else None)
     fields |= {"loader": task_of(model).loader} if format == "optimum" else {}
     return fields | {

@@ -1,4 +1,4 @@
-"""Showing the user what a model was fed. It holds a sample, so it never goes into a checkpoint."""
+"""Showing the user what a model was fed. It holds a sample, so it goes into no file."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,14 +9,14 @@ if TYPE_CHECKING:
 
 
 def fields(model: Any, samples: "Samples") -> Result:
-    from ptq.models.processors import input_kind
+    from ptq.models.processors import media_beside_text
 
     return {
         "encoding": ", ".join(samples.reading.encodings) or None,
         "columns": samples.reading.columns,
         "samples": len(samples),
         "tokens": samples.tokens(),
-        "pictures": samples.pictures() if input_kind(model) == "pictures" else None,
+        "pictures": samples.pictures() if "images" in media_beside_text(model) else None,
         "start": samples.start(),
     }
 

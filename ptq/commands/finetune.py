@@ -9,6 +9,7 @@ import ptq
 from ptq.commands import options as o
 from ptq.commands import tables
 from ptq.commands.harness import Result
+from ptq.outputs import CHECKPOINT, Output
 
 _HELD_OUT_WINDOWS, _HELD_OUT_SAMPLES = 8, 128
 
@@ -38,9 +39,9 @@ def main(
     ] = None,
     held_out: o.HeldOut = None,
     logits: o.Logits = None,
+    overwrite: o.Overwrite = False,
 ) -> Result:
     """Train a checkpoint towards its float model, and keep the best result on held-out data."""
-    from ptq.checkpoint import check_destination
     from ptq.commands import opening, results, splitting
     from ptq.data.samples import check_data
     from ptq.finetuning.distillation import check_schedule
@@ -49,7 +50,10 @@ def main(
     options, data = shared.model, shared.data
     check_schedule(train_steps, learning_rate)
     check_data(data.data)
-    check_destination(out, opening.input_files(options, data))
+    # The checkpoint itself may be replaced, as `finetune DIR --out DIR` asks for just that.
+    in_place = out.resolve() == folder.resolve()
+    inputs = opening.input_files(options, data, None if in_place else folder)
+    output = Output(out, CHECKPOINT, overwrite).checked(inputs)
     reference = opening.open_reference(folder, options)
     model = opening.open_pair(folder, options, reference)
     usual = _HELD_OUT_WINDOWS if hugging_face.is_causal_language_model(model) else _HELD_OUT_SAMPLES
@@ -61,11 +65,11 @@ def main(
         model,
         reference,
         split.used.batches(reference),
-        held_out=split.held_out.batches(reference),
+        held_out=split.held_out.scored_batches(reference),
         steps=train_steps,
         learning_rate=learning_rate,
         logits=logits,
         seed=data.seed,
     )
-    saved = results.saved(model, options, out) | split.counts()
+    saved = results.saved(model, options, output) | split.counts()
     return saved | {"train_steps": train_steps} | asdict(result)

@@ -9,6 +9,7 @@ import ptq
 from ptq.commands import options as o
 from ptq.commands import tables
 from ptq.commands.harness import Result
+from ptq.outputs import CHECKPOINT, Output
 
 
 def text(result: Result) -> str:
@@ -29,19 +30,20 @@ def main(
         str | None, Option(help="Example inputs, whose shapes are recorded for export")
     ] = None,
     column: o.Column = None,
+    overwrite: o.Overwrite = False,
 ) -> Result:
     """Make a checkpoint from quant_params.json and params.safetensors."""
-    from ptq.checkpoint import check_destination
     from ptq.commands import opening, results
     from ptq.data import samples, sampling
     from ptq.execution import batches, signature
     from ptq.layers.records import amend_record
-    from ptq.models.loading import load_float_model
 
     options = shared.model
     given = None if data is None else sampling.DataOptions(data, column=column, shuffle=False)
-    check_destination(out, opening.input_files(options, given))
-    model = load_float_model(options)
+    imported = (source if source.is_dir() else source.parent).glob("*params.*")
+    inputs = (*opening.input_files(options, given), *imported)
+    output = Output(out, CHECKPOINT, overwrite).checked(inputs)
+    model = opening.open_float_model(options, given)
     ptq.import_quant_params(source, model, skip_unsupported=skip_unsupported)
     example = getattr(model, "dummy_inputs", None)
     if given is not None:
@@ -49,4 +51,4 @@ def main(
         example = next(iter(samples.read_samples(model, processor, given, 2).batches(model)))
     if example and (given or getattr(model, "main_input_name", None) in example):
         amend_record(model, signature=signature.record_signature(model, batches.as_batch(example)))
-    return results.saved(model, options, out)
+    return results.saved(model, options, output)

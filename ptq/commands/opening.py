@@ -21,12 +21,15 @@ from ptq.execution.patching import inference
 from ptq.execution.resizing import accepts, batch_size, with_samples
 from ptq.execution.signature import make_inputs
 from ptq.layers.records import record_of
-from ptq.models import hugging_face, processors
+from ptq.models import adapters, hugging_face, processors
 from ptq.models.diffusion import is_denoiser
 from ptq.models.loading import DTYPES, ModelOptions, load_float_model
+from ptq.models.pooling import pooling_files
 from ptq.models.provenance import fingerprint, model_files, require_values
 from ptq.models.streaming import fits
+from ptq.outputs import CHECKPOINT, Output, files_outside_outputs, record_in
 from ptq.progress import log
+from ptq.recipe.reading import recipe_files
 
 
 def processor_loader(
@@ -66,7 +69,9 @@ def input_files(
     if data is not None:
         folder = Path(data.data.partition(":")[0]).expanduser()  # where a saved data set would be
         files = streams.expand(data.data)
-        yield from folder.rglob("*") if files is None else filter(streams.kind_of, files)
+        yield from (
+            files_outside_outputs(folder) if files is None else filter(streams.kind_of, files)
+        )
         yield from (folder / name for name in streams.METADATA)
     if checkpoint is not None:
         manifest = read_manifest(checkpoint)
@@ -74,11 +79,34 @@ def input_files(
         yield from model_files(manifest.provenance.source or "")
 
 
-def open_float_model(options: ModelOptions, data: DataOptions) -> nn.Module:
-    """Load the float model. The data's path is checked first, since loading is slow."""
-    check_data(data.data)
+def new_checkpoint(
+    path: Path, overwrite: bool, options: ModelOptions, data: DataOptions, recipe: str
+) -> Output:
+    """The checkpoint that `calibrate` or `tune` is to write. Raises if it may not be written."""
+    inputs = (*input_files(options, data), *recipe_files(recipe))
+    return Output(path, CHECKPOINT, overwrite).checked(inputs)
+
+
+def refuse_another_models(default: Output, model: nn.Module) -> None:
+    """runA/final and runB/final get one default --out, which must not cost the first its result."""
+    if default.overwrite or not record_in(default.path):
+        return
+    if read_manifest(default.path).provenance.fingerprint != fingerprint(model.parameters()):
+        raise PtqError(
+            f"will not replace {default.path}, the default --out: it is the checkpoint of a "
+            "model with other weights. Name a place with --out, or pass --overwrite."
+        )
+
+
+def open_float_model(options: ModelOptions, data: DataOptions | None) -> nn.Module:
+    """Load a float model to quantize. The data's path is checked first, since loading is slow."""
+    if data is not None:
+        check_data(data.data)
+    adapters.refuse_adapters_below(options.model or "")
     log.info(f"Loading {options.model}")
-    return load_float_model(options)
+    model = load_float_model(options)
+    pooling_files(model)  # if they are damaged, fail now and not when the checkpoint is written
+    return model
 
 
 def open_checkpoint(folder: Path, options: ModelOptions) -> nn.Module:
@@ -102,7 +130,7 @@ def open_reference(folder: Path, options: ModelOptions) -> nn.Module:
     own = replace(options, model=source, dtype=origin.dtype if origin.dtype in DTYPES else None)
     # A checkpoint may come from anyone, so a source that it records is never run as a function.
     if source is None or (options.model is None and own.names_function):
-        raise PtqError(f"{folder} does not name a float model to load. Pass it with --model.")
+        raise PtqError(f"the float model of {folder} is not known here. Pass it with --model.")
     log.info(f"Loading {source}")
     require_values(model := load_float_model(own))
     if origin.fingerprint not in (None, fingerprint(model.parameters())):
@@ -161,10 +189,10 @@ def seeded_batch(model: nn.Module, folder: Path, seed: int) -> Batch:
     if signature is None:
         raise PtqError(f"{folder} does not record the model's inputs. Pass --data.")
     batch = make_inputs(signature, seed, float_dtype_of(model))
-    if processors.input_kind(model) == "pictures":
+    if processors.input_kind(model) == "multimodal":
         with inference(model):
-            if not accepts(model, batch):  # random ids do not mark the places of the pictures
-                raise PtqError("pictures with their text cannot be made up. Pass --data.")
+            if not accepts(model, batch):  # random ids do not mark the places of the media
+                raise PtqError("pictures or sound with their text cannot be made up. Pass --data.")
     if batch_size(batch) <= 2:
         return batch
     with inference(model):

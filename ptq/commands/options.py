@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from ptq.commands.harness import Result, present
+from ptq.errors import PtqError
 
 if TYPE_CHECKING:
     from ptq.data.sampling import DataOptions
@@ -29,7 +30,10 @@ _DATA = (
     "or a data set's NAME:CONFIG:SPLIT"
 )
 
-Checkpoint = Annotated[Path, Argument(metavar="DIR", help="A checkpoint folder")]
+Checkpoint = Annotated[Path, Argument(metavar="DIR", help="A checkpoint's folder or hub id")]
+Overwrite = Annotated[
+    bool, _option("Replace files in the way that ptq did not write. Never an input", "--overwrite")
+]
 Json = Annotated[bool, _option("Print the result as JSON", "--json")]
 Onnx = Annotated[Path | None, _option("The checkpoint's ONNX export", metavar="FILE")]
 Exported = Annotated[
@@ -55,6 +59,10 @@ LowMemory = Annotated[
         "--low-memory",
         panel="Model",
     ),
+]
+Revision = Annotated[
+    str | None,
+    _option("A branch, tag or commit: of DIR if that is a hub id, else of --model", panel="Model"),
 ]
 Trust = Annotated[
     bool, _option("Run code that comes with the model", "--trust-remote-code", panel="Model")
@@ -102,7 +110,12 @@ NewCheckpoint = Annotated[Path, _option("The checkpoint to write", metavar="DIR"
 # A group maps each option's name to its annotated type and its default.
 Group = Mapping[str, tuple[Any, Any]]
 _REQUIRED = inspect.Parameter.empty
-_LOADING = {"device": (Device, None), "dtype": (Dtype, None), "trust_remote_code": (Trust, False)}
+_LOADING: dict[str, Any] = {
+    "device": (Device, None),
+    "dtype": (Dtype, None),
+    "trust_remote_code": (Trust, False),
+}
+_LOADING |= {"revision": (Revision, None)}
 _SAMPLING = {
     "seq_len": (SeqLen, None),
     "batch_size": (BatchSize, None),
@@ -151,6 +164,24 @@ class Shared:
         return Path("out", re.sub(r"[^\w.-]+", "-", name))
 
 
+def _with_hub_ids_resolved(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options with a checkpoint's hub id turned into its folder, and --revision applied."""
+    options = dict(given)
+    folder, revision = options.get("folder"), options.pop("revision", None)
+    if folder is not None and not folder.exists():
+        from ptq.checkpoint.locating import is_on_the_hub, located
+
+        if is_on_the_hub(folder):
+            options["folder"], revision = located(folder, revision), None
+    if revision is not None:
+        from ptq.models.hub import at_revision
+
+        if options["model"] is None:
+            raise PtqError("--revision chooses a version of a hub id, and none is given")
+        options["model"] = at_revision(options["model"], revision)
+    return options
+
+
 def command(
     text: Callable[[Result], str], *groups: Group, on_ranks: bool = False
 ) -> Callable[[Callable[..., Result]], Callable[..., None]]:
@@ -166,12 +197,16 @@ def command(
             from ptq.progress import launched_rank
 
             given = {k: v.expanduser() if isinstance(v, Path) else v for k, v in given.items()}
-            values = Shared({name: given.pop(name) for name in shared})
+
+            def located_and_run() -> Result:
+                own = _with_hub_ids_resolved(given)
+                return work(Shared({name: own.pop(name) for name in shared if name in own}), **own)
+
             if on_ranks and launched_rank():
                 with warnings.catch_warnings(action="ignore"):
-                    work(values, **given)
+                    located_and_run()
             else:
-                present(lambda: work(values, **given), text, as_json)
+                present(located_and_run, text, as_json)
 
         _, *own = inspect.signature(work).parameters.values()
         added = (

@@ -2,14 +2,17 @@
 
 from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+import ptq
 from ptq.commands import feeding, tables
 from ptq.commands import options as o
 from ptq.commands.harness import Result
-from ptq.files import check_file_destination, data_file
+from ptq.errors import PtqError, warn
+from ptq.files import data_file, hub_repository_of
+from ptq.outputs import REPORT, Output
 
 
 def text(result: Result) -> str:
@@ -22,35 +25,69 @@ def main(
     shared: o.Shared,
     folder: o.Checkpoint,
     onnx: o.Onnx = None,
-    out: Annotated[Path | None, Option(help="Default: DIR/report.html", metavar="FILE")] = None,
+    out: Annotated[
+        Path | None,
+        Option(help="Default: DIR/report.html, or report.html for a hub id", metavar="FILE"),
+    ] = None,
+    overwrite: o.Overwrite = False,
 ) -> Result:
     """Write one HTML page that shows where accuracy went. Exits 1 if a check in it fails."""
     from ptq.commands import opening
-    from ptq.execution import batches, patching
     from ptq.layers.records import record_of
-    from ptq.measure.diagnosis import inputs_measured
     from ptq.report.page import write_page
 
-    data, out = shared.optional_data, out or folder / "report.html"
+    data, name = shared.optional_data, Path("report.html")
+    out = out or (name if hub_repository_of(folder.absolute()) else folder / name)
     graph = [] if onnx is None else [onnx, data_file(onnx)]
-    check_file_destination(out, chain(graph, opening.input_files(shared.model, data, folder)))
-    model = opening.open_checkpoint(folder, shared.model)
-    has_inputs = data is not None or record_of(model).signature is not None
-    samples = opening.check_samples(model, folder, shared)
+    inputs = chain(graph, opening.input_files(shared.model, data, folder))
+    output = Output(out, REPORT, overwrite).checked(inputs)
+    reference = _float_model(folder, shared) if data else None
+    if reference is None:
+        model = opening.open_checkpoint(folder, shared.model)
+    else:
+        model = opening.open_pair(folder, shared.model, reference)
+    signature, samples = record_of(model).signature, opening.check_samples(model, folder, shared)
+    has_inputs = samples or (signature and signature.can_be_made_up())
     checked = opening.check_batches(model, folder, shared, samples) if has_inputs else None
-    if data is not None and checked:
-        with patching.inference(model), inputs_measured(model):
-            for batch in checked:
-                batches.call(model, batch)
     fed = None if samples is None else feeding.fields(model, samples)
-    shown = _fed_rows(fed)
-    if out.resolve().is_relative_to(folder.resolve()):  # people publish a checkpoint's folder
-        shown = shown[:-1]
-    verdict = write_page(model, out, checked, onnx, shown)
+    on_data = samples and fed and _measured(model, reference, samples, feeding.counts(fed))
+    verdict = write_page(model, output, checked, onnx, on_data or None)
     ok = verdict is None or verdict.ok
     return {"checkpoint": str(folder), "report": str(out), "ok": ok, "fed": fed}
 
 
+def _float_model(folder: Path, shared: o.Shared) -> Any:
+    """The float model, or None if the checkpoint's own cannot be had here."""
+    from ptq.commands.opening import open_reference
+
+    try:
+        return open_reference(folder, shared.model)
+    except PtqError as error:
+        if shared.model.model:
+            raise
+        warn(f"the distance from float is not measured on this data: {error}")
+        return None
+
+
+def _measured(model: Any, reference: Any, samples: Any, counts: str) -> Any:
+    """Measure each layer's inputs on the samples and, with a `reference`, the distance from it."""
+    from ptq.execution.batches import call
+    from ptq.execution.patching import inference
+    from ptq.layers import quant_layers
+    from ptq.measure.diagnosis import inputs_measured, note
+    from ptq.report.page import OnData
+
+    for layer in quant_layers(model).values():  # a layer that the data does not reach shows nothing
+        note(layer, input_error=None, clipped=None, flushed=None)
+    with inputs_measured(model):
+        if reference is not None:
+            found = ptq.evaluate(model, reference, list(samples.scored_batches(reference)))
+            return OnData(counts, found.figures())
+        with inference(model):
+            for batch in samples.batches(model):
+                call(model, batch)
+    return OnData(counts, None)
+
+
 def _fed_rows(fed: Result | None) -> list[list[str]]:
-    """The sample comes last."""
     return [["Measured on", feeding.counts(fed)], *feeding.rows(fed)] if fed else []

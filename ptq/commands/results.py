@@ -9,26 +9,27 @@ from typing import Any
 from torch import nn
 
 from ptq import kernels
-from ptq.checkpoint import save
+from ptq.checkpoint.writing import write_checkpoint
 from ptq.layers import parts_of, quant_layers
 from ptq.layers.embedding import embedding_records
 from ptq.layers.records import LayerRecord, Skipped, amend_record, mean_bits, record_of
 from ptq.models.loading import ModelOptions
 from ptq.models.provenance import size_in_bytes
+from ptq.outputs import Output
 from ptq.progress import log
 
 
-def saved(model: nn.Module, options: ModelOptions, out: Path) -> dict[str, Any]:
+def saved(model: nn.Module, options: ModelOptions, out: Output) -> dict[str, Any]:
     """Write the checkpoint, and return the fields that describe it."""
     record = record_of(model)
     if options.names_function:
         provenance = record.provenance.model_copy(update={"source": None, "from_function": True})
         amend_record(model, provenance=provenance)
-    log.info(f"Writing {out}")
-    save(model, out)
+    log.info(f"Writing {out.path}")
+    write_checkpoint(model, out)
     layers = [layer.record for layer in quant_layers(model).values()]
     return {
-        "checkpoint": str(out),
+        "checkpoint": str(out.path),
         **coverage([*layers, *embedding_records(model).values()], record.skipped),
         "folding": folding(layers, record.folded_norms),
         "float_bytes": record.provenance.float_bytes,
@@ -79,5 +80,6 @@ def verdict_fields(
         "iree": verdict.iree and asdict(verdict.iree),
         "ok": verdict.ok,
         "layers": [asdict(record) for record in verdict.layers],
+        "skipped_checks": [asdict(skip) for skip in verdict.skipped],
         "kernels": kernels_of(model),
     }

@@ -64,27 +64,32 @@ def main(
     out: o.Out = None,
     held_out: o.HeldOut = None,
     logits: o.Logits = None,
+    overwrite: o.Overwrite = False,
 ) -> Result:
     """Move layers to dynamic scales, 8 bits or float, to meet a budget. Exits 1 if it is missed."""
     resolved = ptq.Recipe.load(recipe, changes or ())
-    from ptq.checkpoint.writing import RECIPE_FILE, check_destination
+    from ptq.checkpoint.writing import RECIPE_FILE
     from ptq.commands import opening, results, splitting
+    from ptq.measure.evaluation import require_finite
     from ptq.models.hugging_face import is_causal_language_model
     from ptq.tuning.budget import check_budget
 
     options, data = shared.model, replace(shared.data, labelled=max_drop is not None)
     budget: dict[str, Any] = {"max_kl": max_kl, "max_drop": max_drop, "max_size": _bytes(max_size)}
     check_budget(**budget)
-    out = out or shared.default_out(recipe, "-tuned")
-    check_destination(out, opening.input_files(options, data))
+    path = out or shared.default_out(recipe, "-tuned")
+    output = opening.new_checkpoint(path, overwrite, options, data, recipe)
     model = opening.open_float_model(options, data)
+    if out is None:
+        opening.refuse_another_models(output, model)
     usual = _HELD_OUT_WINDOWS if is_causal_language_model(model) else _HELD_OUT_SAMPLES
     split = splitting.split_samples(model, options, data, held_out or usual, share=2, insist=True)
     size = max(1, min(split.held_out.batch_size, len(split.held_out) // 3))
-    held = replace(split.held_out, batch_size=size).batches(model)
+    held = replace(split.held_out, batch_size=size).scored_batches(model)
     tuning = ptq.tune(
         model, split.used.batches(model), resolved, held_out=held, logits=logits, **budget
     )
+    require_finite(tuning.evaluation)
     fields = {key: value for key, value in asdict(tuning).items() if key != "recipe"}
-    saved = results.saved(model, options, out) | split.counts()
-    return saved | budget | fields | {"recipe_file": str(out / RECIPE_FILE)}
+    saved = results.saved(model, options, output) | split.counts()
+    return saved | budget | fields | {"recipe_file": str(path / RECIPE_FILE)}

@@ -48,6 +48,8 @@ def text(result: Result) -> str:
         if tensors_only
         else [tables.table(rows), tables.table(_graph_rows(result) + tables.kernels(result))]
     )
+    for skip in result["skipped_checks"]:
+        lines.append(f"SKIPPED {skip['count']} ({skip['check']}): {skip['reason']}")
     failed = [record for record in result["layers"] if not record["ok"]]
     for record in failed[:_MOST_FAILURES]:
         measured = f"error {record['error']:.2g}, tolerance {record['tolerance']:.2g}"
@@ -97,7 +99,6 @@ def main(
 ) -> Result:
     """Check that QDQ, QOp and an export compute the same thing. Exits 1 if they do not."""
     from ptq.commands import opening, results
-    from ptq.equivalence import Verdict
 
     if exported is not None:
         from ptq.export.exported import format_of, verify_exported
@@ -109,6 +110,6 @@ def main(
     batches = opening.check_batches(model, folder, shared)
     verdict = ptq.verify(model, batches, onnx, provider=provider)
     if exported is not None:
-        verdict = Verdict(verdict.layers + verify_exported(model, batches, exported).layers)
+        verdict += verify_exported(model, batches, exported)
     fields = results.verdict_fields(folder, model, verdict, onnx)
     return fields | {"exported": exported and str(exported)}

@@ -1,7 +1,9 @@
 """Sound files, converted as the model's feature extractor expects them."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,25 +16,53 @@ MOST_SECONDS = 30
 
 
 class Clip(NamedTuple):
-    inputs: dict[str, Tensor]
+    """A recording, or a part of a long one."""
+
+    recording: Any
+    """A path, or a data set's `{"bytes": ...}`."""
+    start: int
+    stop: int
+    """`start` and `stop` count frames."""
     is_whole: bool
-    """False if it was cut short, so that its transcript says more than it does."""
 
 
-def read_clip(clip: Any, extractor: Any, origin: str) -> Clip:
-    """Model inputs from a path or a data set's `{"bytes": ...}`: mono, resampled, and cut short."""
-    import soundfile
+def clips_of(recording: Any, origin: str) -> list[Clip]:
+    """The recording in equal parts of at most `MOST_SECONDS`. Only its header is read."""
+    with _opened(recording, origin) as file:
+        frames, count = file.frames, max(1, -(-file.frames // (MOST_SECONDS * file.samplerate)))
+    ends = (frames * index // count for index in range(count + 1))
+    return [Clip(recording, start, stop, count == 1) for start, stop in pairwise(ends)]
+
+
+def waveform(clip: Clip, rate: int, origin: str) -> Any:
+    """The clip as a NumPy array: mono, and resampled to `rate`."""
     import soxr
 
-    name = clip if isinstance(clip, Path) else f"in {origin}"
-    with explained(f"cannot read the sound {name}"):
-        with soundfile.SoundFile(
-            io.BytesIO(clip["bytes"]) if isinstance(clip, Mapping) else clip
-        ) as file:
-            rate, is_whole = file.samplerate, file.frames <= MOST_SECONDS * file.samplerate
-            wave = file.read(MOST_SECONDS * rate, dtype="float32", always_2d=True).mean(axis=1)
-        if len(wave) < rate / 20:
-            raise PtqError(f"the sound {name} is shorter than 50 ms")
-        wave = soxr.resample(wave, rate, extractor.sampling_rate)
+    with _opened(clip.recording, origin) as file:
+        file.seek(clip.start)
+        wave = file.read(clip.stop - clip.start, dtype="float32", always_2d=True).mean(axis=1)
+        if len(wave) < file.samplerate / 20:
+            raise PtqError(f"{_name(clip.recording, origin)} is shorter than 50 ms")
+        return soxr.resample(wave, file.samplerate, rate)
+
+
+def features(clip: Clip, extractor: Any, origin: str) -> dict[str, Tensor]:
+    """The inputs of a model that takes sound alone."""
+    wave = waveform(clip, extractor.sampling_rate, origin)
+    with explained(f"the model's feature extractor fails on {_name(clip.recording, origin)}"):
         inputs = extractor(wave, sampling_rate=extractor.sampling_rate, return_tensors="pt")
-        return Clip({key: tensor[0] for key, tensor in inputs.items()}, is_whole)
+    return {key: tensor[0] for key, tensor in inputs.items()}
+
+
+@contextmanager
+def _opened(recording: Any, origin: str) -> Iterator[Any]:
+    import soundfile
+
+    with explained(f"cannot read {_name(recording, origin)}"):
+        source = io.BytesIO(recording["bytes"]) if isinstance(recording, Mapping) else recording
+        with soundfile.SoundFile(source) as file:
+            yield file
+
+
+def _name(recording: Any, origin: str) -> str:
+    return f"the sound {recording if isinstance(recording, Path) else f'in {origin}'}"

@@ -1,12 +1,14 @@
 """Choosing the columns of a table that make a sample."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ptq.data.chats import is_chat
-from ptq.data.delimited import TEXT_NAMES, is_prose, plain
+from ptq.data.names import TEXT_NAMES, is_prose, plain
 from ptq.data.rows import Row
 from ptq.data.sampling import DataOptions
+from ptq.data.streams import kind_of
 from ptq.errors import PtqError, listing, warn
 
 Columns = dict[str, str]
@@ -34,7 +36,7 @@ _PAIRS = (
 )
 _TEXTS = (*TEXT_NAMES, "conversations", "conversation", "tokens", "words")
 _CAPTIONS = ("transcription", "transcript", "caption", "captions", "text", "sentence")
-_MEDIA = {"images": ("image", "img", "images"), "audio": ("audio",)}
+_MEDIA = {"images": ("image", "img", "images"), "audio": ("audio", "audios")}
 _PATHS = ("file_name", "file_names", "file", "path", "image_path", "audio_path", "audio_filepath")
 _LABELS = ("label", "labels")
 _TAGS = ("ner_tags", "tags", *_LABELS, "pos_tags", "upos")
@@ -44,8 +46,8 @@ _WORDS_OF_PROSE = 4
 class Wanted(NamedTuple):
     """What a model can make of a row."""
 
-    media: str | None = None
-    """Whether it takes `images` or `audio`."""
+    media: tuple[str, ...] = ()
+    """Which of `images` and `audio` it takes."""
     needs_media: bool = False
     """If so, any text is optional: a transcript or a caption."""
     generates: bool = False
@@ -60,15 +62,17 @@ def choose(rows: Sequence[Row], wanted: Wanted, options: DataOptions, data: str)
     asked = [options.column] if options.column in names else (options.column or "").split(",")
     given = [_named(names, name, data) for name in asked if options.column]
     columns = {"label": label} if label else {}
-    if wanted.media and (media := _media_column(rows, names, given, wanted, data)):
-        columns["media"] = media
-    given = [name for name in given if name != columns.get("media")]
+    for kind in wanted.media:
+        free = [name for name in names if name not in columns.values()]
+        if found := _media_column(rows, free, given, kind, wanted, data):
+            columns[kind] = found
+    given = [name for name in given if name not in map(columns.get, _MEDIA)]
     rest = [name for name in given or names if given or name not in columns.values()]
     if wanted.needs_media:
         caption = next(iter(given), None) or _first(rest, _CAPTIONS)
         return columns | ({"text": caption} if caption else {})
     columns |= _text_columns(rows, rest, bool(given), wanted, data)
-    if "media" not in columns and not columns.keys() - {"label"}:
+    if not columns.keys() - {"label"}:
         raise _ambiguous(data, "text", rest or names)
     left = [name for name in names if name not in columns.values() and _is_long_text(rows, name)]
     if left and not given:
@@ -129,9 +133,11 @@ def _instruction_columns(rows: Sequence[Row], names: list[str]) -> Columns:
 
 
 def _media_column(
-    rows: Sequence[Row], names: list[str], given: list[str], wanted: Wanted, data: str
+    rows: Sequence[Row], names: list[str], given: list[str], kind: str, wanted: Wanted, data: str
 ) -> str | None:
-    usual = (*_MEDIA[str(wanted.media)], *_PATHS)
+    usual = (*_MEDIA[kind], *_PATHS)
+    names = [name for name in names if all(_may_be(kind, name, row.get(name)) for row in rows)]
+    given = [name for name in given if name in names]
     encoded = [name for name in names if any(is_encoded(row.get(name)) for row in rows)]
     if asked := [name for name in given if name in encoded or plain(name) in usual]:
         return asked[0]
@@ -139,13 +145,22 @@ def _media_column(
     if found is None and len(encoded) != 1 and (encoded or wanted.needs_media):
         if given:
             return given[0]
-        raise _ambiguous(data, str(wanted.media), encoded or names)
+        raise _ambiguous(data, kind, encoded or names or list(rows[0]))
     return found or next(iter(encoded), None)
+
+
+def _may_be(kind: str, name: str, cell: Any) -> bool:
+    """False if the column's name, or the suffix of the file that it names, is of the other kind."""
+    other = next(each for each in _MEDIA if each != kind)
+    is_other_file = isinstance(cell, str | Path) and kind_of(Path(cell)) == other
+    return not (plain(name) in _MEDIA[other] or is_other_file)
 
 
 def is_encoded(value: Any) -> bool:
     """Whether the value is a PIL image, or a data set's `{"bytes": ...}` image or sound."""
-    return hasattr(value, "convert") or (isinstance(value, Mapping) and "bytes" in value)
+    return hasattr(value, "convert") or (
+        isinstance(value, Mapping) and bool({"bytes", "path"} & value.keys())
+    )
 
 
 def _is_text(value: Any) -> bool:

@@ -2,16 +2,16 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 
-from ptq.data import columns, rows, streams
-from ptq.data.delimited import plain
+from ptq.data import chats, columns, portions, rows, streams
 from ptq.data.examples import Example, examples_of
+from ptq.data.names import plain
 from ptq.data.sampling import DataOptions, draw
 from ptq.errors import PtqError, listing, warn
-from ptq.text_files import composed
+from ptq.text_files import composed, open_text
 
 _PREVIEW_ROWS = 50
 _FILE_NAME = "file_name"
@@ -29,25 +29,30 @@ class Source:
     wanted: columns.Wanted
     encodings: list[str] = field(default_factory=list)
     columns_used: list[str] = field(default_factory=list)
+    most_bytes: int = field(default_factory=lambda: portions.MOST_BYTES)
 
     def examples(self, count: int) -> list[Example]:
         if self.kind in ("images", "audio"):
             return list(self._of_media(draw(self.files or (), count, self.options)))
-        if self.kind == "text":
-            lines = (line.strip() for line in self.lines())
-            return [Example((line,)) for line in draw(filter(None, lines), count, self.options)]
-        return draw(self._of_tables(count), count, self.options)
+        while True:
+            drawn = draw(
+                self._of_lines() if self.kind == "text" else self._of_tables(count),
+                count,
+                self.options,
+            )
+            if len(drawn) == count or all(portion.starts is None for portion in self._portions()):
+                return drawn
+            self.most_bytes *= 8  # the rows are so long, or so often empty, that it takes more
 
     def lines(self) -> Iterator[str]:
-        options, files = self.options, self.files or ()
+        options = self.options
         if column := options.label_column or options.column:
             raise PtqError(f"{options.data} is plain text, so it has no column {column!r}")
-        for path, budget in streams.budgets(files, options):
-            self._note_encoding(path)
+        for portion in self._portions():
             line = "\n"
-            for line in streams.lines(path, budget, options, may_jump=True):
+            for line in portions.lines(portion, self._encoding_of(portion.path), options):
                 yield composed(line)
-            yield "" if line.endswith("\n") or len(files) == 1 else "\n"
+            yield "" if line.endswith("\n") or len(self.files or ()) == 1 else "\n"
 
     @property
     def folder(self) -> Path:
@@ -56,24 +61,39 @@ class Source:
         parents = [file.parent for file in self.files or ()]
         return named if named.is_dir() else Path(os.path.commonpath(parents))
 
+    def _portions(self) -> list[portions.Portion]:
+        return portions.portions(self.files or (), self.most_bytes, self.options)
+
+    def _of_lines(self) -> Iterator[Example]:
+        return (Example((text,)) for line in self.lines() if (text := line.strip()))
+
     def _of_tables(self, count: int) -> Iterator[Example]:
-        data = self.options.data
         if self.files is None:
-            yield from self._of_rows(rows.dataset_rows(data, count), Path(), data)
-        for path, budget in streams.budgets(self.files or (), self.options):
-            self._note_encoding(path)
             yield from self._of_rows(
-                rows.file_rows(path, budget, self.options), path.parent, str(path)
+                rows.dataset_rows(self.options, count), Path(), self.options.data
             )
+        for portion in self._portions():
+            table = self._file_rows(portion, self.options)
+            yield from self._of_rows(table, portion.path.parent, str(portion.path))
+
+    def _file_rows(self, portion: portions.Portion, options: DataOptions) -> Iterable[rows.Row]:
+        if streams.suffix_of(portion.path) != ".parquet":
+            options = replace(options, encoding=self._encoding_of(portion.path))
+        return rows.file_rows(portion, options)
 
     def _of_rows(self, table: Iterable[rows.Row], folder: Path, data: str) -> Iterator[Example]:
-        table = iter(table)
-        if not (preview := list(islice(table, _PREVIEW_ROWS))):
-            return
-        chosen = columns.choose(preview, self.wanted, self.options, data)
-        used = [name for part, name in chosen.items() if part != "label" or self.options.labelled]
-        self.columns_used += [name for name in used if name not in self.columns_used]
+        table = ({name: chats.decoded(cell) for name, cell in row.items()} for row in table)
+        preview = list(islice(table, _PREVIEW_ROWS))
+        names, chosen = set[str](), columns.Columns()
         for number, row in enumerate(chain(preview, table), start=1):
+            if not (
+                chosen and names.issuperset(row)
+            ):  # in sorted data, `tools` may first come late
+                names.update(row, *preview)
+                preview = [*preview, row]
+                chosen = columns.choose(preview, self.wanted, self.options, data)
+                used = (n for part, n in chosen.items() if part != "label" or self.options.labelled)
+                self.columns_used += [name for name in used if name not in self.columns_used]
             for example in examples_of(row, chosen, folder, f"{data}, row {number}"):
                 if example.media or not self.wanted.needs_media:
                     yield example
@@ -94,9 +114,8 @@ class Source:
             )
         for file in drawn:
             if not tables[file] and (beside := file.with_suffix(".txt")).is_file():
-                self._note_encoding(beside)
-                lines = streams.lines(beside, streams.MOST_BYTES, self.options, may_jump=False)
-                known[file] = {"text": "".join(lines)}
+                with open_text(beside, self._encoding_of(beside)) as text:
+                    known[file] = {"text": text.read()}
         described = ({**known.get(file, {}), _FILE_NAME: file} for file in drawn)
         return self._of_rows(described, self.folder, self.options.data)
 
@@ -107,10 +126,9 @@ class Source:
         return next(filter(Path.is_file, tables), None)
 
     def _rows_by_file(self, table: Path, files: set[Path]) -> dict[Path, rows.Row]:
-        self._note_encoding(table)
-        options = DataOptions(str(table), column=_FILE_NAME, encoding=self.options.encoding)
+        options = DataOptions(str(table), column=_FILE_NAME)
         by_name, found = {composed(str(file)): file for file in files}, dict[Path, rows.Row]()
-        for row in rows.file_rows(table, float("inf"), options):
+        for row in self._file_rows(portions.Portion(table), options):
             cells = {_FILE_NAME if plain(name) == _FILE_NAME else name: row[name] for name in row}
             if not isinstance(name := cells.get(_FILE_NAME), str):
                 raise PtqError(f"{table} needs a {_FILE_NAME} in each row")
@@ -118,7 +136,7 @@ class Source:
                 found[file] = cells
         return found
 
-    def _note_encoding(self, path: Path) -> None:
-        if streams.suffix_of(path) != ".parquet":
-            encoding = streams.encoding_of(path, self.options)
-            self.encodings += [] if encoding in self.encodings else [encoding]
+    def _encoding_of(self, path: Path) -> str:
+        encoding = streams.encoding_of(path, self.options)
+        self.encodings += [] if encoding in self.encodings else [encoding]
+        return encoding

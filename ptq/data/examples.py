@@ -1,6 +1,7 @@
 """A row of a table as examples: what it says, before a tokenizer or a processor has seen it."""
 
 import ast
+import base64
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -13,6 +14,9 @@ from ptq.data.rows import Row
 from ptq.errors import PtqError, explained
 from ptq.text_files import composed
 
+_MEDIA = ("images", "audio")
+_SOURCE_KEYS = ("image", "audio", "path", "url", "image_url", "audio_url", "input_audio")
+
 
 @dataclass(frozen=True)
 class Example:
@@ -21,11 +25,17 @@ class Example:
     turns: tuple[Turn, ...] = ()
     """A chat, or an instruction with its answer, in place of `texts`."""
     tools: Any = None
-    media: tuple[Any, ...] = ()
-    """Pictures or a sound: each a path, a PIL image, or a data set's `{"bytes": ...}`."""
+    images: tuple[Any, ...] = ()
+    """Each a path, a PIL image, or a data set's `{"bytes": ...}`."""
+    audio: tuple[Any, ...] = ()
+    """Each a path, or a data set's `{"bytes": ...}`."""
     label: Any = None
     words: tuple[str, ...] = ()
     """The text's words, if the table has split it."""
+
+    @property
+    def media(self) -> tuple[Any, ...]:
+        return (*self.images, *self.audio)
 
 
 def examples_of(row: Row, columns: Columns, folder: Path, where: str) -> Iterator[Example]:
@@ -33,13 +43,21 @@ def examples_of(row: Row, columns: Columns, folder: Path, where: str) -> Iterato
     cells = {part: row.get(name) for part, name in columns.items()}
     # With pictures, some rows may have none and some no text.
     for part in ("text", "pair", "prompt", "completion", "chosen", "rejected"):
-        if part in columns and columns[part] not in row and not cells.get("media"):
+        if part in columns and columns[part] not in row and not any(map(cells.get, _MEDIA)):
             raise PtqError(f"{where}: there is no {columns[part]!r}")
-    media = tuple(_medium(each, folder, where) for each in _listed(cells.get("media")))
+    media = {
+        k: tuple(_medium(each, folder, where) for each in _listed(cells.get(k))) for k in _MEDIA
+    }
+    base = Example(label=cells.get("label"), images=media["images"], audio=media["audio"])
     if "text" in columns and not is_chat(cells["text"]):
-        yield from _of_texts(columns, cells, media, where)
+        yield from _of_texts(columns, cells, base, where)
         return
-    base = Example(media=media, label=cells.get("label"), tools=_parsed(cells.get("tools"), where))
+    tools = _parsed(cells.get("tools"), where)
+    if tools and columns["tools"].strip().lower() == "functions":  # OpenAI's older format
+        tools = [
+            each if "function" in each else {"type": "function", "function": each} for each in tools
+        ]
+    base = replace(base, tools=tools)
 
     def turns(part: str, role: str) -> list[Turn]:
         value = cells.get(part)
@@ -56,12 +74,12 @@ def examples_of(row: Row, columns: Columns, folder: Path, where: str) -> Iterato
     for answer in [turns(part, "assistant") for part in answers] or [[]]:
         repeats_prompt = len(answer) > 1 and answer[0]["role"] != "assistant"
         chat = [*start, *([] if repeats_prompt else prompt), *answer]
-        if chat or media:
-            yield _with_named_pictures(replace(base, turns=tuple(chat)), folder, where)
+        if chat or base.media:
+            yield _with_named_media(replace(base, turns=tuple(chat)), folder, where)
 
 
 def _of_texts(
-    columns: Columns, cells: Mapping[str, Any], media: tuple[Any, ...], where: str
+    columns: Columns, cells: Mapping[str, Any], base: Example, where: str
 ) -> Iterator[Example]:
     texts, words = [], list[str]()
     for part in (part for part in ("text", "pair") if part in columns):
@@ -69,7 +87,7 @@ def _of_texts(
         if columns[part].strip().lower() in ("tokens", "words"):
             value = as_list(value, where)
         if isinstance(value, list) and all(isinstance(word, str) for word in value):
-            if media:  # the list holds alternative captions
+            if base.media:  # the list holds alternative captions
                 value = value[0] if value else None
             else:
                 words = list(map(composed, value))
@@ -77,9 +95,9 @@ def _of_texts(
         if not (value is None or isinstance(value, str)):
             raise _not_text(where, columns[part], value)
         texts.append(composed(value or "").strip())
-    if all(texts) or media:
+    if all(texts) or base.media:
         given = tuple(filter(None, texts))
-        yield Example(given, media=media, label=cells.get("label"), words=tuple(words))
+        yield replace(base, texts=given, words=tuple(words))
 
 
 def as_list(cell: Any, where: str) -> Any:
@@ -113,32 +131,43 @@ def _history(cell: Any, where: str) -> list[Turn]:
     return turns_of(history, "user", where)
 
 
-def _with_named_pictures(example: Example, folder: Path, where: str) -> Example:
-    """Add the pictures that messages name to `media`, and leave a bare mark in their place."""
-    named, turns = [], []
+def _with_named_media(example: Example, folder: Path, where: str) -> Example:
+    """Move the pictures and sounds in messages to the example, and leave a mark in their place."""
+    named: dict[str, list[Any]] = {"image": [], "audio": []}
+    turns = []
     for turn in example.turns:
         parts = []
         for part in turn["content"] if isinstance(turn["content"], list) else ():
-            if isinstance(part, Mapping) and str(part.get("type")).startswith("image"):
-                source = next(
-                    filter(None, map(part.get, ("image", "path", "url", "image_url"))), None
-                )
+            if isinstance(part, Mapping) and "text" not in part:
+                described = str(part.get("type") or next(iter(part), ""))
+                if (kind := next((kind for kind in named if kind in described), None)) is None:
+                    raise PtqError(
+                        f"{where}: a message holds a {described!r}, which ptq cannot read"
+                    )
+                source = next(filter(None, map(part.get, _SOURCE_KEYS)), None)
                 source = source.get("url", source) if isinstance(source, Mapping) else source
-                named += [_medium(source, folder, where)] if source else []
-                part = {"type": "image"}
+                named[kind] += [_medium(source, folder, where)] if source else []
+                part = {"type": kind}
             parts.append(part)
         turns.append(turn | {"content": parts} if parts else turn)
-    return replace(example, turns=tuple(turns), media=tuple(named) or example.media)
+    images, audio = tuple(named["image"]) or example.images, tuple(named["audio"]) or example.audio
+    return replace(example, turns=tuple(turns), images=images, audio=audio)
 
 
 def _medium(value: Any, folder: Path, where: str) -> Any:
     if isinstance(value, Mapping) and not value.get("bytes") and value.get("path"):
         value = value["path"]
+    inline = value.get("data") if isinstance(value, Mapping) else None  # as OpenAI's input_audio
+    if isinstance(value, str) and value.startswith("data:"):
+        inline = value.partition(",")[2]
+    if inline:
+        with explained(f"{where}: a picture or a sound is not valid base64"):
+            return {"bytes": base64.b64decode(inline)}
     if is_encoded(value) or isinstance(value, Path):
         return value
     if not isinstance(value, str):
         raise PtqError(f"{where}: a {type(value).__name__} is no picture, sound or file name")
-    if "://" in value.removeprefix("file://") or value.startswith("data:"):
+    if "://" in value.removeprefix("file://"):
         raise PtqError(f"{where} gives a URL, and ptq reads only files. Download it first.")
     return folder / value.removeprefix("file://").strip().replace("\\", "/")
 

@@ -1,5 +1,6 @@
 """Samples that are ready for a model, and a description of them for the user."""
 
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -11,8 +12,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ptq.execution.batches import Batch, float_dtype_of
 from ptq.execution.labels import LABELS, UNLABELLED
+from ptq.execution.spool import identity
 
 Sample = dict[str, Tensor]
+SCORED = "scored"
+"""In a sample of a causal language model: false at the tokens of a shared preamble."""
 
 _TOKENS_SHOWN = 32
 
@@ -42,8 +46,13 @@ class Inputs:
     def __len__(self) -> int:
         return len(self.items)
 
-    def __getitem__(self, part: slice) -> "Inputs":
-        return replace(self, items=self.items[part], transcripts=self.transcripts[part])
+    def select(self, indices: Sequence[int]) -> "Inputs":
+        transcripts = [self.transcripts[index] for index in indices if self.transcripts]
+        return replace(self, items=[self.items[i] for i in indices], transcripts=transcripts)
+
+    def identities(self) -> list[Hashable]:
+        """For each sample, something that is equal only if the model gets the same inputs."""
+        return [identity(item | {LABELS: None, SCORED: None}) for item in self.items]
 
     def tokens(self) -> int | None:
         """The number of tokens without padding, or None if the samples have no `input_ids`."""
@@ -66,12 +75,20 @@ class Inputs:
         return " | ".join(shown)
 
     def batches(self, model: nn.Module) -> list[Batch]:
+        return self._batches(model, {})
+
+    def scored_batches(self, model: nn.Module) -> list[Batch]:
+        """The batches to measure on. Their labels say which tokens follow a shared preamble."""
+        return self._batches(model, {SCORED: LABELS})
+
+    def _batches(self, model: nn.Module, renamed: Mapping[str, str]) -> list[Batch]:
         dtype, size = float_dtype_of(model), 1 if self.already_batched else self.batch_size
         batches = []
         for start in range(0, len(self), size):
             group = self.items[start : start + size]
             inputs = {name: self._stack(name, [s[name] for s in group]) for name in group[0]}
             inputs = {k: t.to(dtype) if t.is_floating_point() else t for k, t in inputs.items()}
+            inputs = {renamed.get(k, k): t for k, t in inputs.items() if k != SCORED or renamed}
             batches.append(Batch((inputs.pop(""),) if "" in inputs else (), inputs))
         return batches
 

@@ -1,6 +1,7 @@
 """Converting the labels in data files to the model's class indices."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ptq.data.examples import Example, as_list
+from ptq.data.rows import ClassLabel
 from ptq.errors import PtqError, listing, warn
 from ptq.execution.labels import UNLABELLED
 
@@ -20,6 +22,18 @@ def class_indices(labels: Sequence[Any], model: Any, origin: str) -> list[Tensor
     a sample as unlabelled.
     """
     names = _class_names(model)
+    if classes := next((each.names for each in labels if isinstance(each, ClassLabel)), None):
+        if (meanings := _meanings(tuple(classes), tuple(names.items()))) is None:
+            warn(
+                f"no accuracy: the classes of {origin} ({listing(classes, 3)}) have other names "
+                f"than the model's ({listing(list(names), 3)}). Give both the same names."
+            )
+            return None
+        labels = [
+            meanings[each.number] if isinstance(each, ClassLabel) else each for each in labels
+        ]
+        if all(isinstance(meaning, int) for meaning in meanings):
+            names = {}  # these are indices, even if a class is named by a number
     indices = [_index(label, names) for label in labels]
     has_minus_one = any(_number(label) == -1 for label in labels) and "-1" not in names
     if has_minus_one and 1 in indices and 0 not in indices:
@@ -34,6 +48,24 @@ def class_indices(labels: Sequence[Any], model: Any, origin: str) -> list[Tensor
                 f"the model's classes: {listing(list(names))}"
             )
     return None if set(indices) <= {UNLABELLED} else [torch.tensor(index) for index in indices]
+
+
+@cache
+def _meanings(
+    classes: tuple[str, ...], model: tuple[tuple[str, int], ...]
+) -> Sequence[str | int] | None:
+    """What each of a data set's classes is to the model: its name, or else its index.
+
+    The indices count if the model's classes have no names, or if the names that both sides have are
+    in the same order. None if they share no name.
+    """
+    names, own = dict(model), list(map(_folded, classes))
+    shared = {name: names[name] for name in own if name in names}
+    unnamed = all(name == f"label_{index}" for name, index in model)
+    in_order = all(own[index : index + 1] == [name] for name, index in shared.items())
+    if (shared and in_order) or (unnamed and not shared):
+        return range(len(classes))
+    return classes if shared else None
 
 
 def folder_labels(files: Sequence[Path], folder: Path, model: Any) -> list[Any]:

@@ -1,6 +1,6 @@
 """Prompts for a diffusion pipeline, which become calls of its denoiser."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,8 +27,11 @@ class Prompts:
     def __len__(self) -> int:
         return len(self.items)
 
-    def __getitem__(self, part: slice) -> "Prompts":
-        return replace(self, items=self.items[part])
+    def select(self, indices: Sequence[int]) -> "Prompts":
+        return replace(self, items=[self.items[index] for index in indices])
+
+    def identities(self) -> list[Hashable]:
+        return [prompt for _, prompt in self.items]
 
     def tokens(self) -> None:
         return None
@@ -49,3 +52,5 @@ class Prompts:
             with calls_recorded(model) as calls, explained(f"the pipeline failed on {prompt!r}"):
                 self.pipeline(prompt=prompt, generator=noise, **options)
             yield from map_leaves(torch.Tensor.cpu, calls)
+
+    scored_batches = batches

@@ -1,157 +1,68 @@
-"""The rows of JSON, JSON Lines and Parquet files, and of `datasets` data sets, streamed."""
+"""The rows of table files and of `datasets` data sets."""
 
 import json
+import math
 import os
 import random
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ptq.data import streams
 from ptq.data.delimited import delimited_rows
-from ptq.data.sampling import DataOptions
-from ptq.errors import PtqError, cause, explained, listing
-from ptq.text_files import open_text
+from ptq.data.json_rows import json_rows
+from ptq.data.portions import Portion
+from ptq.data.sampling import DataOptions, spread
+from ptq.errors import PtqError, explained, listing, warn
 
 Row = Mapping[str, Any]
-# A data set is streamed, and drawing across all of it could take days.
-MOST_STREAMED_ROWS = 10_000
-_CHUNK = 2**20
-# What may stand between rows: commas, lines of comment, and the code fence of a pasted file.
-_REMARKS = ("//", "#", "```")
-_GAP = re.compile(r"(?:[\s,]+|(?://|#|```).*\n?)*")
-# Python allows a comma after the last item, and JSON does not. One inside a string is text.
-_LAST_COMMA = re.compile(r",\s*(?=[}\]])")
-_STRING_OR_LAST_COMMA = re.compile(r'("(?:[^"\\]|\\.)*")|' + _LAST_COMMA.pattern)
+POOL_ROWS = 10_000
+"""How many rows of a data set the samples are drawn from, unless more are asked for."""
+_MOST_SHARDS, _MOST_ROW_GROUPS = 32, 64
 
 
-def file_rows(path: Path, budget: float, options: DataOptions) -> Iterator[Row]:
-    """Yield the rows of a table file, reading about `budget` bytes of it at most."""
-    suffix = streams.suffix_of(path)
+class ClassLabel(NamedTuple):
+    """A label that is stored as an index into the data set's own list of classes."""
+
+    number: int
+    names: Sequence[str]
+
+
+def file_rows(portion: Portion, options: DataOptions) -> Iterable[Row]:
+    suffix = streams.suffix_of(portion.path)
     if suffix == ".parquet":
-        return _parquet_rows(path, budget, options)
+        return _parquet_rows(portion, options)
+    encoding = streams.encoding_of(portion.path, options)
     if suffix in (".csv", ".tsv"):
-        return delimited_rows(path, budget, options)
-    if _is_json_lines(path, options):
-        return _json_lines(path, budget, options)
-    return map(_as_row, _json_values(path, budget, options))
+        return portion.thinned(delimited_rows(portion.path, encoding, options.column), options)
+    return json_rows(portion, encoding, options)
 
 
-def _as_row(value: Any) -> Row:
-    return value if isinstance(value, dict) else {"text": value}
+def _parquet_rows(portion: Portion, options: DataOptions) -> Iterator[Row]:
+    from pyarrow.parquet import ParquetFile
+
+    with (
+        explained(f"cannot read {portion.path} as Parquet"),
+        ParquetFile(portion.path, buffer_size=2**20, pre_buffer=False) as file,
+    ):
+        written = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+        classes = _class_names(written.get("info", {}).get("features", {}))
+        share, count = portion.share, file.num_row_groups
+        groups = spread(count, max(_MOST_ROW_GROUPS, math.ceil(share * count)), options.seed)
+        chance, generator = share * count / max(1, len(groups)), random.Random(options.seed)
+        for batch in file.iter_batches(256, groups):
+            kept = batch.filter([generator.random() < chance for _ in range(len(batch))])
+            yield from (_from_arrow(row, classes) for row in kept.to_pylist())
 
 
-def _json_lines(path: Path, budget: float, options: DataOptions) -> Iterator[Row]:
-    whole = path.stat().st_size <= budget
-    for number, line in enumerate(streams.lines(path, budget, options, may_jump=True), start=1):
-        line = line.lstrip("\ufeff").strip()
-        if line and not line.startswith(_REMARKS):
-            if _LAST_COMMA.search(line):
-                line = _STRING_OR_LAST_COMMA.sub(r"\1", line)
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                where = f"line {number}" if whole else f"the line {line[:40]!r}"
-                raise PtqError(
-                    f"{path}, {where} is not a whole JSON value: {cause(error)}"
-                ) from error
-            yield _as_row(row)
-
-
-def _after_gap(text: str, position: int = 0) -> int:
-    """The first position from `position` on that is not in a gap between rows."""
-    return _GAP.match(text, position).end()  # type: ignore[union-attr]
-
-
-def _is_json_lines(path: Path, options: DataOptions) -> bool:
-    """Whether the file has one value on each line. Either kind is often named as the other."""
-    with open_text(path, options.encoding) as file:
-        head = file.read(2 * _CHUNK)
-    first, _, rest = head[_after_gap(head) :].partition("\n")
-    first, rest = first.strip(), rest[_after_gap(rest) :]
-    if streams.suffix_of(path) == ".json":
-        return first.startswith("{") and first.endswith("}") and rest.startswith("{")
-    # A line may itself be a list: the turns of one chat.
-    is_chat = re.match(r'\[\s*\{.*"(role|from)"\s*:', first) and not re.search(r":\s*\[", first)
-    return not first.startswith("[") or bool(is_chat or (first.endswith("]") and rest))
-
-
-def _json_values(path: Path, budget: float, options: DataOptions) -> Iterator[Any]:
-    """Yield the rows of a JSON file. A top-level list is parsed one item at a time."""
-    encoding = streams.encoding_of(path, options)
-    with explained(f"{path} is not valid JSON"), open_text(path, encoding) as file:
-        text = file.read(_CHUNK)
-        text = text[_after_gap(text) :]
-        if not text.startswith("["):
-            yield from _object_rows(text + file.read(streams.MOST_BYTES), bool(file.read(1)), path)
-            return
-        decoder, position, read = json.JSONDecoder(), 1, 0
-        while read <= budget:
-            start = _after_gap(text, position)
-            if text.startswith("]", start):
-                rest = text[start + 1 :] + file.read(_CHUNK)
-                if _after_gap(rest) < len(rest):
-                    raise ValueError("there is more after the end of its list")
-                return
-            try:
-                value, end = decoder.raw_decode(text, start)
-            except json.JSONDecodeError:
-                if len(text) - position > streams.MOST_BYTES or not (more := file.read(_CHUNK)):
-                    raise
-                text, position = text[position:] + more, 0
-                continue
-            yield value
-            read, position = read + end - position, end
-        streams.only_the_start(path, budget)
-
-
-def _object_rows(text: str, cut_short: bool, path: Path) -> list[Any]:
-    """The rows of a JSON file whose top level is not a list.
-
-    An object may hold a list of rows, a list for each column, or the fields of a single row.
-    """
-    if cut_short:
-        raise PtqError(f"{path} is one large object. Save its rows as a list, or as JSON Lines.")
-    content, end = json.JSONDecoder().raw_decode(text) if text else ({}, 0)
-    if _after_gap(text, end) < len(text):
-        raise json.JSONDecodeError("Extra data", text, end)
-    if not isinstance(content, dict):
-        return [content]
-    lists = {key: value for key, value in content.items() if isinstance(value, list)}
-    tables = [k for k, items in lists.items() if items and isinstance(items[0], dict)]
-    if len(tables) > 1:
-        raise PtqError(f"{path} holds several lists of rows ({listing(tables)}). Keep one of them.")
-    if tables and not {"role", "from"} & lists[tables[0]][0].keys():
-        return lists[tables[0]]
-    if lists and not tables:
-        return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
-    return [content] if content else []
-
-
-def _parquet_rows(path: Path, budget: float, options: DataOptions) -> Iterator[Row]:
-    import pyarrow.parquet
-
-    with explained(f"cannot read {path} as Parquet"):
-        file = pyarrow.parquet.ParquetFile(path, buffer_size=_CHUNK, pre_buffer=False)
-        groups, share = list(range(file.num_row_groups)), float("inf")
-        if path.stat().st_size > budget:  # read only the first rows of a few row groups
-            groups = sorted(random.Random(options.seed).sample(groups, min(len(groups), 16)))
-            share = max(
-                budget / path.stat().st_size * file.metadata.num_rows, 4 * options.samples
-            ) / len(groups)
-        with file:
-            for group in groups:
-                rows = (r for part in file.iter_batches(64, [group]) for r in part.to_pylist())
-                yield from islice(rows, None if share == float("inf") else int(share) + 1)
-
-
-def dataset_rows(data: str, at_least: int) -> Iterator[Row]:
+def dataset_rows(options: DataOptions, count: int) -> Iterator[Row]:
     """Rows of `name[:config][:split]`, or of a folder that `save_to_disk` wrote."""
-    name, config, split = (*data.split(":", 2), "", "")[:3]
+    name, config, split = (*options.data.split(":", 2), "", "")[:3]
     name = os.path.expanduser(name)
-    with explained(f"{data!r} is not a file or a folder, and it did not load as a data set"):
+    with explained(
+        f"{options.data!r} is not a file or a folder, and it did not load as a data set"
+    ):
         import datasets
 
         if streams.is_saved_dataset(Path(name)):
@@ -164,8 +75,59 @@ def dataset_rows(data: str, at_least: int) -> Iterator[Row]:
         if split not in splits:
             choices = listing(list(splits))
             raise PtqError(f"choose a split of {name} as {name}:{config}:SPLIT, from {choices}")
-        rows = splits[split]
+        rows = splits[split].with_format(None)
+        classes = _class_names(rows.features.to_dict() if rows.features else {})
         for column, feature in dict(rows.features or {}).items():
-            if isinstance(feature, datasets.Audio):  # datasets needs another library to decode it
-                rows = rows.cast_column(column, datasets.Audio(decode=False))
-        yield from islice(rows, max(MOST_STREAMED_ROWS, at_least))
+            if isinstance(feature, datasets.Audio | datasets.Image):  # only those drawn are decoded
+                rows = rows.cast_column(column, type(feature)(decode=False))
+        pool = max(POOL_ROWS, 4 * count)
+        if options.shuffle and isinstance(rows, datasets.Dataset):
+            rows = rows.select(spread(len(rows), pool, options.seed))
+        elif options.shuffle and not os.path.isdir(name):
+            rows = _across_shards(rows, pool, options)
+        yield from (_from_arrow(row, classes) for row in rows)
+
+
+def _across_shards(rows: Any, pool: int, options: DataOptions) -> Iterator[Row]:
+    """The first rows of shards from all over a streamed set. To read it all could take days."""
+    shards = spread(rows.num_shards, _MOST_SHARDS, options.seed)
+    each = -(-pool // len(shards))
+    for index in shards:
+        shard = iter(rows.shard(rows.num_shards, index))
+        yield from islice(shard, each)
+        if len(shards) < _MOST_SHARDS and next(shard, None) is not None:
+            warn(
+                f"{options.data} is streamed, so the samples come from the first {each:,} rows of "
+                f"each of its {len(shards)} shards. To draw from every row, download it."
+            )
+
+
+def _class_names(features: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The classes of each column of labels, or of lists of labels, from a data set's features."""
+    found = {}
+    for column, feature in features.items():
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        if isinstance(feature, Mapping) and feature.get("_type") == "ClassLabel":
+            found[column] = feature["names"]
+    return found
+
+
+def _from_arrow(row: Row, classes: Mapping[str, list[str]]) -> Row:
+    def labelled(cell: Any, names: list[str]) -> Any:
+        if isinstance(cell, list):
+            return [labelled(each, names) for each in cell]
+        return ClassLabel(cell, names) if isinstance(cell, int) and cell >= 0 else cell
+
+    return {
+        name: labelled(cell, classes[name]) if name in classes else _without_gaps(cell)
+        for name, cell in row.items()
+    }
+
+
+def _without_gaps(cell: Any) -> Any:
+    """Arrow gives each record of a column the keys of all, with None for those that it lacks."""
+    if isinstance(cell, list) and cell and isinstance(cell[0], dict | list):
+        return list(map(_without_gaps, cell))
+    if isinstance(cell, dict):
+        return {key: _without_gaps(value) for key, value in cell.items() if value is not None}
+    return cell

@@ -12,30 +12,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from ptq.data import audio, chats, images, labels, pictures, streams, tensors, text
+from ptq.data import audio, chats, images, labels, multimodal, streams, tensors, text
 from ptq.data.columns import Wanted
 from ptq.data.drawing import Source
 from ptq.data.examples import Example
-from ptq.data.inputs import Inputs, Reading, Sample
+from ptq.data.inputs import SCORED, Inputs, Reading, Sample
 from ptq.data.prompts import Prompts
-from ptq.data.sampling import DataOptions
+from ptq.data.sampling import DataOptions, draw
 from ptq.errors import PtqError, warn
 from ptq.execution.labels import LABELS
 from ptq.models.decoding import decoder_inputs
 from ptq.models.hugging_face import is_causal_language_model, is_transformers_model
-from ptq.models.processors import input_kind, tokenizer_of
+from ptq.models.processors import input_kind, media_beside_text, tokenizer_of
 
 Samples = Inputs | Prompts
 Files = Sequence[Path] | None
 """The files that `--data` names, or None if it names a `datasets` data set."""
-
-# For each kind of model, the kinds of file that it reads, in order of preference.
-_FILE_KINDS = {
-    "images": ("images", "tables"),
-    "audio": ("audio", "tables"),
-    "pictures": ("tables", "images", "text"),
-}
-_MEDIA = {"images": "images", "pictures": "images", "audio": "audio"}
 
 
 def check_data(data: str) -> Files:
@@ -78,11 +70,11 @@ def read_samples(
         windows = text.windows(source.lines(), tokenizer, length, count, options)
         samples = _batched([_fitted(window, model) for window in windows], model, options)
     else:
-        examples = source.examples(count)
-        with_pictures = takes == "pictures" and (
+        examples = _with_clips(source.examples(count), count, options)
+        with_media = takes == "multimodal" and (
             any(example.media for example in examples) or not is_causal_language_model(model)
         )
-        make = _picture_samples if with_pictures else _text_samples
+        make = _multimodal_samples if with_media else _text_samples
         samples = make(model, processor(), examples, source)
     if not samples.items:
         raise PtqError(f"{options.data} is empty: it holds no samples for this model")
@@ -92,20 +84,19 @@ def read_samples(
 
 def _source(model: Any, takes: str, options: DataOptions) -> Source:
     files, kind = check_data(options.data), "tables"
+    media = (takes,) if takes in ("images", "audio") else media_beside_text(model)
     if files is not None:
         # A table may name the pictures beside it, and a .txt file describe a picture or a sound.
-        kinds = {streams.kind_of(file) for file in files}
-        media = {
-            file.with_suffix("") for file in files if streams.kind_of(file) == _MEDIA.get(takes)
-        }
-        if takes == "pictures" and "tables" in kinds:
-            files = [file for file in files if streams.kind_of(file) != "images"]
-        files = [f for f in files if f.suffix != ".txt" or f.with_suffix("") not in media]
-        choices = (*_FILE_KINDS.get(takes, ("text", "tables")), "tensors")
+        described = {file.with_suffix("") for file in files if streams.kind_of(file) in media}
+        if takes == "multimodal" and any(streams.kind_of(file) == "tables" for file in files):
+            files = [file for file in files if streams.kind_of(file) not in media]
+        files = [f for f in files if f.suffix != ".txt" or f.with_suffix("") not in described]
+        preferred = ("tables", *media, "text") if takes == "multimodal" else (*media, "tables")
+        choices = (*(preferred if media else ("text", "tables")), "tensors")
         kind, files = streams.chosen(files, choices, options.data)
     name = type(model).__name__
     wanted = Wanted(
-        media=_MEDIA.get(takes),
+        media=media,
         needs_media=takes in ("images", "audio"),
         generates=is_transformers_model(model) and model.can_generate(),
         tags_tokens=name.endswith("TokenClassification"),
@@ -123,7 +114,9 @@ def _plain_text(example: Example) -> str:
 def _fitted(item: Sample, model: nn.Module, answer: list[int] | None = None) -> Sample:
     """Drop the inputs that the model does not take, such as token types, and add decoder inputs."""
     names = inspect.signature(model.forward).parameters
-    own = {name: tensor for name, tensor in item.items() if name in names and name != LABELS}
+    own = {
+        name: tensor for name, tensor in item.items() if name in (*names, SCORED) and name != LABELS
+    }
     return own | decoder_inputs(model, own, answer)
 
 
@@ -149,55 +142,78 @@ def _text_samples(model: Any, processor: Any, examples: list[Example], source: S
         warn(
             "the model's tokenizer has no template for chats, so messages are joined as plain text"
         )
-    for example in examples:
-        if example.media:
-            raise PtqError(f"{options.data} names pictures, and the model takes only text")
-        answer = None
+    if any(example.media for example in examples):
+        raise PtqError(f"{options.data} names pictures or sound, and the model takes only text")
+    answers: list[list[int] | None] = [None] * len(examples)
+    for index, example in enumerate(examples := list(examples)):
         if answers_apart and example.turns[1:] and example.turns[-1]["role"] == "assistant":
             said = chats.text_of(example.turns[-1]["content"])
-            answer = tokenizer(said, add_special_tokens=False, verbose=False)["input_ids"][:length]
-            example = replace(example, turns=example.turns[:-1])
-        encoded = text.tokenized(example, tokenizer, length)
+            encoded = tokenizer(said, add_special_tokens=False, verbose=False)
+            answers[index] = encoded["input_ids"][:length]
+            examples[index] = replace(example, turns=example.turns[:-1])
+    room = options.seq_len or min(text.MOST_WITH_PREAMBLE, text.position_limit(model, tokenizer))
+    rows = text.encoded_rows(examples, tokenizer, length, room)
+    for example, (encoded, _), answer in zip(examples, rows, answers, strict=True):
         item = {name: torch.tensor(values, dtype=torch.int64) for name, values in encoded.items()}
         items.append(_fitted(item, model, answer) if encoded["input_ids"] else item)
         if options.labelled and source.wanted.tags_tokens and any(e.label for e in examples):
             items[-1][LABELS] = labels.token_labels(example, encoded, model, options.data)
+    if is_causal_language_model(model) and any(row.preamble for row in rows):
+        for item, row in zip(items, rows, strict=True):
+            item[SCORED] = torch.arange(len(item["input_ids"])) >= row.preamble
     if not source.wanted.tags_tokens:
         items = _with_labels(items, [example.label for example in examples], model, source)
     return _batched([item for item in items if len(item["input_ids"])], model, options)
 
 
-def _picture_samples(model: Any, processor: Any, examples: list[Example], source: Source) -> Inputs:
+def _multimodal_samples(
+    model: Any, processor: Any, examples: list[Example], source: Source
+) -> Inputs:
     options, tokenizer = source.options, tokenizer_of(processor)
     if tokenizer is processor:
-        raise PtqError("pictures with text need the model's whole processor, and it has none")
+        raise PtqError("pictures and sound need the model's whole processor, and it has none")
+    for kind, name in (("images", "pictures"), ("audio", "sound")):
+        if kind not in source.wanted.media and any(getattr(e, kind) for e in examples):
+            raise PtqError(f"{options.data} names {name}, which the model does not take")
     length = text.sequence_length(model, tokenizer, options.seq_len)
     if is_causal_language_model(model):
-        items = [pictures.conversed(e, model, processor, length, options.data) for e in examples]
+        items = [multimodal.conversed(e, model, processor, length, options.data) for e in examples]
         return Inputs([_fitted(item, model) for item in items], 1, already_batched=True)
-    items = [pictures.contrasted(e, processor, length, options.data) for e in examples]
+    items = [multimodal.contrasted(e, processor, length, options.data) for e in examples]
     return Inputs(
         [_fitted(i, model) for i in items], options.batch_size or 8, tokenizer.pad_token_id or 0
     )
 
 
+def _with_clips(examples: list[Example], count: int, options: DataOptions) -> list[Example]:
+    """Up to `count` examples, with clips for sounds. A long recording gives one for each part."""
+    cut = []
+    for example in examples:
+        parts = [audio.clips_of(recording, options.data) for recording in example.audio]
+        for index in range(max(map(len, parts), default=1)):
+            clips = tuple(own[index % len(own)] for own in parts)
+            if example.texts and not all(clip.is_whole for clip in clips):
+                warn(
+                    f"recordings over {audio.MOST_SECONDS} s are divided, and lose their transcript"
+                )
+                example = replace(example, texts=())
+            cut.append(replace(example, audio=clips))
+    return cut if len(cut) == len(examples) else draw(cut, count, options)
+
+
 def _media_samples(model: Any, processor: Any, source: Source, count: int) -> Inputs:
-    options, examples, tokenizer = source.options, source.examples(count), tokenizer_of(processor)
+    options, tokenizer = source.options, tokenizer_of(processor)
+    examples = _with_clips(source.examples(count), count, options)
     items, transcripts = [], []
     for example in examples:
         said = " ".join(example.texts) or None
-        if source.wanted.media == "audio":
+        if example.audio:
             extractor = getattr(processor, "feature_extractor", processor)
-            item, is_whole = audio.read_clip(example.media[0], extractor, options.data)
-            if said and not is_whole:
-                warn(
-                    f"clips are cut at {audio.MOST_SECONDS} s, so longer ones lose their transcript"
-                )
-                said = None
+            item = audio.features(example.audio[0], extractor, options.data)
         else:
             channels = getattr(model.config, "num_channels", 3)
             converter = getattr(processor, "image_processor", processor)
-            item = images.pixels(example.media[0], converter, channels, options.data)
+            item = images.pixels(example.images[0], converter, channels, options.data)
         # A decoder writes its first word as it does any other, after a space.
         answer = (
             tokenizer.encode(f" {said}", add_special_tokens=False) if said and tokenizer else None
@@ -206,7 +222,8 @@ def _media_samples(model: Any, processor: Any, source: Source, count: int) -> In
         transcripts.append(said)
     given = [example.label for example in examples]
     if options.labelled and source.kind != "tables" and all(label is None for label in given):
-        given = labels.folder_labels([e.media[0] for e in examples], source.folder, model)
+        files = [e.audio[0].recording if e.audio else e.images[0] for e in examples]
+        given = labels.folder_labels(files, source.folder, model)
     one_size = len({item[model.main_input_name].shape for item in items}) == 1
     default = 1 if getattr(model.config, "is_encoder_decoder", False) else 8
     batch_size = (options.batch_size or default) if one_size else 1

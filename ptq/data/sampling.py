@@ -4,7 +4,7 @@ import heapq
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -39,3 +39,10 @@ def draw(items: Iterable[Item], count: int, options: DataOptions) -> list[Item]:
     generator = random.Random(options.seed)
     keyed = ((generator.random(), index, item) for index, item in enumerate(items))
     return [item for _, _, item in heapq.nsmallest(count, keyed)]
+
+
+def spread(total: int, count: int, seed: int) -> list[int]:
+    """Up to `count` indices below `total`, in order: a seeded one from each of as many parts."""
+    count, generator = min(count, total), random.Random(seed)
+    ends = (total * index // max(1, count) for index in range(count + 1))
+    return [generator.randrange(start, stop) for start, stop in pairwise(ends)]

@@ -1,19 +1,17 @@
-"""The files that `--data` names, and reading a bounded part of them however large they are."""
+"""The files that `--data` names: their kinds, splits and encodings."""
 
-import codecs
 import glob
-import io
 import os
-import random
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ptq.data import audio, images, tensors
 from ptq.data.sampling import DataOptions
 from ptq.errors import PtqError, listing, warn
-from ptq.text_files import decoding, open_text, text_encoding
+from ptq.outputs import files_outside_outputs
+from ptq.text_files import text_encoding
 
 TEXT = (".txt", ".text", ".md", ".raw", ".tokens", "")
 TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
@@ -25,9 +23,6 @@ KINDS = {
     "audio": audio.SUFFIXES,
 }
 METADATA = ("metadata.csv", "metadata.jsonl")
-MOST_BYTES = 2**25
-"""About how many bytes are read, over all files together, to draw shuffled samples from."""
-_STRETCH, _MOST_FILES = 2**15, 1024
 # README.md, license.txt, README.en.md and LICENSE-MIT, but not license_plates.txt.
 _NOTICE = re.compile(r"(?i:(readme|licen[cs]e)(\.[a-z-]+)*)|(README|LICEN[CS]E)[-_][^\d].*")
 _ABOUT_DATA = ("dataset_info.json", "dataset_infos.json", *METADATA)
@@ -56,11 +51,8 @@ def expand(data: str) -> list[Path] | None:
     if not path.is_dir():
         found = [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]
         return [file for file in found if file.is_file()] or None
-    files = []
-    for parent, folders, names in os.walk(path):
-        # Hidden files include the ._name.jpg that macOS leaves beside each image on a foreign disk.
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        files += [Path(parent, name) for name in names if not name.startswith(".")]
+    # Hidden files include the ._name.jpg that macOS leaves beside each image on a foreign disk.
+    files = files_outside_outputs(path)
     return sorted(file for file in files if not _describes_data(file))
 
 
@@ -142,16 +134,6 @@ def _training_entries(entries: dict[str, list[Path]], depth: int) -> list[str]:
     return training if (twins or bare) and not is_class else []
 
 
-def budgets(files: Sequence[Path], options: DataOptions) -> Iterator[tuple[Path, float]]:
-    """The files to read, each with the number of bytes to read from it at most."""
-    if not options.shuffle:  # the reader stops once it has enough samples
-        return ((file, float("inf")) for file in files)
-    if sum(file.stat().st_size for file in files) <= MOST_BYTES:
-        return ((file, MOST_BYTES) for file in files)
-    some = random.Random(options.seed).sample(list(files), min(len(files), _MOST_FILES))
-    return ((file, MOST_BYTES / len(some)) for file in sorted(some))
-
-
 def encoding_of(path: Path, options: DataOptions) -> str:
     """The encoding that the text file is read in."""
     encoding = text_encoding(path, options.encoding)
@@ -161,49 +143,3 @@ def encoding_of(path: Path, options: DataOptions) -> str:
             "Windows). If that is wrong, name its encoding with --encoding."
         )
     return encoding
-
-
-def lines(path: Path, budget: float, options: DataOptions, may_jump: bool) -> Iterator[str]:
-    """Yield the lines of a text file.
-
-    With `may_jump`, only about `budget` bytes are read: from seeded random places if the file is
-    uncompressed UTF-8 or cp1252, and otherwise from its start. Without it, the caller has to stop
-    reading.
-    """
-    size, encoding = path.stat().st_size, encoding_of(path, options)
-    seeks = path.suffix.lower() != ".gz" and encoding in ("utf-8", "cp1252")
-    with open_text(path, options.encoding) as file:
-        if may_jump and seeks and size > budget:
-            yield from _stretches(path, encoding, int(budget), options.seed)
-            return
-        read = 0
-        while line := file.readline(MOST_BYTES):
-            yield line
-            if may_jump and (read := read + len(line)) > budget:
-                return only_the_start(path, budget)
-
-
-def only_the_start(path: Path, budget: float) -> None:
-    """Warn that the samples come only from the start of a large file."""
-    if budget >= MOST_BYTES / 4:  # with many files, a little of each is a fair draw
-        warn(f"{path} is large, so the samples come from its first {budget / 2**20:.0f} MB")
-
-
-def _stretches(path: Path, encoding: str, budget: int, seed: int) -> Iterator[str]:
-    """Yield the lines of randomly chosen stretches of the file, about `budget` bytes in all."""
-    size, is_text = path.stat().st_size, suffix_of(path) in TEXT
-    slots = range(0, size, _STRETCH)
-    longest = _STRETCH if is_text else MOST_BYTES  # running text may be cut, and a record may not
-    with path.open("rb") as file, decoding(path, encoding):
-        for start in sorted(random.Random(seed).sample(slots, max(1, budget // _STRETCH))):
-            file.seek(start)
-            if start and not file.readline(_STRETCH).endswith(b"\n"):
-                if not is_text:
-                    continue  # no record starts here
-                for _ in range(3 if encoding == "utf-8" else 0):  # on to a character's first byte
-                    file.read(b"\x80" <= file.peek(1)[:1] <= b"\xbf")
-            data = file.read(max(0, start + _STRETCH - file.tell()))
-            data += file.readline(longest - len(data.rpartition(b"\n")[2]))  # the last line's end
-            # An incremental decoder accepts a line that was cut inside its last character.
-            text = codecs.getincrementaldecoder(encoding)().decode(data, final=not file.peek(1))
-            yield from (line.removeprefix("\ufeff") for line in io.StringIO(text, newline=None))

@@ -1,32 +1,37 @@
 """Text as token ids: windows of running text, or one sample for each row."""
 
-from collections.abc import Iterable, Iterator
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ptq.data import chats
+from ptq.data import chats, preambles
 from ptq.data.examples import Example
 from ptq.data.sampling import DataOptions, draw
-from ptq.errors import PtqError, explained
+from ptq.errors import PtqError, explained, warn
+from ptq.execution.limits import most_positions
 
 DEFAULT_SEQ_LEN = 512
+MOST_WITH_PREAMBLE = 2048
+"""Without --seq-len, a long system prompt may take a sample to this many tokens."""
 _MOST_CHARACTERS_PER_TOKEN = 16
+
+
+def position_limit(model: Any, tokenizer: Any) -> int:
+    """The most tokens that the model takes."""
+    positions, limit = most_positions(model), tokenizer.model_max_length
+    # RoBERTa keeps two positions for itself, which only its tokenizer's limit shows. A limit
+    # far below the model's is just the tokenizer's default for truncation.
+    return limit if positions is None or positions - 2 <= limit <= positions else positions
 
 
 def sequence_length(model: Any, tokenizer: Any, asked: int | None) -> int:
     """The tokens in a sample: `asked`, or else the default, within the model's limit."""
-    config = getattr(model, "config", None)
-    config = config.get_text_config() if hasattr(config, "vision_config") else config  # type: ignore[union-attr]
-    positions = getattr(config, "max_position_embeddings", None)
-    positions = positions if isinstance(positions, int) and positions > 0 else None
-    # RoBERTa keeps two positions for itself, which only its tokenizer's limit shows. A limit
-    # far below the model's is just the tokenizer's default for truncation.
-    limit = tokenizer.model_max_length
-    if positions is not None and not positions - 2 <= limit <= positions:
-        limit = positions
+    limit = position_limit(model, tokenizer)
     if asked is not None and asked > limit:
         raise PtqError(f"--seq-len {asked} is past the model's limit of {limit} tokens")
     return asked or min(DEFAULT_SEQ_LEN, limit)
@@ -50,9 +55,8 @@ def windows(
     encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
     before, after = _special_ids(tokenizer)
     length = max(1, length - len(before) - len(after))
-    cuts = [
-        torch.tensor(_within(ids, before, []), dtype=torch.int64).split(length) for ids in encoded
-    ]
+    generator = random.Random(options.seed) if options.shuffle else None
+    cuts = [_cut(_within(ids, before, []), length, generator) for ids in encoded]
     # Take one window from each passage before a second from any. The short ends of the passages are
     # joined into windows, which come last.
     pieces = [piece for turn in zip_longest(*cuts) for piece in turn if piece is not None]
@@ -63,6 +67,17 @@ def windows(
         torch.tensor([*before, *_within(ids.tolist(), before, after), *after]) for ids in chosen
     )
     return [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in framed]
+
+
+def _cut(ids: list[int], length: int, generator: random.Random | None) -> list[Tensor]:
+    """A passage's windows and short ends. With a `generator`, any token may be in the first."""
+    tokens, spare = torch.tensor(ids, dtype=torch.int64), len(ids) % length
+    if generator is None or len(ids) <= length:
+        return list(tokens.split(length))
+    start = generator.choice((0, spare))
+    pieces = list(tokens[start:].split(length))
+    generator.shuffle(pieces)
+    return [*sorted(pieces, key=len, reverse=True), tokens[:start]]
 
 
 def _special_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -93,7 +108,52 @@ def _passages(lines: Iterable[str], size: int) -> Iterator[str]:
     yield passage
 
 
-def tokenized(example: Example, tokenizer: Any, length: int) -> Any:
+class Encoded(NamedTuple):
+    inputs: Any
+    """What the tokenizer gives."""
+    preamble: int
+    """How many of its tokens are a start that it shares with other samples."""
+
+
+def encoded_rows(
+    examples: Sequence[Example], tokenizer: Any, length: int, room: int
+) -> list[Encoded]:
+    """Each example in at most `length` tokens, or in `room` together with a long preamble."""
+    wholes = [_tokenized(example, tokenizer, None) for example in examples]
+    known = [_chat_preamble(example, tokenizer) for example in examples]
+    shared = preambles.lengths([whole["input_ids"] for whole in wholes], known, length)
+    closing, rows = _special_ids(tokenizer)[1], []
+    for example, whole, preamble in zip(examples, wholes, shared, strict=True):
+        ids = whole["input_ids"]
+        if len(ids) <= length:
+            rows.append(Encoded(whole, preamble))
+        elif not preamble or example.words or example.texts[1:]:
+            rows.append(Encoded(_tokenized(example, tokenizer, length), 0))
+        else:
+            places, kept = preambles.kept_places(len(ids), preamble, length, room)
+            if closing and ids[-len(closing) :] == closing:
+                places[-len(closing) :] = range(len(ids) - len(closing), len(ids))
+            if kept < preamble:
+                warn(
+                    f"the samples share a start that is too long for {room:,} tokens, such as a "
+                    "system prompt, so its middle is left out. --seq-len sets the length."
+                )
+            rows.append(
+                Encoded({key: [each[i] for i in places] for key, each in whole.items()}, kept)
+            )
+    return rows
+
+
+def _chat_preamble(example: Example, tokenizer: Any) -> int:
+    """The tokens before a chat's first message. They count even if no two chats share them all."""
+
+    def encode(turns: Sequence[chats.Turn]) -> list[int]:
+        return _tokenized(replace(example, turns=tuple(turns)), tokenizer, None)["input_ids"]
+
+    return chats.preamble_length(example.turns, encode)
+
+
+def _tokenized(example: Example, tokenizer: Any, length: int | None) -> Any:
     """The tokenizer's encoding of a text, a pair of texts, or a chat."""
     texts, has_special_tokens = example.texts, False
     if example.turns:
@@ -106,10 +166,11 @@ def tokenized(example: Example, tokenizer: Any, length: int) -> Any:
     with explained(f"cannot tokenize {texts[0][:60]!r}"):
         return tokenizer(
             *texts,
-            truncation=True,
+            truncation=length is not None,
             max_length=length,
             return_attention_mask=True,
             add_special_tokens=not has_special_tokens,
+            verbose=False,
         )
 
 

@@ -26,7 +26,8 @@ from ptq.execution import iree_tools
 from ptq.execution.batches import Batch, Batches, call, collected, named_inputs
 from ptq.execution.labels import inputs_only
 from ptq.execution.onnx_session import CPU, Runtime, RuntimeFailure, Session, provider_named
-from ptq.execution.patching import full_precision, inference, left_as_it_was
+from ptq.execution.patching import inference, left_as_it_was
+from ptq.execution.precision import full_precision
 from ptq.files import PathLike
 from ptq.layers import quant_layers
 from ptq.models import past
@@ -62,9 +63,9 @@ def verify(
         if not reached:
             raise PtqError("cannot verify: the data reached no quantized layer")
         if unreached := [name for name in layers if name not in reached]:
-            warn(
-                f"the data did not reach these layers, so they are unchecked: {listing(unreached)}"
-            )
+            reason = f"the data did not reach {listing(unreached)}"
+            findings.skip("qop", reason, len(unreached))
+            warn(f"some layers are unchecked: {reason}")
         check_tables(model, findings)
         if graph is not None:
             with past.with_past(model, graph.has_past):
@@ -99,20 +100,24 @@ class _GraphChecker:
         )
 
     def check(self) -> None:
-        self.probes = self.maker.all()
+        self.probes = self.maker.all(self.findings)
         if not self._check_file():
+            self.findings.skip("lockstep", "an earlier check failed")
             return
-        for check, run in (
-            ("lockstep", self._check_lockstep),
-            ("range", self._check_subgraphs),
-            ("deployed", self._check_deployed),
-        ):
+        stages = {
+            "lockstep": self._check_lockstep,
+            "range": self._check_subgraphs,
+            "deployed": self._check_deployed,
+        }
+        for check, run in stages.items():
+            # After a failure, a check would see the same fault one layer late, and blame that.
+            if check != "lockstep" and not self.findings.verdict().ok:
+                self.findings.skip(check, "an earlier check failed")
+                continue
             try:
                 run()
             except RuntimeFailure as failure:
                 self.findings.fail(GRAPH, check, str(failure))
-            if not self.findings.verdict().ok:
-                return  # the later checks would see the same fault one layer late, and blame that
 
     def failing_small_sizes(self) -> list[Sizes]:
         def is_right(probe: Probe | None) -> bool:
@@ -194,6 +199,8 @@ class _GraphChecker:
         session = Session(self.runtime, count=count)
         if count:
             _check_operators(exposed, session.operators, self.findings)
+        else:
+            self.findings.skip("operators", "only the CPU provider shows what it has fused")
         for step in self._steps(session.run, Depth.END_TO_END, "Checking end to end"):
             step.end_to_end("end-to-end")
         del session
@@ -202,7 +209,9 @@ class _GraphChecker:
 
     def _check_with_iree(self, examples: Mapping[str, Tensor]) -> None:
         if not iree_tools.is_installed():
-            warn("IREE was not run, as it is not installed. It comes with the extra .[iree]")
+            reason = "IREE was not run, as it is not installed. It comes with the extra .[iree]"
+            self.findings.skip("iree", reason, len(self.layers))
+            warn(reason)
             return
         try:
             self.findings.iree = judged_by_iree(self.layers, self.graph, examples, self._steps)

@@ -51,7 +51,8 @@ def check_experts(
             session, found = Session(runtime, part, optimize), Findings()
             for arguments in _made_up(module, example[0]):
                 outputs = graph_outputs(expected := module(*arguments), ())
-                if not expected.isfinite().all():  # a loud input overflowed float16
+                if not expected.isfinite().all():
+                    findings.skip("experts", "the model itself overflows on these loud inputs")
                     continue
                 feeds = inputs | dict(zip(cuts.values(), arguments, strict=True))
                 values = session.run({name: feeds[name] for name in session.inputs})

@@ -13,6 +13,7 @@ from ptq.equivalence import thresholds
 from ptq.equivalence.graph import Graph
 from ptq.equivalence.interface import Sizes, words_in
 from ptq.equivalence.values import Padding, Values, embedded_inputs, without_empty_rows
+from ptq.equivalence.verdict import Findings
 from ptq.errors import PtqError, listing, warn
 from ptq.execution.batches import Batch, call, named_inputs, named_outputs, with_tensors
 from ptq.execution.hooks import inputs_hooked
@@ -69,15 +70,14 @@ class Probes:
         self.embedded = embedded_inputs(model, example)
         self.values = Values(self.embedded, [*self.numbers, *thresholds.special_tokens(model)])
 
-    def all(self) -> list[Probe]:
-        made_up = (
-            *self._ordinary(),
-            *(probe for _, probe in self.small(self.tiny)),
-            *self._long(),
-            *self._loud(),
-            *self._outside(),
-        )
-        return [*self.given(), *filter(None, made_up)]
+    def all(self, findings: Findings) -> list[Probe]:
+        """Every probe. Those that cannot be made are noted in `findings` as skipped."""
+        small = (probe for _, probe in self.small(self.tiny))
+        admitted = (*self._ordinary(), *small, *self._long(findings), *self._loud())
+        reason = "on these made-up inputs, the model itself fails or overflows"
+        findings.skip("lockstep", reason, sum(probe is None for probe in admitted))
+        # Outside the file's conditions, a size that the model rejects too needs no check.
+        return [*self.given(), *filter(None, (*admitted, *self._outside()))]
 
     def small(self, others: Sizes) -> Iterator[tuple[Sizes, Probe | None]]:
         """Each axis at its smallest, then pairs of them, then all. The tracer never looks there."""
@@ -140,7 +140,7 @@ class Probes:
         if any(n.endswith("mask") or t.dtype == torch.bool for n, t in inputs.items()):
             yield self.made_up(self.usual, Depth.DEPLOYED, "everywhere")
 
-    def _long(self) -> Iterator[Probe | None]:
+    def _long(self, findings: Findings) -> Iterator[Probe | None]:
         """Each axis in turn past every window and chunk, and past the example."""
         windows = thresholds.in_model(self.model)
         limit = getattr(getattr(self.model, "config", None), "max_position_embeddings", None)
@@ -157,14 +157,16 @@ class Probes:
             for size in (max(wanted, self.base[word] + 1), wanted // 2, self.base[word] + 1):
                 sizes = self.interface.nearest(others | {word: size})
                 if probe := self.made_up(sizes, Depth.LOCKSTEP):
-                    yield probe
                     break
+            yield probe
             beyond = [n for n in windows if n >= sizes[word] and n < (limit or n + 1)]
             if beyond and not is_batch and self.interface.admits(sizes | {word: min(beyond) + 1}):
-                warn(
+                reason = (
                     f"the model has a window of {min(beyond):,}, and the checks went up to a "
                     f"{word} of {sizes[word]:,}. Verify on --data with longer samples."
                 )
+                findings.skip("lockstep", reason)
+                warn(reason)
 
     def _loud(self) -> Iterator[Probe | None]:
         """Floats far past what calibration saw, where a clamp or its absence shows."""

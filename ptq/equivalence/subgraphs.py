@@ -80,11 +80,13 @@ def check_embeddings(
     for name, rows in probes.embedded.items():
         batch, first = probes.with_many(name, rows), _first_call_after(graph, name)
         if first is None or first.layer not in layers:
+            findings.skip("embedding", f"{name} reaches no quantized layer directly")
             continue
         value, session = str(graph.sites[first].input.name), None
         for part in _sweep(model, batch, name, rows):
             expected = _input_of(model, part, layers[first.layer], first.number)
             if expected is None:
+                findings.skip("embedding", f"the model itself fails on some batches of {name}")
                 continue
             session = session or Session(runtime, graph.part([(value, {})]), optimize=False)
             feeds = {k: t for k, t in named_inputs(model, part).items() if k in session.inputs}

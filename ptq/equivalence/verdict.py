@@ -1,6 +1,7 @@
 """The result of verification, and the distance that the checks measure."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
@@ -30,6 +31,18 @@ class Record:
 
 
 @dataclass(frozen=True)
+class Skip:
+    """Checks of one kind that did not run."""
+
+    check: str
+    reason: str
+    count: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.count} {self.check}: {self.reason}"
+
+
+@dataclass(frozen=True)
 class Compilation:
     """What IREE's assembly for a GPU holds. Equal kernels are merged, so layers may share one."""
 
@@ -50,6 +63,11 @@ class Verdict:
     layers: tuple[Record, ...]
     iree: Compilation | None = None
     """None unless the graph is for IREE, and IREE has compiled it."""
+    skipped: tuple[Skip, ...] = ()
+
+    def __add__(self, other: "Verdict") -> "Verdict":
+        skipped = tuple(dict.fromkeys(self.skipped + other.skipped))
+        return Verdict(self.layers + other.layers, self.iree or other.iree, skipped)
 
     @property
     def ok(self) -> bool:
@@ -60,6 +78,10 @@ class Verdict:
 
     def __str__(self) -> str:
         failed = [str(record) for record in self.layers if not record.ok]
+        if not failed and self.skipped:
+            count, reasons = sum(skip.count for skip in self.skipped), list(map(str, self.skipped))
+            why = listing(reasons, 3, "; ")
+            return f"{len(self.layers)} checks passed, and {count} were skipped ({why})"
         if not failed:
             return f"all {len(self.layers)} checks passed"
         return f"{len(failed)} of {len(self.layers)} checks failed: {listing(failed, 3)}"
@@ -72,6 +94,7 @@ class Findings:
 
     def __init__(self) -> None:
         self._worst: dict[tuple[str, str], Record] = {}
+        self._skipped: Counter[tuple[str, str]] = Counter()
         self.iree: Compilation | None = None
 
     def add(self, name: str, check: str, error: float, tolerance: float, detail: str = "") -> None:
@@ -83,8 +106,13 @@ class Findings:
     def fail(self, name: str, check: str, detail: str) -> None:
         self.add(name, check, math.inf, 0.0, detail)
 
+    def skip(self, check: str, reason: str, count: int = 1) -> None:
+        """Note that `count` checks of this kind did not run."""
+        self._skipped[check, reason] += count
+
     def verdict(self) -> Verdict:
-        return Verdict(tuple(self._worst.values()), self.iree)
+        skipped = tuple(Skip(*key, count) for key, count in self._skipped.items() if count)
+        return Verdict(tuple(self._worst.values()), self.iree, skipped)
 
 
 def _severity(record: Record) -> tuple[bool, float]:

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ptq.errors import PtqError, warn
@@ -44,6 +45,18 @@ def labelled(
         yield Batch(batch.args, kwargs), targets
     if given is not None and next(given, None) is not None:
         raise PtqError("labels has more items than there are batches. Give one for each batch.")
+
+
+def marks_scored_tokens(labels: Any) -> bool:
+    """For a causal language model, boolean labels say which tokens to measure on."""
+    return isinstance(labels, Tensor) and labels.dtype == torch.bool and labels.dim() == 2
+
+
+def with_scored_tokens(batch: Batch, labels: Any) -> Batch:
+    """The batch with its labels put back, if they are of that kind."""
+    return (
+        Batch(batch.args, batch.kwargs | {LABELS: labels}) if marks_scored_tokens(labels) else batch
+    )
 
 
 def inputs_only(model: nn.Module, batches: Iterable[Batch]) -> Iterator[Batch]:

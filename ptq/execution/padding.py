@@ -1,10 +1,11 @@
 """Telling real tokens from padding, by the masks among a model's inputs."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import prod
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -82,17 +83,16 @@ def named_token_masks(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def real_rows(x: Tensor, masks: list[Tensor]) -> Tensor:
     """`x` as [rows, last axis], without the rows that are padding.
 
-    A mask applies if its shape matches the leading axes of `x`: [batch, sequence], those two
-    flattened into one, or [sequence, batch]. If several masks apply, a row is kept when any of them
-    marks it as real.
+    A mask applies if its shape matches the leading axes of `x`: as it is, flattened into one axis,
+    or as [sequence, batch]. If several apply, a row is kept when any of them marks it as real.
     """
     rows = x.reshape(prod(x.shape[:-1]), x.shape[-1] if x.dim() else 1)
     leading = x.shape[:-1]
     keep = None
     for mask in masks:
-        if leading[:2] == mask.shape or leading == (mask.numel(),):
+        if leading[: mask.dim()] == mask.shape or leading == (mask.numel(),):
             flat = mask.flatten()
-        elif leading[:2] == mask.T.shape:
+        elif mask.dim() == 2 and leading[:2] == mask.T.shape:
             flat = mask.T.flatten()
         else:
             continue
@@ -100,6 +100,18 @@ def real_rows(x: Tensor, masks: list[Tensor]) -> Tensor:
     if keep is None or not len(rows):
         return rows
     return rows[keep.to(x.device).repeat_interleave(len(rows) // len(keep))]
+
+
+def stretched(mask: Tensor, sizes: Sequence[int]) -> Tensor:
+    """A [batch, ...] mask at other sizes, as after a stride. A place with any padding is out."""
+    pool = F.adaptive_max_pool1d if len(sizes) == 1 else F.adaptive_max_pool2d
+    return pool((~mask)[:, None].float(), tuple(sizes))[:, 0] == 0
+
+
+def along(mask: Tensor, x: Tensor, axis: int) -> Tensor:
+    """A [batch, sequence] mask for the places of a convolution's input, with time on `axis`."""
+    shape = [size if i in (0, axis) else 1 for i, size in enumerate(x.shape) if i != 1]
+    return stretched(mask, [x.shape[axis]]).reshape(shape).expand(len(x), *x.shape[2:])
 
 
 def real_tokens(count: int, masks: list[Tensor]) -> Tensor:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ptq.errors import listing, warn
 from ptq.execution.batches import require_module
 from ptq.execution.paging import on_demand, source_of
+from ptq.execution.precision import without_autocast
 
 _SMALL_BUFFER = 2**14  # in elements
 _CONTAINERS = {dict, OrderedDict, list, set}
@@ -24,7 +24,7 @@ def twin_of(model: nn.Module) -> nn.Module:
 
 @contextmanager
 def inference(model: nn.Module) -> Iterator[None]:
-    """Eval mode with no gradients, and no fused attention path that would bypass the layers.
+    """Eval mode with no gradients, no autocast, and no fused attention that bypasses the layers.
 
     What the model does to itself meanwhile is undone, as by `left_as_it_was`. ptq's own layers are
     exempt, since they keep what is measured on them.
@@ -36,30 +36,12 @@ def inference(model: nn.Module) -> Iterator[None]:
     try:
         model.eval()
         torch.backends.mha.set_fastpath_enabled(False)
-        with _restored(foreign), torch.no_grad(), on_demand(model):
+        with _restored(foreign), torch.no_grad(), without_autocast(), on_demand(model):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fastpath)
         for module, was_training in training:
             module.training = was_training
-
-
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """Turn off TF32 and similar shortcuts, so that float32 operators use all 24 bits.
-
-    By default, NVIDIA GPUs run float32 convolutions in TF32, which keeps only 11.
-    """
-    flags: Any = torch.backends
-    backends = [flags.cuda.matmul, flags.cudnn.conv, flags.mkldnn.matmul, flags.mkldnn.conv]
-    saved = [backend.fp32_precision for backend in backends]
-    try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
-        yield
-    finally:
-        for backend, precision in zip(backends, saved, strict=True):
-            backend.fp32_precision = precision
 
 
 def left_as_it_was(model: nn.Module) -> AbstractContextManager[None]:
@@ -94,20 +76,6 @@ def _restored(modules: list[nn.Module]) -> Iterator[None]:
             for buffer, stamp, value in values:
                 if _stamp(buffer) != stamp:
                     buffer.data = value
-
-
-@contextmanager
-def rewrites_reported(model: nn.Module) -> Iterator[None]:
-    """Warn if the model writes to its own weights meanwhile. ptq never does."""
-    loaded = ((name, p) for name, p in model.named_parameters() if not source_of(p))
-    weights = [(name, p, _stamp(p)) for name, p in loaded]
-    yield
-    if names := [name for name, p, stamp in weights if stamp and _stamp(p) != stamp]:
-        warn(
-            f"the model rewrote its own weights as it ran: {listing(names, 3)}. Any of them that "
-            "stay in float are saved changed, and a distance measured now is unreliable. "
-            "Check the checkpoint with ptq eval."
-        )
 
 
 def _stamp(tensor: Tensor) -> Any:

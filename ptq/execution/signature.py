@@ -1,6 +1,8 @@
 """What a model's inputs look like, recorded without their values, and made-up inputs to match."""
 
-from collections.abc import Container
+import inspect
+from collections.abc import Container, Iterator
+from types import CodeType
 from typing import Any, Literal
 
 import torch
@@ -12,6 +14,8 @@ from ptq.execution.batches import Batch, float_dtype_of, named_inputs
 from ptq.execution.padding import mask_polarity
 from ptq.execution.resizing import Axis
 from ptq.recipe.settings import Strict
+
+_MOST_SETTINGS = 8  # a longer list of plain values is data
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -42,6 +46,9 @@ class Argument(Strict):
     items: dict[str, "Argument"] = Field(default_factory=dict)
     varied: tuple[NonNegativeInt, ...] = ()
     """The axes whose size was not the same in all of calibration's batches."""
+
+    def can_be_made_up(self) -> bool:
+        return self.kind != "other" and all(item.can_be_made_up() for item in self.items.values())
 
     def varied_axes(self) -> set[Axis]:
         own = {(str(self.name), axis) for axis in self.varied}
@@ -94,6 +101,59 @@ def record_signature(model: nn.Module, batch: Batch, varied: Container[Axis] = (
     # The root's `dtype` records the model's float dtype. If the model is later converted,
     # `make_inputs` converts the inputs that had that dtype too.
     return describe(batch).model_copy(update={"dtype": dtype_name(float_dtype_of(model))})
+
+
+def without_samples(signature: Argument, model: nn.Module) -> Argument:
+    """The signature as a checkpoint may hold it. A batch can carry raw samples beside its tensors.
+
+    A word is kept only if the model's own code has it, as with `mode="fast"`. A keyword argument
+    that the code never names is dropped. Any other text, and any long list, is only described.
+    """
+    words = _words_in_code(model)
+
+    def has_tensors(argument: Argument) -> bool:
+        return argument.kind == "tensor" or any(map(has_tensors, argument.items.values()))
+
+    def public(argument: Argument) -> Argument:
+        items = argument.items
+        if isinstance(argument.value, str) and argument.value not in words:
+            return Argument(kind="other", name="str")
+        unknown = argument.kind == "dict" and not words.issuperset(items)
+        if not has_tensors(argument) and (unknown or len(items) > _MOST_SETTINGS):
+            return Argument(kind="other", name=argument.kind)
+        return argument.model_copy(update={"items": {k: public(v) for k, v in items.items()}})
+
+    args, kwargs = signature.items.values()
+    used = {
+        key: item
+        for key, item in kwargs.items.items()
+        if key in words or has_tensors(item) or isinstance(item.value, bool)
+    }
+    both = {"0": args, "1": kwargs.model_copy(update={"items": used})}
+    return signature.model_copy(update={"items": {k: public(v) for k, v in both.items()}})
+
+
+def _words_in_code(model: nn.Module) -> set[str]:
+    """The strings and argument names in the model's methods, and the names of its modules."""
+
+    def strings(value: Any) -> Iterator[str]:
+        if isinstance(value, CodeType):
+            arguments = value.co_varnames[: value.co_argcount + value.co_kwonlyargcount]
+            value = (*value.co_consts, *arguments)
+        if isinstance(value, tuple | frozenset):
+            yield from (text for item in value for text in strings(item))
+        elif isinstance(value, str):
+            yield value
+
+    classes = {cls for m in model.modules() for cls in type(m).__mro__ if "forward" in vars(cls)}
+    methods = (
+        inspect.unwrap(f)
+        for c in classes - {nn.Module}
+        for f in vars(c).values()
+        if inspect.isfunction(f)
+    )
+    code = tuple((f.__code__, f.__defaults__) for f in methods if inspect.isfunction(f))
+    return {*strings(code), *(name for module in model.modules() for name in module._modules)}
 
 
 def _spread(tensor: Tensor) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """A list of nested tensors that moves to a temporary file once it outgrows a budget."""
 
+import hashlib
 import os
 import tempfile
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ptq.errors import explained
-from ptq.execution.batches import map_leaves
+from ptq.execution.batches import map_leaves, named_tensors
 
 BUDGET = 16 * 2**20  # bytes of tensors that one spool keeps in memory
 
@@ -74,3 +75,11 @@ class Spool:
         file.seek(stored.offset)
         file.readinto(raw_bytes(tensor))
         return tensor.to(stored.device)
+
+
+def identity(tensors: Any) -> bytes:
+    """A digest of the tensors in a nested value, such as a batch. Equal inputs have the same."""
+    digest = hashlib.sha256()
+    for name, tensor in named_tensors(tensors).items():
+        digest.update(f"{name}{tensor.shape}".encode() + raw_bytes(tensor))
+    return digest.digest()

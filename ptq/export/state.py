@@ -1,17 +1,14 @@
-"""What the exporters of tensor files share: the model's tensors, and the place to write them."""
+"""What the exporters of tensor files share: the model's tensors, and the final verdict."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from torch import Tensor, nn
 
 from ptq.equivalence import Verdict
-from ptq.errors import PtqError, VerificationError, listing
+from ptq.errors import VerificationError
 from ptq.execution.paging import resident
-from ptq.files import check_writable, refuse_overwriting, staged
 from ptq.layers import QuantLayer, parts_of
-from ptq.models.provenance import source_files
 
 LayerTensors = Callable[[QuantLayer], Mapping[str, Tensor | None]]
 
@@ -41,34 +38,6 @@ def stock_bias(layer: QuantLayer) -> Tensor | None:
     """The layer's bias, with any correction, in the dtype of the float layer."""
     bias = parts_of(layer).bias
     return None if bias is None else bias.to(layer.float_dtype)
-
-
-def check_folder_destination(
-    folder: Path, is_export: Callable[[Path], bool], inputs: Iterable[Path]
-) -> None:
-    """Require a folder that is new, empty or an earlier export, and holds none of `inputs`."""
-    check_writable(folder)
-    refuse_overwriting(folder.rglob("*"), inputs)
-    replaceable = folder.is_dir() and (not any(folder.iterdir()) or is_export(folder))
-    if folder.exists() and not replaceable:
-        raise PtqError(f"will not replace {folder}, which is not such an export. Choose another.")
-
-
-@contextmanager
-def staged_export(
-    model: nn.Module, folder: Path, is_export: Callable[[Path], bool]
-) -> Iterator[Path]:
-    """Yield a temporary folder to write the export in, which becomes `folder` on success.
-
-    An earlier export is replaced only if that loses no file other than its old weights.
-    """
-    check_folder_destination(folder, is_export, source_files(model))
-    with staged(folder) as new:
-        new.mkdir()
-        yield new
-        old = [path.name for path in folder.glob("*") if not (new / path.name).exists()]
-        if lost := [name for name in old if not name.startswith(("model-", "model.safetensors"))]:
-            raise PtqError(f"will not replace {folder}: that would lose {listing(lost)}")
 
 
 def require_ok(verdict: Verdict, path: Path) -> Verdict:

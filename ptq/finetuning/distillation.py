@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from ptq.errors import PtqError, explained, warn
 from ptq.execution.batches import Batch, Batches, call, collected, named_outputs
-from ptq.execution.labels import labelled
+from ptq.execution.held_out import kept_apart
+from ptq.execution.labels import labelled, with_scored_tokens
 from ptq.execution.padding import real_rows
 from ptq.execution.patching import inference, patched, twin_of
+from ptq.execution.precision import without_autocast
 from ptq.finetuning.learner import Learner
 from ptq.finetuning.rerounding import rerounded
 from ptq.layers import QuantLayer, quant_layers, swap_layers
@@ -43,6 +45,7 @@ class Finetuning:
     """The training step whose layers were kept, or 0 if no step made the model better."""
 
 
+@without_autocast()
 def finetune(
     model: nn.Module,
     reference: nn.Module,
@@ -146,18 +149,19 @@ def check_schedule(steps: int, learning_rate: float | None) -> None:
 def _split(
     reference: nn.Module, batches: Batches, held_out: Batches | None
 ) -> tuple[list[Batch], list[Batch]]:
-    def listed(given: Batches) -> list[Batch]:
-        return [batch for batch, _ in labelled(reference, collected(reference, given))]
-
-    data = listed(batches)
+    data = [batch for batch, _ in labelled(reference, collected(reference, batches))]
     cut = len(data) - math.ceil(len(data) / 8)
-    data, held = (data[:cut], data[cut:]) if held_out is None else (data, listed(held_out))
+    if held_out is None:
+        data, held = data[:cut], [(batch, None) for batch in data[cut:]]
+    else:
+        held = list(labelled(reference, collected(reference, held_out)))
+    data, held = kept_apart(data, held, fewest=1, share=8)
     if not (data and held):
         raise PtqError(
-            "fine-tuning needs a batch to train on and one to hold out; "
+            "fine-tuning needs a batch to train on and one to hold out, which differ; "
             f"there are {len(data)} and {len(held)}"
         )
-    return data, held
+    return data, [with_scored_tokens(batch, labels) for batch, labels in held]
 
 
 def _epochs(data: Sequence[Batch], seed: int) -> Iterator[Batch]:

@@ -1,5 +1,6 @@
 """The module that every kind of quantized layer shares. `parts.py` has its arithmetic."""
 
+import copy
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Self
@@ -8,9 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ptq.errors import PtqError
+from ptq.layers.gradient import StraightThrough, needs_gradient
+from ptq.layers.guards import refuse_if_in_save_pretrained
 from ptq.layers.parts import Parts, fake_quantized
 from ptq.layers.qop import code_product
 from ptq.layers.quant_params import read_layer
+from ptq.layers.read_only import READ_ONLY, read_only
 from ptq.layers.records import TENSORS, WEIGHT_TENSORS, LayerRecord, check_tensors, scheme_of
 from ptq.numerics.codes import without_negative_zero
 from ptq.numerics.formats import FORMATS
@@ -20,6 +24,21 @@ from ptq.numerics.quantizer import InputTransform, Quantizer
 from ptq.numerics.schemes import Scheme
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class _Picklable:
+    """Holds a buffer while it is copied or pickled. `pickle` cannot load FP8 tensors."""
+
+    def __init__(self, tensor: Tensor | None, dtype: torch.dtype | None = None) -> None:
+        self.tensor = tensor if tensor is None or dtype is None else tensor.view(dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.tensor is not None and self.tensor.element_size() == 1:
+            return _Picklable, (self.tensor.view(torch.uint8), self.tensor.dtype)
+        return _Picklable, (self.tensor,)
+
+    def __deepcopy__(self, memo: Any) -> "_Picklable":
+        return _Picklable(copy.deepcopy(self.tensor, memo))  # so that a twin can share the tensor
 
 
 class QuantModule(nn.Module):
@@ -33,6 +52,29 @@ class QuantModule(nn.Module):
         self.float_dtype = fn(torch.empty(0, dtype=self.float_dtype, device=device)).dtype
         own = {id(buffer) for buffer in self._buffers.values()}
         return super()._apply(lambda t: moved_only(fn, t) if id(t) in own else fn(t), recurse)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise PtqError(READ_ONLY)
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        buffers = {key: _Picklable(tensor) for key, tensor in self._buffers.items()}
+        return super().__getstate__() | {"_buffers": buffers}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        buffers = {key: each.tensor for key, each in state["_buffers"].items()}
+        super().__setstate__(state | {"_buffers": buffers})
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        refuse_if_in_save_pretrained()
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        state, prefix, *_ = args
+        if f"{prefix}weight" in state:  # with strict=False, torch would pass over it in silence
+            raise PtqError(f"cannot load {prefix}weight: {READ_ONLY}")
+        super()._load_from_state_dict(*args, **kwargs)
 
 
 class QuantLayer(QuantModule):
@@ -89,13 +131,24 @@ class QuantLayer(QuantModule):
 
     def qdq_forward(self, x: Tensor) -> Tensor:
         """Fake quantization: decode both operands, then run the float operator."""
+        return self._differentiable(self._qdq, x)
+
+    def qop_forward(self, x: Tensor) -> Tensor:
+        """Real low precision: multiply the codes, then rescale."""
+        return self._differentiable(self._qop, x)
+
+    def _differentiable(self, compute: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        if not needs_gradient(x, self.bias):
+            return compute(x)
+        return StraightThrough.apply(x, self.bias, compute, lambda: parts_of(self))
+
+    def _qdq(self, x: Tensor) -> Tensor:
         parts = parts_of(self)
         with no_autocast(x):
             y = parts.unrounded_output(fake_quantized(parts.inputs, self._checked(x)))
         return parts.finish(y, self._output_dtype(x))
 
-    def qop_forward(self, x: Tensor) -> Tensor:
-        """Real low precision: multiply the codes, then rescale."""
+    def _qop(self, x: Tensor) -> Tensor:
         parts, dtype = parts_of(self), self._output_dtype(x)
         # The bias that undoes a shift can dwarf the result, so it has to be added in float32. An
         # output that will be quantized has to stay in float32 until then too.
@@ -110,7 +163,7 @@ class QuantLayer(QuantModule):
         """The float weight that the layer stands for, decoded on every access."""
         parts = parts_of(self)
         weight = parts.inputs.transform.out_of_weight(parts.weight.dequantize())
-        return self.geometry.stock_layout(weight).to(self.float_dtype)
+        return read_only(self.geometry.stock_layout(weight).to(self.float_dtype))
 
     def _checked(self, x: Tensor) -> Tensor:
         axis = -1 - self.geometry.spatial

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ptq.errors import PtqError
 from ptq.layers.base import QuantLayer, QuantModule, parts_of
+from ptq.layers.read_only import read_only
 from ptq.layers.records import WEIGHT_TENSORS, EmbeddingRecord, check_tensors, scheme_of
 from ptq.numerics.quantized import Quantized
 from ptq.numerics.quantizer import InputTransform
@@ -58,7 +59,7 @@ class QuantEmbedding(QuantModule):
     def weight(self) -> Tensor:
         """The float table that the embedding stands for, decoded on every access."""
         table, transform = table_of(self)
-        return transform.out_of_weight(table.dequantize()).to(self.float_dtype)
+        return read_only(transform.out_of_weight(table.dequantize()).to(self.float_dtype))
 
     def extra_repr(self) -> str:
         spec, tied = self.record.weights, ", tied" * (self.holder is not None)

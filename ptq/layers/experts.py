@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from ptq.execution.paging import page_out, resident, source_of
-from ptq.execution.patching import full_precision, inference, twin_of
+from ptq.execution.patching import inference, twin_of
+from ptq.execution.precision import full_precision
 from ptq.layers.base import QuantLayer
 from ptq.layers.swap import swap_layers
 
@@ -180,7 +181,8 @@ def _activation(stacked: Any) -> Any:
     # Borrow it from a copy with no parameters, so that the stacked weights can be freed.
     hollow = copy.copy(stacked)
     hollow._parameters = {}
-    return hollow._apply_gate if stacked.has_gate else hollow.act_fn
+    # Not the bound method itself, which pickle looks up by a name that the class may not have.
+    return partial(hollow._apply_gate.__func__, hollow) if stacked.has_gate else hollow.act_fn
 
 
 def _gated(activation: Callable[[Tensor], Tensor], gate_up: Tensor) -> Tensor:

@@ -22,21 +22,24 @@ class QuantLinear(QuantLayer):
     out_features = property(lambda self: self.geometry.shape[0])
     nx, nf = in_features, out_features  # Conv1D's names for them
 
-    def qop_forward(self, x: Tensor) -> Tensor:
-        """Real low precision: multiply the codes, then rescale."""
+    def _qop(self, x: Tensor) -> Tensor:
         # In generation on a CPU, setting the kernel up takes longer than running it, so it is kept.
         # A torch function mode may be paging the weight in and out.
         vector = kernels.vector_kernels(x)
         if not vector or has_torch_function_unary(x) or torch.is_autocast_enabled("cpu"):
-            return super().qop_forward(x)
+            return super()._qop(x)
         addresses = [tensor.data_ptr() for tensor in self._buffers.values() if tensor is not None]
         known, kernel = self._few_rows
         if addresses != known:
             self._few_rows = addresses, (kernel := self._kernel_for_few_rows(vector))
         if not (kernel and x.shape[-1:] == self.geometry.shape[1:] and kernels.is_few_rows(x)):
-            return super().qop_forward(x)
+            return super()._qop(x)
         y = kernel(x, total_bias(self))
         return y if self.float_dtype is torch.float32 else y.to(self.float_dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy sets its own kernel up, since this one points at these buffers."""
+        return {key: value for key, value in super().__getstate__().items() if key != "_few_rows"}
 
     def _kernel_for_few_rows(self, vector: Any) -> Any:
         """None if the input needs more than the kernel does: a dynamic scale, or a rotation."""

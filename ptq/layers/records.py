@@ -175,7 +175,8 @@ class Provenance(Strict):
     """Where the float model came from."""
 
     source: str | None = None
-    """A hub id or a folder. Never code."""
+    """A hub id, with any @revision, or a folder. Never code. Only a hub id is stored."""
+    on_the_hub: bool = False
     from_function: bool = False
     fingerprint: str | None = None
     dtype: str | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from ptq.execution.patching import patched
 from ptq.layers.base import QuantLayer, QuantModule
 from ptq.layers.conv import QuantConv1d, QuantConv2d
 from ptq.layers.embedding import QuantEmbedding
+from ptq.layers.guards import already_tied, refuse_resizing, refuse_save_pretrained, replace_method
 from ptq.layers.linear import QuantLinear
 from ptq.layers.records import LayerRecord
 
@@ -41,33 +42,19 @@ def swap_layers(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -
             parent.activation_relu_or_gelu = 0
         elif isinstance(parent, nn.TransformerEncoder):
             parent.use_nested_tensor = False
-    _guard_save_pretrained(model)
-
-
-def _guard_save_pretrained(model: nn.Module) -> None:
-    """Make `save_pretrained` refuse on each module that holds quantized layers, and on no other.
-
-    transformers and diffusers would write the codes, and on loading give those layers random
-    weights. The refusal is a plain function on the instance, so copying and pickling still work.
-    """
     for module in (m for m in model.modules() if hasattr(type(m), "save_pretrained")):
-        if any(isinstance(inner, QuantModule) for inner in module.modules()):
-            vars(module)["save_pretrained"] = refuse_save_pretrained
-        elif vars(module).get("save_pretrained") is refuse_save_pretrained:
-            del vars(module)["save_pretrained"]
-        if any(isinstance(inner, QuantEmbedding) and inner.holder for inner in module.modules()):
-            vars(module)["tie_weights"] = already_tied
+        _guard(module)
 
 
-def already_tied(*args: Any, **kwargs: Any) -> None:
-    """Replaces `tie_weights`, which would look for parameters that a quantized tie lacks."""
-
-
-def refuse_save_pretrained(*args: Any, **kwargs: Any) -> NoReturn:
-    raise PtqError(
-        "save_pretrained cannot store quantized layers: they would load with random weights. Use "
-        "ptq.save(model, folder) and ptq.load(folder), or ptq.export_compressed_tensors for a "
-        "folder that transformers loads."
+def _guard(model: nn.Module) -> None:
+    """Replace the methods of a transformers or diffusers model that its quantized layers break."""
+    quantized = [module for module in model.modules() if isinstance(module, QuantModule)]
+    tables = [module for module in quantized if isinstance(module, QuantEmbedding)]
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    replace_method(model, "save_pretrained", refuse_save_pretrained, bool(quantized))
+    replace_method(model, "tie_weights", already_tied, any(table.holder for table in tables))
+    replace_method(
+        model, "resize_token_embeddings", refuse_resizing, bool(tables) or head in quantized
     )
 
 

@@ -15,7 +15,13 @@ from ptq.execution.hooks import inputs_hooked
 from ptq.execution.padding import real_rows
 from ptq.layers import QuantLayer, parts_of, quant_layers
 from ptq.layers.records import amend_record
-from ptq.measure.evaluation import Evaluation, far_from_float, sample_terms, summed_up
+from ptq.measure.evaluation import (
+    Evaluation,
+    far_from_float,
+    require_finite,
+    sample_terms,
+    summed_up,
+)
 from ptq.measure.routed import RoutedSequences
 
 _MOST_ROWS, _MOST_PIXELS = 64, 32
@@ -34,6 +40,8 @@ def excerpt(layer_input: Tensor, spatial: int, masks: list[Tensor]) -> Tensor:
     if not spatial:
         rows = real_rows(layer_input, masks)
         return rows[:: len(rows) // _MOST_ROWS + 1].clone()
+    for mask in masks:
+        layer_input = layer_input.where(mask.to(layer_input.device)[:, None], 0)
     image = layer_input.reshape(-1, *layer_input.shape[-1 - spatial :])[:1]
     side = _MOST_PIXELS ** (3 - spatial)
     return (image[..., :side, :side] if spatial == 2 else image[..., :side]).clone()
@@ -104,10 +112,10 @@ def inputs_measured(model: nn.Module, gather: Gather = _alone) -> Iterator[None]
     found: dict[str, list[dict[str, float]]] = defaultdict(list)
 
     def observe(layer: QuantLayer, x: Tensor) -> None:
-        if (masks := masks_of(layer)) is None:
+        if (masks := masks_of(layer, x)) is None:
             return
         if can_take(layer, part := excerpt(x, layer.geometry.spatial, masks)):
-            whole = x if layer.geometry.spatial else real_rows(x, masks)
+            whole = (part if masks else x) if layer.geometry.spatial else real_rows(x, masks)
             is_due = len(found[names[layer]]) % _ERROR_EVERY == 0
             found[names[layer]].append(input_figures(layer, whole, part if is_due else None))
 
@@ -135,7 +143,7 @@ def measure_held_out(
         return None
     with inputs_measured(model, gather):
         terms = sample_terms(model, reference, batches) if batches else {}
-    distance = summed_up(gather(terms))
+    distance = require_finite(summed_up(gather(terms)))
     amend_record(model, distance=distance.figures())
     if measured := far_from_float(distance.figures()):
         warn(

@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ptq.errors import PtqError, warn
+from ptq.errors import PtqError, VerificationError, warn
 from ptq.execution.batches import Batch, Batches, call, collected, named_inputs, named_outputs
 from ptq.execution.fixed_shapes import run_fitted
-from ptq.execution.labels import UNLABELLED, labelled
+from ptq.execution.labels import UNLABELLED, labelled, marks_scored_tokens
 from ptq.execution.patching import inference
 from ptq.files import PathLike
 from ptq.measure.sequences import Sequences
@@ -73,6 +73,15 @@ def far_from_float(figures: Mapping[str, float]) -> str | None:
     if (sqnr := figures.get("sqnr_db", math.inf)) < LOW_SQNR_DB:
         return f"SQNR {sqnr:.1f} dB, below {LOW_SQNR_DB:g}"
     return None if figures.keys() & {"kl", "cosine"} else "its outputs are not finite"
+
+
+def require_finite(found: Evaluation) -> Evaluation:
+    if not all(math.isfinite(each) for each in (found.kl, found.cosine) if each is not None):
+        raise VerificationError(
+            "the quantized model's outputs, or the float model's, hold NaN or infinity. Check the "
+            "data, and in float16 try --dtype bfloat16 or float32."
+        )
+    return found
 
 
 def evaluate(
@@ -207,6 +216,8 @@ def _terms(
         real = real_positions(p, masks_of(scores))
         if is_causal_language_model(reference) and "input_ids" in inputs:
             ids = _targets(reference, inputs["input_ids"]).to(p.device)
+            if marks_scored_tokens(labels):
+                real = real & labels.to(real.device)
             # The scores before a placeholder are never trained, and never read.
             is_read = F.pad(ids[:, 1:] != UNLABELLED, (0, 1), value=True)
             yield from _agreement(p, q, real & is_read if ids.shape == real.shape else real)
@@ -292,6 +303,8 @@ def _similarity(
         torch.cat([flat(side[name], masks_of(name)) for name in expected], dim=1)
         for side in (expected, found)
     )
+    ruled_out = a.isinf() & (a == b)  # as a masked score is, in both models
+    a, b = a.masked_fill_(ruled_out, 0), b.masked_fill_(ruled_out, 0)
     cosine = _cosines(a, b)
     yield "cosine", cosine, torch.ones_like(cosine)
     yield "sqnr_db", a.square().sum(dim=1), (a - b).square().sum(dim=1)

@@ -40,15 +40,15 @@ class RoutedSequences(Sequences):
 
         def on_experts(experts: Experts, args: Any, kwargs: Any) -> None:
             nonlocal hidden
-            masks = masks_of(experts)
+            masks = masks_of(experts, Experts.arguments(*args, **kwargs)[0])
             if masks is not None and (masks or self._all_tokens):
                 hidden = False
                 self._run_on_real_tokens(experts, masks, args, kwargs)
             hidden = masks is None or bool(masks) or self._all_tokens
 
-        def own_masks(layer: nn.Module) -> list[Tensor] | None:
+        def own_masks(layer: nn.Module, x: Tensor) -> list[Tensor] | None:
             if layer not in self._owners:
-                return masks_of(layer)
+                return masks_of(layer, x)
             return None if hidden else []
 
         with super().followed() as masks_of, ExitStack() as hooks:

@@ -1,17 +1,17 @@
 """Which mask belongs to which tensor, in a model that takes several sequences.
 
-Shapes cannot tell, since a source may be as long as its target, and a text as long as an image's
-patches. So it is found by experiment: a mask and its input are cut by one position, and the layer
-inputs and model outputs that change their shape belong to that mask. A batch that holds only one
-sequence needs no experiment.
+Shapes cannot tell, since a source may be as long as its target, a text as long as an image's
+patches, and a strided convolution shortens its sequence. So it is found by experiment: a mask and
+its input are cut short, and the layer inputs and model outputs that change their shape belong to
+that mask.
 """
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, combinations, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,14 @@ from ptq.execution.batches import (
     with_tensors,
 )
 from ptq.execution.hooks import inputs_hooked, outputs_hooked
-from ptq.execution.padding import inputs_named_for, is_mask, named_token_masks, sequence_axes
+from ptq.execution.padding import (
+    along,
+    inputs_named_for,
+    is_mask,
+    named_token_masks,
+    sequence_axes,
+    stretched,
+)
 from ptq.execution.patching import inference, left_as_it_was
 
 _MOST_GUESSES = 64
@@ -35,7 +42,16 @@ _DESCRIBE_TOKENS = ("token_type_ids", "position_ids")  # these are no sequences 
 
 Place = tuple[nn.Module | str, int]
 """A layer and the number of its call, or an output's name and 0."""
-MasksOf = Callable[[nn.Module], list[Tensor] | None]
+MasksOf = Callable[[nn.Module, Tensor], list[Tensor] | None]
+
+
+class Reach(NamedTuple):
+    """Where one mask applies."""
+
+    apart: Container[Place] = ()
+    """The places that hold another sequence. At any other, the mask applies if it fits."""
+    axes: Mapping[Place, int] | None = None
+    """The axis of its sequence at each place, at whatever length. None if that is not known."""
 
 
 class Sequences:
@@ -43,24 +59,32 @@ class Sequences:
 
     def __init__(self, model: nn.Module, layers: Iterable[nn.Module] = ()) -> None:
         self.model, self.layers = model, list(layers)
-        self._apart: dict[tuple[str, ...], dict[str, set[Place]]] = {}
-        """By a batch's input names, and then by mask: the places that hold another sequence."""
+        self._reach: dict[tuple[str, ...], dict[str, Reach]] = {}
+        """By a batch's input names, and then by mask."""
         self._experimenting = False
 
     def masks_in(self, batch: Batch) -> Callable[..., list[Tensor]]:
-        """A function from an output's name, or a layer and its call's number, to its masks.
+        """A function that gives the masks of an output, or of the input of one call of a layer.
 
-        The first padded batch of several sequences runs the model a few times.
+        It takes the output's name; or the layer, the call's number and the input. A convolution's
+        masks are [batch, *its input's places]. The first padded batch runs the model a few times.
         """
         inputs = named_inputs(self.model, batch)
         masks, key = named_token_masks(inputs), tuple(inputs)
-        can_cut = masks and all(mask.shape[1] > 1 for mask in masks.values())
-        if can_cut and key not in self._apart and _several_sequences(inputs):
-            self._apart[key] = self._experiment(batch, masks)
-        apart = self._apart.get(key, {})
-        return lambda where, number=0: [
-            mask for name, mask in masks.items() if (where, number) not in apart.get(name, ())
-        ]
+        if masks and key not in self._reach and all(mask.shape[1] > 1 for mask in masks.values()):
+            self._reach[key] = self._experiment(batch, masks)
+        reach, pixels = self._reach.get(key, {}), inputs.get("pixel_mask")
+        is_padded = pixels is not None and pixels.dim() == 3 and not pixels.all()
+
+        def masks_at(where: Any, number: int = 0, x: Tensor | None = None) -> list[Tensor]:
+            found = (_fitted(masks[n], reach.get(n, Reach()), (where, number), x) for n in masks)
+            own = [mask for mask in found if mask is not None]
+            if is_padded and pixels is not None and x is not None and _spatial_axes(where) == 2:
+                is_whole_image = len(x) == len(pixels) and x.shape[2:] != (1, 1)
+                own += [stretched(pixels != 0, x.shape[2:])] if is_whole_image else []
+            return own
+
+        return masks_at
 
     @contextmanager
     def followed(self) -> Iterator[MasksOf]:
@@ -83,30 +107,41 @@ class Sequences:
             nonlocal masks
             masks = None if several else masks
 
-        def masks_of(layer: nn.Module) -> list[Tensor] | None:
+        def masks_of(layer: nn.Module, x: Tensor) -> list[Tensor] | None:
             if self._experimenting:
                 return None
             calls[layer] += 1
-            return masks(layer, calls[layer] - 1) if masks else []
+            return masks(layer, calls[layer] - 1, x) if masks else []
 
         with calls_watched(self.model, on_call), outputs_hooked([self.model], on_return):
             yield masks_of
 
-    def _experiment(self, batch: Batch, masks: Mapping[str, Tensor]) -> dict[str, set[Place]]:
-        inputs, apart = named_inputs(self.model, batch), dict[str, set[Place]]()
+    def _experiment(self, batch: Batch, masks: Mapping[str, Tensor]) -> dict[str, Reach]:
+        inputs, reach = named_inputs(self.model, batch), dict[str, Reach]()
         if (whole := self._shapes(batch)) is None:
-            return apart  # whoever runs the batch reports why it fails
+            return reach  # whoever runs the batch reports why it fails
         for name, mask in masks.items():
-            guesses = islice(_shortened(inputs, name), _MOST_GUESSES)
+            # After a stride, one position fewer may change nothing, so half is cut if it can be.
+            lengths = dict.fromkeys((-(-mask.shape[1] // 2), mask.shape[1] - 1))
+            guesses = (
+                g for n in lengths for g in islice(_shortened(inputs, name, n), _MOST_GUESSES)
+            )
             results = (self._shapes(with_tensors(batch, guess.values())) for guess in guesses)
             if short := next(filter(None, results), None):
-                apart[name] = {place for place, shape in whole.items() if short.get(place) == shape}
+                changed = {p: _changed_axes(shape, short.get(p, ())) for p, shape in whole.items()}
+                apart = {place for place, shape in whole.items() if short.get(place) == shape}
+                reach[name] = Reach(
+                    apart, {p: axes[0] for p, axes in changed.items() if len(axes) == 1}
+                )
             elif sum(bool(sequence_axes(mask, inputs[n])) for n in _sequences(inputs)) > 1:
                 warn(
                     f"cannot tell which input {name} masks, as several have its length and the "
-                    "model takes no shorter one. It is applied to all of them."
+                    "model takes no shorter one. So no position counts as its padding."
                 )
-        return apart
+                reach[name] = Reach(whole, {})
+            elif _several_sequences(inputs):  # as in Whisper, whose encoder reads its padding too
+                reach[name] = Reach((), {})
+        return reach
 
     def _shapes(self, batch: Batch) -> dict[Place, torch.Size] | None:
         """The shape at each place when the model runs on the batch. None if the model fails."""
@@ -131,6 +166,32 @@ class Sequences:
         return shapes | {(m, i): shape for m, each in seen.items() for i, shape in enumerate(each)}
 
 
+def _fitted(mask: Tensor, reach: Reach, place: Place, x: Tensor | None) -> Tensor | None:
+    """The mask as it applies to `x`, the tensor at this place. None if it does not."""
+    if place in reach.apart:
+        return None
+    if x is None or x.dim() < 3 or len(x) != len(mask):
+        return None if _spatial_axes(place[0]) else mask
+    length = mask.shape[1]
+    if reach.axes is None:  # the model takes no other length, so only the shapes can tell
+        axis = next((axis for axis in range(2, x.dim()) if x.shape[axis] == length), None)
+    else:
+        axis = reach.axes.get(place)
+    if _spatial_axes(place[0]):
+        return along(mask, x, axis) if axis is not None and axis > 1 else None
+    is_strided = axis == 1 and x.shape[1] <= 0.75 * length
+    return stretched(mask, x.shape[1:2]) if is_strided else mask
+
+
+def _spatial_axes(layer: Any) -> int:
+    """1 or 2 for a convolution, float or quantized, and otherwise 0."""
+    return len(getattr(layer, "kernel_size", ()))
+
+
+def _changed_axes(before: Sequence[int], after: Sequence[int]) -> list[int]:
+    return [axis for axis, (a, b) in enumerate(zip(before, after, strict=False)) if a != b]
+
+
 def _sequences(inputs: Mapping[str, Tensor]) -> list[str]:
     """The names of the inputs that may be sequences, or become ones as images do."""
     data = [name for name in inputs if not is_mask(name) and not name.endswith(_DESCRIBE_TOKENS)]
@@ -141,8 +202,8 @@ def _several_sequences(inputs: Mapping[str, Tensor]) -> bool:
     return len(_sequences(inputs)) > 1
 
 
-def _shortened(inputs: Mapping[str, Tensor], mask: str) -> Iterator[dict[str, Tensor]]:
-    """Yield the inputs with `mask` and some others one position shorter, likeliest first.
+def _shortened(inputs: Mapping[str, Tensor], mask: str, size: int) -> Iterator[dict[str, Tensor]]:
+    """Yield the inputs with `mask` and some others cut to `size`, likeliest first.
 
     The fewest inputs are cut first, so that the first guess that the model accepts leaves the other
     sequences alone.
@@ -165,5 +226,5 @@ def _shortened(inputs: Mapping[str, Tensor], mask: str) -> Iterator[dict[str, Te
         shorter = dict(inputs)
         for name in (*always, *group):
             for axis in axes[name]:
-                shorter[name] = shorter[name].narrow(axis, 0, length - 1).contiguous()
+                shorter[name] = shorter[name].narrow(axis, 0, size).contiguous()
         yield shorter

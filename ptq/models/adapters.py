@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ptq.errors import PtqError, explained, listing, warn
-from ptq.models import hugging_face
+from ptq.errors import PtqError, explained, listing
+from ptq.models import hub, hugging_face
 from ptq.models.stored_files import find_file, find_weights, read_json
 from ptq.progress import log
 
@@ -35,9 +35,18 @@ def has_adapter(source: str) -> bool:
     if find_file(source, CONFIG):
         return True
     refuse_adapter_files(source)
-    if Path(source).is_dir() and (inner := sorted(Path(source).glob(f"*/{CONFIG}"))):
-        warn(f"the adapter {inner[0].parent} is not merged. To merge it, pass it as --model.")
     return False
+
+
+def refuse_adapters_below(source: str) -> None:
+    """Raise for a model with an adapter in a subfolder: either of them could be the one meant."""
+    folder = Path(os.path.expanduser(source))
+    inner = sorted(folder.glob(f"*/{CONFIG}")) if folder.is_dir() else []
+    if inner and not (folder / CONFIG).is_file():
+        raise PtqError(
+            f"the adapter {inner[0].parent} would not be merged. To merge it, pass it as --model. "
+            f"To quantize {source} without it, move it out of that folder."
+        )
 
 
 def refuse_adapter_files(source: str, subfolder: str = "") -> None:
@@ -65,8 +74,8 @@ def base_of(source: str) -> str:
     for folder in (start / os.path.expanduser(base) for start in starts):
         if (folder / "config.json").is_file():
             return str(folder)
-    if config.get("revision") not in (None, "main"):
-        raise PtqError(f"the adapter {source} needs {base} at {config['revision']}. {advice}")
+    if (revision := config.get("revision")) not in (None, "main") and hub.is_id(base):
+        base = hub.at_revision(base, str(revision))
     try:
         found = find_file(base, "config.json")
     except PtqError as error:
@@ -94,12 +103,13 @@ def load_merged(source: str, dtype: torch.dtype | str, trust_remote_code: bool) 
         raise PtqError(f"the adapter {source} has no {_WEIGHTS[0]}")
     log.info(f"Merging the adapter {source} into {base}")
     failure = f"cannot merge the adapter {source} into {base}"
+    repository, revision = hub.split(source)
     with hugging_face.quiet(), warnings.catch_warnings(), explained(failure):
         warnings.filterwarnings("ignore", module="peft")  # its advice is for training
-        config: Any = peft.PeftConfig.from_pretrained(source)
+        config: Any = peft.PeftConfig.from_pretrained(repository, revision=revision)
         if config.is_prompt_learning or config.is_adaption_prompt:
             raise PtqError(f"{failure}: a {config.peft_type.value} adapter changes no weights")
-        tensors = peft.load_peft_weights(source, device="cpu")
+        tensors = peft.load_peft_weights(repository, device="cpu", revision=revision)
         model, missing = hugging_face.load_incomplete(
             base, dtype, trust_remote_code, **_head_options(source, config, tensors)
         )
@@ -107,7 +117,7 @@ def load_merged(source: str, dtype: torch.dtype | str, trust_remote_code: bool) 
         for name in missing:  # NaN marks them, until the adapter supplies them
             model.state_dict()[name].fill_(torch.nan)
         wrapped = peft.PeftModel.from_pretrained(
-            model, source, torch_device="cpu", strict_adapter_check="error"
+            model, repository, revision=revision, torch_device="cpu", strict_adapter_check="error"
         )
         _untie_adapted_weights(wrapped)
         model = wrapped.merge_and_unload(safe_merge=True)

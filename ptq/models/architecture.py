@@ -1,8 +1,7 @@
-"""Describing a model so that its config rebuilds it, and saving that config."""
+"""Describing a model so that its config rebuilds it, and rebuilding it."""
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,9 +13,14 @@ from ptq.layers import QuantLayer, quant_embeddings
 from ptq.layers.geometry import geometry_of, stock_class
 from ptq.layers.records import record_of
 from ptq.models import diffusion, kv_cache
-from ptq.models.hugging_face import config_of, is_transformers_model, model_class, quiet
-from ptq.models.pooling import save_pooling
-from ptq.models.published import copy_companions, local_folder
+from ptq.models.hugging_face import (
+    config_of,
+    from_pretrained,
+    is_transformers_model,
+    model_class,
+    quiet,
+)
+from ptq.models.stored_files import find_file
 from ptq.recipe.settings import Strict
 
 
@@ -93,40 +97,6 @@ def _structure(module: Any, name: str, left_out: set[str]) -> Iterator[tuple[str
         yield from _structure(child, f"{name}.{key}".lstrip("."), left_out)
 
 
-def save_companions(model: Any, processor: Any, folder: Path) -> None:
-    """Write the config, the generation config, any pooling files, and the processor.
-
-    With no `processor`, the model's own tokenizer and processor files are copied as they are, since
-    other versions of transformers cannot always read what this one writes.
-    """
-    with quiet():
-        if is_transformers_model(model):
-            if not type(model).__module__.startswith("transformers.") and model.is_remote_code():
-                from transformers.dynamic_module_utils import custom_object_save
-
-                custom_object_save(model, folder, config=model.config)
-            model.config.save_pretrained(folder)
-            save_pooling(model, folder)
-            if model.can_generate():
-                _save_generation_config(model, folder / "generation_config.json")
-        elif diffusion.is_denoiser(model):
-            model.save_config(folder)
-        if processor is not None:
-            processor.save_pretrained(folder)
-    copy_companions(model, folder)
-
-
-def _save_generation_config(model: Any, path: Path) -> None:
-    """Copy the model's own file, unless its generation config has changed since it was loaded."""
-    from transformers import GenerationConfig
-
-    model.generation_config.to_json_file(path)
-    if (home := local_folder(model.name_or_path)) and (own := home / path.name).is_file():
-        with suppress(OSError, ValueError):  # a file that was not loaded either
-            if GenerationConfig.from_pretrained(home) == model.generation_config:
-                path.write_bytes(own.read_bytes())
-
-
 def rebuild(source: str, architecture: Architecture, dtype: torch.dtype | None) -> nn.Module:
     """Build the model from its config.json, with its weights allocated but not initialized."""
     folder = Path(source)
@@ -149,7 +119,7 @@ def rebuild(source: str, architecture: Architecture, dtype: torch.dtype | None) 
                 model = cls._from_config(config, experts_implementation=None, **options)
         if not architecture.pooler:
             model.pooler = None
-        if model.can_generate():
-            with suppress(OSError):  # the model has no generation_config.json
-                model.generation_config = GenerationConfig.from_pretrained(source)
+    if model.can_generate() and (path := find_file(source, "generation_config.json")):
+        with quiet(), explained(f"cannot read {path}"):
+            model.generation_config = from_pretrained(GenerationConfig, source)
     return model

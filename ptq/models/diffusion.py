@@ -13,7 +13,9 @@ from torch import nn
 
 from ptq.errors import PtqError, explained, listing
 from ptq.execution.batches import device_of, float_dtype_of
+from ptq.models import hub
 from ptq.models.adapters import refuse_adapter_files
+from ptq.models.hugging_face import from_pretrained
 from ptq.models.prequantized import refuse_dropped_tensors, refuse_quantized
 
 _INDEX = "model_index.json"
@@ -62,7 +64,8 @@ def pipeline_index(source: str) -> dict[str, Any] | None:
         from huggingface_hub import hf_hub_download
 
         try:
-            path = Path(hf_hub_download(source, _INDEX))
+            repository, revision = hub.split(source)
+            path = Path(hf_hub_download(repository, _INDEX, revision=revision))
         except Exception:  # the caller reports the error from loading it with transformers
             return None
     with explained(f"cannot read {path}"):
@@ -94,8 +97,12 @@ def load_denoiser(source: str, index: dict[str, Any], dtype: torch.dtype | None)
     name = denoiser_name(index, source)
     _refuse_misread(source, name)
     with _library() as diffusers, explained(f"cannot load the {name} of {source!r}"):
-        model, info = _model_class(diffusers, index[name][1]).from_pretrained(
-            source, subfolder=name, torch_dtype=dtype, output_loading_info=True
+        model, info = from_pretrained(
+            _model_class(diffusers, index[name][1]),
+            source,
+            subfolder=name,
+            torch_dtype=dtype,
+            output_loading_info=True,
         )
     refuse_dropped_tensors(source, model, info["unexpected_keys"])
     if missing := sorted(info["missing_keys"]):
@@ -114,7 +121,7 @@ def load_pipeline(source: str, denoiser: nn.Module) -> Any:
             _refuse_misread(source, part)
     with _library() as diffusers, explained(f"cannot load the pipeline {source!r}"):
         parts = {denoiser_name(index, source): denoiser, "torch_dtype": float_dtype_of(denoiser)}
-        pipeline = diffusers.DiffusionPipeline.from_pretrained(source, **parts)
+        pipeline = from_pretrained(diffusers.DiffusionPipeline, source, **parts)
     if "prompt" not in inspect.signature(pipeline.__call__).parameters:
         raise PtqError(f"{type(pipeline).__name__} takes no prompt. Calibrate it from Python.")
     pipeline.set_progress_bar_config(disable=True)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ptq.errors import PtqError, explained, listing
+from ptq.models import hub
 from ptq.models.prequantized import refuse_dropped_tensors, refuse_quantized
 from ptq.models.stored_files import find_file, not_supplied
 
@@ -31,6 +32,12 @@ def quiet() -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
+
+
+def from_pretrained(cls: Any, source: str, **options: Any) -> Any:
+    """`cls.from_pretrained`, for a source that may name a revision."""
+    repository, revision = hub.split(source)
+    return cls.from_pretrained(repository, **options, **{"revision": revision} if revision else {})
 
 
 def load_pretrained(source: str, dtype: torch.dtype | str, trust_remote_code: bool) -> nn.Module:
@@ -74,7 +81,8 @@ def load_incomplete(
             cls, options["ignore_mismatched_sizes"] = getattr(transformers, class_name), True
         else:
             cls = model_class(config, name, source, trust_remote_code)
-        model, info = cls.from_pretrained(source, output_loading_info=True, **options)
+        model, info = from_pretrained(cls, source, output_loading_info=True, **options)
+    model.name_or_path = source  # with its revision
     refuse_dropped_tensors(source, model, info["unexpected_keys"])
     if class_name:
         model.config.architectures = [type(model).__name__]
@@ -91,7 +99,7 @@ def config_of(source: str, trust_remote_code: bool) -> Any:
     from transformers import AutoConfig
 
     try:
-        return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        return from_pretrained(AutoConfig, source, trust_remote_code=trust_remote_code)
     except ValueError as error:
         if "trust_remote_code" in str(error):
             raise needs_trust(source) from None

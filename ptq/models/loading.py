@@ -13,9 +13,10 @@ import torch
 from torch import nn
 
 from ptq.errors import PtqError, explained, nearest, warn
-from ptq.models import adapters, diffusion, hugging_face
+from ptq.models import adapters, diffusion, hub, hugging_face
 from ptq.models import streaming as shards
 from ptq.models.prequantized import refuse_quantized
+from ptq.models.stored_files import find_file
 from ptq.progress import log
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -61,18 +62,18 @@ def load_float_model(options: ModelOptions) -> nn.Module:
         model = _call_function(spec)
         return (model if dtype is None else model.to(dtype)).to(device).eval()
     path = Path(os.path.expanduser(spec))
-    if (path / "ptq.json").is_file():
-        raise PtqError(f"{spec} is a ptq checkpoint, already quantized. --model is a float model.")
     if path.is_file():
         raise PtqError(
             f"{spec} is a file. --model is a hub id, a folder, or a function that builds the "
             "model, such as model.py:build"
         )
-    if not path.is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", spec):
+    if not path.is_dir() and not hub.is_id(spec):
         raise PtqError(f"the model folder {spec!r} does not exist")
     # CPUs are slow in half precision, and widening is exact.
     wanted = dtype or (torch.float32 if device.type == "cpu" else None)
     source = str(path) if path.is_dir() else spec
+    if find_file(source, "ptq.json"):
+        raise PtqError(f"{spec} is a ptq checkpoint, already quantized. --model is a float model.")
     if adapters.has_adapter(source):
         return _load_adapted(source, options, wanted).to(device)
     if path.is_dir() and not any((path / f).is_file() for f in ("config.json", "model_index.json")):

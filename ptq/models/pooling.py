@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ptq.errors import PtqError, explained, warn
 from ptq.layers.records import record_of
+from ptq.models import hub
 from ptq.models.hugging_face import is_transformers_model
 
 TOKEN_STATES = "last_hidden_state"
@@ -68,8 +69,8 @@ def _pooled(states: Tensor, real: Tensor, mode: str) -> Tensor:
 
 def pooling_of(*models: Any) -> Pooling | None:
     """The pooling of the first model that has one. None, with a warning, if it is unsupported."""
+    files = next(filter(None, map(pooling_files, models)), None)
     try:
-        files = next(filter(None, map(_pooling_files, models)), None)
         with explained("its sentence-transformers files cannot be read"):
             return _read(files) if files else None
     except PtqError as error:
@@ -79,12 +80,7 @@ def pooling_of(*models: Any) -> Pooling | None:
 
 def save_pooling(model: nn.Module, folder: Path) -> None:
     """Copy the model's sentence-transformers files, if it has any, into the folder."""
-    try:
-        files = _pooling_files(model)
-    except PtqError as error:
-        warn(f"any pooling files of this model are left out: {error}")
-        return
-    for name, path in files.items():
+    for name, path in pooling_files(model).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
 
@@ -143,7 +139,7 @@ def _inside(module: dict[str, Any], name: str) -> str:
     return str(path)
 
 
-def _pooling_files(model: Any) -> dict[str, Path]:
+def pooling_files(model: Any) -> dict[str, Path]:
     """The model's sentence-transformers files by name. Empty for any other kind of model."""
     if not is_transformers_model(model):
         return {}
@@ -164,22 +160,26 @@ def _pooling_files(model: Any) -> dict[str, Path]:
 def _fetch(model: Any, source: str, name: str) -> Path | None:
     """A file from the model's folder or hub repository, or None if there is no such file."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError, HFValidationError
+    from huggingface_hub.errors import EntryNotFoundError
 
     if os.path.isdir(source):
         return path if (path := Path(source, name)).is_file() else None
-    try:
-        from_hub = isinstance(try_to_load_from_cache(source, "config.json"), str)
-    except HFValidationError:  # a folder that no longer exists
+    if not hub.is_downloaded(source):  # a folder that no longer exists
         return None
-    cached = try_to_load_from_cache(source, name)  # None unless the cache knows either way
+    repository, revision = hub.split(source)
+    # None unless the cache knows either way.
+    cached = try_to_load_from_cache(repository, name, revision=revision)
     # Only a model without a head can be pooled, so the hub is not asked about the others.
-    if cached is None and from_hub and model.base_model is model:
+    if cached is None and model.base_model is model:
         try:
-            cached = hf_hub_download(source, name)
+            cached = hf_hub_download(repository, name, revision=revision)
         except EntryNotFoundError as error:
             # A mirror's plain 404 is raised as if the hub were out of reach, with it as the cause.
             responses = (getattr(each, "response", None) for each in (error, error.__cause__))
-            if not any(r is not None and r.status_code == 404 for r in responses):
+            if any(r is not None and r.status_code == 404 for r in responses):
+                return None
+            if name == _MODULES:
+                warn("the hub is out of reach, so the model is not taken for a sentence encoder")
+            elif name not in _SETTINGS:
                 raise
     return Path(cached) if isinstance(cached, str) else None

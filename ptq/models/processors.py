@@ -8,12 +8,13 @@ from torch import nn
 from ptq.errors import PtqError, explained, warn
 from ptq.models import diffusion
 from ptq.models.decoding import writes_text
-from ptq.models.hugging_face import is_transformers_model, quiet
+from ptq.models.hugging_face import from_pretrained, is_transformers_model, quiet
 
 _KINDS = {"pixel_values": "images", "input_values": "audio", "input_features": "audio"}
+_KINDS |= {"audio_input_features": "audio"}
 _LOADERS = {
     "text": ("tokenizer", "AutoTokenizer"),
-    "pictures": ("tokenizer", "AutoTokenizer"),
+    "multimodal": ("tokenizer", "AutoTokenizer"),
     "images": ("image processor", "AutoImageProcessor"),
     "audio": ("feature extractor", "AutoFeatureExtractor"),
 }
@@ -22,8 +23,8 @@ _LOADERS = {
 def load_processor(source: str, model: Any, trust_remote_code: bool, offline: bool = False) -> Any:
     """The tokenizer, processor or pipeline that makes the model's inputs.
 
-    A model of speech or of pictures with text gets its whole processor, if the source has all of
-    its parts. Otherwise it gets the part that makes its main input.
+    A model of speech, or of text with pictures or sound, gets its whole processor, if the source
+    has all of its parts. Otherwise it gets the part that makes its main input.
     """
     import transformers
 
@@ -32,15 +33,15 @@ def load_processor(source: str, model: Any, trust_remote_code: bool, offline: bo
         return diffusion.load_pipeline(source, model)
     (what, loader), options["local_files_only"] = _LOADERS[kind], offline
     with quiet(), explained(f"cannot load the {what} of {source!r}"):
-        part = getattr(transformers, loader).from_pretrained(source, **options)
+        part = from_pretrained(getattr(transformers, loader), source, **options)
     if what == "tokenizer" and not _has_vocabulary(part):
         raise PtqError(f"{source} has no tokenizer files. Add them, or pass a file of tensors.")
-    if kind == "pictures" or (kind != "text" and writes_text(model)):
+    if kind == "multimodal" or (kind != "text" and writes_text(model)):
         try:
             with quiet(), explained(f"cannot load the whole processor of {source!r}"):
-                whole = transformers.AutoProcessor.from_pretrained(source, **options)
+                whole = from_pretrained(transformers.AutoProcessor, source, **options)
         except PtqError as error:
-            warn(f"{error}. Only its {what} is used and saved.")
+            warn(f"{error}. Only its {what} is used.")
         else:
             return whole if _has_vocabulary(getattr(whole, "tokenizer", None)) else part
     return part
@@ -58,11 +59,19 @@ def _has_vocabulary(tokenizer: Any) -> bool:
 
 
 def input_kind(model: nn.Module) -> str:
-    """What the model takes: text, images, audio, pictures (with text) or a denoiser's prompts."""
+    """What the model takes: text, images, audio, multimodal, or a denoiser's prompts."""
     if diffusion.is_denoiser(model):
         return "prompts"
-    names = inspect.signature(type(model).forward).parameters
-    takes_both = is_transformers_model(model) and "input_ids" in names and "pixel_values" in names
-    if takes_both and not getattr(model.config, "is_encoder_decoder", False):
-        return "pictures"
+    if media_beside_text(model):
+        return "multimodal"
     return _KINDS.get(getattr(model, "main_input_name", ""), "text")
+
+
+def media_beside_text(model: nn.Module) -> tuple[str, ...]:
+    """Which of `images` and `audio` a multimodal model takes. Empty for any other model."""
+    names = inspect.signature(type(model).forward).parameters
+    if not (is_transformers_model(model) and "input_ids" in names):
+        return ()
+    if getattr(model.config, "is_encoder_decoder", False):
+        return ()
+    return tuple(dict.fromkeys(kind for name, kind in _KINDS.items() if name in names))

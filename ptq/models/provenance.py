@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from ptq.errors import PtqError
@@ -15,8 +14,9 @@ from ptq.execution.paging import paged_in
 from ptq.execution.signature import dtype_name
 from ptq.execution.spool import raw_bytes
 from ptq.layers.records import Provenance, record_of
-from ptq.models import adapters
-from ptq.models.published import local_folder, published_of
+from ptq.models import adapters, hub
+from ptq.models.published import published_of
+from ptq.outputs import files_outside_outputs, sealed_files
 
 
 def provenance_of(model: nn.Module) -> Provenance:
@@ -32,6 +32,12 @@ def provenance_of(model: nn.Module) -> Provenance:
         float_bytes=size_in_bytes(model),
         published=published_of(model),
     )
+
+
+def public_name(provenance: Provenance) -> str | None:
+    """The float model's hub id. None if it came from a folder, whose path is private."""
+    source = provenance.source
+    return source if source and (provenance.on_the_hub or hub.is_downloaded(source)) else None
 
 
 def require_values(model: nn.Module) -> None:
@@ -62,8 +68,9 @@ def source_files(model: nn.Module) -> Iterator[Path]:
 def model_files(source: str) -> Iterator[Path]:
     """The files of a model, which no output may overwrite.
 
-    `source` is a folder, a hub id (for its cached copy) or `file.py:function`. Exports and reports
-    that were written into the folder are left out. An adapter's files include its base's.
+    `source` is a folder, a hub id (for its cached copy) or `file.py:function`. An adapter's files
+    include its base's. ptq's own outputs in the folder are left out, and so are ONNX graphs and
+    pages, which ptq never reads.
     """
     yield from _own_files(source)
     folder = os.path.expanduser(source)
@@ -74,13 +81,8 @@ def model_files(source: str) -> Iterator[Path]:
 
 def _own_files(source: str) -> Iterator[Path]:
     yield Path(os.path.expanduser(source.rpartition(":")[0]))
-    if folder := local_folder(source):
-        yield from (path for path in folder.rglob("*") if not _is_our_output(path))
-
-
-def _is_our_output(path: Path) -> bool:
-    """Whether the file looks like an ONNX export, a ComfyUI export or a report."""
-    if path.suffix == ".safetensors" and path.is_file():
-        with suppress(SafetensorError), safe_open(path, "pt") as file:
-            return any(key.endswith(".comfy_quant") for key in file.keys())  # noqa: SIM118
-    return path.name.endswith((".onnx", ".onnx.data", ".html"))
+    if folder := hub.local_folder(source):
+        for path in files_outside_outputs(folder):
+            unread = path.name.endswith((".onnx", ".onnx.data", ".onnx_data", ".html"))
+            if not (unread or sealed_files(path)):
+                yield path

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ptq.errors import PtqError, cause, explained, listing
+from ptq.models import hub
 
-_DESCRIPTIONS = ("config.json", "model_index.json", "adapter_config.json")
 SAFETENSORS = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 PICKLES = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
 
@@ -21,10 +21,11 @@ def find_file(source: str, name: str, subfolder: str = "") -> Path | None:
     from transformers.utils import cached_file
 
     try:
-        offline = _is_only_in_cache(source)
+        offline, (repository, revision) = _is_only_in_cache(source), hub.split(source)
         found = cached_file(
-            source,
+            repository,
             name,
+            revision=revision,
             subfolder=subfolder,
             _raise_exceptions_for_missing_entries=False,
             local_files_only=offline,
@@ -41,13 +42,14 @@ def _is_only_in_cache(source: str) -> bool:
 
     Asking once saves a series of retries for each file that the model turns out not to have.
     """
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
     from huggingface_hub.errors import HfHubHTTPError
 
-    cached = [n for n in _DESCRIPTIONS if isinstance(try_to_load_from_cache(source, n), str)]
+    repository, revision = hub.split(source)
+    cached = [name for name in hub.DESCRIPTIONS if hub.cached(source, name)]
     try:
         for name in cached[:1]:
-            get_hf_file_metadata(hf_hub_url(source, name))
+            get_hf_file_metadata(hf_hub_url(repository, name, revision=revision))
     except HfHubHTTPError as error:  # such as a gated model, without its token
         return error.response.status_code != 404
     except Exception:  # offline mode, or no connection
@@ -58,7 +60,7 @@ def _is_only_in_cache(source: str) -> bool:
 def not_supplied(source: str, error: BaseException) -> PtqError:
     """The error for a hub id that could not be downloaded."""
     return PtqError(
-        f"the model {source!r} is not a local folder, and the hub did not supply it: "
+        f"{source!r} is not a local folder, and the hub did not supply it: "
         f"{cause(error.__cause__ or error)[:200]}"
     )
 

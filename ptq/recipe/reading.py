@@ -77,11 +77,14 @@ def json_schema() -> dict[str, Any]:
     return draft | RecipeFile.model_json_schema()
 
 
-def _read(name: str, children: tuple[Path, ...]) -> dict[str, Any]:
-    """The resolved keys of a built-in recipe or a file.
+def recipe_files(name: str, children: tuple[Path, ...] = ()) -> list[Path]:
+    """The file of a valid recipe, and those of the recipes that it extends."""
+    files = (*children, _file_of(name, children))
+    parent = _parsed(files[-1])[0].get("extends")
+    return recipe_files(parent, files) if parent else list(files)
 
-    `children` is the chain of files whose `extends` led here, with the direct child last.
-    """
+
+def _file_of(name: str, children: tuple[Path, ...]) -> Path:
     builtins = builtin_recipes()
     path = builtins.get(name) or Path(
         children[-1].parent if children else "", os.path.expanduser(name)
@@ -92,12 +95,25 @@ def _read(name: str, children: tuple[Path, ...]) -> dict[str, Any]:
             f"the recipe {name!r}{f', which {children[-1]} extends,' if children else ''} is "
             f"neither a file nor built in ({', '.join(builtins)})"
         )
+    return path
+
+
+def _parsed(path: Path) -> tuple[Any, Lines]:
+    with open_text(path) as file:
+        return parse_yaml(file.read(MOST_CHARACTERS + 1), str(path))
+
+
+def _read(name: str, children: tuple[Path, ...]) -> dict[str, Any]:
+    """The resolved keys of a built-in recipe or a file.
+
+    `children` is the chain of files whose `extends` led here, with the direct child last.
+    """
+    path = _file_of(name, children)
     if any(path.samefile(child) for child in children):
         raise PtqError(f"recipes extend each other in a circle, through {path}")
     if len(children) > MOST_PARENTS:
         raise PtqError(f"{children[0]} has more than {MOST_PARENTS} levels of extends")
-    with open_text(path) as file:
-        keys, lines = parse_yaml(file.read(MOST_CHARACTERS + 1), str(path))
+    keys, lines = _parsed(path)
     if not isinstance(keys, dict):
         problem = "is empty" if keys is None else "does not hold keys and values"
         raise PtqError(f"{path} {problem}. The shortest recipe is `extends: fp8-mi300`.")

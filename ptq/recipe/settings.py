@@ -371,8 +371,13 @@ class RecipeFile(RecipeKeys):
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Merge mappings key by key. Any other value in `changes` replaces the one in `base`."""
+    """Merge mappings key by key. Any other value in `changes` replaces the one in `base`.
+
+    `sequential` only refines GPTQ, so a change that turns GPTQ off takes an inherited one with it.
+    """
     merged = dict(base)
+    if changes.get("rounding") == "nearest" and base.get("sequential"):
+        merged["sequential"] = False
     for key, value in changes.items():
         both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
         merged[key] = merge(base[key], value) if both else value

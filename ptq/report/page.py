@@ -3,52 +3,65 @@
 from importlib.resources import files
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 import ptq
 from ptq.equivalence import Verdict, verify
-from ptq.errors import explained
 from ptq.execution.batches import Batches, float_dtype_of
 from ptq.execution.signature import make_inputs
-from ptq.files import PathLike, check_file_destination, staged
+from ptq.files import PathLike
 from ptq.layers import quant_layers
 from ptq.layers.embedding import embedding_records
 from ptq.layers.records import LayerRecord, mean_bits, record_of
 from ptq.measure.evaluation import far_from_float
-from ptq.models.provenance import size_in_bytes, source_files
+from ptq.models.provenance import public_name, size_in_bytes, source_files
+from ptq.outputs import REPORT, SEAL, Output
 from ptq.report.rows import mending, rows_of
 
 _WORST = 10
 
 
 def write_report(
-    model: nn.Module, path: PathLike, batches: Batches | None = None, onnx: PathLike | None = None
+    model: nn.Module,
+    path: PathLike,
+    batches: Batches | None = None,
+    onnx: PathLike | None = None,
+    *,
+    overwrite: bool = False,
 ) -> Verdict | None:
     """Write a self-contained page, and return the verdict of the equivalence checks that it ran.
 
     They run on `batches`, or on seeded inputs like those of calibration. With neither, the page
-    says that they did not run, and this returns None.
+    says that they did not run, and this returns None. Its other figures are calibration's.
     """
-    return write_page(model, Path(path).expanduser(), batches, onnx, [])
+    return write_page(model, Output.at(path, REPORT, overwrite), batches, onnx)
+
+
+class OnData(NamedTuple):
+    """What the data that a report was given shows, in place of calibration's figures."""
+
+    counts: str
+    distance: dict[str, float] | None
+    """None if the float model was not at hand."""
 
 
 def write_page(
     model: nn.Module,
-    path: Path,
+    output: Output,
     batches: Batches | None,
     onnx: PathLike | None,
-    fed: list[list[str]],
+    on_data: OnData | None = None,
 ) -> Verdict | None:
-    """`fed` are lines about the data, each a label and a text."""
     record = record_of(model)
     rows = rows_of(quant_layers(model))
     graph = [Path(f"{onnx}{end}").expanduser() for end in ("", ".data") if onnx is not None]
-    check_file_destination(path, chain(graph, source_files(model)))
-    if batches is None and record.signature is not None:
+    output = output.checked(chain(graph, source_files(model)))
+    if batches is None and record.signature is not None and record.signature.can_be_made_up():
         batches = [make_inputs(record.signature, 0, float_dtype_of(model))]
     verdict = None if batches is None else verify(model, batches, onnx)
+    distance = on_data.distance if on_data else record.distance
     worst = sorted((row for row in rows if row.error), key=lambda row: -row.error)[:_WORST]
     embeddings = embedding_records(model)
     records = [*(row.record for row in rows), *embeddings.values()]
@@ -59,15 +72,18 @@ def write_page(
         bits=mean_bits(records),
         share=_share(records, record),
         embeddings=embeddings,
-        far=record.distance and far_from_float(record.distance),
+        seal=SEAL,
+        name=public_name(record.provenance),
+        distance=distance,
+        far=distance and far_from_float(distance),
         verdict=verdict,
-        onnx=onnx and Path(onnx).name,
-        fed=fed,
+        onnx=onnx is not None,
+        on_data=on_data,
         rows=rows,
         worst=worst,
         mending=mending(worst[:5]),
     )
-    with staged(path) as new, explained(f"cannot write {path}", OSError):
+    with output.written() as new:
         new.write_text(page, encoding="utf-8", errors="backslashreplace")
     return verdict
 

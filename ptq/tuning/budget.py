@@ -12,8 +12,10 @@ from ptq.calibrate import quantize
 from ptq.calibrate.whole_model import quantize_together
 from ptq.errors import PtqError
 from ptq.execution.batches import Batch, Batches, call, collected, named_outputs
+from ptq.execution.held_out import kept_apart
 from ptq.execution.labels import labelled
 from ptq.execution.patching import inference, twin_of
+from ptq.execution.precision import without_autocast
 from ptq.layers import QuantEmbedding, QuantLayer, quant_embeddings, quant_layers, swap_layers
 from ptq.layers.experts import experts_in, unstacked_twin
 from ptq.layers.records import LayerRecord, amend_record
@@ -57,6 +59,7 @@ class Tuning:
     eight_bit_share: float = 0.0
 
 
+@without_autocast()
 def tune(
     model: nn.Module,
     batches: Batches,
@@ -170,12 +173,13 @@ def _split(
         raise PtqError("labels belong to held_out, so pass that too")
     else:
         given, held = given[: len(given) // 2], given[len(given) // 2 :]
-    if not given or len(held) < 2:
+    used, held = kept_apart([batch for batch, _ in given], held, fewest=2, share=2)
+    if not used or len(held) < 2:
         raise PtqError(
-            "tuning needs at least one batch to calibrate on and two to hold out; "
-            f"there are {len(given)} and {len(held)}"
+            "tuning needs at least one batch to calibrate on and two to hold out, all different; "
+            f"there are {len(used)} and {len(held)}"
         )
-    return [batch for batch, _ in given], held
+    return used, held
 
 
 def _logits(model: nn.Module, batch: Batch, asked: str | None) -> str:

@@ -18,7 +18,7 @@ from ptq.layers.records import record_of
 from tests import models
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-VARIED = {1: set(), 2: {("pixel_values", 3)}}
+VARIED = {1: set(), 2: {("pixel_values", 3)}, 3: {("pixel_values", 3)}}
 
 
 @pytest.fixture

@@ -30,7 +30,6 @@ def contents():
 
 def test_an_output_that_is_an_input_is_refused_before_any_work(cli, inputs):
     assert cli("export", "q", "--format", "quant-params", "--out", "amd").code == 0
-    shutil.copy("text.txt", "amd/text.txt")
     before = contents()
     for command in (
         ("export", "q", "--format", "comfyui", "--out", "float/model.safetensors"),
@@ -42,7 +41,7 @@ def test_an_output_that_is_an_input_is_refused_before_any_work(cli, inputs):
         ("export", "q", "--model", "net.py:build", "--out", "net.py"),
         ("export", "q", "--format", "compressed-tensors", "--out", "float"),
         ("export", "q", "--format", "compressed-tensors", "--out", "q"),
-        ("export", "q", "--format", "quant-params", "--data", "amd/text.txt", "--out", "amd"),
+        ("export", "q", "--format", "quant-params", "--data", "amd/config.json", "--out", "amd"),
         ("report", "q", "--out", "float/tokenizer.json"),
         ("report", "q", *DATA, "--out", "text.txt"),
         ("report", "q", "--onnx", "m.onnx", "--out", "m.onnx"),

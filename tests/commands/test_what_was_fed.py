@@ -32,13 +32,14 @@ def test_calibrate_says_what_it_fed(calibrate):
     assert all(part in out for part in ("cp1252", "'prompt', 'completion'", repr(SAMPLE)))
 
 
-def test_a_sample_is_never_in_the_checkpoints_folder(calibrate, cli):
+def test_a_sample_is_shown_and_never_written(calibrate, cli):
     calibrate()
-    assert repr(SAMPLE) in cli("report", "q", "--data", "a.csv", "--samples", 2).out
-    assert "cp1252" in Path("q/report.html").read_text()
-    assert not [file for file in Path("q").iterdir() if SAMPLE.encode() in file.read_bytes()]
-    assert cli("report", "q", "--data", "a.csv", "--samples", 2, "--out", "a.html").code == 0
-    assert SAMPLE in Path("a.html").read_text()
+    assert (
+        repr(SAMPLE) in cli("report", "q", "--data", "a.csv", "--samples", 2, "--out", "a.html").out
+    )
+    assert not [
+        f for f in (*Path("q").iterdir(), Path("a.html")) if SAMPLE.encode() in f.read_bytes()
+    ]
 
 
 def test_a_columns_name_stays_text(cli, folders):
@@ -47,7 +48,5 @@ def test_a_columns_name_stays_text(cli, folders):
     data = ("--data", "b.csv", "--column", name, "--samples", 2)
     out = cli("calibrate", "--model", folders.llama, "--out", "q", *data).out
     assert repr(name) in out
-    cli("report", "q", *data)
-    page = Path("q/report.html").read_text()
-    assert "&lt;script&gt;[red]" in page
-    assert "<script>[red]" not in page
+    assert cli("report", "q", *data).code == 0
+    assert "[red]" not in Path("q/report.html").read_text()

@@ -5,17 +5,15 @@ import json
 from pathlib import Path
 
 import datasets
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
 from ptq import PtqError
-from ptq.data import images, rows, streams
+from ptq.data import images, json_rows
 from ptq.data.samples import read_samples
 from ptq.data.sampling import DataOptions
 from tests import models
-from tests.data.test_data import BERT, LLAMA, RESNET, read, texts
+from tests.data.test_data import LLAMA, RESNET, read, texts
 
 ROWS = models.sentences(6)
 RECORDS = [{"id": index, "text": row} for index, row in enumerate(ROWS)]
@@ -37,7 +35,7 @@ LINES = "".join(json.dumps(record) + "\n" for record in RECORDS)
     ],
 )
 def test_json_and_gzip(tmp_path, monkeypatch, name, content, zipped):
-    monkeypatch.setattr(rows, "_CHUNK", 100)
+    monkeypatch.setattr(json_rows, "_CHUNK", 100)
     path = tmp_path / (name + ".gz" * zipped)
     path.write_bytes(gzip.compress(content.encode()) if zipped else content.encode())
     assert texts(read(path)) == ROWS
@@ -47,7 +45,11 @@ def test_json_and_gzip(tmp_path, monkeypatch, name, content, zipped):
     ("name", "content", "message"),
     [
         ("a.json", json.dumps(RECORDS).encode()[:-9], "not valid JSON"),
-        ("a.json", json.dumps({"train": RECORDS, "test": RECORDS}).encode(), "several lists"),
+        (
+            "a.json",
+            json.dumps({"train": RECORDS, "test": RECORDS}).encode(),
+            "--column: train, test",
+        ),
         ("a.txt.gz", gzip.compress(LINES.encode())[:-20], "cannot read"),
         ("a.txt.gz", b"plain", "Not a gzipped file"),
     ],
@@ -87,26 +89,6 @@ def test_pairs_and_chats(tmp_path):
     )
     samples = read_samples(LLAMA, lambda: tokenizer, DataOptions(str(tmp_path / "chat.json")), 9)
     assert texts(samples) == ["mig kab nut lod"] * 2
-
-
-@pytest.mark.parametrize("suffix", [".txt", ".jsonl", ".parquet", ".csv", ".json", ".txt.gz"])
-def test_only_a_bounded_part_of_a_large_file_is_read(tmp_path, monkeypatch, recwarn, suffix):
-    monkeypatch.setattr(streams, "MOST_BYTES", 4000)
-    monkeypatch.setattr(streams, "_STRETCH", 100)
-    lines, path = ["kab lod"] * 50_000 + ["mig nut"] * 50_000, tmp_path / f"a{suffix}"
-    if suffix == ".parquet":
-        pq.write_table(pa.table({"text": lines}), path, row_group_size=1000)
-    else:
-        written = (
-            map(json.dumps, lines) if suffix == ".jsonl" else ["text"] * (suffix == ".csv") + lines
-        )
-        content = (json.dumps(lines) if suffix == ".json" else "\n".join(written)).encode()
-        path.write_bytes(gzip.compress(content) if suffix.endswith("gz") else content)
-    found = texts(read(path, BERT, 10**6, shuffle=True))
-    jumps = suffix in (".txt", ".jsonl", ".parquet")
-    assert 100 < len(found) < (20_000 if suffix == ".parquet" else 3000)
-    assert set(found) == ({"kab lod", "mig nut"} if jumps else {"kab lod"})
-    assert any("is large" in str(warning.message) for warning in recwarn) != jumps
 
 
 def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ptq import PtqError, text_files
-from ptq.data import rows, streams
+from ptq.data import portions, rows, streams
 from ptq.data.sampling import DataOptions
 
 LONG = "a long and winding film"
@@ -19,11 +19,13 @@ def written(folder, name, content):
 
 
 def table(path, **options):
-    return list(rows.file_rows(path, float("inf"), DataOptions(str(path), **options)))
+    return list(rows.file_rows(portions.Portion(path), DataOptions(str(path), **options)))
 
 
-def lines(path, budget=float("inf"), **options):
-    return list(streams.lines(path, budget, DataOptions(str(path), **options), may_jump=True))
+def lines(path, budget=2**30, **options):
+    options = DataOptions(str(path), **options)
+    (portion,) = portions.portions([path], budget, options)
+    return list(portions.lines(portion, streams.encoding_of(path, options), options))
 
 
 FORMS = {"a.csv": "text\r\n%s\r\n", "a.json": '["%s"]', "a.jsonl": '{"text": "%s"}\n'}
@@ -73,20 +75,20 @@ def test_a_rewritten_file_is_looked_at_again(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*read as cp1252")
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_a_large_file_loses_no_letters(tmp_path, monkeypatch, encoding):
-    monkeypatch.setattr(streams, "_STRETCH", 100)
+    monkeypatch.setattr(portions, "_STRETCH", 100)
     path = written(tmp_path, "a.txt", "un café noir\r\n".encode(encoding) * 1000)
     assert set(lines(path, 2000)) == {"un café noir\n"}
 
 
 def test_one_long_line_is_cut_between_characters(tmp_path, monkeypatch):
-    monkeypatch.setattr(streams, "_STRETCH", 100)
+    monkeypatch.setattr(portions, "_STRETCH", 100)
     found = lines(written(tmp_path, "a.txt", "好😀é" * 2000), 2000)
     assert len(found) >= 19 and all(piece in "好😀é" * 20 for piece in found)
 
 
-@pytest.mark.parametrize("budget", [2000, float("inf")])
+@pytest.mark.parametrize("budget", [2000, 2**30])
 def test_a_foreign_byte_far_into_a_file_is_an_error(tmp_path, monkeypatch, budget):
-    monkeypatch.setattr(streams, "_STRETCH", 100)
+    monkeypatch.setattr(portions, "_STRETCH", 100)
     monkeypatch.setattr(text_files, "_SAMPLE_BYTES", 100)
     path = written(tmp_path, "a.txt", b"plain\n" * 2000 + b"un caf\xe9 noir\n" * 1000)
     with pytest.raises(PtqError, match=r"not valid UTF-8 text at .*caf\\xe9.*--encoding"):

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ptq
+from ptq.export.quant_params import sharktank
 from ptq.layers import quant_layers
 from ptq.layers.records import record_of
 from tests import models, tiny_diffusers
@@ -37,7 +38,8 @@ def test_what_the_format_cannot_hold_is_refused_before_writing(tmp_path, name, r
 @pytest.mark.parametrize(
     ("name", "dtype"), [("cnn", torch.float32), ("gpt2", torch.float32), ("llama", torch.bfloat16)]
 )
-def test_quant_params_import_back_to_the_same_model(tmp_path, name, dtype, recipe):
+def test_quant_params_import_back_to_the_same_model(tmp_path, monkeypatch, name, dtype, recipe):
+    monkeypatch.setattr(sharktank, "require_read_rightly", lambda _: None)  # GPT-2's still import
     model, (build, batches) = quantized(name, recipe, dtype), models.ZOO[name]
     ptq.export_quant_params(model, tmp_path / "out")
     back, batch = ptq.import_quant_params(tmp_path / "out", build().to(dtype)), batches()[0]
@@ -79,13 +81,13 @@ def test_weights_of_another_model_are_refused(tmp_path):
 def test_an_export_replaces_only_an_export_and_loses_no_file(tmp_path):
     model = quantized("mlp", "int8")
     (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(ptq.PtqError, match="not such an export"):
+    with pytest.raises(ptq.PtqError, match="holds files, and no quant-params output"):
         ptq.export_quant_params(model, tmp_path)
     for _ in range(2):
         ptq.export_quant_params(model, tmp_path / "out")
     (tmp_path / "notes.txt").rename(tmp_path / "out" / "notes.txt")
-    with pytest.raises(ptq.PtqError, match=r"would lose notes\.txt"):
-        ptq.export_quant_params(model, tmp_path / "out")
+    ptq.export_quant_params(model, tmp_path / "out")
+    assert (tmp_path / "out" / "notes.txt").read_text() == "mine"
 
 
 def read(folder, name="quant_params.json"):
@@ -98,8 +100,9 @@ def test_the_config_lies_beside_the_entries(tmp_path):
     model = quantized("mlp", models.recipe("int8"))
     ptq.export_quant_params(model, tmp_path / "mlp")
     assert read(tmp_path / "mlp", "config.json") == {}
-    with pytest.raises(ptq.PtqError, match=r"would lose config\.json"):
-        ptq.export_quant_params(model, tmp_path / "llama")
+    (tmp_path / "mlp" / "config.json").write_text('{"written": "by its user"}')
+    with pytest.raises(ptq.PtqError, match=r"will not replace .*config\.json"):
+        ptq.export_quant_params(model, tmp_path / "mlp")
 
 
 def test_a_half_precision_unet_gets_one_dtype_and_a_warning_of_its_time_layers(tmp_path):
@@ -164,17 +167,22 @@ def test_the_margin_that_the_refusal_names_is_the_least_that_mends_it(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"input_zp_dtype": "torch.float8_e5m2"}, "no matmul for e5m2"),
         ({"output_scale": 0.1}, "output_scale"),
         ({"name": "to_qkv", "input_zp_dtype": "torch.float8_e4m3fn"}, "loses the bias"),
         ({"name": "out_v"}, "quantizers of an attention"),
     ],
 )
-def test_what_sharktank_would_misread_is_named(tmp_path, options, message):
-    with pytest.warns(match=f"sharktank.*{message}.*attn"):
+def test_what_sharktank_would_compute_wrongly_is_refused(tmp_path, options, message):
+    with pytest.raises(ptq.PtqError, match=f"sharktank.*attn.*{message}"):
         ptq.export_quant_params(from_entry(**options), tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
-def test_transposed_weights_are_named_too(tmp_path):
-    with pytest.warns(match=r"sharktank.*\[in, out\].*c_attn"):
+def test_transposed_weights_are_refused_too(tmp_path):
+    with pytest.raises(ptq.PtqError, match=r"sharktank.*c_attn.*\[in, out\]"):
         ptq.export_quant_params(quantized("gpt2", models.recipe("int8")), tmp_path)
+
+
+def test_what_sharktank_would_fail_on_is_named(tmp_path):
+    with pytest.warns(match="sharktank.*no matmul for e5m2.*attn"):
+        ptq.export_quant_params(from_entry(input_zp_dtype="torch.float8_e5m2"), tmp_path)

@@ -182,3 +182,17 @@ def test_a_choice_may_be_typed_in_any_case():
     found = Recipe.load(keys("FP8-MI300", "E5M2FNUZ", "\uff34oken "))
     assert found == Recipe.load(keys("fp8-mi300", "e5m2fnuz", "token"))
     assert found.exclude == ("Proj",)
+
+
+@pytest.mark.parametrize("name", ["fp8-vllm", "int4", "nvfp4"])
+def test_nearest_rounding_takes_an_inherited_sequential_with_it(name):
+    nearest = {"weights": {"rounding": "nearest"}}
+    for recipe in (
+        Recipe.load(name, ["weights.rounding=nearest"]),
+        Recipe.load({"extends": name} | nearest),
+        Recipe.load({"extends": name, "overrides": [{"match": "a"} | nearest]}),
+    ):
+        weights = recipe.settings_for(["a"]).weights
+        assert (weights.rounding, weights.sequential) == ("nearest", False)
+    with pytest.raises(PtqError, match="sequential needs"):
+        Recipe.load({"extends": name, "weights": {"rounding": "nearest", "sequential": True}})

@@ -78,8 +78,30 @@ def test_the_command_shows_calibrations_distance_and_warnings(cli, folders, tmp_
     text = " ".join(Page(tmp_path / "q" / "report.html").texts)
     for fact in (
         f"KL {summary['distance']['kl']:.3g}",
-        summary["warnings"][0],
+        "warned of its files or data",
         "lm_head",
         "Passed",
     ):
         assert fact in text
+
+
+def test_with_data_the_distance_is_that_datas_or_not_shown(cli, folders, tmp_path, monkeypatch):
+    (tmp_path / "other.txt").write_text("kab " * 200)
+    other = ("--data", tmp_path / "other.txt", "--seq-len", 16, "--samples", 8)
+    first = cli(
+        "calibrate",
+        "--model",
+        folders.llama,
+        "--data",
+        folders.text,
+        "--out",
+        tmp_path / "q",
+        "--json",
+    )
+    figures = (first.json["distance"], cli("eval", tmp_path / "q", *other, "--json").json)
+    calibrations, true = (f"KL {each['kl']:.3g}" for each in figures)
+    for expected in (true, "Not measured"):
+        assert cli("report", tmp_path / "q", *other).code == 0
+        text = " ".join(Page(tmp_path / "q" / "report.html").texts)
+        assert expected in text and calibrations not in text
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # now the float model is not known

@@ -12,6 +12,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import ptq
+from ptq.commands.opening import open_float_model
 from ptq.models.loading import ModelOptions, load_float_model
 from ptq.models.provenance import model_files
 from tests import models
@@ -131,7 +132,7 @@ def test_what_cannot_be_merged_is_refused(monkeypatch):
         loaded("prompts")
 
 
-def test_an_adapter_in_a_subfolder_is_pointed_out():
+def test_an_adapter_in_a_subfolder_is_not_passed_over():
     adapted("base/checkpoint-10")
-    with pytest.warns(match="checkpoint-10 is not merged"):
-        loaded("base")
+    with pytest.raises(ptq.PtqError, match="checkpoint-10 would not be merged"):
+        open_float_model(ModelOptions("base"), None)

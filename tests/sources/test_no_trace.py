@@ -53,9 +53,3 @@ def test_a_model_that_rescales_its_weights_once_does_so_only_once():
         with left_as_it_was(model):
             models.output(model, batch)
     assert torch.equal(model.rwkv.blocks[1].attention.output.weight, expected)
-
-
-def test_a_model_that_rewrites_its_weights_is_reported():
-    config = hf.RwkvConfig(vocab_size=64, hidden_size=16, num_hidden_layers=2, rescale_every=1)
-    with pytest.warns(UserWarning, match=r"rewrote its own weights.*attention\.output"):
-        ptq.quantize(hf.RwkvForCausalLM(config).eval(), models.token_batches(1), "int8")

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -17,30 +16,35 @@ from ptq.equivalence import Verdict
 from ptq.equivalence.readback import check_consumer, check_equal
 from ptq.equivalence.verdict import Findings
 from ptq.errors import warn
+from ptq.execution.precision import without_autocast
 from ptq.export import features, state
 from ptq.export.comfyui.layouts import Source
 from ptq.export.comfyui.planning import Plan, plan_of
-from ptq.files import PathLike, check_file_destination, staged
+from ptq.files import PathLike
 from ptq.layers import QuantLayer, parts_of, quant_layers
 from ptq.models.provenance import source_files
+from ptq.outputs import COMFYUI, SEAL, Output
 
 _ACCEPTED = features.formats("e4m3fn", "e5m2")
 # These have a row for each output. A layer's other tensors are the same in all its fused parts.
 _BY_ROW = ("weight", "bias")
 
 
-def export_comfyui(model: nn.Module, path: PathLike) -> Verdict:
+def export_comfyui(model: nn.Module, path: PathLike, *, overwrite: bool = False) -> Verdict:
     """Write the model for ComfyUI, and check the file by reading it back.
 
     A diffusers model gets ComfyUI's names and fused tensors. Any other keeps its own names.
     """
-    path = Path(path).expanduser()
+    return export_verified(model, Output.at(path, COMFYUI, overwrite))
+
+
+@without_autocast()
+def export_verified(model: nn.Module, output: Output) -> Verdict:
     features.require(model, _ACCEPTED, "ComfyUI", "fp8-comfyui")
     plan = plan_of(model)
-    check_file_destination(path, source_files(model))
-    with staged(path) as new:
-        write_tensors(_file_tensors(model, plan), new)
-        return state.require_ok(_check(quant_layers(model), plan, load_file(new)), path)
+    with output.checked(source_files(model)).written() as new:
+        write_tensors(_file_tensors(model, plan), new, {"ptq": SEAL})
+        return state.require_ok(_check(quant_layers(model), plan, load_file(new)), output.path)
 
 
 def _file_tensors(model: nn.Module, plan: Plan) -> dict[str, Tensor]:
@@ -78,7 +82,8 @@ def _swap_halves(rows: Tensor) -> Tensor:
 def _check(layers: Mapping[str, QuantLayer], plan: Plan, stored: Mapping[str, Tensor]) -> Verdict:
     findings, installed = Findings(), find_spec("comfy_kitchen")
     if not installed:
-        warn("comfy-kitchen is not installed, so its arithmetic did not check the export")
+        findings.skip("consumer", reason := "comfy-kitchen is not installed", len(layers))
+        warn(f"{reason}, so its arithmetic did not check the export")
     for theirs, source in plan.modules.items():
         for name in (part for part in source.parts if part in layers):
             found = _read_part(stored, theirs, source, name, layers)

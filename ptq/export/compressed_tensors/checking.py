@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ from ptq.equivalence.verdict import Findings, relative_l2
 from ptq.errors import PtqError, listing, warn
 from ptq.execution.batches import Batch, call, device_of, named_outputs
 from ptq.execution.paging import is_paged, own_tensors, resident
-from ptq.execution.patching import full_precision, inference
+from ptq.execution.patching import inference
+from ptq.execution.precision import full_precision
 from ptq.export.compressed_tensors.config import quantization_config
 from ptq.export.compressed_tensors.layout import Layout
 from ptq.export.compressed_tensors.reading import Export
@@ -24,9 +25,10 @@ from ptq.layers import QuantLayer, parts_of
 from ptq.models import compressed, kv_cache
 
 _FOLDER = "(folder)"
+_EPSILONS = 4  # the two models run the same code between the layers, and differ only by rounding
 
 
-def check_folder(layout: Layout, folder: Path, batches: Iterable[Batch] = ()) -> Verdict:
+def check_folder(layout: Layout, folder: Path, batches: Sequence[Batch] = ()) -> Verdict:
     """Read every tensor back, and run each layer as its consumer builds it.
 
     With `batches`, the model that transformers loads is also run in lockstep with ours.
@@ -34,7 +36,10 @@ def check_folder(layout: Layout, folder: Path, batches: Iterable[Batch] = ()) ->
     findings, export = Findings(), Export(layout, folder)
     _check_tensors(export, findings)
     if not compressed.is_installed():
-        warn("compressed-tensors is not installed, so the export was read back, but not loaded")
+        findings.skip(
+            "consumer", reason := "compressed-tensors is not installed", len(export.layers)
+        )
+        warn(f"{reason}, so the export was read back, but not loaded")
         return findings.verdict()
     try:
         with torch.no_grad(), full_precision():
@@ -57,7 +62,7 @@ def _check_tensors(export: Export, findings: Findings) -> None:
         findings.fail(key, "read-back", "the model has no such tensor")
 
 
-def _check_by_consumers(export: Export, batches: Iterable[Batch], findings: Findings) -> None:
+def _check_by_consumers(export: Export, batches: Sequence[Batch], findings: Findings) -> None:
     layout = export.layout
     loaded: Any = None
     if not export.transformers_reads_experts:
@@ -66,7 +71,12 @@ def _check_by_consumers(export: Export, batches: Iterable[Batch], findings: Find
             "or compute wrongly. ptq eval --exported has compressed-tensors unpack them instead."
         )
     if is_paged(layout.model):
-        warn("the model is streamed, so its layers were loaded one by one, and not by transformers")
+        reason = (
+            "the model is streamed, so its layers were loaded one by one, and not by transformers"
+        )
+        findings.skip("loaded", reason)
+        findings.skip("lockstep", reason, len(batches))
+        warn(reason)
     else:
         loaded = export.loaded()
         _check_loaded_tensors(export, loaded, findings)
@@ -102,7 +112,9 @@ def _check_loaded_tensors(export: Export, loaded: nn.Module, findings: Findings)
         if not compressed.takes_cache_scales(loaded.get_submodule(attention)):
             ignored.append(attention)
     if ignored:
-        warn(f"transformers keeps the KV cache of {listing(ignored, 2)} in float")
+        reason = f"transformers keeps the KV cache of {listing(ignored, 2)} in float"
+        findings.skip("loaded", reason, len(ignored))
+        warn(reason)
     for name, tensor in ours.items():
         module, _, key = name.rpartition(".")
         unused = module in ignored and key.endswith("_scale")
@@ -147,7 +159,11 @@ def _check_lockstep(export: Export, loaded: nn.Module, batch: Batch, findings: F
         return output.reshape(y.shape).to(y)
 
     def compare(name: str, found: Tensor | None, expected: Tensor) -> None:
-        tolerance = 1e-4 if expected.dtype.itemsize > 2 else 0.05
+        tolerance = (
+            max(1e-4, _EPSILONS * torch.finfo(expected.dtype).eps)
+            if expected.is_floating_point()
+            else 0
+        )
         error = float("inf") if found is None else relative_l2(found, expected)
         findings.add(name, "lockstep", error, tolerance)
 

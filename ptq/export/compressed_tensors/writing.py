@@ -14,6 +14,7 @@ from ptq.equivalence import Verdict
 from ptq.errors import listing, warn
 from ptq.execution.batches import Batches, collected
 from ptq.execution.patching import inference
+from ptq.execution.precision import without_autocast
 from ptq.execution.signature import dtype_name
 from ptq.export import state
 from ptq.export.compressed_tensors import rules
@@ -22,8 +23,10 @@ from ptq.export.compressed_tensors.config import quantization_config
 from ptq.export.compressed_tensors.layout import Layout
 from ptq.files import PathLike
 from ptq.models import kv_cache as caches
-from ptq.models.architecture import save_companions
+from ptq.models.companions import save_companions
+from ptq.models.provenance import source_files
 from ptq.models.streaming import bytes_when_loaded
+from ptq.outputs import COMPRESSED_TENSORS, Output
 from ptq.progress import bar
 from ptq.recipe.settings import CacheSpec
 
@@ -31,29 +34,37 @@ _SHARD_BYTES = 2**28
 
 
 def export_compressed_tensors(
-    model: nn.Module, folder: PathLike, *, processor: Any = None, kv_cache: Batches | None = None
+    model: nn.Module,
+    folder: PathLike,
+    *,
+    processor: Any = None,
+    kv_cache: Batches | None = None,
+    overwrite: bool = False,
 ) -> Verdict:
     """Write a folder for vLLM or transformers, and check it by loading it.
 
     `processor` is as in `save`. `kv_cache` is data to calibrate the scales of an FP8 KV cache on,
     in place of any that the recipe gave the model.
     """
-    return export_verified(model, Path(folder).expanduser(), processor, kv_cache, False)
+    output = Output.at(folder, COMPRESSED_TENSORS, overwrite)
+    return export_verified(model, output, processor, kv_cache, False)
 
 
+@without_autocast()
 def export_verified(
-    model: nn.Module, folder: Path, processor: Any, kv_cache: Batches | None, own_dtype: bool
+    model: nn.Module, output: Output, processor: Any, kv_cache: Batches | None, own_dtype: bool
 ) -> Verdict:
     """With `own_dtype`, float tensors keep the model's dtype, and not the published one."""
     rules.require_representable(model)
+    output = output.checked(source_files(model))
     with _with_cache_scales(model, kv_cache):
         layout = Layout(model, own_dtype)
         rules.require_servable(layout)
-        with state.staged_export(model, folder, is_export) as new:
+        with output.written() as new:
             save_companions(model, processor, new)
             _write_config(layout, new / "config.json")
             _write_weights(layout, new)
-            verdict = state.require_ok(check_folder(layout, new), folder)
+            verdict = state.require_ok(check_folder(layout, new), output.path)
     rules.warn_of_limits(layout)
     if layout.wider:
         warn(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ptq.equivalence.interface import Shape
 from ptq.errors import PtqError, listing, nearest
 from ptq.execution.batches import Batch, call, named_inputs
+from ptq.execution.limits import require_within_limits
 from ptq.execution.padding import masked_axes
 from ptq.execution.patching import left_as_it_was
 from ptq.execution.resizing import Axis, accepts, batch_size, with_axes, with_samples
@@ -77,6 +78,7 @@ def examples_to_trace(
     """
     inputs = named_inputs(model, batch)
     wishes = _by_axis(inputs, asked)
+    require_within_limits(model, batch, {a: n for a, n in wishes.items() if isinstance(n, int)})
     varied = set() if static else varied & _sizes(inputs).keys()
     dynamic = set() if static else varied | _usually_dynamic(inputs)
     changed = {a: w for a, w in wishes.items() if w != inputs[a[0]].shape[a[1]]}

@@ -1,6 +1,5 @@
 """`export_onnx`: trace, expand the layers, write, verify, and only then put the file in place."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +20,7 @@ from ptq.errors import PtqError, listing, warn
 from ptq.execution.batches import Batch, as_batch, named_inputs, require_module
 from ptq.execution.labels import inputs_only
 from ptq.execution.patching import inference
+from ptq.execution.precision import without_autocast
 from ptq.execution.resizing import Axis, resized
 from ptq.export import features
 from ptq.export.features import Feature
@@ -30,12 +30,13 @@ from ptq.export.onnx.experts import experts_traceable
 from ptq.export.onnx.guard_nodes import admit_any_empty_past, enforce
 from ptq.export.onnx.tracing import Traced, trace
 from ptq.export.state import require_ok
-from ptq.files import PathLike, check_file_destination, data_file, staged
+from ptq.files import PathLike, data_file
 from ptq.layers import parts_of, quant_layers
 from ptq.layers.records import record_of
 from ptq.models import past
 from ptq.models.provenance import source_files
 from ptq.numerics.formats import FORMATS
+from ptq.outputs import ONNX, SEAL, Output
 from ptq.progress import log
 
 _MOST_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes
@@ -73,6 +74,7 @@ def export_onnx(
     *,
     with_past: bool = False,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
+    overwrite: bool = False,
 ) -> Verdict:
     """Write an ONNX graph for a target runtime, and return its verdict.
 
@@ -82,27 +84,24 @@ def export_onnx(
 
     `with_past` gives a decoder past keys and values. Weights past 2 GB go into a second file,
     `path` with `.data` added. If an equivalence check fails, this raises `VerificationError` and
-    leaves `path` as it was.
+    leaves `path` as it was. A file there that ptq did not write needs `overwrite`.
     """
     options = OnnxOptions(target_named(target), with_past, checked_shapes(shapes or {}))
     require_module(model)
     batches = list(inputs_only(model, [as_batch(batch)]))
-    return export_verified(model, batches, Path(path).expanduser(), options)
+    return export_verified(model, batches, Output.at(path, ONNX, overwrite), options)
 
 
+@without_autocast()
 def export_verified(
-    model: nn.Module, batches: list[Batch], path: Path, options: OnnxOptions
+    model: nn.Module, batches: list[Batch], output: Output, options: OnnxOptions
 ) -> Verdict:
     """Trace on the first batch, and verify on all of them."""
     check_model(model, options.target)
-    check_file_destination(path, source_files(model))
-    with staged(path) as new:
+    with output.checked(source_files(model)).written() as new:
         verdict, interface = write_graph(model, batches, new, options)
-        require_ok(verdict, path)
+        require_ok(verdict, output.path)
         warn_of_limits(interface, options, varied_axes(model, batches))
-        if (data := data_file(new)).exists():  # an old graph must never be left beside new weights
-            path.resolve().unlink(missing_ok=True)
-            os.replace(data, data_file(path.resolve()))
     return verdict
 
 
@@ -199,6 +198,7 @@ def _traces(
             admit_any_empty_past(traced.model.graph)
         mark(traced.model, target, unused=[call for call in traced.calls if call not in present])
         traced.model.producer_name, traced.model.producer_version = "ptq", ptq.__version__
+        traced.model.doc_string = None if options.for_optimum else SEAL
         yield traced, wanted
 
 

@@ -21,7 +21,8 @@ from ptq.equivalence.verdict import Record, relative_l2
 from ptq.errors import PtqError, listing
 from ptq.execution.batches import Batch, Batches, call, collected, named_outputs
 from ptq.execution.labels import inputs_only
-from ptq.execution.patching import full_precision, inference
+from ptq.execution.patching import inference
+from ptq.execution.precision import full_precision
 from ptq.execution.resizing import resized
 from ptq.export.optimum import steps
 from ptq.export.optimum.folder import ENCODER, LATER_STEP, graph_files
@@ -40,12 +41,12 @@ def verify_folder(model: nn.Module, batches: Batches, folder: PathLike) -> Verdi
     task = task_of(model)
     files = graph_files(task, Path(folder).expanduser())
     data = as_fed(model, task, batches)
-    records = check_model(model, task, data)
+    total = check_model(model, task, data)
     for part in parts_of_folder(model, task, data):
         with acting_as(model, part.file):
             verdict = verify_graph(model, part.batches, files[part.file])
-        records += graph_records(task, part.file, verdict, Interface.of_file(files[part.file]))
-    return Verdict(tuple(records))
+        total += graph_verdict(task, part.file, verdict, Interface.of_file(files[part.file]))
+    return total
 
 
 def as_fed(model: nn.Module, task: Task, batches: Batches) -> list[Tensors]:
@@ -56,7 +57,7 @@ def as_fed(model: nn.Module, task: Task, batches: Batches) -> list[Tensors]:
     return data
 
 
-def check_model(model: nn.Module, task: Task, data: list[Tensors]) -> list[Record]:
+def check_model(model: nn.Module, task: Task, data: list[Tensors]) -> Verdict:
     """The checks that need no graph: each layer, and decoding with a cache."""
     outputs = named_outputs(_called(model, data[0]))
     if lacking := [name for name in task.outputs if name not in outputs]:
@@ -65,15 +66,17 @@ def check_model(model: nn.Module, task: Task, data: list[Tensors]) -> list[Recor
             f"{listing(lacking)}, and the model gives {listing(list(outputs))}. Use --format onnx."
         )
     cache = [] if task.kind == "encoder" else [_check_cache(model, task, data[0])]
-    return [*verify(model, data).layers, *cache]
+    return verify(model, data) + Verdict(tuple(cache))
 
 
-def graph_records(task: Task, file: str, verdict: Verdict, interface: Interface) -> list[Record]:
+def graph_verdict(task: Task, file: str, verdict: Verdict, interface: Interface) -> Verdict:
     """One graph's results under the graph's name, and whether Optimum can generate with it."""
     records: Iterable[Record] = verdict.layers
     if task.kind != "encoder" and file != ENCODER:
         records = [*records, _check_steps_admitted(task, file, interface)]
-    return [replace(record, name=f"{file}: {record.name}") for record in records]
+    named = tuple(replace(record, name=f"{file}: {record.name}") for record in records)
+    skipped = tuple(replace(skip, reason=f"{file}: {skip.reason}") for skip in verdict.skipped)
+    return Verdict(named, skipped=skipped)
 
 
 def _called(model: nn.Module, inputs: Tensors) -> Any:

@@ -6,14 +6,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ptq.equivalence.interface import Shape
 from ptq.execution.batches import Batch, call, named_outputs
-from ptq.execution.patching import inference
+from ptq.execution.patching import inference, patched
 from ptq.execution.resizing import resized
 from ptq.export.optimum import steps
 from ptq.export.optimum.folder import ENCODER, FIRST_STEP, LATER_STEP, WHOLE
-from ptq.export.optimum.tasks import MASK, Task, Tensors
+from ptq.export.optimum.tasks import MASK, Task, Tensors, finds_padding, task_of
 from ptq.models.encoder_decoder import as_decoder, as_encoder
 
 
@@ -28,8 +29,23 @@ class Part(NamedTuple):
 def acting_as(model: Any, file: str) -> AbstractContextManager[None]:
     """While this is open, calling the model runs the part of it that this graph holds."""
     if file == WHOLE:
-        return nullcontext()
+        return (
+            _masking_its_padding(model) if finds_padding(model, task_of(model)) else nullcontext()
+        )
     return as_encoder(model) if file == ENCODER else as_decoder(model)
+
+
+def _masking_its_padding(model: Any) -> AbstractContextManager[None]:
+    """A feature extractor pads a clip with zeros at its end, and the mask is made from those."""
+    original = model.forward
+
+    def forward(input_values: Tensor) -> Any:
+        places = torch.arange(1, input_values.shape[1] + 1, device=input_values.device)
+        lengths = (places * (input_values != 0)).amax(dim=1, keepdim=True)
+        mask = (places <= lengths) | (lengths == 0)  # a clip of pure silence has no padding
+        return original(input_values, attention_mask=mask.long())
+
+    return patched("forward", [(model, forward)])
 
 
 def run_part(model: Any, file: str, inputs: Tensors) -> Tensors:

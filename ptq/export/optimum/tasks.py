@@ -10,10 +10,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ptq.errors import PtqError, listing, warn
+from ptq.errors import PtqError, listing
 from ptq.execution.batches import Batch, named_inputs
 from ptq.execution.labels import LABELS
 from ptq.export.optimum.model_types import MODEL_TYPES
+from ptq.layers.records import record_of
 from ptq.models.decoding import decoder_inputs
 from ptq.models.heads import has_head
 from ptq.models.hugging_face import is_transformers_model
@@ -94,6 +95,19 @@ def task_of(model: Any) -> Task:
     return task
 
 
+def finds_padding(model: Any, task: Task) -> bool:
+    """Whether the graph has to make its own mask: the model needs one, and Optimum passes none.
+
+    A model of sound needs one if it was trained with one, which its layer norms show, or if it was
+    calibrated with one.
+    """
+    if task.inputs != _SOUND:
+        return False
+    signature = record_of(model).signature
+    had_mask = signature is not None and MASK in signature.items["1"].items
+    return had_mask or getattr(model.config, "feat_extract_norm", None) == "layer"
+
+
 def fed(model: Any, task: Task, batch: Batch) -> Tensors:
     """The model's inputs as Optimum passes them. A batch that it cannot pass is refused."""
     given = batch.kwargs | named_inputs(model, batch)
@@ -102,8 +116,8 @@ def fed(model: Any, task: Task, batch: Batch) -> Tensors:
         given = {k: v for k, v in given.items() if k not in (DECODER_IDS, DECODER_MASK)}
     if model.config.model_type in _IGNORE_THE_MASK:
         given.pop(MASK, None)
-    if MASK not in task.inputs and given.pop(MASK, None) is not None:
-        warn(f"{task.loader} passes no {MASK}, so the graph has none. Do not pad its inputs.")
+    if finds_padding(model, task):
+        given.pop(MASK, None)
     if odd := [k for k, v in given.items() if k not in task.inputs or not isinstance(v, Tensor)]:
         raise PtqError(
             f"{task.loader} cannot pass {listing(odd)} to a {type(model).__name__}. It takes the "

@@ -1,6 +1,5 @@
 """`export_optimum`: write each graph and its companions, verify, and only then keep the folder."""
 
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -8,21 +7,29 @@ from torch import nn
 from ptq.equivalence import Verdict
 from ptq.equivalence.targets import target_named
 from ptq.execution.batches import Batch, as_batch, require_module
+from ptq.execution.precision import without_autocast
 from ptq.export import state
 from ptq.export.onnx import writing as onnx
 from ptq.export.onnx.axes import varied_axes
 from ptq.export.optimum import checking
 from ptq.export.optimum.config import write_configs
-from ptq.export.optimum.folder import is_export
 from ptq.export.optimum.parts import acting_as, parts_of_folder
 from ptq.export.optimum.processor import write_processor
 from ptq.export.optimum.tasks import task_of
 from ptq.files import PathLike
+from ptq.models.companions import copy_licence, remove_local_paths
+from ptq.models.provenance import source_files
+from ptq.outputs import OPTIMUM, Output
 from ptq.progress import log
 
 
 def export_optimum(
-    model: nn.Module, batch: Any, folder: PathLike, *, processor: Any = None
+    model: nn.Module,
+    batch: Any,
+    folder: PathLike,
+    *,
+    processor: Any = None,
+    overwrite: bool = False,
 ) -> Verdict:
     """Write a folder that Optimum's ORTModel classes load, and return one verdict on its graphs.
 
@@ -31,28 +38,32 @@ def export_optimum(
     fails, this raises `VerificationError` and leaves `folder` as it was.
     """
     require_module(model)
-    return export_verified(model, [as_batch(batch)], Path(folder).expanduser(), processor)
+    return export_verified(
+        model, [as_batch(batch)], Output.at(folder, OPTIMUM, overwrite), processor
+    )
 
 
+@without_autocast()
 def export_verified(
-    model: nn.Module, batches: list[Batch], folder: Path, processor: Any = None
+    model: nn.Module, batches: list[Batch], output: Output, processor: Any = None
 ) -> Verdict:
     """Trace on the first batch, and verify on all of them."""
     task, target = task_of(model), target_named("onnxruntime")
     onnx.check_model(model, target)
-    with state.staged_export(model, folder, is_export) as new:
+    with output.checked(source_files(model)).written() as new:
         data = checking.as_fed(model, task, batches)
-        records = checking.check_model(model, task, data)
-        state.require_ok(Verdict(tuple(records)), folder)
+        total = state.require_ok(checking.check_model(model, task, data), output.path)
         write_configs(model, new)
         write_processor(model, processor, new)
+        copy_licence(model, new)
+        remove_local_paths(new)
         for part in parts_of_folder(model, task, data):
             log.info(f"Writing {part.file}")
             options = onnx.OnnxOptions(target, task.kind == "decoder", part.shapes, True)
             with acting_as(model, part.file):
                 verdict, interface = onnx.write_graph(model, part.batches, new / part.file, options)
-            records += checking.graph_records(task, part.file, verdict, interface)
-            state.require_ok(Verdict(tuple(records)), folder)
+            total += checking.graph_verdict(task, part.file, verdict, interface)
+            state.require_ok(total, output.path)
             if task.kind == "encoder":
                 onnx.warn_of_limits(interface, options, varied_axes(model, part.batches))
-    return Verdict(tuple(records))
+    return total

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ptq.calibrate.selection import select_layers
 from ptq.errors import PtqError, explained, listing, warn
+from ptq.execution.precision import without_autocast
 from ptq.files import PathLike
 from ptq.layers import QuantLayer, build_layer, swap_layers
 from ptq.layers.geometry import geometry_of, obstacle, stock_class
@@ -23,6 +24,7 @@ from ptq.recipe import Recipe
 from ptq.text_files import open_text
 
 
+@without_autocast()
 def import_quant_params(folder: PathLike, model: Model, *, skip_unsupported: bool = False) -> Model:
     """Load the weights into `model`, a float instance of the architecture, and quantize it.
 

@@ -6,7 +6,7 @@ Read in amdsharktank 3.9.0: models/punet/tools/import_brevitas_dataset.py and op
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
@@ -49,25 +49,43 @@ def _bias_excess(layer: QuantLayer) -> float:
     return (bias / (scale * parts.inputs.scale.item())).abs().max().item() / largest
 
 
-def warn_of_misreadings(layers: Mapping[str, QuantLayer]) -> None:
-    """These are no reason to refuse, because `ptq import` reads them rightly."""
+def require_read_rightly(layers: Mapping[str, QuantLayer]) -> None:
+    """Refuse what sharktank would load without a word, and then compute wrongly."""
+    for reason, names in _by_reason(layers, _misreadings).items():
+        raise PtqError(
+            f"sharktank would compute {listing(names, 3)} wrongly: it {reason}. Change that in "
+            "the recipe, `exclude` those layers, or choose another format."
+        )
+
+
+def warn_of_failures(layers: Mapping[str, QuantLayer]) -> None:
+    """On these sharktank stops with an error. The export is right, and `ptq import` reads it."""
+    for reason, names in _by_reason(layers, _failures).items():
+        warn(f"sharktank will fail on this export: it {reason} ({listing(names, 3)})")
+
+
+def _by_reason(
+    layers: Mapping[str, QuantLayer], reasons: Callable[[str, QuantLayer], Iterator[str]]
+) -> dict[str, list[str]]:
     found = defaultdict(list)
     for name, layer in layers.items():
-        for reason in _misreadings(name, layer):
+        for reason in reasons(name, layer):
             found[reason].append(name)
-    for reason, names in found.items():
-        warn(f"do not give this export to sharktank, which {reason} ({listing(names, 3)})")
+    return found
+
+
+def _failures(name: str, layer: QuantLayer) -> Iterator[str]:
+    if any(matches(pattern, [name]) for pattern in _FLAT_INPUTS):
+        yield f"needs these layers in float, by `exclude: {json.dumps(_FLAT_INPUTS)}`"
+    if layer.record.weights.format.startswith("e5m2"):
+        yield "has no matmul for e5m2"
 
 
 def _misreadings(name: str, layer: QuantLayer) -> Iterator[str]:
     parts = parts_of(layer)
     is_fp8 = not parts.weight.scheme.format.is_integer
-    if any(matches(pattern, [name]) for pattern in _FLAT_INPUTS):
-        yield f"needs these layers in float, by `exclude: {json.dumps(_FLAT_INPUTS)}`"
     if layer.geometry.transposed:
         yield "takes every weight as [out, in], where these are [in, out]"
-    if parts.weight.scheme.format.name.startswith("e5m2"):
-        yield "has no matmul for e5m2"
     if parts.outputs is not None:
         yield "does not round a layer's output with its output_scale"
     if name.endswith((".to_qkv", ".to_kv")) and is_fp8 and parts.bias is not None:

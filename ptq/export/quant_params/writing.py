@@ -11,33 +11,44 @@ from ptq.checkpoint.shards import write_tensors
 from ptq.equivalence import Verdict
 from ptq.equivalence.readback import check_equal
 from ptq.equivalence.verdict import Findings
-from ptq.errors import PtqError
+from ptq.execution.precision import without_autocast
 from ptq.export import features, state
 from ptq.export.features import Feature
 from ptq.export.quant_params import sharktank
 from ptq.files import PathLike
 from ptq.layers import QuantLayer, parts_of, quant_layers
 from ptq.layers.quant_params import ENTRIES_FILE, WEIGHTS_FILE, read_entry
+from ptq.models.companions import copy_licence, remove_local_paths
 from ptq.models.configs import config_json
 from ptq.models.diffusion import is_denoiser
+from ptq.models.provenance import source_files
 from ptq.numerics.formats import FORMATS
+from ptq.outputs import QUANT_PARAMS, Output
 
 _ACCEPTED = features.formats("e4m3fnuz", "e4m3fn", "e5m2", "e5m2fnuz", "int8")
 _ACCEPTED |= {Feature.OTHER_OPERATOR, Feature.LONG_INTEGER_SUM}
 _ACCEPTED |= {Feature.CHANNEL_SCALES, Feature.ZERO_POINT, Feature.MULTIPLIER, Feature.OUTPUT_SCALE}
 _ACCEPTED |= {Feature.ADDED_BIAS, Feature.HALF_BIAS}
-_CONFIG_FILE, _NO_CONFIG = "config.json", "{}"
 
 
-def export_quant_params(model: nn.Module, folder: PathLike) -> Verdict:
-    """Write the three files, and check that they import to the same codes and scales."""
-    folder, layers = Path(folder).expanduser(), quant_layers(model)
+def export_quant_params(model: nn.Module, folder: PathLike, *, overwrite: bool = False) -> Verdict:
+    """Write the folder, and check that they import to the same codes and scales."""
+    return export_verified(model, Output.at(folder, QUANT_PARAMS, overwrite))
+
+
+@without_autocast()
+def export_verified(model: nn.Module, output: Output) -> Verdict:
+    layers = quant_layers(model)
     integer = next(iter(layers.values())).record.weights.format == "int8"
     features.require(model, _ACCEPTED, ENTRIES_FILE, "int8" if integer else "fp8-mi300")
+    sharktank.require_read_rightly(layers)
     sharktank.require_biases_in_range(layers)
-    sharktank.warn_of_misreadings(layers)
-    with state.staged_export(model, folder, is_export) as new:
-        (new / _CONFIG_FILE).write_text(_config(model, folder), encoding="utf-8")
+    sharktank.warn_of_failures(layers)
+    with output.checked(source_files(model)).written() as new:
+        # sharktank's importer needs a config.json, so a model without one gets an empty one.
+        (new / "config.json").write_text(config_json(model) or "{}", encoding="utf-8")
+        remove_local_paths(new)
+        copy_licence(model, new)
         modules = state.tensors_by_module(model, _layer_tensors, repeat_tied=True)
         tensors = {name: tensor for own in modules for name, tensor in own.items()}
         if is_denoiser(model):  # sharktank's UNet fails if its tensors differ in dtype
@@ -45,19 +56,7 @@ def export_quant_params(model: nn.Module, folder: PathLike) -> Verdict:
         write_tensors(tensors, new / WEIGHTS_FILE)
         entries = {name: _entry(layer) for name, layer in layers.items()}
         (new / ENTRIES_FILE).write_text(json.dumps(entries), encoding="utf-8")
-        return state.require_ok(_check(layers, new), folder)
-
-
-def is_export(folder: Path) -> bool:
-    return (folder / ENTRIES_FILE).is_file()
-
-
-def _config(model: nn.Module, folder: Path) -> str:
-    """sharktank's importer needs a config.json, so a model without a config gets an empty one."""
-    config, old = config_json(model), folder / _CONFIG_FILE
-    if config is None and old.is_file() and old.read_bytes() != _NO_CONFIG.encode():
-        raise PtqError(f"will not replace {folder}: that would lose {_CONFIG_FILE}")
-    return config or _NO_CONFIG
+        return state.require_ok(_check(layers, new), output.path)
 
 
 def _layer_tensors(layer: QuantLayer) -> dict[str, Tensor | None]:
@@ -81,14 +80,10 @@ def _entry(layer: QuantLayer) -> dict[str, Any]:
         put(key, None if value is None else value.squeeze(), [-1, 1, *[1] * geometry.spatial])
     if layer.weight_zero_point is not None:
         entry["weight_zp_dtype"] = str(layer.weight_zero_point.dtype)
-    for side, scale, format in (
-        ("input", layer.input_scale, layer.record.inputs.format),
-        ("output", layer.output_scale, layer.record.output_format),
-    ):
-        if scale is not None and format is not None:
-            put(f"{side}_scale", scale, [])
-            put(f"{side}_zp", scale * 0, [])
-            entry[f"{side}_zp_dtype"] = str(FORMATS[format].dtype)
+    if layer.input_scale is not None:
+        put("input_scale", layer.input_scale, [])
+        put("input_zp", layer.input_scale * 0, [])
+        entry["input_zp_dtype"] = str(FORMATS[layer.record.inputs.format].dtype)
     return entry
 
 

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import ptq
 from ptq.layers import quant_layers
+from ptq.outputs import RECORD
 from tests import models
 from tests.export.compressed_tensors.folders import config_of, loaded, published, stored
 from tests.test_architectures import build
@@ -93,7 +94,7 @@ def checkpoint(tmp_path):
 
 
 def files(folder):
-    paths = (p for p in folder.rglob("*") if p.is_file() and p.name != "config.json")
+    paths = (p for p in folder.rglob("*") if p.is_file() and p.name not in ("config.json", RECORD))
     return {p.relative_to(folder): p.read_bytes() for p in paths if p.suffix != ".safetensors"}
 
 

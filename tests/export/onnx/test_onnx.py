@@ -157,7 +157,7 @@ def test_an_export_that_fails_its_checks_does_not_replace_the_file(tmp_path, mon
     (tmp_path / "m.onnx").write_text("old")
     model = ptq.quantize(models.mlp(), models.mlp_batches(), "int8")
     with pytest.raises(ptq.VerificationError, match="was not written") as caught:
-        ptq.export_onnx(model, torch.randn(4, 12), tmp_path / "m.onnx")
+        ptq.export_onnx(model, torch.randn(4, 12), tmp_path / "m.onnx", overwrite=True)
     assert not caught.value.verdict.ok
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 

@@ -1,7 +1,6 @@
 """A file is right on every input that it runs on, and runs wherever the tracer's guards allow."""
 
 import itertools
-import json
 import warnings
 
 import onnx
@@ -254,7 +253,26 @@ def test_the_commands_print_the_shapes_and_fit_data_to_them(cli, folders, tmp_pa
         (("--shape", "input_ids=1,n", "--target", "iree"), "iree needs static shapes"),
     ):
         assert_refused(cli("export", "q", "--out", "other.onnx", *flags), message)
-    assert json.loads((tmp_path / "q" / "ptq.json").read_text())["format_version"] == 2
+    assert_refused(
+        cli("export", "q", "--out", "other.onnx", "--shape", "input_ids=1,65"), "limit of 64"
+    )
+    assert_refused(cli("bench", "q", "--seq-len", 10**6), "limit of 64")
+    assert_refused(cli("bench", "q", "--batch-size", 10**12), "Choose a smaller size")
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        ("mlp", {"input": (10**13, 12)}),
+        ("resnet", {"pixel_values": (1, 3, 10**7, 10**7)}),
+        ("llama", {"input_ids": (10**12, 8)}),
+    ],
+)
+def test_a_size_that_no_machine_holds_is_refused_before_it_is_made(tmp_path, name, shapes):
+    make, batches = models.ZOO[name]
+    model = ptq.quantize(make(), batches(1), models.recipe("int8"))
+    with pytest.raises(ptq.PtqError, match="Choose a smaller size"):
+        ptq.export_onnx(model, batches(1)[0], tmp_path / "m.onnx", shapes=shapes)
 
 
 @pytest.mark.parametrize("recipe", ["int8", "fp8-mi300", models.recipe("int8", "none")], ids=str)

@@ -143,7 +143,7 @@ def test_a_graph_that_refuses_a_single_token_cannot_generate():
     interface = Interface(shapes, (), {"batch": 2, "new": 3, "past": 5, "all": 8})
     for refused, ok in (([], True), ([{"new": 1}], False), ([{"past": 0}], False)):
         empty, limited = checking.Verdict(()), interface.without(refused)
-        assert checking.graph_records(task, "model.onnx", empty, limited)[0].ok == ok
+        assert checking.graph_verdict(task, "model.onnx", empty, limited).ok == ok
 
 
 def test_what_optimum_cannot_run_is_refused_by_name(tmp_path):
@@ -166,11 +166,19 @@ def test_what_optimum_cannot_run_is_refused_by_name(tmp_path):
     refused(hf.Lfm2ForCausalLM(config).eval(), text, "Lfm2ForCausalLM does not run that way")
 
 
-def test_a_mask_that_optimum_never_passes_is_named():
+def test_a_ctc_graph_finds_the_padding_that_optimum_passes_no_mask_for(tmp_path):
     model, batch = (make() for make in zoo.ZOO["ctc"])
-    batch["attention_mask"] = torch.ones(3, 400, dtype=torch.long)
-    with pytest.warns(PtqWarning, match="ORTModelForCTC passes no attention_mask"):
-        assert list(fed(model, task_of(model), Batch((), batch))) == ["input_values"]
+    mask = (torch.arange(400) < torch.tensor([[400], [250], [130]])).long()
+    padded = {"input_values": batch["input_values"] * mask, "attention_mask": mask}
+    with pytest.raises(ptq.PtqError, match="cannot pass attention_mask"):
+        fed(model, task_of(model), Batch((), padded))
+    ptq.export_optimum(ptq.quantize(model, [padded], models.recipe("int8")), padded, tmp_path / "o")
+    session = onnxruntime.InferenceSession(tmp_path / "o" / "model.onnx")
+    found = torch.from_numpy(session.run(None, {"input_values": padded["input_values"].numpy()})[0])
+    unmasked = models.output(model, {"input_values": padded["input_values"]})
+    assert models.distance(found, models.output(model, padded)) < 0.1 * models.distance(
+        found, unmasked
+    )
 
 
 def test_another_folder_is_not_replaced(tmp_path):
