@@ -75,7 +75,9 @@ def _find_header(lines: Sequence[str], path: Path, column: str | None) -> tuple[
         is_short = all(len(cell.split()) <= 3 for cell in rows[0])
         if (own := sought & set(rows[0])) and (is_short or not own & values):
             is_narrow = len(rows[0]) < widths[delimiter]
-            found.append((is_narrow, True, len(lines) * is_narrow, filled[0], delimiter))
+            found.append(
+                (is_narrow, True, len(found) + len(lines) * is_narrow, filled[0], delimiter)
+            )
     if not found:
         raise PtqError(
             f"cannot find the header of {path}. Give it a first line that names the columns, with "

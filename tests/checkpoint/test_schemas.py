@@ -43,5 +43,5 @@ def test_a_checkpoint_of_each_format_migrates_with_nothing_lost(version, tmp_pat
         return before == after
 
     assert new["format_version"] == FORMAT_VERSION
-    rewritten = ("format_version", "ptq_version", "tensor_files")
+    rewritten = ("format_version", "ptq_version", "tensor_files", "written")
     assert [key for key in old if key not in rewritten and not kept(old[key], new[key])] == []

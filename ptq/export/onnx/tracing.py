@@ -150,7 +150,8 @@ def _quiet_and_quick() -> Iterator[None]:
     """
     config: Any = torch.fx.config
     disabled, collecting, sink = logging.root.manager.disable, gc.isenabled(), io.StringIO()
-    no_traces, config.do_not_emit_stack_traces = config.do_not_emit_stack_traces, True
+    no_traces = getattr(config, "do_not_emit_stack_traces", False)  # torch 2.11 has no such switch
+    config.do_not_emit_stack_traces = True
     logging.disable(logging.CRITICAL)
     gc.disable()
     try:
