@@ -7,7 +7,6 @@ file that has changed. An input is never replaced.
 """
 
 import json
-import mimetypes
 import os
 import re
 import shutil
@@ -32,7 +31,6 @@ _MODEL_SUFFIXES = {".onnx", ".ort", ".safetensors", ".sft", ".gguf", ".ggml", ".
 _MODEL_SUFFIXES |= {".pt", ".pt2", ".pte", ".pth", ".ckpt", ".bin", ".pkl", ".npz", ".npy", ".h5"}
 _MODEL_SUFFIXES |= {".mlir", ".engine", ".plan", ".trt", ".mxr", ".tflite", ".pb", ".keras"}
 _MODEL_SUFFIXES |= {".mlmodel", ".mlpackage", ".html", ".json", ".zip", ".tar", ".gz"}
-_FILE_SUFFIXES = {*_MODEL_SUFFIXES, *mimetypes.types_map, ".yaml", ".yml", ".md", ".jsonl"}
 # A loader reads these whoever wrote them, so another model's must not stay beside ours.
 _SETTINGS_FILES = re.compile(
     r"((generation|tokenizer|processor|preprocessor|adapter)_)?config\.json|merges\.txt|vocab\.txt"
@@ -172,7 +170,8 @@ class Output:
     def _check_place(self) -> None:
         path, kind = self.path, self.kind
         suffix = path.suffix.lower()
-        if suffix in (_FILE_SUFFIXES if kind.suffixes else _MODEL_SUFFIXES) - {*kind.suffixes}:
+        names_a_format = suffix in _MODEL_SUFFIXES or (kind.suffixes and suffix[1:].isalpha())
+        if names_a_format and suffix not in kind.suffixes:
             right = f"a {kind.suffixes[0]} file" if kind.suffixes else "a folder"
             raise PtqError(
                 f"{path} would not be a {suffix} file: the {kind.name} output is {right}. "

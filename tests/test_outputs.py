@@ -81,6 +81,13 @@ def planted(tmp_path, monkeypatch):
         (MODEL / name).write_text('{"secret": "MARKED"}')
     (MODEL / "LICENSE").write_text("free to use")
     edit(MODEL / "config.json", train_file=TABLE.name, trained_on=str(HOME.absolute()))
+    edit(
+        MODEL / "config.json",
+        train_data=TABLE.name,
+        output_dir=f"{HOME}/gone",
+        mix={f"/mnt/{HOME}": 1},
+    )
+    edit(MODEL / "config.json", command=f"train.py --in /home/{HOME}/a", uri=f"file:///{HOME}")
     edit(MODEL / "tokenizer_config.json", name_or_path=str(MODEL), cache_dir="/gone/home-of-ada")
     rows = ({"text": f"{SAMPLE} {text}", "diagnosis_notes": text} for text in models.sentences(40))
     TABLE.write_text("\n".join(map(json.dumps, rows)))
@@ -160,6 +167,12 @@ def test_an_input_is_not_replaced_even_on_request(cli, checkpoints):
     assert contents() == before
 
 
+def test_nor_is_the_checkpoint_that_a_custom_model_was_loaded_from():
+    ptq.save(ptq.quantize(models.mlp(), models.mlp_batches(1)), "q")
+    with pytest.raises(ptq.PtqError, match="one of the inputs"):
+        ptq.export_quant_params(ptq.load("q", models.mlp()), "q", overwrite=True)
+
+
 def test_a_models_own_graph_is_not_ptqs(cli, checkpoints):
     (MODEL / "onnx").mkdir()
     (MODEL / "onnx/model.onnx").write_text("published")
@@ -205,6 +218,7 @@ def test_a_record_deletes_nothing_outside_its_folder(checkpoints):
         ("onnx", "m.gguf"),
         ("onnx", "m.SafeTensors"),
         ("onnx", "m.vmfb"),
+        ("comfyui", "m.llamafile"),
         ("comfyui", "m.onnx"),
         ("optimum", "m.onnx"),
         ("compressed-tensors", "m.gguf"),
@@ -216,7 +230,8 @@ def test_a_suffix_never_lies(cli, format, name):
 
 
 def test_a_default_place_takes_the_same_model_only(cli):
-    assert cli(*CALIBRATE).code == cli(*CALIBRATE).code == 0
+    for dtype in ("float32", "float32", "bfloat16"):
+        assert cli(*CALIBRATE, "--dtype", dtype).code == 0
     before = contents("out")
     models.llama().save_pretrained(MODEL)
     assert_refused(cli(*CALIBRATE), "a model with other weights")
@@ -264,7 +279,9 @@ class Moded(torch.nn.Module):
 @pytest.mark.parametrize(
     ("extra", "can_be_made_up"),
     [
-        ({"text": ["MARKED"], "ids": [424242] * 3, "user": 424242}, True),
+        ({"temperature": 0.125}, True),
+        ({"text": ["MARKED"], "ids": [424242] * 3}, False),
+        ({"note": {"/home/MARKED/a.png": torch.ones(1)}}, False),
         ({"note": "MARKED"}, False),
         ({"note": {"MARKED": 1}}, False),
         ({"note": [424242] * 20}, False),
@@ -274,6 +291,7 @@ def test_a_batchs_settings_are_saved_and_its_samples_are_not(extra, can_be_made_
     model = ptq.quantize(Moded(), [{"x": torch.randn(8, 4), "mode": "double"} | extra])
     ptq.save(model, "q")
     stored = Path("q/ptq.json").read_text()
+    assert ("0.125" in stored) == can_be_made_up
     assert '"double"' in stored and "MARKED" not in stored and "424242" not in stored
     assert (ptq.write_report(ptq.load("q", Moded()), "r.html") is not None) == can_be_made_up
 
@@ -288,10 +306,10 @@ def test_a_denoisers_config_names_no_folder():
 
 
 def test_tokens_and_classes_that_look_like_paths_stay(cli):
-    edit(MODEL / "config.json", id2label={"0": "/m/09x0r", "1": "/"})
+    edit(MODEL / "config.json", id2label={"0": "/m/09x0r", "1": "/home/feed"})
     edit(MODEL / "tokenizer_config.json", additional_special_tokens=["/think"])
     assert cli(*CALIBRATE, "--out", "q").code == 0
-    assert ptq.load("q").config.id2label == {0: "/m/09x0r", 1: "/"}
+    assert ptq.load("q").config.id2label == {0: "/m/09x0r", 1: "/home/feed"}
     assert "/think" in Path("q/tokenizer_config.json").read_text()
 
 

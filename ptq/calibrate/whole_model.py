@@ -102,7 +102,7 @@ def _quantize(
         kv_cache.require_attentions(model)
     sequences = RoutedSequences(model, (layer.module for layer in candidates), all_tokens)
 
-    refuse_if_rewritten = watch_weights(model)
+    refuse_if_rewritten = watch_weights(model, (layer.module for layer in candidates))
 
     def loop(blocks: Iterable[Block]) -> list[BlockResult]:
         masked = (with_own_masks(block, sequences) for block in blocks)
@@ -137,7 +137,7 @@ def _quantize(
                 model, (lambda: [calls.run_first]) if is_paged(model) else calls.runs, ranks
             )
             cache_scales = calibrate_cache(cache, calls, folded, ranks) if cache else {}
-    refuse_if_rewritten()
+        refuse_if_rewritten(calls.run_first)
     if ranks.rank and is_paged(model):
         return
 

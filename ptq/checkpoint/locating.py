@@ -35,5 +35,5 @@ def located(name: PathLike, revision: str | None = None) -> Path:
     log.info(f"Fetching {source}")
     folder = manifest.parent  # it is named for its commit, which all the files have to come from
     for file in sorted(read_manifest(folder).own_files):
-        find_file(f"{os.fspath(name)}@{folder.name}", file)
+        find_file(f"{hub.split(source)[0]}@{folder.name}", file)
     return folder

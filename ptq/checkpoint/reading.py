@@ -32,6 +32,7 @@ from ptq.layers.swap import swapped
 from ptq.models.architecture import rebuild
 from ptq.models.hugging_face import needs_trust
 from ptq.models.kv_cache import quantize_caches
+from ptq.models.provenance import LOADED_FROM
 from ptq.models.streaming import large_weights
 
 
@@ -77,6 +78,7 @@ def read_checkpoint(
                 undo.push(quantize_caches(model, cache.spec, unset))
         _fill(model, folder, manifest, paged_to)
         undo.pop_all()
+    vars(model)[LOADED_FROM] = str(folder.absolute())
     return model.eval()
 
 

@@ -17,7 +17,7 @@ from ptq.checkpoint.manifest import (
     StoredLayer,
 )
 from ptq.checkpoint.shards import write_shards
-from ptq.errors import PtqError, explained
+from ptq.errors import PtqError, explained, warn
 from ptq.execution.paging import is_paged, paged_in
 from ptq.execution.signature import dtype_name, without_samples
 from ptq.files import PathLike
@@ -26,6 +26,7 @@ from ptq.layers.embedding import embedding_records
 from ptq.layers.records import record_of
 from ptq.models.architecture import describe
 from ptq.models.companions import save_companions
+from ptq.models.hugging_face import is_transformers_model
 from ptq.models.provenance import model_files, public_name
 from ptq.outputs import CHECKPOINT, MANIFEST, Output, digests_in
 
@@ -62,7 +63,9 @@ def write_checkpoint(model: nn.Module, output: Output, processor: Any = None) ->
 
     hub_id = public_name(record.provenance)
     origin = record.provenance.model_copy(update={"source": hub_id, "on_the_hub": bool(hub_id)})
-    signature = record.signature and without_samples(record.signature, model)
+    signature = record.signature and without_samples(
+        record.signature, model, is_transformers_model(model)
+    )
     public = record.model_copy(update={"provenance": origin, "signature": signature})
 
     with output.written() as new, explained(f"cannot write {output.path}"):
@@ -93,6 +96,8 @@ def write_checkpoint(model: nn.Module, output: Output, processor: Any = None) ->
         )
         fields = {"format_version": FORMAT_VERSION} | manifest.model_dump(mode="json")
         (new / MANIFEST).write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
+    if (page := output.path / "report.html").exists():
+        warn(f"{page} is of an earlier checkpoint. Run ptq report again, or delete it.")
     if source and not hub_id:
         origins.remember(manifest.digests, source)
 

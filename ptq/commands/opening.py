@@ -25,7 +25,7 @@ from ptq.models import adapters, hugging_face, processors
 from ptq.models.diffusion import is_denoiser
 from ptq.models.loading import DTYPES, ModelOptions, load_float_model
 from ptq.models.pooling import pooling_files
-from ptq.models.provenance import fingerprint, model_files, require_values
+from ptq.models.provenance import fingerprint, model_files, provenance_of, require_values
 from ptq.models.streaming import fits
 from ptq.outputs import CHECKPOINT, Output, files_outside_outputs, record_in
 from ptq.progress import log
@@ -91,7 +91,10 @@ def refuse_another_models(default: Output, model: nn.Module) -> None:
     """runA/final and runB/final get one default --out, which must not cost the first its result."""
     if default.overwrite or not record_in(default.path):
         return
-    if read_manifest(default.path).provenance.fingerprint != fingerprint(model.parameters()):
+    old, new = read_manifest(default.path).provenance, provenance_of(model)
+    same_files = old.published and (old.source, old.published) == (new.source, new.published)
+    in_another_dtype = same_files and old.dtype != new.dtype
+    if not in_another_dtype and old.fingerprint != fingerprint(model.parameters()):
         raise PtqError(
             f"will not replace {default.path}, the default --out: it is the checkpoint of a "
             "model with other weights. Name a place with --out, or pass --overwrite."

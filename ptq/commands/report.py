@@ -10,7 +10,7 @@ import ptq
 from ptq.commands import feeding, tables
 from ptq.commands import options as o
 from ptq.commands.harness import Result
-from ptq.errors import PtqError, warn
+from ptq.errors import PtqError, warn, warnings_kept
 from ptq.files import data_file, hub_repository_of
 from ptq.outputs import REPORT, Output
 
@@ -33,7 +33,7 @@ def main(
 ) -> Result:
     """Write one HTML page that shows where accuracy went. Exits 1 if a check in it fails."""
     from ptq.commands import opening
-    from ptq.layers.records import record_of
+    from ptq.layers.records import amend_record, record_of
     from ptq.report.page import write_page
 
     data, name = shared.optional_data, Path("report.html")
@@ -41,11 +41,15 @@ def main(
     graph = [] if onnx is None else [onnx, data_file(onnx)]
     inputs = chain(graph, opening.input_files(shared.model, data, folder))
     output = Output(out, REPORT, overwrite).checked(inputs)
-    reference = _float_model(folder, shared) if data else None
+    with warnings_kept() as about_reference:
+        reference = _float_model(folder, shared) if data else None
     if reference is None:
         model = opening.open_checkpoint(folder, shared.model)
     else:
         model = opening.open_pair(folder, shared.model, reference)
+        if any("are not those that" in message for message in about_reference):
+            other = "the float model given to this report is not the one that was quantized"
+            amend_record(model, warnings=(*record_of(model).warnings, other))
     signature, samples = record_of(model).signature, opening.check_samples(model, folder, shared)
     has_inputs = samples or (signature and signature.can_be_made_up())
     checked = opening.check_batches(model, folder, shared, samples) if has_inputs else None

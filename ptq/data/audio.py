@@ -1,6 +1,7 @@
 """Sound files, converted as the model's feature extractor expects them."""
 
 import io
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import pairwise
@@ -12,7 +13,7 @@ from torch import Tensor
 from ptq.errors import PtqError, explained
 
 SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
-MOST_SECONDS = 30
+_MOST_SECONDS = 30
 
 
 class Clip(NamedTuple):
@@ -26,10 +27,17 @@ class Clip(NamedTuple):
     is_whole: bool
 
 
-def clips_of(recording: Any, origin: str) -> list[Clip]:
-    """The recording in equal parts of at most `MOST_SECONDS`. Only its header is read."""
+def most_seconds(extractor: Any) -> float:
+    """The length of a clip: no more than the feature extractor keeps."""
+    frames = getattr(extractor, "max_length", None)  # of 10 ms each, as for a spectrogram model
+    own = [getattr(extractor, key, None) for key in ("chunk_length", "max_length_s")]
+    return min(filter(None, (_MOST_SECONDS, *own, frames and frames / 100)))
+
+
+def clips_of(recording: Any, seconds: float, origin: str) -> list[Clip]:
+    """The recording in equal parts of at most `seconds`. Only its header is read."""
     with _opened(recording, origin) as file:
-        frames, count = file.frames, max(1, -(-file.frames // (MOST_SECONDS * file.samplerate)))
+        frames, count = file.frames, max(1, math.ceil(file.frames / (seconds * file.samplerate)))
     ends = (frames * index // count for index in range(count + 1))
     return [Clip(recording, start, stop, count == 1) for start, stop in pairwise(ends)]
 

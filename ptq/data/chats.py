@@ -35,7 +35,9 @@ def is_chat(value: Any) -> bool:
 def has_roles(value: Any) -> bool:
     """Whether the value is a list of messages, and not of some other records."""
     first = value[0] if is_chat(value) else {}
-    return any(key in first for key in ("role", "from")) and any(k in first for k in _SAID_KEYS)
+    role = plain(str(first.get("role") or first.get("from"))).rstrip(".:")
+    is_role = _ROLES.get(role, role) in (*_SYSTEM, "user", "assistant", "tool")
+    return is_role and any(key in first for key in _SAID_KEYS)
 
 
 def decoded(cell: Any) -> Any:
@@ -65,6 +67,8 @@ def turns_of(value: Any, role: str, where: str) -> list[Turn]:
             content = turn.pop(keys[1], "")
             if name == "function_call":  # ShareGPT's way to write a call
                 turn["function_call"], content = content, ""
+            elif _is_data(content):  # a tool's result. A server gets it as JSON text
+                content = json.dumps(content, ensure_ascii=False)
             if calls := _calls_of(turn, where):
                 turn["tool_calls"] = calls
             turns.append(turn | {"role": _ROLES.get(name, name), "content": content})
@@ -76,6 +80,13 @@ def turns_of(value: Any, role: str, where: str) -> list[Turn]:
                 "content. If this column is no chat, choose another with --column."
             )
     return turns
+
+
+def _is_data(content: Any) -> bool:
+    """Whether a message's content is records of some kind, and not parts such as text or images."""
+    records = content if is_chat(content) else [content] if isinstance(content, Mapping) else []
+    part_keys = {"type", "text", "image", "audio", "video"}
+    return bool(records) and not any(part_keys & record.keys() for record in records)
 
 
 def _calls_of(turn: Turn, where: str) -> list[Any]:

@@ -1,11 +1,13 @@
 """The rows of a CSV or TSV file, however a spreadsheet or a script has written it."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from statistics import median_high
+from typing import NamedTuple
 
 from ptq.data.names import is_prose, names_sought, plain
 from ptq.data.streams import suffix_of
@@ -13,7 +15,7 @@ from ptq.errors import PtqError
 from ptq.text_files import open_text
 
 _FENCE = "```"  # around a table that was pasted from Markdown
-_REMARKS = (_FENCE, "# ", "sep=")  # the last tells Excel the delimiter
+_REMARK = re.compile(r"```.*|# [^,;|\t]*|sep=.?")  # the last tells Excel the delimiter
 _PREVIEW_LINES, _MOST_TITLE_LINES = 50, 10
 _MOST_LINES_IN_A_FIELD = 1000
 
@@ -50,33 +52,29 @@ def _find_header(lines: Sequence[str], path: Path, column: str | None) -> tuple[
     if it follows a blank line, or if it has a sought name that the user gave or that heads prose.
     """
     delimiters = "\t,;|" if suffix_of(path) == ".tsv" else ",;\t|"
-    filled = [i for i, line in enumerate(lines) if line.strip(f' \n"{delimiters}')]
-    if not (filled := [i for i in filled if not lines[i].startswith(_REMARKS)]):
+    tables = {delimiter: _records(lines, delimiter) for delimiter in delimiters}
+    if not all(tables.values()):
         return 0, delimiters[0]
-    tables = {d: [_plain_cells(lines[i], d) for i in filled] for d in delimiters}
-    widths = {d: median_high(map(len, rows)) for d, rows in tables.items()}
+    widths = {d: median_high(len(each.cells) for each in table) for d, table in tables.items()}
     sought, found = names_sought(column), list[tuple[bool, bool, int, int, str]]()
-    for delimiter, rows in tables.items():
-        named = [
-            at
-            for at, row in enumerate(rows[:_MOST_TITLE_LINES])
-            if _are_names(row, widths[delimiter])
-        ]
+    for delimiter, table in tables.items():
+        rows, width = [record.cells for record in table], widths[delimiter]
+        named = [at for at, row in enumerate(rows[:_MOST_TITLE_LINES]) if _are_names(row, width)]
         for at in named:
-            i, places = filled[at], [n for n, cell in enumerate(rows[at]) if cell in sought]
+            places = [n for n, cell in enumerate(rows[at]) if cell in sought]
             below = [row[n] for row in rows[at + 1 : at + 2] for n in places if row[n:]]
-            is_apart = at > 0 and i - 1 not in filled and i + 1 in filled
+            is_apart = at > 0 and [each.follows_gap for each in table[at : at + 2]] == [True, False]
             heads_prose = at == 1 and any(len(cell.split()) > 3 for cell in below)
             wins = at == named[0] or is_apart or heads_prose or (column and places)
-            if wins and (places or widths[delimiter] > 1 or max(widths.values()) == 1):
-                found.append((not places, not is_apart, len(found), i, delimiter))
+            if wins and (places or width > 1 or max(widths.values()) == 1):
+                found.append((not places, not is_apart, len(found), table[at].line, delimiter))
         # Beside a sought name, the first line's other names may be long, or numbers.
         values = {cell for row in rows[1:] for cell in row}
         is_short = all(len(cell.split()) <= 3 for cell in rows[0])
         if (own := sought & set(rows[0])) and (is_short or not own & values):
-            is_narrow = len(rows[0]) < widths[delimiter]
+            is_narrow = len(rows[0]) < width
             found.append(
-                (is_narrow, True, len(found) + len(lines) * is_narrow, filled[0], delimiter)
+                (is_narrow, True, len(found) + len(lines) * is_narrow, table[0].line, delimiter)
             )
     if not found:
         raise PtqError(
@@ -86,8 +84,22 @@ def _find_header(lines: Sequence[str], path: Path, column: str | None) -> tuple[
     return min(found)[-2:]
 
 
-def _plain_cells(line: str, delimiter: str) -> list[str]:
-    return [plain(c) for c in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+class _Record(NamedTuple):
+    line: int
+    cells: list[str]
+    follows_gap: bool
+
+
+def _records(lines: Sequence[str], delimiter: str) -> list[_Record]:
+    """The rows of a file's first lines, without blank ones and remarks. One may span lines."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    records, start, follows_gap = [], 0, False
+    for cells in reader:
+        is_gap = not lines[start].strip(' \n",;|\t') or _REMARK.fullmatch(lines[start].strip())
+        if not is_gap:
+            records.append(_Record(start, list(map(plain, cells)), follows_gap))
+        start, follows_gap = reader.line_num, bool(is_gap)
+    return records
 
 
 def _are_names(cells: list[str], width: int) -> bool:

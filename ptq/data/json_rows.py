@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ptq.data import portions
-from ptq.data.chats import has_roles
+from ptq.data.chats import has_roles, is_chat
 from ptq.data.names import KNOWN_NAMES, is_prose, names_sought, plain
 from ptq.data.sampling import DataOptions
 from ptq.data.streams import suffix_of
@@ -19,7 +19,7 @@ _CHUNK = 2**20
 # People paste JSON with comments and code fences around it, and a comma after its last item.
 _GAP = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```).*\n?)*")
 _STRING_OR_LAST_COMMA = re.compile(r'("(?:[^"\\]|\\.)*")|,\s*(?=[}\]])')
-_LISTS_OF_ROWS = ("data", "rows", "records", "examples", "samples", "items", "texts", "train")
+_LISTS_OF_ROWS = ("data", "rows", "records", "examples", "samples", "items")
 
 
 def json_rows(portion: portions.Portion, encoding: str, options: DataOptions) -> Iterator[Any]:
@@ -38,8 +38,9 @@ def json_rows(portion: portions.Portion, encoding: str, options: DataOptions) ->
 
 
 def _as_row(value: Any) -> dict[str, Any]:
-    """The columns of a plain list are named by their places, from 0, as pandas names them."""
-    if isinstance(value, list) and not has_roles(value):
+    """A list of words or of messages is one text. Any other has columns, named as by pandas."""
+    cells = value if isinstance(value, list) and not is_chat(value) else ()
+    if not all(isinstance(cell, str) and " " not in cell for cell in cells):
         return {str(place): cell for place, cell in enumerate(value)}
     return value if isinstance(value, dict) else {"text": value}
 
@@ -108,49 +109,59 @@ def _values(text: str, file: TextIO, in_list: bool, path: Path) -> Iterator[Any]
 
 
 def _rows_of_object(content: dict[str, Any], path: Path, column: str | None) -> list[Any]:
-    """The rows of a file that is one object: a single row, or a table in one of pandas' layouts."""
-    sought, cells = names_sought(column), list(content.values())
-    lists = {key: v for key, v in content.items() if isinstance(v, list) and not has_roles(v)}
-
-    def is_named_in(keys: Iterable[str]) -> bool:
-        return bool(sought & set(map(plain, keys)))
-
-    if "data" in lists and content.keys() <= {"columns", "name", "index", "data"}:
-        if "columns" in lists:  # orient="split"
-            return [
-                dict(zip(map(str, lists["columns"]), row, strict=False)) for row in lists["data"]
-            ]
-        return lists["data"]
+    """The rows of a file that is one object: a table as pandas writes it, or else a document."""
+    cells, data = list(content.values()), content.get("data")
+    if isinstance(data, list) and content.keys() <= {"columns", "name", "index", "data"}:
+        names = list(map(str, content.get("columns", ())))  # orient="split"
+        return [dict(zip(names, row, strict=False)) for row in data] if names else data
     if cells and all(isinstance(cell, dict) for cell in cells):
         inner = dict.fromkeys(key for cell in cells for key in cell)
-        if is_named_in(content) or (_are_numbers(inner) and not _are_numbers(content)):
+        if _any_sought(content, column) or (_are_numbers(inner) and not _are_numbers(content)):
             return [{name: cell.get(row) for name, cell in content.items()} for row in inner]
-        if is_named_in(inner) or (_are_numbers(content) and not _are_numbers(inner)):
+        if _any_sought(inner, column) or (_are_numbers(content) and not _are_numbers(inner)):
             return cells
         raise _ambiguous(path, [*islice(content, 10), *islice(inner, 10)])
-    if cells and _are_numbers(content):  # a pandas Series
+    if cells and _are_numbers(content):  # a Series
         return cells
-    tables = [key for key, rows in lists.items() if rows and isinstance(rows[0], dict)]
-    are_columns = len(lists) == len(content) and len(set(map(len, lists.values()))) == 1
-    if are_columns and not tables and "tokens" not in lists:
-        return [dict(zip(lists, row, strict=True)) for row in zip(*cells, strict=True)]
-    if not lists or is_named_in(content.keys() - lists.keys()) or any(map(has_roles, cells)):
+    return _rows_of_lists(content, path, column)
+
+
+def _rows_of_lists(content: dict[str, Any], path: Path, column: str | None) -> list[Any]:
+    """An object's lists may be its columns, its rows, or just part of one row, as tags are."""
+    lists = {key: v for key, v in content.items() if isinstance(v, list) and v and not has_roles(v)}
+    tables = [key for key, rows in lists.items() if isinstance(rows[0], dict)]
+    is_line = suffix_of(path) != ".json" and "data" not in lists
+    if not lists or is_line or "tokens" in lists or any(map(has_roles, content.values())):
         return [content]
-    if "tokens" in lists or (suffix_of(path) != ".json" and "data" not in lists):
+    with_texts = [key for key in tables if _any_sought(lists[key][0], column)]
+    if listed := [key for key in with_texts if key in _LISTS_OF_ROWS]:
+        with_texts = listed
+    elif _any_sought(content.keys() - lists.keys(), column):
         return [content]
-    if named := [key for key in lists if plain(key) in sought]:
-        rows = lists[named[0]]
-        if named[0] in tables and column:  # --column chose the list, so it has to name its text too
-            return [row | {named[0]: row.get(_text_key(rows[0], path))} for row in rows]
-        return [row if isinstance(row, dict) else {named[0]: row} for row in rows]
-    candidates = [key for key in tables if is_named_in(lists[key][0])] or tables or list(lists)
-    is_alone = not any(is_prose(cell) and " " in cell for cell in cells)
-    if len(candidates) == 1 and (
-        column or candidates[0] in _LISTS_OF_ROWS or (tables and is_alone)
-    ):
+    are_alike = not tables and len(set(map(len, lists.values()))) == 1
+    if are_alike and (_any_sought(lists, column) or len(lists) == len(content)):
+        return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+    for key in (key for key in lists if _any_sought([key], column)):
+        if key in tables:  # its name stands for the text of each of its records
+            name = _text_key(lists[key][0], path)
+            return [row | {key: row.get(name)} for row in lists[key]] if column else lists[key]
+        return [{key: cell} for cell in lists[key]]
+    candidates = with_texts or tables or list(lists)
+    is_alone = not any(_holds_prose(v) for key, v in content.items() if key != candidates[0])
+    if len(candidates) == 1 and (column or listed or is_alone or candidates == ["data"]):
         return lists[candidates[0]]
     inner_names = (name for key in tables for name in lists[key][0])
     raise _ambiguous(path, list(dict.fromkeys([*content, *inner_names])))
+
+
+def _any_sought(keys: Iterable[str], column: str | None) -> bool:
+    return bool(names_sought(column) & set(map(plain, keys)))
+
+
+def _holds_prose(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_prose, value.values() if isinstance(value, dict) else value))
+    return is_prose(value) and " " in value
 
 
 def _text_key(row: dict[str, Any], path: Path) -> str:

@@ -56,16 +56,17 @@ def _meanings(
 ) -> Sequence[str | int] | None:
     """What each of a data set's classes is to the model: its name, or else its index.
 
-    The indices count if the model's classes have no names, or if the names that both sides have are
-    in the same order. None if they share no name.
+    The indices count if the model's classes have no names, or if nearly all names agree, place by
+    place. None if neither the names nor the indices can be trusted.
     """
     names, own = dict(model), list(map(_folded, classes))
-    shared = {name: names[name] for name in own if name in names}
+    if names.keys() >= set(own) and len(set(own)) == len(own):
+        return classes
+    agreeing = sum(own[index : index + 1] == [name] for name, index in model)
+    is_moved = any(name in own and own[index : index + 1] != [name] for name, index in model)
+    nearly_all = agreeing and not is_moved and len(own) - agreeing <= max(1, len(own) // 20)
     unnamed = all(name == f"label_{index}" for name, index in model)
-    in_order = all(own[index : index + 1] == [name] for name, index in shared.items())
-    if (shared and in_order) or (unnamed and not shared):
-        return range(len(classes))
-    return classes if shared else None
+    return range(len(classes)) if nearly_all or unnamed else None
 
 
 def folder_labels(files: Sequence[Path], folder: Path, model: Any) -> list[Any]:

@@ -70,7 +70,7 @@ def read_samples(
         windows = text.windows(source.lines(), tokenizer, length, count, options)
         samples = _batched([_fitted(window, model) for window in windows], model, options)
     else:
-        examples = _with_clips(source.examples(count), count, options)
+        examples = _with_clips(source.examples(count), processor(), count, options)
         with_media = takes == "multimodal" and (
             any(example.media for example in examples) or not is_causal_language_model(model)
         )
@@ -185,17 +185,19 @@ def _multimodal_samples(
     )
 
 
-def _with_clips(examples: list[Example], count: int, options: DataOptions) -> list[Example]:
+def _with_clips(
+    examples: list[Example], processor: Any, count: int, options: DataOptions
+) -> list[Example]:
     """Up to `count` examples, with clips for sounds. A long recording gives one for each part."""
-    cut = []
+    if not any(example.audio for example in examples):
+        return examples
+    cut, seconds = [], audio.most_seconds(getattr(processor, "feature_extractor", processor))
     for example in examples:
-        parts = [audio.clips_of(recording, options.data) for recording in example.audio]
+        parts = [audio.clips_of(recording, seconds, options.data) for recording in example.audio]
         for index in range(max(map(len, parts), default=1)):
             clips = tuple(own[index % len(own)] for own in parts)
             if example.texts and not all(clip.is_whole for clip in clips):
-                warn(
-                    f"recordings over {audio.MOST_SECONDS} s are divided, and lose their transcript"
-                )
+                warn(f"recordings over {seconds:g} s are divided, and lose their transcript")
                 example = replace(example, texts=())
             cut.append(replace(example, audio=clips))
     return cut if len(cut) == len(examples) else draw(cut, count, options)
@@ -203,7 +205,7 @@ def _with_clips(examples: list[Example], count: int, options: DataOptions) -> li
 
 def _media_samples(model: Any, processor: Any, source: Source, count: int) -> Inputs:
     options, tokenizer = source.options, tokenizer_of(processor)
-    examples = _with_clips(source.examples(count), count, options)
+    examples = _with_clips(source.examples(count), processor, count, options)
     items, transcripts = [], []
     for example in examples:
         said = " ".join(example.texts) or None

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ptq.data.sampling import DataOptions, draw
 from ptq.errors import PtqError, explained, listing
 from ptq.execution.labels import LABELS, needs_labels
+from ptq.execution.limits import require_within_positions
 
 SUFFIXES = (".safetensors", ".npz", ".npy", ".pt", ".pth")
 
@@ -58,6 +59,9 @@ def tensor_samples(
     if len(sizes) > 1 or -1 in sizes:
         shapes = listing([f"{name} {list(t.shape)}" for name, t in tensors.items()])
         raise PtqError(f"the tensors in {path} need one first axis that counts samples: {shapes}")
+    require_within_positions(
+        model, {n or getattr(model, "main_input_name", n): t.shape for n, t in tensors.items()}
+    )
     chosen = draw(range(max(sizes, default=0)), count, options)
     return [{name: tensor[i].clone() for name, tensor in tensors.items()} for i in chosen]
 

@@ -1,18 +1,16 @@
 """Refusing sizes that the model or the machine cannot take, before any tensor has them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import prod
 
 import psutil
 from torch import Tensor, nn
 
 from ptq.errors import PtqError
-from ptq.execution.batches import Batch, call, named_inputs, named_tensors
+from ptq.execution.batches import Batch, call, named_inputs
 from ptq.execution.hooks import outputs_hooked
 from ptq.execution.patching import left_as_it_was
 from ptq.execution.resizing import Axis
-
-_TOKEN_INPUTS = ("input_ids", "attention_mask", "inputs_embeds", "position_ids", "token_type_ids")
 
 
 def most_positions(model: nn.Module) -> int | None:
@@ -25,42 +23,59 @@ def most_positions(model: nn.Module) -> int | None:
     return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
 
+def require_within_positions(model: nn.Module, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Raise if the text inputs, at these shapes, are longer than the model takes."""
+    limit = most_positions(model)
+    for name, shape in shapes.items():
+        axis = 2 if name.startswith("past_key_values") else 1
+        is_text = name.endswith(("input_ids", "inputs_embeds")) or axis == 2
+        is_text = is_text or (name == "attention_mask" and "input_ids" in shapes)
+        if is_text and limit is not None and len(shape) > axis and shape[axis] > limit:
+            raise PtqError(f"{name} has {shape[axis]} positions, past the model's limit of {limit}")
+
+
 def require_within_limits(model: nn.Module, batch: Batch, sizes: Mapping[Axis, int]) -> None:
-    """Raise if the batch, with these axes at these sizes, is too long or too large to run."""
-    inputs, limit = named_inputs(model, batch), most_positions(model)
+    """Raise if the batch, with these axes at these sizes, is too long or too large to run.
+
+    The memory is a low estimate, from the batch as it is: the outputs of all the linear layers and
+    convolutions, which the checks keep, or the scores of one attention over a text or a sound.
+    """
+    inputs = named_inputs(model, batch)
     shapes = {
         n: [sizes.get((n, i), size) for i, size in enumerate(t.shape)] for n, t in inputs.items()
     }
-    grown = [name for name in inputs if prod(shapes[name]) > inputs[name].numel()]
-    pairs = 0
-    for name, shape in shapes.items():
-        axis = 2 if name.startswith("past_key_values") else 1
-        is_text = "input_ids" in inputs and (name.endswith(_TOKEN_INPUTS) or axis == 2)
-        if len(shape) > axis and (name, axis) in sizes and (is_text or name.endswith("input_ids")):
-            if limit is not None and shape[axis] > limit:
-                raise PtqError(
-                    f"{name} would have {shape[axis]} positions, past the model's limit of {limit}"
-                )
-            pairs = max(pairs, shape[0] * shape[1] ** 2 * name.endswith("input_ids"))
-    if not grown:
+    growths = {name: prod(shapes[name]) / max(1, inputs[name].numel()) for name in inputs}
+    if max(growths.values(), default=0) <= 1:
         return
-    growth, name = max((prod(shapes[name]) / max(1, inputs[name].numel()), name) for name in grown)
-    # At the least, the largest activation has to fit, and a float32 mask of all pairs of tokens.
-    needed = max(growth * _largest_activation(model, batch), 4 * pairs)
-    if needed > (memory := psutil.virtual_memory().total) / 4:
+    require_within_positions(
+        model, {n: s for n, s in shapes.items() if n == "input_ids" or growths[n] > 1}
+    )
+    name, outputs = max(growths, key=growths.__getitem__), _layer_outputs(model, batch)
+    needed = growths[name] * sum(output.nbytes for output in (*outputs, inputs[name]))
+    heads = getattr(getattr(model, "config", None), "num_attention_heads", None)
+    if isinstance(heads, int) and inputs[name].dim() == 2:
+        length = max((y.shape[1] for y in outputs[-3:] if y.dim() == 3), default=0)
+        length = length * shapes[name][1] // inputs[name].shape[1]
+        needed = max(
+            needed, 2 * 4 * shapes[name][0] * heads * length**2
+        )  # before and after softmax
+    if needed > (memory := psutil.virtual_memory().total) / 2:
         raise PtqError(
-            f"{name} at {shapes[name]} takes {needed / 1e9:,.0f} GB for a single tensor inside the "
-            f"model, and this machine has {memory / 1e9:.0f} GB in all. Choose a smaller size."
+            f"{name} at {shapes[name]} would take at least {needed / 1e9:,.0f} GB, and this "
+            f"machine has {memory / 1e9:.0f} GB in all. Choose a smaller size."
         )
 
 
-def _largest_activation(model: nn.Module, batch: Batch) -> int:
-    largest = max((tensor.nbytes for tensor in named_tensors(batch).values()), default=0)
+def _layer_outputs(model: nn.Module, batch: Batch) -> list[Tensor]:
+    """The shapes and dtypes of what the model's linear layers and convolutions give, in order."""
+    outputs: list[Tensor] = []
+    layers = [
+        m for m in model.modules() if hasattr(m, "out_features") or hasattr(m, "out_channels")
+    ]
 
     def note(_: nn.Module, output: object) -> None:
-        nonlocal largest
-        largest = max(largest, output.nbytes if isinstance(output, Tensor) else 0)
+        outputs.extend([output.to("meta")] if isinstance(output, Tensor) else [])
 
-    with left_as_it_was(model), outputs_hooked(model.modules(), note):
+    with left_as_it_was(model), outputs_hooked(layers, note):
         call(model, batch)
-    return largest
+    return outputs

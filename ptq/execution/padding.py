@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from math import prod
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -108,10 +109,23 @@ def stretched(mask: Tensor, sizes: Sequence[int]) -> Tensor:
     return pool((~mask)[:, None].float(), tuple(sizes))[:, 0] == 0
 
 
-def along(mask: Tensor, x: Tensor, axis: int) -> Tensor:
-    """A [batch, sequence] mask for the places of a convolution's input, with time on `axis`."""
-    shape = [size if i in (0, axis) else 1 for i, size in enumerate(x.shape) if i != 1]
-    return stretched(mask, [x.shape[axis]]).reshape(shape).expand(len(x), *x.shape[2:])
+class Span(NamedTuple):
+    """How a tensor inside a model holds the positions of a masked sequence."""
+
+    axis: int
+    repeats: int | None
+    """How many of its places each position takes. None for no whole number, as after a stride."""
+    offset: int = 0
+    """How many places of its own come first, such as a class token or a convolution's zeros."""
+
+    def fitted(self, mask: Tensor, length: int) -> Tensor:
+        """The [batch, sequence] mask for a tensor that has `length` places."""
+        if self.repeats is None:
+            return stretched(mask, [length])
+        mask = mask.repeat_interleave(self.repeats, dim=1)
+        if (extra := length - mask.shape[1]) < 0:  # each place covers several, as a window does
+            return mask.unfold(1, 1 - extra, 1).all(dim=2)
+        return F.pad(mask, (offset := min(self.offset, extra), extra - offset), value=True)
 
 
 def real_tokens(count: int, masks: list[Tensor]) -> Tensor:

@@ -1,6 +1,7 @@
 """What a model's inputs look like, recorded without their values, and made-up inputs to match."""
 
 import inspect
+import re
 from collections.abc import Container, Iterator
 from types import CodeType
 from typing import Any, Literal
@@ -103,34 +104,40 @@ def record_signature(model: nn.Module, batch: Batch, varied: Container[Axis] = (
     return describe(batch).model_copy(update={"dtype": dtype_name(float_dtype_of(model))})
 
 
-def without_samples(signature: Argument, model: nn.Module) -> Argument:
+def without_samples(signature: Argument, model: nn.Module, ignores_extras: bool) -> Argument:
     """The signature as a checkpoint may hold it. A batch can carry raw samples beside its tensors.
 
-    A word is kept only if the model's own code has it, as with `mode="fast"`. A keyword argument
-    that the code never names is dropped. Any other text, and any long list, is only described.
+    A word is kept only if the model's own code has it, as with `mode="fast"`. Any other text, and
+    any long list, is only described, and such a batch cannot be made up. If the model
+    `ignores_extras`, a keyword that its code never names is dropped instead.
     """
     words = _words_in_code(model)
 
     def has_tensors(argument: Argument) -> bool:
         return argument.kind == "tensor" or any(map(has_tensors, argument.items.values()))
 
+    def is_setting(argument: Argument) -> bool:
+        return argument.kind == "constant" and not isinstance(argument.value, str)
+
     def public(argument: Argument) -> Argument:
         items = argument.items
         if isinstance(argument.value, str) and argument.value not in words:
             return Argument(kind="other", name="str")
-        unknown = argument.kind == "dict" and not words.issuperset(items)
-        if not has_tensors(argument) and (unknown or len(items) > _MOST_SETTINGS):
+        has_names = all(re.fullmatch(r"\w+", key) for key in items)  # and not those of files
+        is_data = len(items) > _MOST_SETTINGS or (argument.kind == "dict" and items.keys() - words)
+        if not has_names or (is_data and not has_tensors(argument)):
             return Argument(kind="other", name=argument.kind)
         return argument.model_copy(update={"items": {k: public(v) for k, v in items.items()}})
 
     args, kwargs = signature.items.values()
-    used = {
-        key: item
-        for key, item in kwargs.items.items()
-        if key in words or has_tensors(item) or isinstance(item.value, bool)
-    }
-    both = {"0": args, "1": kwargs.model_copy(update={"items": used})}
-    return signature.model_copy(update={"items": {k: public(v) for k, v in both.items()}})
+    used = {}
+    for key, item in kwargs.items.items():
+        if key in words or has_tensors(item) or is_setting(item):
+            used[key] = public(item)
+        elif not ignores_extras:
+            used[key] = Argument(kind="other", name=item.kind)
+    both = {"0": public(args), "1": kwargs.model_copy(update={"items": used})}
+    return signature.model_copy(update={"items": both})
 
 
 def _words_in_code(model: nn.Module) -> set[str]:

@@ -66,6 +66,12 @@ class QuantModule(nn.Module):
         buffers = {key: each.tensor for key, each in state["_buffers"].items()}
         super().__setstate__(state | {"_buffers": buffers})
 
+    @property
+    def _tied_weights_keys(self) -> None:
+        """transformers asks every module for these as it saves, even if given a `state_dict`."""
+        refuse_if_in_save_pretrained()
+        raise AttributeError("_tied_weights_keys")
+
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         refuse_if_in_save_pretrained()
         super()._save_to_state_dict(*args, **kwargs)

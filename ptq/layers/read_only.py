@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ptq.errors import PtqError
 
@@ -11,8 +13,6 @@ READ_ONLY = (
     "the weight of a quantized layer cannot be changed: it is stored as codes, and `.weight` only "
     "decodes them. Change the float model before you quantize it, or work on `.weight.clone()`."
 )
-_ASSIGNMENTS = {"__set__", "__setitem__", "__ipow__", "__imod__", "__ifloordiv__"}
-_ASSIGNMENTS |= {"__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
 
 
 class DecodedWeight(Tensor):
@@ -33,19 +33,20 @@ class DecodedWeight(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        target = args[0] if args else next(iter(kwargs.values()), None)
-        in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
-        if name == "requires_grad_" or _sets_requires_grad(func):
-            wanted = (*args, kwargs.get("requires_grad", True))[1]  # freezing it loses nothing
-            in_place = wanted and not getattr(target, "is_view", True)
-        if isinstance(kwargs.get("out"), cls) or (in_place and isinstance(target, cls)):
-            raise PtqError(READ_ONLY)
+        kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
+            target = args[0] if args else next(iter(kwargs.values()), None)
+            if isinstance(target, cls) and _assigns(func, target, (*args[1:], *kwargs.values())):
+                raise PtqError(READ_ONLY)
+            # This is a copy, so it may be written to first, to see whether the call writes.
+            own = [t for t in tree_leaves((args, kwargs)) if isinstance(t, cls)]
+            versions = [t._version for t in own]
             result = func(*args, **kwargs)
-            if name == "numpy" or name == "__array__":
+            if versions != [t._version for t in own]:
+                raise PtqError(READ_ONLY)
+            if isinstance(result, np.ndarray):
                 result.flags.writeable = False
-            return _guarded(result, target) if isinstance(target, cls) else result
+            return _guarded(result, own[0]) if own else result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.clone().__reduce_ex__(protocol)
@@ -61,17 +62,23 @@ def read_only(weight: Tensor) -> Tensor:
     """A traced graph gets the plain tensor, since the tracer does not follow a subclass."""
     if torch.compiler.is_compiling():
         return weight
-    guarded = weight.as_subclass(DecodedWeight)
+    with torch.inference_mode(False):  # a tensor made in that mode does not count its writes
+        guarded = (weight.clone() if weight.is_inference() else weight).as_subclass(DecodedWeight)
     guarded.is_view = False
     return guarded
 
 
-def _sets_requires_grad(func: Any) -> bool:
-    return func == Tensor.requires_grad.__set__  # type: ignore[attr-defined]
+def _assigns(func: Any, weight: DecodedWeight, values: tuple[Any, ...]) -> bool:
+    """Whether the call replaces the weight's data, or would have it trained."""
+    setters: Any = Tensor
+    if func in (setters.requires_grad.__set__, Tensor.requires_grad_):
+        return not weight.is_view and all(values)
+    return func == setters.data.__set__
 
 
 def _guarded(result: Any, weight: Tensor) -> Any:
     if type(result) is tuple:
         return tuple(_guarded(each, weight) for each in result)
-    is_view = type(result) is Tensor and result.untyped_storage() is weight.untyped_storage()
+    is_dense = type(result) is Tensor and result.layout == torch.strided
+    is_view = is_dense and result.untyped_storage() is weight.untyped_storage()
     return result.as_subclass(DecodedWeight) if is_view else result

@@ -199,7 +199,11 @@ def _terms(
         if name not in found or found[name].shape != tensor.shape:
             raise PtqError(f"the two models differ in their output {name!r}: are they a pair?")
         found[name] = found[name].to(tensor.device)
-    masks_of = sequences.masks_in(batch)
+    masks_at = sequences.masks_in(batch)
+
+    def masks_of(name: str) -> list[Tensor]:
+        return masks_at(name, 0, outputs[name] if outputs[name].dim() == 3 else None)
+
     if pooling is not None and TOKEN_STATES in expected:
         real = real_positions(expected[TOKEN_STATES], masks_of(TOKEN_STATES))
         cosine = _cosines(*(pooling(side[TOKEN_STATES], real) for side in (expected, found)))

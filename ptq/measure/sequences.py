@@ -7,6 +7,7 @@ that mask.
 """
 
 import copy
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,7 +29,7 @@ from ptq.execution.batches import (
 )
 from ptq.execution.hooks import inputs_hooked, outputs_hooked
 from ptq.execution.padding import (
-    along,
+    Span,
     inputs_named_for,
     is_mask,
     named_token_masks,
@@ -50,8 +51,8 @@ class Reach(NamedTuple):
 
     apart: Container[Place] = ()
     """The places that hold another sequence. At any other, the mask applies if it fits."""
-    axes: Mapping[Place, int] | None = None
-    """The axis of its sequence at each place, at whatever length. None if that is not known."""
+    spans: Mapping[Place, Span] | None = None
+    """How each place holds its sequence, at whatever length. None if that is not known."""
 
 
 class Sequences:
@@ -118,7 +119,7 @@ class Sequences:
 
     def _experiment(self, batch: Batch, masks: Mapping[str, Tensor]) -> dict[str, Reach]:
         inputs, reach = named_inputs(self.model, batch), dict[str, Reach]()
-        if (whole := self._shapes(batch)) is None:
+        if (whole := self._seen(batch, Tensor.size)) is None:
             return reach  # whoever runs the batch reports why it fails
         for name, mask in masks.items():
             # After a stride, one position fewer may change nothing, so half is cut if it can be.
@@ -126,33 +127,79 @@ class Sequences:
             guesses = (
                 g for n in lengths for g in islice(_shortened(inputs, name, n), _MOST_GUESSES)
             )
-            results = (self._shapes(with_tensors(batch, guess.values())) for guess in guesses)
-            if short := next(filter(None, results), None):
-                changed = {p: _changed_axes(shape, short.get(p, ())) for p, shape in whole.items()}
-                apart = {place for place, shape in whole.items() if short.get(place) == shape}
-                reach[name] = Reach(
-                    apart, {p: axes[0] for p, axes in changed.items() if len(axes) == 1}
-                )
-            elif sum(bool(sequence_axes(mask, inputs[n])) for n in _sequences(inputs)) > 1:
-                warn(
-                    f"cannot tell which input {name} masks, as several have its length and the "
-                    "model takes no shorter one. So no position counts as its padding."
-                )
-                reach[name] = Reach(whole, {})
-            elif _several_sequences(inputs):  # as in Whisper, whose encoder reads its padding too
-                reach[name] = Reach((), {})
+            for guess in guesses:
+                if short := self._seen(with_tensors(batch, guess.values()), Tensor.size):
+                    cut = mask.shape[1] - guess[name].shape[1]
+                    spans = {p: s for p in whole if (s := _span(whole[p], short.get(p, ()), cut))}
+                    own = [n for n in _sequences(inputs) if guess[n].shape != inputs[n].shape]
+                    longer = [
+                        p
+                        for p, s in spans.items()
+                        if whole[p][s.axis] > (s.repeats or math.inf) * mask.shape[1]
+                    ]
+                    spans |= self._with_offsets(batch, own, mask, spans) if longer else {}
+                    reach[name] = Reach({p for p in whole if short.get(p) == whole[p]}, spans)
+                    break
+            else:
+                if sum(bool(sequence_axes(mask, inputs[n])) for n in _sequences(inputs)) > 1:
+                    warn(
+                        f"cannot tell which input {name} masks, as several have its length and "
+                        "the model takes no shorter one. So no position counts as its padding."
+                    )
+                    reach[name] = Reach(whole, {})
+                elif _several_sequences(inputs):  # as in Whisper, whose encoder reads its padding
+                    reach[name] = Reach((), {})
         return reach
 
-    def _shapes(self, batch: Batch) -> dict[Place, torch.Size] | None:
-        """The shape at each place when the model runs on the batch. None if the model fails."""
-        seen, device = defaultdict[nn.Module, list[torch.Size]](list), device_of(self.model)
+    def _with_offsets(
+        self, batch: Batch, names: list[str], mask: Tensor, spans: Mapping[Place, Span]
+    ) -> dict[Place, Span]:
+        """Find where each sequence starts: change what is under the padding, and see what moves."""
+        inputs = named_inputs(self.model, batch)
+        for name in names:
+            x, axis = inputs[name], sequence_axes(mask, inputs[name])[0]
+            real = (mask if axis else mask.T).reshape(
+                [n if i in (0, axis or 1) else 1 for i, n in enumerate(x.shape)]
+            )
+            inputs[name] = x.where(
+                real.to(x.device), x + 1 if x.is_floating_point() else (x == 0).to(x)
+            )
+
+        def totals(x: Tensor) -> list[Tensor]:
+            """For each axis, the sums over all others."""
+            return (
+                [x.float().movedim(axis, 0).flatten(1).sum(dim=1) for axis in range(x.dim())]
+                if x.dim() > 1
+                else []
+            )
+
+        before, after = (
+            self._seen(each, totals) or {} for each in (batch, with_tensors(batch, inputs.values()))
+        )
+        found, never_padded = {}, mask.all(dim=0, keepdim=True).cpu()
+        for place, span in spans.items():
+            if span.repeats and before.get(place) and after.get(place):
+                still = (before[place][span.axis] == after[place][span.axis]).cpu()
+                options = [
+                    span._replace(offset=n)
+                    for n in range(len(still) - span.repeats * mask.shape[1] + 1)
+                ]
+                agreement = [
+                    int((each.fitted(never_padded, len(still)) == still).sum()) for each in options
+                ]
+                found[place] = options[agreement.index(max(agreement))] if options else span
+        return found
+
+    def _seen(self, batch: Batch, describe: Callable[[Tensor], Any]) -> dict[Place, Any] | None:
+        """Run the model on the batch, and describe the tensor at each place. None if it fails."""
+        seen, device = defaultdict[nn.Module, list[Any]](list), device_of(self.model)
         self._experimenting = True
         try:
             with (
                 inference(self.model),
                 left_as_it_was(self.model),
                 torch.random.fork_rng([device] if device.type == "cuda" else []),
-                inputs_hooked(self.layers, lambda layer, x: seen[layer].append(x.shape)),
+                inputs_hooked(self.layers, lambda layer, x: seen[layer].append(describe(x))),
             ):
                 # A deep copy, because the model adds to a KV cache among its arguments.
                 args, kwargs = copy.deepcopy(map_leaves(lambda t: t.detach().to(device), batch))
@@ -162,34 +209,48 @@ class Sequences:
             return None
         finally:
             self._experimenting = False
-        shapes: dict[Place, torch.Size] = {(name, 0): t.shape for name, t in outputs.items()}
-        return shapes | {(m, i): shape for m, each in seen.items() for i, shape in enumerate(each)}
+        found: dict[Place, Any] = {(name, 0): describe(t) for name, t in outputs.items()}
+        return found | {(m, i): item for m, each in seen.items() for i, item in enumerate(each)}
+
+
+def _span(whole: Sequence[int], short: Sequence[int], cut: int) -> Span | None:
+    """From a tensor's shapes with the whole sequence, and with `cut` positions fewer."""
+    axes = [axis for axis, (a, b) in enumerate(zip(whole, short, strict=False)) if a != b]
+    if len(axes) != 1:
+        return None
+    repeats, rest = divmod(whole[axes[0]] - short[axes[0]], cut)
+    return Span(axes[0], None if rest or repeats < 1 else repeats)
 
 
 def _fitted(mask: Tensor, reach: Reach, place: Place, x: Tensor | None) -> Tensor | None:
     """The mask as it applies to `x`, the tensor at this place. None if it does not."""
+    is_convolution, (samples, length) = _spatial_axes(place[0]) > 0, mask.shape
     if place in reach.apart:
         return None
-    if x is None or x.dim() < 3 or len(x) != len(mask):
-        return None if _spatial_axes(place[0]) else mask
-    length = mask.shape[1]
-    if reach.axes is None:  # the model takes no other length, so only the shapes can tell
-        axis = next((axis for axis in range(2, x.dim()) if x.shape[axis] == length), None)
+    if x is None or x.dim() < 3:
+        return None if is_convolution else mask
+    if reach.spans is None:  # the model takes no other length, so only the shapes can tell
+        span = next((Span(axis, 1) for axis in range(2, x.dim()) if x.shape[axis] == length), None)
     else:
-        axis = reach.axes.get(place)
-    if _spatial_axes(place[0]):
-        return along(mask, x, axis) if axis is not None and axis > 1 else None
-    is_strided = axis == 1 and x.shape[1] <= 0.75 * length
-    return stretched(mask, x.shape[1:2]) if is_strided else mask
+        span = reach.spans.get(place)
+    if is_convolution:
+        if span is None or span.axis < 2 or len(x) != samples:
+            return None
+        shape = [size if i in (0, span.axis) else 1 for i, size in enumerate(x.shape) if i != 1]
+        return span.fitted(mask, x.shape[span.axis]).reshape(shape).expand(samples, *x.shape[2:])
+    if span is None or span.axis > 1 or x.shape[1 - span.axis] != samples:
+        return mask
+    # A longer sequence with no whole ratio has been padded to a multiple, and not stretched.
+    return (
+        span.fitted(mask, x.shape[span.axis])
+        if span.repeats or x.shape[span.axis] < length
+        else mask
+    )
 
 
 def _spatial_axes(layer: Any) -> int:
     """1 or 2 for a convolution, float or quantized, and otherwise 0."""
     return len(getattr(layer, "kernel_size", ()))
-
-
-def _changed_axes(before: Sequence[int], after: Sequence[int]) -> list[int]:
-    return [axis for axis, (a, b) in enumerate(zip(before, after, strict=False)) if a != b]
 
 
 def _sequences(inputs: Mapping[str, Tensor]) -> list[str]:

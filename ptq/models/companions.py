@@ -22,7 +22,7 @@ from ptq.execution.batches import float_dtype_of
 from ptq.models import diffusion, hub
 from ptq.models.hugging_face import is_transformers_model, quiet
 from ptq.models.pooling import save_pooling
-from ptq.models.published import source_name
+from ptq.models.published import sources_of
 from ptq.models.stored_files import read_json
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -48,10 +48,13 @@ _LICENCES = tuple(
     )
     for suffix in ("", ".txt", ".md")
 )
-_ORIGIN_KEYS = ("_name_or_path", "name_or_path")
-_PATH_KEY = re.compile(r"(^|_)(file|path|dir|folder)s?$")
-_ABSOLUTE = re.compile(r"/|~[/\\]|[A-Za-z]:[/\\]|\\\\")
-_IN_A_HOME = re.compile(r"(/home|/Users|/root|~|[A-Za-z]:[/\\]+Users)[/\\]")
+# What these keys hold is the model's own text, whatever it looks like: /home/feed may be a class.
+_TEXT_KEY = re.compile(r"label|prompt|template|token(s|s_decoder)?$|^auto_map$")
+_PATH_KEY = re.compile(r"^_?name_or_path$|(^|_)(file|dir|folder)s?$")
+_PATH = re.compile(
+    r"(^|[\s=\"'])(/[^/\s]+/|~[/\\]|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\|file://)"
+    r"|\.(csv|tsv|jsonl?|txt|parquet|arrow|gz)$"
+)
 
 
 def save_companions(model: Any, processor: Any, folder: Path) -> None:
@@ -83,6 +86,8 @@ def save_companions(model: Any, processor: Any, folder: Path) -> None:
             if not (folder / _TOKENIZER_CONFIG).exists():
                 _copy(_tokenizer_files(home, model), home, folder)
             _copy(_processor_files(home), home, folder)
+            if not hasattr(processor, "tokenizer"):  # this older file would beat its own template
+                _copy(["chat_template.json"], home, folder)
         _copy(_LICENCES, home, folder)
     remove_local_paths(folder)
 
@@ -102,9 +107,13 @@ def remove_local_paths(folder: Path) -> None:
 
 
 def _without_paths(config: Any, folder: Path, key: str = "") -> Any:
+    if _TEXT_KEY.search(key):
+        return config
     if isinstance(config, dict):
-        kept = ((k, value) for k, value in config.items() if not _is_path(k, value, folder))
-        return {k: _without_paths(value, folder, k) for k, value in kept}
+        kept = (
+            k for k in config if not (_is_path(k, config[k], folder) or _is_path("", k, folder))
+        )
+        return {k: _without_paths(config[k], folder, k) for k in kept}
     if isinstance(config, list):
         items = (item for item in config if not _is_path(key, item, folder))
         return [_without_paths(item, folder, key) for item in items]
@@ -112,14 +121,13 @@ def _without_paths(config: Any, folder: Path, key: str = "") -> Any:
 
 
 def _is_path(key: str, value: Any, folder: Path) -> bool:
-    """A leading slash alone proves nothing: /think is a token, and /m/09x0r a class."""
-    if not (isinstance(value, str) and value) or key == "content":  # that is a token's text
+    """Whether the setting names a place on this machine, and not one of the output's own files."""
+    if not (isinstance(value, str) and value) or _TEXT_KEY.search(key):
         return False
-    if key in _ORIGIN_KEYS or _IN_A_HOME.match(value):
-        return True
-    if _ABSOLUTE.match(value):
-        return bool(_PATH_KEY.search(key)) or (len(Path(value).parts) > 2 and os.path.exists(value))
-    return key.endswith(("_file", "_files")) and not os.path.isfile(folder / value)
+    if Path(value).name == value and os.path.isfile(folder / value):
+        return False
+    exists = len(Path(value).parts) > 1 and os.path.exists(value)
+    return bool(_PATH_KEY.search(key) or _PATH.search(value) or exists)
 
 
 def _save_generation_config(model: Any, path: Path) -> None:
@@ -127,7 +135,9 @@ def _save_generation_config(model: Any, path: Path) -> None:
     from transformers import GenerationConfig
 
     model.generation_config.to_json_file(path)
-    if (home := hub.local_folder(model.name_or_path)) and (own := home / path.name).is_file():
+    if (home := hub.local_folder(next(iter(sources_of(model)), None))) and (
+        own := home / path.name
+    ).is_file():
         with suppress(OSError, ValueError):  # a file that was not loaded either
             if GenerationConfig.from_pretrained(home) == model.generation_config:
                 path.write_bytes(own.read_bytes())
@@ -135,8 +145,8 @@ def _save_generation_config(model: Any, path: Path) -> None:
 
 def _homes(model: nn.Module) -> Iterator[Path]:
     """The checkpoint that the model was loaded from, and then its float model's folder."""
-    for source in dict.fromkeys((getattr(model, "name_or_path", None), source_name(model))):
-        if isinstance(source, str) and (home := hub.local_folder(source)):
+    for source in sources_of(model):
+        if home := hub.local_folder(source):
             if hub.is_id(source):
                 _download_companions(source, home.name)
             yield home
@@ -159,6 +169,7 @@ def _download_companions(source: str, commit: str) -> None:
 def _tokenizer_files(home: Path, model: Any) -> Iterator[str]:
     config = read_json(str(home), _TOKENIZER_CONFIG) or {}
     yield from _TOKENIZER_FILES
+    yield from (Path(name).name for name in config.get("fast_tokenizer_files") or ())
     yield from _vocabulary_files(config.get("tokenizer_class"), model.config)
     yield from (f"{_TEMPLATES}/{path.name}" for path in (home / _TEMPLATES).glob("*.jinja"))
     yield from _own_code(home, config)
@@ -181,7 +192,6 @@ def _vocabulary_files(class_name: str | None, config: Any) -> Iterable[str]:
 
 
 def _processor_files(home: Path) -> Iterator[str]:
-    yield "chat_template.json"
     for name in _PROCESSOR_CONFIGS:
         yield from (name, *_own_code(home, read_json(str(home), name) or {}))
 

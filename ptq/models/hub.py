@@ -57,3 +57,11 @@ def local_folder(source: str | None) -> Path | None:
 def is_downloaded(source: str) -> bool:
     """Whether `source` is surely a hub id. A relative path that is gone looks just like one."""
     return is_id(source) and local_folder(source) is not None
+
+
+def snapshots(source: str) -> list[Path]:
+    """The cached folders of all the revisions of a hub id."""
+    from huggingface_hub import constants
+
+    repository = Path(constants.HF_HUB_CACHE, f"models--{source.replace('/', '--')}")
+    return sorted((repository / "snapshots").glob("*"))

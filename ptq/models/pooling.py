@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ptq.errors import PtqError, explained, warn
-from ptq.layers.records import record_of
 from ptq.models import hub
 from ptq.models.hugging_face import is_transformers_model
+from ptq.models.published import sources_of
 
 TOKEN_STATES = "last_hidden_state"
 """The output that is pooled."""
@@ -143,7 +143,7 @@ def pooling_files(model: Any) -> dict[str, Path]:
     """The model's sentence-transformers files by name. Empty for any other kind of model."""
     if not is_transformers_model(model):
         return {}
-    for source in filter(None, (model.name_or_path, record_of(model).provenance.source)):
+    for source in sources_of(model):
         with explained(f"cannot read the {_MODULES} of {source}, or the files that it lists"):
             if (index := _fetch(model, source, _MODULES)) is None:
                 continue

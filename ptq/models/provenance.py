@@ -10,13 +10,16 @@ from torch import nn
 
 from ptq.errors import PtqError
 from ptq.execution.batches import float_dtype_of
-from ptq.execution.paging import paged_in
+from ptq.execution.paging import is_paged, paged_in
 from ptq.execution.signature import dtype_name
 from ptq.execution.spool import raw_bytes
-from ptq.layers.records import Provenance, record_of
+from ptq.layers.records import Provenance
 from ptq.models import adapters, hub
-from ptq.models.published import published_of
+from ptq.models.published import read_published, sources_of, weight_files, with_loaded_revision
 from ptq.outputs import files_outside_outputs, sealed_files
+
+LOADED_FROM = "_ptq_checkpoint"
+"""The attribute of a loaded model that holds its checkpoint's folder."""
 
 
 def provenance_of(model: nn.Module) -> Provenance:
@@ -26,11 +29,13 @@ def provenance_of(model: nn.Module) -> Provenance:
         source = None
     elif os.path.isdir(source):
         source = os.path.abspath(source)
+    elif hub.is_id(source) and not is_paged(model):
+        source = with_loaded_revision(model, source)
     return Provenance(
         source=source,
         dtype=dtype_name(float_dtype_of(model)),
         float_bytes=size_in_bytes(model),
-        published=published_of(model),
+        published=read_published(weight_files(model, source)),
     )
 
 
@@ -60,9 +65,8 @@ def size_in_bytes(model: nn.Module) -> int:
 
 def source_files(model: nn.Module) -> Iterator[Path]:
     """The files that a quantized model came from: its float model's, and its checkpoint's."""
-    for source in (record_of(model).provenance.source, getattr(model, "name_or_path", None)):
-        if isinstance(source, str):
-            yield from model_files(source)
+    for source in (*sources_of(model), vars(model).get(LOADED_FROM, "")):
+        yield from model_files(source)
 
 
 def model_files(source: str) -> Iterator[Path]:

@@ -17,7 +17,7 @@ from ptq.execution.batches import float_dtype_of
 from ptq.execution.signature import dtype_name, dtype_named
 from ptq.execution.spool import raw_bytes
 from ptq.layers.records import Published, record_of
-from ptq.models import adapters
+from ptq.models import adapters, hub
 from ptq.models.hub import local_folder
 from ptq.models.hugging_face import is_transformers_model
 from ptq.models.stored_files import find_weights
@@ -32,9 +32,43 @@ def source_name(model: nn.Module) -> str | None:
     return source if source and isinstance(source, str) else None
 
 
-def weight_files(model: nn.Module) -> list[Path]:
+def sources_of(model: nn.Module) -> list[str]:
+    """Where the model's other files may be: its checkpoint, and then its float model."""
+    own, source = getattr(model, "name_or_path", None), source_name(model)
+    is_unpinned = source is not None and hub.split(source)[0] == own
+    return [
+        each
+        for each in dict.fromkeys((not is_unpinned and own, source))
+        if each and isinstance(each, str)
+    ]
+
+
+def with_loaded_revision(model: nn.Module, source: str) -> str:
+    """A model does not tell its revision, so look for its weights among those in the cache."""
+    snapshots = hub.snapshots(source)
+    if snapshots == [main := local_folder(source)]:
+        return source
+    state = model.state_dict()
+
+    def holds_the_model(folder: Path) -> bool:
+        with suppress(PtqError):
+            pairs = [
+                (t, state[k]) for k, t in stored_tensors(find_weights(str(folder))) if k in state
+            ]
+            starts = (
+                [t.flatten()[:16].cpu().to(own.dtype) for t in (stored, own)]
+                for stored, own in pairs
+            )
+            return bool(pairs) and all(torch.equal(*pair) for pair in starts)
+        return False
+
+    matching = list(filter(holds_the_model, snapshots))
+    return source if main in matching or not matching else f"{source}@{matching[0].name}"
+
+
+def weight_files(model: nn.Module, source: str | None = None) -> list[Path]:
     """The float model's weight files, if they are on this machine. An adapter's are its base's."""
-    folder = local_folder(source_name(model)) if is_transformers_model(model) else None
+    folder = local_folder(source or source_name(model)) if is_transformers_model(model) else None
     with suppress(PtqError):  # the base, or a shard, is gone
         if folder and (folder / adapters.CONFIG).is_file():
             folder = local_folder(adapters.base_of(str(folder)))

@@ -4,7 +4,7 @@ RWKV divides some of its weights on its first call, and notes that in an attribu
 an export holds the weights without that note, so whatever loads them would divide them again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -16,24 +16,41 @@ from ptq.execution.paging import source_of
 from ptq.models.architecture import skeleton_of
 from ptq.models.hugging_face import is_transformers_model, quiet
 
+_THEIRS = ("_is_hf", "_hf", "_output_capturing")  # transformers' own bookkeeping
 
-def watch_weights(model: nn.Module) -> Callable[[], None]:
-    """Return a function that raises if the model has changed its weights since this call.
 
-    It goes by their values, because a write to `.data` leaves no other trace. An embedding with
-    `max_norm` is exempt: to renormalize its rows twice does no harm.
+def watch_weights(
+    model: nn.Module, layers: Iterable[nn.Module]
+) -> Callable[[Callable[[], Any]], None]:
+    """Return a check that raises if the model has rewritten its weights since this call.
+
+    The check takes a function that runs the model. A rewrite such as a clamp does no harm: another
+    call changes nothing, and no flag notes it. In one of `layers`, which are about to be quantized,
+    even that is refused. Weights go by their values, as a write to `.data` leaves no other trace.
     """
     _refuse_if_already_rewritten(model)
-    exempt = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding) and m.max_norm}
-    weights = {n: p for n, p in model.named_parameters() if not (source_of(p) or id(p) in exempt)}
-    sums = {name: _checksum(weight) for name, weight in weights.items()}
 
-    def check() -> None:
-        now = dict(model.named_parameters())
-        if changed := [n for n in sums if _checksum(now.get(n, weights[n])) != sums[n]]:
-            raise _refusal(changed)
+    def checksums() -> dict[str, int]:
+        return {name: _checksum(p) for name, p in model.named_parameters() if not source_of(p)}
+
+    before, flags, quantized = checksums(), _flags(model), {id(m.weight) for m in layers}
+
+    def check(run: Callable[[], Any]) -> None:
+        after = checksums()
+        if changed := [name for name in before if after.get(name) != before[name]]:
+            run()
+            is_stored = any(id(p) in quantized for n, p in model.named_parameters() if n in changed)
+            if is_stored or _flags(model) != flags or checksums() != after:
+                raise _refusal(changed)
 
     return check
+
+
+def _flags(model: nn.Module) -> set[str]:
+    own = ((n, k, v) for n, module in model.named_modules() for k, v in vars(module).items())
+    return {
+        f"{n}.{k}" for n, k, v in own if v is True and k != "training" and not k.startswith(_THEIRS)
+    }
 
 
 def _checksum(weight: nn.Parameter) -> int:
@@ -50,17 +67,13 @@ def _refuse_if_already_rewritten(model: Any) -> None:
     That one has no memory for its weights.
     """
 
-    def flags(each: nn.Module) -> set[str]:
-        own = ((n, k, v) for n, module in each.named_modules() for k, v in vars(module).items())
-        return {f"{n}.{k}" for n, k, v in own if v is True and k[0] != "_" and k != "training"}
-
-    if not (is_transformers_model(model) and flags(model)):
+    if not (is_transformers_model(model) and _flags(model)):
         return
     try:
         fresh = skeleton_of(model).eval()
     except Exception:  # its config alone does not build it, so no checkpoint will either
         return
-    if flags(model) <= flags(fresh):
+    if _flags(model) <= _flags(fresh):
         return
     versions = {name: weight._version for name, weight in fresh.named_parameters()}
     with quiet(), torch.no_grad(), suppress(Exception):  # with no values, it may not get far

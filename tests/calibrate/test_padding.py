@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import ptq
@@ -72,3 +73,39 @@ def test_learned_queries_of_the_masks_length_keep_all_their_rows():
     batch = {"x": torch.randn(2, 6, 4), "attention_mask": (torch.arange(6) < 3).long().expand(2, 6)}
     model = ptq.quantize(Queries(), [batch], models.recipe("int8", alpha="none"))
     assert model.own.input_scale.item() == pytest.approx(5 / 127)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: F.pad(x, (7, 7)),
+        lambda x: F.pad(x, (0, 6)),
+        lambda x: F.pad(x, (3, 0), value=2.0),
+        lambda x: F.avg_pool1d(x, 3, 1),
+        lambda x: x.repeat_interleave(2, dim=2),
+        lambda x: x[..., ::2],
+    ],
+)
+def test_the_mask_follows_a_sequence_that_grows_or_shrinks(change, side):
+    class Changing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.rows, self.steps = nn.Conv1d(8, 8, 1), nn.Linear(8, 8), nn.Linear(8, 8)
+
+        def forward(self, x, attention_mask):
+            x = change(x.mT)
+            return (
+                self.conv(x).mT + self.rows(x.mT) + self.steps(x.permute(2, 0, 1)).transpose(0, 1)
+            )
+
+    model, x = Changing(), torch.randn(4, 40, 8)
+    mask = (torch.arange(40) < torch.tensor([[40], [24], [10], [30]])).long()
+    mask = mask.flip(1) if side == "left" else mask
+    torch.testing.assert_close(*(quantized_with(f, model, x, mask, "int8") for f in (0.0, -100.0)))
+    batches = [
+        {"x": x.where(mask[..., None] > 0, f), "attention_mask": mask} for f in (0.0, -100.0)
+    ]
+    quantized = ptq.quantize(copy.deepcopy(model), batches[:1], "int8")
+    plain, loud = (ptq.evaluate(quantized, model, [batch]).sqnr_db for batch in batches)
+    assert loud == pytest.approx(plain)

@@ -82,3 +82,8 @@ def test_a_float_models_revision_is_loaded_recorded_and_found_again(publish, cli
     assert made.json["layers_quantized"] == 7 and Path("q/LICENSE").read_text() == "of v1"
     assert '"source": "ada/float@v1"' in Path("q/ptq.json").read_text()
     assert cli("eval", "q", *data, "--json").json["kl"] < 0.05
+
+    model = type(models.llama()).from_pretrained("ada/float", revision="v1")
+    ptq.save(ptq.quantize(model, models.token_batches(1)), "from-python")
+    assert Path("from-python/LICENSE").read_text() == "of v1"
+    assert cli("eval", "from-python", *data).code == 0

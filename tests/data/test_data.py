@@ -172,3 +172,9 @@ def test_files_of_tensors(tmp_path):
     torch.save(nn.Linear(1, 1), tmp_path / "pickled.pt")
     with pytest.raises(PtqError, match="nothing else"):
         read(tmp_path / "pickled.pt", model)
+
+
+def test_ids_past_the_models_limit_are_refused(tmp_path):
+    torch.save({"input_ids": torch.zeros(2, 65, dtype=torch.long)}, tmp_path / "a.pt")
+    with pytest.raises(PtqError, match="limit of 64"):
+        read(tmp_path / "a.pt", LLAMA)

@@ -115,7 +115,17 @@ def test_every_layout_that_pandas_writes(tmp_path, orient, name, indent):
         ({"body": "kab lod", "tags": ["mig", "nut"]}, "body", ["kab lod"]),
         ({"body": "kab lod", "replies": [{"text": "mig"}]}, "replies", ["mig"]),
         ({"a": {"x": "kab", "y": "lod"}, "b": {"x": "mig", "y": "nut"}}, "x", ["kab", "mig"]),
-        ([["kab", "lod"], ["mig", "nut"]], "1", ["lod", "nut"]),
+        ([["kab kad", "lod"], ["mig kad", "nut"]], "1", ["lod", "nut"]),
+        ([["kab", "lod"], ["mig"]], None, ["kab lod", "mig"]),
+        ([{"from": "bob", "text": "kab"}, {"from": "eve", "text": "lod"}], None, ["kab", "lod"]),
+        (
+            {"version": 1, "text": ["kab", "lod"], "text_pair": ["mig", "nut"]},
+            None,
+            ["kab mig", "lod nut"],
+        ),
+        ({"text": "my corpus", "data": [{"text": "kab"}, {"text": "lod"}]}, None, ["kab", "lod"]),
+        ({"article": "kab lod", "items": ["mig", "nut"]}, "article", ["kab lod"]),
+        ({"parts": ["kab lod"], "tags": [{"name": "mig"}]}, "parts", ["kab lod"]),
     ],
 )
 def test_an_ambiguous_document_asks_for_its_column(tmp_path, content, column, expected):
@@ -126,13 +136,25 @@ def test_an_ambiguous_document_asks_for_its_column(tmp_path, content, column, ex
     assert texts(read(path, column=column)) == expected
 
 
+def test_a_line_inside_a_quoted_field_is_no_header(tmp_path):
+    pd.DataFrame({"story": ["kab lod\n\nmig nut\npel ros"] * 3}).to_csv(
+        tmp_path / "a.csv", index=False
+    )
+    assert texts(read(tmp_path / "a.csv")) == ["kab lod mig nut pel ros"] * 3
+
+
+def test_a_tools_result_may_be_an_object():
+    (turn,) = turns_of([{"role": "tool", "content": {"degrees": 21}}], "user", "")
+    assert turn["content"] == '{"degrees": 21}'
+
+
 def chat(system, said):
     return [{"role": "system", "content": system}, {"role": "user", "content": said}]
 
 
 @pytest.mark.filterwarnings("ignore:.*its middle is left out")
 @pytest.mark.parametrize("seq_len", [None, 24])
-@pytest.mark.parametrize("layout", ["system", "dated", "tools", "text", "prompt"])
+@pytest.mark.parametrize("layout", ["system", "dated", "tools", "text", "numbered", "prompt"])
 def test_a_long_shared_start_does_not_cut_off_what_differs(tmp_path, layout, seq_len):
     long, sentences = " ".join(["pes"] * 700), models.sentences(9)
     forms = {
@@ -140,6 +162,7 @@ def test_a_long_shared_start_does_not_cut_off_what_differs(tmp_path, layout, seq
         "dated": lambda i, said: {"messages": chat(f"{models.WORDS[i]} {long}", said)},
         "tools": lambda i, said: {"messages": chat("", said), "tools": [{"name": "pes"}] * 700},
         "text": lambda i, said: {"text": f"{long} {said}"},
+        "numbered": lambda i, said: {"text": f"{models.WORDS[i]} {long} {said}"},
         "prompt": lambda i, said: {"prompt": long, "completion": said},
     }
     path = write(tmp_path / "a.jsonl", [forms[layout](*each) for each in enumerate(sentences)])
@@ -226,7 +249,12 @@ def test_tools_and_chats_are_found_wherever_a_table_has_them(tmp_path):
 @pytest.mark.parametrize("saved", ["set", "a.parquet"])
 @pytest.mark.parametrize(
     ("names", "expected"),
-    [(["good", "bad"], [1, 0]), (["Bad", "fine"], [0, 1]), (["yes", "no"], None)],
+    [
+        (["good", "bad"], [1, 0]),
+        (["Bad", "fine"], [0, 1]),
+        (["yes", "no"], None),
+        (["bad", "fair", "great"], None),
+    ],
 )
 def test_class_labels_go_by_name(tmp_path, recwarn, saved, names, expected):
     features = datasets.Features(

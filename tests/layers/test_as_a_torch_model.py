@@ -81,6 +81,10 @@ WRITES = [
     lambda layer: layer.weight.__setitem__(0, 0),
     lambda layer: layer.weight.__iadd__(1),
     lambda layer: layer.weight.requires_grad_(),
+    lambda layer: torch._foreach_mul_([layer.weight], 0),
+    lambda layer: nn.functional.relu(layer.weight, inplace=True),
+    torch.inference_mode()(lambda layer: layer.weight.data.zero_()),
+    torch.inference_mode()(lambda layer: layer.weight[0].zero_()),
     lambda layer: nn.init.normal_(layer.weight),
     lambda layer: nn.init.zeros_(layer.weight),
     lambda layer: torch.mul(layer.weight.clone(), 2, out=layer.weight),
@@ -117,8 +121,9 @@ def test_float_embeddings_still_resize(tmp_path):
 def test_the_whole_of_a_quantized_part_is_not_saved_wrongly(tmp_path):
     model, batches = models.llama(), models.token_batches(1)
     ptq.quantize(model.model, batches)
-    with pytest.raises(ptq.PtqError, match=r"ptq\.save"):
-        model.save_pretrained(tmp_path / "whole")
+    for state in (None, model.state_dict()):
+        with pytest.raises(ptq.PtqError, match=r"ptq\.save"):
+            model.save_pretrained(tmp_path / "whole", state_dict=state)
     ptq.save(model, tmp_path / "q")
     assert torch.equal(*(models.output(m, batches[0]) for m in (model, ptq.load(tmp_path / "q"))))
     ptq.quantize((model := mixture("Mixtral")).model, batches)
@@ -152,11 +157,11 @@ class Restless(nn.Module):
         return self.layer(x) * self.gain[0]
 
 
-def test_a_model_that_changes_its_weights_is_refused_and_one_that_only_writes_is_not():
+def test_a_model_that_changes_its_weights_is_refused_and_one_that_settles_is_not():
     with pytest.raises(ptq.PtqError, match=r"rewrites its own weights.*\(gain\)"):
         ptq.quantize(model := Restless(lambda gain: gain.div_(2)), models.mlp_batches(1))
     assert type(model.layer) is nn.Linear
-    ptq.quantize(model := Restless(lambda gain: gain.clamp_(max=5)), models.mlp_batches(1))
+    ptq.quantize(model := Restless(lambda gain: gain.clamp_(max=0.5)), models.mlp_batches(1))
     assert type(model.layer) is ptq.QuantLinear
 
 

@@ -15,6 +15,7 @@ from ptq.export.optimum.config import Json, write_json
 from ptq.layers.records import record_of
 from ptq.models import processors
 from ptq.models.hugging_face import quiet
+from ptq.models.published import sources_of
 from ptq.models.stored_files import find_file
 from ptq.progress import log
 
@@ -50,8 +51,8 @@ def write_processor(model: Any, processor: Any, folder: Path) -> None:
 def _saved_processor(model: Any) -> Any:
     """The processor beside the files that the model was loaded from, if they have one."""
     with suppress(PtqError):
-        if model.name_or_path:
-            return processors.load_processor(model.name_or_path, model, False, offline=True)
+        for source in sources_of(model)[:1]:
+            return processors.load_processor(source, model, False, offline=True)
     return None
 
 
