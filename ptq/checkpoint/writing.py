@@ -1,6 +1,7 @@
 """Saving a quantized model as a checkpoint."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -15,6 +16,7 @@ from ptq.checkpoint.manifest import (
     StoredEmbedding,
     StoredFile,
     StoredLayer,
+    read_manifest,
 )
 from ptq.checkpoint.shards import write_shards
 from ptq.errors import PtqError, explained, warn
@@ -68,6 +70,10 @@ def write_checkpoint(model: nn.Module, output: Output, processor: Any = None) ->
     )
     public = record.model_copy(update={"provenance": origin, "signature": signature})
 
+    page, earlier = output.path / "report.html", None
+    with suppress(PtqError):
+        earlier = read_manifest(output.path).digests if page.exists() else None
+
     with output.written() as new, explained(f"cannot write {output.path}"):
         save_companions(model, processor, new)
         if record.recipe is not None:
@@ -96,7 +102,7 @@ def write_checkpoint(model: nn.Module, output: Output, processor: Any = None) ->
         )
         fields = {"format_version": FORMAT_VERSION} | manifest.model_dump(mode="json")
         (new / MANIFEST).write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
-    if (page := output.path / "report.html").exists():
+    if earlier != manifest.digests and page.exists():
         warn(f"{page} is of an earlier checkpoint. Run ptq report again, or delete it.")
     if source and not hub_id:
         origins.remember(manifest.digests, source)

@@ -12,7 +12,7 @@ from tests.test_architectures import ARCHITECTURES, batches_for, build
 
 REFUSED = {
     "GPT2LMHeadModel": "a layer other than nn.Linear",
-    "MobileNetV2ForImageClassification": "nothing to quantize",
+    "MobileNetV2ForImageClassification": "runs a head in float",
     "Dinov2Model": "transformers cannot load a quantized Dinov2Model",
 }
 
