@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ptq.calibrate import quantize
+    from ptq.calibrate.refine.distillation import finetune
+    from ptq.calibrate.refine.mixed_precision import tune
     from ptq.checkpoint import load, save
     from ptq.equivalence import verify
     from ptq.errors import PtqError, VerificationError
@@ -20,14 +22,12 @@ if TYPE_CHECKING:
         export_quant_params,
         import_quant_params,
     )
-    from ptq.finetuning import finetune
     from ptq.layers import QuantConv1d, QuantConv2d, QuantEmbedding, QuantLinear, set_mode
     from ptq.layers.tensor import QuantizedTensor
     from ptq.measure.evaluation import evaluate
     from ptq.recipe import Recipe
     from ptq.report import write_report
     from ptq.training import prepare_training
-    from ptq.tuning import tune
 
 __version__ = "0.1.0"
 
@@ -68,8 +68,8 @@ _HOMES = {
     "calibrate": ("quantize",),
     "equivalence": ("verify",),
     "export": tuple(name for name in __all__ if name.startswith(("export_", "import_"))),
-    "tuning": ("tune",),
-    "finetuning": ("finetune",),
+    "calibrate.refine.mixed_precision": ("tune",),
+    "calibrate.refine.distillation": ("finetune",),
     "training": ("prepare_training",),
     "report": ("write_report",),
 }

@@ -9,12 +9,12 @@ import pytest
 import typer
 
 import ptq
+from ptq.calibrate.refine.distillation import Finetuning
+from ptq.calibrate.refine.mixed_precision import Tuning
 from ptq.commands import app
 from ptq.equivalence.verdict import Compilation, Record, Skip, Verdict
-from ptq.evaluation import Evaluation
+from ptq.measure.evaluation import Evaluation
 from ptq.recipe import builtin_descriptions, json_schema
-from ptq.training.distillation import Finetuning
-from ptq.tuning.budget import Tuning
 
 PINNED = (Path(__file__).parent / "fixtures" / "public-api.txt").read_text().splitlines()
 INTERNAL = ("_", "model_", "conflict", "overridden", "settings_for", "extra_repr")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ptq.calibrate.candidate import Candidate
-from ptq.calibrate.embeddings import Table, as_table, why_float
 from ptq.calibrate.serving import for_server
+from ptq.calibrate.solve.embeddings import Table, as_table, why_float
 from ptq.errors import PtqError, listing, warn
 from ptq.layers import QuantLayer
 from ptq.layers.experts import Experts

@@ -8,23 +8,23 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.block_tuning import fitted_batches, tune_block
-from ptq.calibrate.blocks import Block
 from ptq.calibrate.candidate import Candidate
-from ptq.calibrate.float_inputs import FloatInputs
-from ptq.calibrate.journal import Journal
-from ptq.calibrate.observers import Histogram
-from ptq.calibrate.observing import Observed, observe_inputs, observe_smoothed
-from ptq.calibrate.outputs import quantize_outputs
-from ptq.calibrate.planning import Folded, plan
-from ptq.calibrate.proof import edited
-from ptq.calibrate.ranks import ProcessGroup
-from ptq.calibrate.results import BlockResult, tensor_name
-from ptq.calibrate.rotating import Rotation, proven_rotations
-from ptq.calibrate.sequential import observe_drifted, stages
-from ptq.calibrate.smoothing import InputPlan
-from ptq.calibrate.solving import Shared, input_quantizer, own_scales, solve
-from ptq.calibrate.stand_ins import StandIn, standing_in
+from ptq.calibrate.observe.float_inputs import FloatInputs
+from ptq.calibrate.observe.observers import Histogram
+from ptq.calibrate.observe.observing import Observed, observe_inputs, observe_smoothed
+from ptq.calibrate.observe.outputs import quantize_outputs
+from ptq.calibrate.observe.sequential import observe_drifted, stages
+from ptq.calibrate.refine.block_reconstruction import fitted_batches, tune_block
+from ptq.calibrate.solve.solving import Shared, input_quantizer, own_scales, solve
+from ptq.calibrate.transform.planning import Folded, plan
+from ptq.calibrate.transform.proof import edited
+from ptq.calibrate.transform.rotating import Rotation, proven_rotations
+from ptq.calibrate.transform.smoothing import InputPlan
+from ptq.calibrate.walk.blocks import Block
+from ptq.calibrate.walk.journal import Journal
+from ptq.calibrate.walk.ranks import ProcessGroup
+from ptq.calibrate.walk.results import BlockResult, tensor_name
+from ptq.calibrate.walk.stand_ins import StandIn, standing_in
 from ptq.errors import PtqError, warnings_kept
 from ptq.execution import paging
 from ptq.execution.batches import device_of

@@ -7,19 +7,19 @@ from contextlib import ExitStack
 from torch import nn
 
 import ptq
-from ptq.calibrate.batchnorm import norms_merged
-from ptq.calibrate.blocks import Block, over_blocks
-from ptq.calibrate.cache import calibrate_cache
-from ptq.calibrate.calls import Calls
-from ptq.calibrate.embeddings import quantized_embeddings
-from ptq.calibrate.journal import Journal
-from ptq.calibrate.observing import with_own_masks
-from ptq.calibrate.planning import Folded
-from ptq.calibrate.proof import apply
-from ptq.calibrate.ranks import ALONE, ProcessGroup
-from ptq.calibrate.results import BlockResult
+from ptq.calibrate.observe.cache import calibrate_cache
+from ptq.calibrate.observe.observing import with_own_masks
 from ptq.calibrate.selection import Selection, nothing_to_quantize, refuse_unfit, select_layers
+from ptq.calibrate.solve.embeddings import quantized_embeddings
 from ptq.calibrate.stages import calibrate_blocks, check_weights
+from ptq.calibrate.transform.batchnorm import norms_merged
+from ptq.calibrate.transform.planning import Folded
+from ptq.calibrate.transform.proof import apply
+from ptq.calibrate.walk.blocks import Block, over_blocks
+from ptq.calibrate.walk.calls import Calls
+from ptq.calibrate.walk.journal import Journal
+from ptq.calibrate.walk.ranks import ALONE, ProcessGroup
+from ptq.calibrate.walk.results import BlockResult
 from ptq.errors import PtqError, listing, warn, warnings_kept
 from ptq.execution.batches import Batches, device_of
 from ptq.execution.paging import is_paged

@@ -36,8 +36,8 @@ def main(
 ) -> Result:
     """Calibrate a model on some data, quantize it, and write a checkpoint."""
     resolved, path = ptq.Recipe.load(recipe, changes or ()), out or shared.default_out(recipe)
-    from ptq.calibrate.journal import journal_for
-    from ptq.calibrate.ranks import ALONE, launched_ranks
+    from ptq.calibrate.walk.journal import journal_for
+    from ptq.calibrate.walk.ranks import ALONE, launched_ranks
     from ptq.calibrate.whole_model import quantize_together
     from ptq.checkpoint.manifest import FILE_WARNING
     from ptq.commands import opening, results, splitting

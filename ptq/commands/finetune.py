@@ -42,9 +42,9 @@ def main(
     overwrite: o.Overwrite = False,
 ) -> Result:
     """Train a checkpoint towards its float model, and keep the best result on held-out data."""
+    from ptq.calibrate.refine.distillation import check_schedule
     from ptq.commands import opening, results, splitting
     from ptq.data.samples import check_data
-    from ptq.finetuning.distillation import check_schedule
     from ptq.models import diffusion, hugging_face
 
     options, data = shared.model, shared.data

@@ -68,11 +68,11 @@ def main(
 ) -> Result:
     """Move layers to dynamic scales, 8 bits or float, to meet a budget. Exits 1 if it is missed."""
     resolved = ptq.Recipe.load(recipe, changes or ())
+    from ptq.calibrate.refine.mixed_precision import check_budget
     from ptq.checkpoint.writing import RECIPE_FILE
     from ptq.commands import opening, results, splitting
     from ptq.measure.evaluation import require_finite
     from ptq.models.hugging_face import is_causal_language_model
-    from ptq.tuning.budget import check_budget
 
     options, data = shared.model, replace(shared.data, labelled=max_drop is not None)
     budget: dict[str, Any] = {"max_kl": max_kl, "max_drop": max_drop, "max_size": _bytes(max_size)}

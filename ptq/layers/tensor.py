@@ -172,7 +172,7 @@ class QuantizedTensor(Tensor):
 
 
 torch.serialization.add_safe_globals(
-    [QuantizedTensor, (QuantizedTensor, "ptq.tensor.QuantizedTensor")]
+    [QuantizedTensor, (QuantizedTensor, "ptq.layers.tensor.QuantizedTensor")]
 )
 
 

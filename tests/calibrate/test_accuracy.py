@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import ptq
-from ptq.calibrate.rounding import DAMPING, gptq
+from ptq.calibrate.solve.rounding import DAMPING, gptq
 from ptq.layers import quant_layers
 from ptq.numerics.codes import decode, encode
 from ptq.numerics.formats import FORMATS

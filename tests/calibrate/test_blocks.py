@@ -9,8 +9,8 @@ import transformers as hf
 from torch import nn
 
 import ptq
-from ptq.calibrate.blocks import find_chain
 from ptq.calibrate.selection import select_layers
+from ptq.calibrate.walk.blocks import find_chain
 from ptq.execution import spool
 from ptq.execution.batches import as_batch, call
 from ptq.execution.patching import inference

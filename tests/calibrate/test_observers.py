@@ -1,6 +1,6 @@
 import torch
 
-from ptq.calibrate.observers import Extremes, Histogram, Reservoir, spread_keys
+from ptq.calibrate.observe.observers import Extremes, Histogram, Reservoir, spread_keys
 
 
 def test_merging_two_halves_equals_observing_the_whole():

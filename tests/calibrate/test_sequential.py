@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import ptq
-from ptq.calibrate import block_tuning
+from ptq.calibrate.refine import block_reconstruction as block_tuning
 from ptq.execution.hooks import sums_hooked
 from ptq.layers import quant_layers
 from ptq.layers.records import mean_bits

@@ -13,8 +13,9 @@ import transformers as hf
 from safetensors.torch import load_file
 
 from ptq import PtqError, Recipe
-from ptq.calibrate import journal, stages
-from ptq.calibrate.journal import Journal, journal_for
+from ptq.calibrate import stages
+from ptq.calibrate.walk import journal
+from ptq.calibrate.walk.journal import Journal, journal_for
 from ptq.checkpoint import writing
 from ptq.execution import paging
 from ptq.execution.patching import inference

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import ptq
+from ptq.calibrate.refine import distillation
+from ptq.calibrate.refine.learner import Learner
 from ptq.errors import PtqWarning
-from ptq.finetuning import distillation
-from ptq.finetuning.learner import Learner
 from ptq.layers import quant_layers
 from tests import models
 from tests.commands.refusals import assert_refused

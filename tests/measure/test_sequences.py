@@ -8,13 +8,13 @@ import transformers as hf
 from torch import nn
 
 import ptq
+from ptq.calibrate.refine.distillation import _loss
+from ptq.calibrate.refine.sensitivity import sensitivities
 from ptq.errors import PtqWarning
 from ptq.execution.batches import as_batch
-from ptq.finetuning.distillation import _loss
 from ptq.layers import quant_layers
 from ptq.measure.diagnosis import inputs_measured
 from ptq.measure.sequences import Sequences
-from ptq.tuning.sensitivity import sensitivities
 from tests import models
 
 RECIPE = models.recipe("int8", alpha="none")

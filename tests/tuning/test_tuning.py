@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import ptq
+from ptq.calibrate.refine.moves import Move, fewest
+from ptq.calibrate.refine.sensitivity import sensitivities
 from ptq.execution.batches import as_batches
 from ptq.layers import quant_layers
-from ptq.tuning.moves import Move, fewest
-from ptq.tuning.sensitivity import sensitivities
 from tests import models
 
 PLAIN = models.recipe("int8", "none")

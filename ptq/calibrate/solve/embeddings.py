@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ptq.calibrate.candidate import Candidate
-from ptq.calibrate.ranges import weight_range
+from ptq.calibrate.solve.ranges import weight_range
 from ptq.errors import PtqError
 from ptq.execution.paging import source_of
 from ptq.layers import QuantEmbedding

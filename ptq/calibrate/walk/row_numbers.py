@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ptq.calibrate.ranks import ProcessGroup
+from ptq.calibrate.walk.ranks import ProcessGroup
 
 Take = Callable[[str, Tensor, int, int], None]
 """Gets a layer's name, some rows, the count of its rows before them, and their batch's index."""

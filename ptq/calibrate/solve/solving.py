@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ptq.calibrate.observers import Hessian, Histogram
-from ptq.calibrate.observing import Observed
-from ptq.calibrate.ranges import WeightRange, global_weight_scale, input_scale, weight_range
-from ptq.calibrate.rounding import DAMPING, corrected, gptq
-from ptq.calibrate.smoothing import InputPlan
+from ptq.calibrate.observe.observers import Hessian, Histogram
+from ptq.calibrate.observe.observing import Observed
+from ptq.calibrate.solve.ranges import WeightRange, global_weight_scale, input_scale, weight_range
+from ptq.calibrate.solve.rounding import DAMPING, corrected, gptq
+from ptq.calibrate.transform.smoothing import InputPlan
 from ptq.errors import warn
 from ptq.layers import QuantLayer, build_layer, parts_of
 from ptq.layers.base import weight_tensors

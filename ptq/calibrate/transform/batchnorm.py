@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.calls import Calls, Run
 from ptq.calibrate.candidate import Candidate
-from ptq.calibrate.proof import Edits, edited, keeps_output, tied_modules
-from ptq.calibrate.ranks import ProcessGroup
+from ptq.calibrate.transform.proof import Edits, edited, keeps_output, tied_modules
+from ptq.calibrate.walk.calls import Calls, Run
+from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.execution.hooks import inputs_hooked, outputs_hooked
 from ptq.execution.paging import own_tensors, resident
 from ptq.execution.patching import patched

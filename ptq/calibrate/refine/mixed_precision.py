@@ -9,6 +9,18 @@ from typing import Any, get_args
 from torch import Tensor, nn
 
 from ptq.calibrate import quantize
+from ptq.calibrate.refine.moves import (
+    Move,
+    Place,
+    affordable,
+    fewest,
+    halfway,
+    moved,
+    ordered_moves,
+    places,
+    units,
+)
+from ptq.calibrate.refine.sensitivity import sensitivities
 from ptq.calibrate.whole_model import quantize_together
 from ptq.errors import PtqError
 from ptq.execution.batches import Batch, Batches, call, collected, named_outputs
@@ -24,18 +36,6 @@ from ptq.models.hugging_face import is_causal_language_model
 from ptq.models.provenance import size_in_bytes
 from ptq.progress import log
 from ptq.recipe import Recipe, RecipeLike
-from ptq.tuning.moves import (
-    Move,
-    Place,
-    affordable,
-    fewest,
-    halfway,
-    moved,
-    ordered_moves,
-    places,
-    units,
-)
-from ptq.tuning.sensitivity import sensitivities
 
 
 @dataclass(frozen=True)

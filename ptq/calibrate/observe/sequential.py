@@ -12,12 +12,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ptq.calibrate.blocks import Block, Origin
 from ptq.calibrate.candidate import Candidate
-from ptq.calibrate.float_inputs import FloatInputs
-from ptq.calibrate.observers import Hessian
-from ptq.calibrate.observing import Observed, operands
-from ptq.calibrate.ranks import ProcessGroup
+from ptq.calibrate.observe.float_inputs import FloatInputs
+from ptq.calibrate.observe.observers import Hessian
+from ptq.calibrate.observe.observing import Observed, operands
+from ptq.calibrate.walk.blocks import Block, Origin
+from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.errors import warn
 from ptq.execution.hooks import Stop, sums_hooked
 from ptq.execution.padding import real_rows

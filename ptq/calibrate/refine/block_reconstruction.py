@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ptq.calibrate.blocks import Block
-from ptq.calibrate.calls import Run
-from ptq.calibrate.ranks import ProcessGroup
-from ptq.calibrate.stand_ins import StandIn, standing_in
+from ptq.calibrate.walk.blocks import Block
+from ptq.calibrate.walk.calls import Run
+from ptq.calibrate.walk.ranks import ProcessGroup
+from ptq.calibrate.walk.stand_ins import StandIn, standing_in
 from ptq.errors import explained
 from ptq.execution.batches import named_tensors
 from ptq.execution.padding import real_rows

@@ -1,8 +1,8 @@
 """Calibrating the scales of a KV cache."""
 
-from ptq.calibrate.calls import Calls
-from ptq.calibrate.planning import Folded
-from ptq.calibrate.ranks import ProcessGroup
+from ptq.calibrate.transform.planning import Folded
+from ptq.calibrate.walk.calls import Calls
+from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.execution.patching import left_as_it_was
 from ptq.models.kv_cache import Pair, cache_maxima, scales_for
 from ptq.progress import bar

@@ -22,8 +22,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.blocks import Block
-from ptq.calibrate.proof import Edits, edited, keeps_output, tolerance
+from ptq.calibrate.transform.proof import Edits, edited, keeps_output, tolerance
+from ptq.calibrate.walk.blocks import Block
 from ptq.execution.hooks import Stop, inputs_hooked, outputs_hooked
 from ptq.layers.geometry import geometry_of, obstacle, stock_class
 from ptq.numerics.quantizer import InputTransform

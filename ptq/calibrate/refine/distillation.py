@@ -10,6 +10,8 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
+from ptq.calibrate.refine.learner import Learner
+from ptq.calibrate.refine.rerounding import rerounded
 from ptq.errors import PtqError, explained, warn
 from ptq.execution.batches import Batch, Batches, call, collected, named_outputs
 from ptq.execution.held_out import kept_apart
@@ -17,8 +19,6 @@ from ptq.execution.labels import labelled, with_scored_tokens
 from ptq.execution.padding import real_rows
 from ptq.execution.patching import inference, patched, twin_of
 from ptq.execution.precision import without_autocast
-from ptq.finetuning.learner import Learner
-from ptq.finetuning.rerounding import rerounded
 from ptq.layers import QuantLayer, quant_layers, swap_layers
 from ptq.layers.experts import unstacked_twin
 from ptq.layers.records import amend_record

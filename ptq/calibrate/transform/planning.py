@@ -8,15 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.blocks import Block
-from ptq.calibrate.calls import Run
-from ptq.calibrate.folding import Fold, Producer, Prover
-from ptq.calibrate.observing import Observed
-from ptq.calibrate.proof import Edits, edited, keeps_output, tied_modules
-from ptq.calibrate.ranks import ProcessGroup
-from ptq.calibrate.rotating import Rotation
-from ptq.calibrate.search import Consumer, choose
-from ptq.calibrate.smoothing import InputPlan
+from ptq.calibrate.observe.observing import Observed
+from ptq.calibrate.transform.folding import Fold, Producer, Prover
+from ptq.calibrate.transform.proof import Edits, edited, keeps_output, tied_modules
+from ptq.calibrate.transform.rotating import Rotation
+from ptq.calibrate.transform.search import Consumer, choose
+from ptq.calibrate.transform.smoothing import InputPlan
+from ptq.calibrate.walk.blocks import Block
+from ptq.calibrate.walk.calls import Run
+from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.errors import PtqError
 from ptq.execution.hooks import inputs_hooked, outputs_hooked
 from ptq.layers.geometry import geometry_of

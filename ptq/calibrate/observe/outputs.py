@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.blocks import Block
-from ptq.calibrate.observing import Observed
-from ptq.calibrate.proof import unchanged
-from ptq.calibrate.ranks import ProcessGroup
+from ptq.calibrate.observe.observing import Observed
+from ptq.calibrate.transform.proof import unchanged
+from ptq.calibrate.walk.blocks import Block
+from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.execution.hooks import outputs_hooked
 from ptq.execution.padding import real_rows, stretched
 from ptq.layers import QuantLayer

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ptq.calibrate.blocks import Block, Observe, Origin, Replay
 from ptq.calibrate.candidate import Candidate
-from ptq.calibrate.observers import Extremes, Hessian, Histogram, Reservoir, spread_keys
-from ptq.calibrate.ranks import ProcessGroup
-from ptq.calibrate.row_numbers import RowNumbers
+from ptq.calibrate.observe.observers import Extremes, Hessian, Histogram, Reservoir, spread_keys
+from ptq.calibrate.walk.blocks import Block, Observe, Origin, Replay
+from ptq.calibrate.walk.ranks import ProcessGroup
+from ptq.calibrate.walk.row_numbers import RowNumbers
 from ptq.errors import PtqError, warn
 from ptq.execution.padding import real_rows
 from ptq.execution.spool import raw_bytes

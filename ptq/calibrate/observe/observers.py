@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ptq.calibrate.ranks import ProcessGroup
+from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.kernels.float32 import add_product, product
 from ptq.numerics.quantizer import InputTransform
 

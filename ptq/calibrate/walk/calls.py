@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ptq.calibrate.ranks import ProcessGroup
+from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.errors import PtqError
 from ptq.execution.batches import (
     Batch,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ptq import kernels
-from ptq.calibrate.observers import Histogram
+from ptq.calibrate.observe.observers import Histogram
 from ptq.layers.records import scheme_of
 from ptq.numerics.codes import round_
 from ptq.numerics.pairs import pair_reach

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.blocks import Block
-from ptq.calibrate.folding import Prover
-from ptq.calibrate.proof import Edits, edited, keeps_output, tied_modules
-from ptq.calibrate.ranks import ProcessGroup
+from ptq.calibrate.transform.folding import Prover
+from ptq.calibrate.transform.proof import Edits, edited, keeps_output, tied_modules
+from ptq.calibrate.walk.blocks import Block
+from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.layers.geometry import geometry_of
 from ptq.numerics.hadamard import rotate
 

@@ -20,10 +20,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.calls import Calls, Run, quick_call
 from ptq.calibrate.candidate import Candidate
-from ptq.calibrate.journal import Journal
-from ptq.calibrate.ranks import ProcessGroup
+from ptq.calibrate.walk.calls import Calls, Run, quick_call
+from ptq.calibrate.walk.journal import Journal
+from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.errors import PtqError, warn
 from ptq.execution.batches import Batch, calls_watched
 from ptq.execution.hooks import Stop, inputs_hooked, outputs_hooked

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ptq.calibrate.observing import Observed
-from ptq.calibrate.smoothing import InputPlan, multiplier
+from ptq.calibrate.observe.observing import Observed
+from ptq.calibrate.transform.smoothing import InputPlan, multiplier
 from ptq.layers.geometry import float_weight
 from ptq.numerics.codes import round_
 from ptq.numerics.formats import FORMATS, Format, format_named

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 
 from torch import Tensor, nn
 
-from ptq.calibrate.planning import Folded
+from ptq.calibrate.transform.planning import Folded
 from ptq.execution.patching import patched
 from ptq.layers import QuantLayer, parts_of
 from ptq.layers.geometry import float_weight

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from ptq.calibrate.journal import Packed
-from ptq.calibrate.planning import Folded
-from ptq.calibrate.rotating import Rotation
+from ptq.calibrate.transform.planning import Folded
+from ptq.calibrate.transform.rotating import Rotation
+from ptq.calibrate.walk.journal import Packed
 from ptq.errors import warn
 from ptq.execution.signature import dtype_name, dtype_named
 from ptq.layers import QuantLayer, build_layer

@@ -11,16 +11,16 @@ from typing import Any
 
 from torch import nn
 
-from ptq.calibrate.blocks import Block, over_blocks
-from ptq.calibrate.calls import Calls
-from ptq.calibrate.observing import observe_inputs, observe_smoothed, with_own_masks
-from ptq.calibrate.ranks import ALONE
-from ptq.calibrate.rounding import gptq
+from ptq.calibrate.observe.observing import observe_inputs, observe_smoothed, with_own_masks
+from ptq.calibrate.refine.learner import original_weight
 from ptq.calibrate.selection import Candidate
-from ptq.calibrate.solving import floored, response, rotated
+from ptq.calibrate.solve.rounding import gptq
+from ptq.calibrate.solve.solving import floored, response, rotated
+from ptq.calibrate.walk.blocks import Block, over_blocks
+from ptq.calibrate.walk.calls import Calls
+from ptq.calibrate.walk.ranks import ALONE
 from ptq.execution.batches import Batch
 from ptq.execution.patching import inference
-from ptq.finetuning.learner import original_weight
 from ptq.layers import QuantLayer, parts_of, quant_layers
 from ptq.layers.base import with_codes
 from ptq.measure.routed import RoutedSequences

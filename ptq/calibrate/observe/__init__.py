@@ -1,0 +1,1 @@
+"""What calibration measures of each layer's input: statistics, histograms and Hessians."""

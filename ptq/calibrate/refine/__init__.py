@@ -1,0 +1,1 @@
+"""Improving a calibrated model: repairs, block reconstruction and distillation."""

@@ -1,0 +1,1 @@
+"""From statistics to one quantized layer: ranges, rounding and bias correction."""

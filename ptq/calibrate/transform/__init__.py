@@ -1,0 +1,1 @@
+"""Making inputs easier to quantize: smoothing, folds and their proof, and rotations."""

@@ -1,3 +1,0 @@
-"""The name under which files from `torch.save` may refer to `QuantizedTensor`."""
-
-from ptq.layers.tensor import QuantizedTensor as QuantizedTensor
