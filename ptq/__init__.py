@@ -7,6 +7,8 @@ line answers `--help` without loading torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ptq.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from ptq.calibrate import quantize
     from ptq.calibrate.refine.distillation import finetune
@@ -28,8 +30,6 @@ if TYPE_CHECKING:
     from ptq.recipe import Recipe
     from ptq.report import write_report
     from ptq.training import prepare_training
-
-__version__ = "0.1.0"
 
 __all__ = [
     "PtqError",

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 
 from torch import nn
 
-import ptq
 from ptq.calibrate.observe.cache import calibrate_cache
 from ptq.calibrate.observe.observing import with_own_masks
 from ptq.calibrate.selection import Selection, nothing_to_quantize, refuse_unfit, select_layers
@@ -35,6 +34,7 @@ from ptq.models import kv_cache
 from ptq.models.provenance import fingerprint, provenance_of
 from ptq.models.rewriting import watch_weights
 from ptq.recipe import Recipe, RecipeLike
+from ptq.version import __version__
 
 UNREACHED = "calibration never called it (its weight may be used directly)"
 
@@ -123,7 +123,7 @@ def _quantize(
                 ],
                 "data": digest.hexdigest(),
                 "recipe": record.recipe,
-                "machine": [device_of(model).type, ranks.size, ptq.__version__],
+                "machine": [device_of(model).type, ranks.size, __version__],
             }
             if any(other != run for other in ranks.gather(run)):
                 raise PtqError("the ranks differ in their model, data, recipe or version of ptq")

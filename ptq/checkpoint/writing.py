@@ -7,7 +7,6 @@ from typing import Any
 import yaml
 from torch import Tensor, nn
 
-import ptq
 from ptq.checkpoint import origins
 from ptq.checkpoint.buffer_state import buffer_state
 from ptq.checkpoint.manifest import (
@@ -31,6 +30,7 @@ from ptq.models.companions import save_companions
 from ptq.models.hugging_face import is_transformers_model
 from ptq.models.provenance import model_files, public_name
 from ptq.outputs import CHECKPOINT, MANIFEST, Output, digests_in
+from ptq.version import __version__
 
 # Not model.safetensors: transformers would load that, and give the quantized layers random weights.
 TENSOR_FILE = "ptq.safetensors"
@@ -84,7 +84,7 @@ def write_checkpoint(model: nn.Module, output: Output, processor: Any = None) ->
         files = write_shards(each, new / TENSOR_FILE, "ptq-{index:05}.safetensors", most)
         manifest = Manifest(
             format_version=FORMAT_VERSION,
-            ptq_version=ptq.__version__,
+            ptq_version=__version__,
             architecture=architecture,
             layers={
                 name: StoredLayer(**dict(layer.record), dtype=dtype_name(layer.float_dtype))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-import ptq
+from ptq.version import __version__
 
 _FILES = "calibrate export verify import_ eval tune finetune bench report inspect recipes"
 
@@ -16,7 +16,7 @@ for _file in _FILES.split():
 
 def _version(asked: bool) -> None:
     if asked:
-        print(f"ptq {ptq.__version__}")
+        print(f"ptq {__version__}")
         raise typer.Exit
 
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-import ptq
 from ptq.equivalence import Verdict, verify
 from ptq.execution.batches import Batches, float_dtype_of
 from ptq.execution.signature import make_inputs
@@ -19,6 +18,7 @@ from ptq.measure.evaluation import far_from_float
 from ptq.models.provenance import public_name, size_in_bytes, source_files
 from ptq.outputs import REPORT, SEAL, Output
 from ptq.report.rows import mending, rows_of
+from ptq.version import __version__
 
 _WORST = 10
 
@@ -66,7 +66,7 @@ def write_page(
     embeddings = embedding_records(model)
     records = [*(row.record for row in rows), *embeddings.values()]
     page = _template().render(
-        version=ptq.__version__,
+        version=__version__,
         record=record,
         size=size_in_bytes(model),
         bits=mean_bits(records),

@@ -10,7 +10,6 @@ import onnx_ir.passes.common as passes
 import torch
 from torch import nn
 
-import ptq
 from ptq.equivalence import Verdict, verify
 from ptq.equivalence.checks import failing_small_sizes, verify_graph
 from ptq.equivalence.graph import is_blocked, mark
@@ -38,6 +37,7 @@ from ptq.models.provenance import source_files
 from ptq.numerics.formats import FORMATS
 from ptq.outputs import ONNX, SEAL, Output
 from ptq.progress import log
+from ptq.version import __version__
 
 _MOST_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes
 # By every target: of the model, of a layer's input, of its bias, and of its output.
@@ -197,7 +197,7 @@ def _traces(
         if options.for_optimum and options.with_past:
             admit_any_empty_past(traced.model.graph)
         mark(traced.model, target, unused=[call for call in traced.calls if call not in present])
-        traced.model.producer_name, traced.model.producer_version = "ptq", ptq.__version__
+        traced.model.producer_name, traced.model.producer_version = "ptq", __version__
         traced.model.doc_string = None if options.for_optimum else SEAL
         yield traced, wanted
 
