@@ -141,6 +141,27 @@ def experts_in(model: nn.Module) -> dict[str, Experts]:
     return {name: m for name, m in model.named_modules() if isinstance(m, Experts)}
 
 
+class ExpertPlace(NamedTuple):
+    """Where a layer stands in a mixture of experts."""
+
+    stack: str
+    """The name of the `Experts` module."""
+    index: int  # type: ignore[assignment]  # hides tuple.index
+    """Which of its experts the layer belongs to."""
+    projection: str
+    """The layer's name within the expert, such as down_proj."""
+
+
+def expert_places(model: nn.Module) -> dict[str, ExpertPlace]:
+    """The place of each layer of each `Experts` module, by the layer's name."""
+    return {
+        f"{stack}.{index}.{projection}".lstrip("."): ExpertPlace(stack, index, projection)
+        for stack, experts in experts_in(model).items()
+        for index in range(experts.num_experts)
+        for projection in experts.names
+    }
+
+
 def settle(model: nn.Module, stand_ins: Mapping[nn.Module, nn.Module]) -> tuple[str, ...]:
     """After calibration, put back each stacked module in which no layer was quantized.
 
