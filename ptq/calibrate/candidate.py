@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ptq.layers.experts import ExpertPlace
 from ptq.layers.geometry import Geometry
 from ptq.layers.records import Skipped
 from ptq.recipe import LayerSettings
@@ -18,8 +19,8 @@ class Candidate:
     module: Any
     geometry: Geometry
     settings: LayerSettings
-    routed: bool = False
-    """Whether the layer belongs to an expert, and so sees only the tokens routed to it."""
+    expert: ExpertPlace | None = None
+    """Its place in a mixture of experts, if it has one."""
     input_group: str | None = None
     """Layers with the same group get the same static input scale, because a server fuses them."""
     weight_group: str | None = None
@@ -30,6 +31,11 @@ class Candidate:
     """Whether embeddings read its weight too. To them, every column matters alike."""
     served_in: torch.dtype | None = None
     """The dtype that a server will hold float tensors in. Folds have to be exact in it."""
+
+    @property
+    def routed(self) -> bool:
+        """Whether the layer belongs to an expert, and so sees only the tokens routed to it."""
+        return self.expert is not None
 
     def skipped(self, reason: str) -> Skipped:
         return Skipped(name=self.name, reason=reason, weights=self.module.weight.numel())

@@ -11,7 +11,7 @@ from ptq.calibrate.serving import for_server
 from ptq.calibrate.solve.embeddings import Table, as_table, why_float
 from ptq.errors import PtqError, listing, warn
 from ptq.layers import QuantLayer
-from ptq.layers.experts import Experts
+from ptq.layers.experts import expert_places
 from ptq.layers.geometry import geometry_of, obstacle, stock_class
 from ptq.layers.records import Skipped
 from ptq.models.provenance import require_values
@@ -65,9 +65,9 @@ def select_layers(
         if reasons[module]:  # the recipe selected this layer, so warn as well as list it
             warn(f"{names[module][0]} stays in float: {reasons[module]}")
 
-    routed = {m for e in model.modules() if isinstance(e, Experts) for m in e.modules()}
+    experts = expert_places(model)
     candidates = [
-        Candidate(own[0], m, geometry_of(m), recipe.settings_for(own), m in routed)
+        Candidate(own[0], m, geometry_of(m), recipe.settings_for(own), experts.get(own[0]))
         for m, own in names.items()
         if stock_class(m) and not reasons[m]
     ]

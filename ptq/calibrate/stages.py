@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.observe.float_inputs import FloatInputs
 from ptq.calibrate.observe.observers import Histogram
-from ptq.calibrate.observe.observing import Observed, observe_inputs, observe_smoothed
+from ptq.calibrate.observe.observing import observe_inputs, observe_smoothed
 from ptq.calibrate.observe.outputs import quantize_outputs
 from ptq.calibrate.observe.sequential import observe_drifted, stages
+from ptq.calibrate.observe.statistics import InputStats
 from ptq.calibrate.refine.block_reconstruction import fitted_batches, tune_block
 from ptq.calibrate.solve.solving import Shared, input_quantizer, own_scales, solve
 from ptq.calibrate.transform.planning import Folded, plan
@@ -143,7 +144,7 @@ def _note_rotations(result: BlockResult, rotations: list[Rotation]) -> None:
 
 
 def _ranges(
-    seen: Mapping[str, Observed],
+    seen: Mapping[str, InputStats],
     plans: Mapping[str, InputPlan],
     histograms: Mapping[str, Histogram],
     own: Mapping[str, Tensor | None],
@@ -166,7 +167,7 @@ def _ranges(
 
 
 def _largest_in_each_group(
-    seen: Mapping[str, Observed], alone: Mapping[str, Shared]
+    seen: Mapping[str, InputStats], alone: Mapping[str, Shared]
 ) -> dict[str, Shared]:
     """For each layer, the scales that it has to share: the largest that its group would choose."""
     largest: dict[tuple[int, str | None], Tensor] = {}
@@ -199,7 +200,7 @@ def check_weights(layers: list[Candidate]) -> None:
                 raise PtqError(f"the weights of {layer.name} hold NaN or infinity")
 
 
-def _solving_costs(seen: Mapping[str, Observed]) -> dict[str, float]:
+def _solving_costs(seen: Mapping[str, InputStats]) -> dict[str, float]:
     """A rough cost of solving each layer, for sharing the layers out among the ranks.
 
     Every layer costs its number of weights. GPTQ adds the size of its Hessians.

@@ -116,9 +116,9 @@ class Hessian:
     def __init__(self, groups: int, columns: int, device: torch.device) -> None:
         self.sum = torch.zeros(groups, columns, columns, dtype=torch.float32, device=device)
         self.drift: Tensor | None = None
-        """For a sequential layer, the sum of (float's x - x) xᵀ over each half of the rows."""
-        self.shortfall: Tensor | None = None
-        """For one that adds to a residual stream, likewise of (float's stream - the stream) xᵀ."""
+        """For a sequential layer, Σ (x_float - x_quant) xᵀ over each half of the rows."""
+        self.residual_error: Tensor | None = None
+        """For one that adds to a residual stream s, likewise Σ (s_float - s_quant) xᵀ."""
         self.rows = 0
 
     def update(self, rows: Tensor) -> None:
@@ -133,17 +133,17 @@ class Hessian:
         """Fill in the lower triangle, and sum over the ranks. Only rank `owner` gets the sums."""
         for strip in self._strips():
             self.sum[:, strip.stop :, strip] = self.sum[:, strip, strip.stop :].mT
-        for tensor in (self.sum, self.drift, self.shortfall):
+        for tensor in (self.sum, self.drift, self.residual_error):
             if tensor is not None:
                 ranks.add_up(tensor, owner)
         self.rows = sum(ranks.gather(self.rows))
 
     def missing(self, weight: Tensor) -> Tensor | None:
-        """Each half's sum of (float's result - that with `weight`) xᵀ, if drift was observed."""
+        """Σ (y_float - y_quant) xᵀ over each half of the rows. None if no drift was observed."""
         if self.drift is None:
-            return self.shortfall
+            return self.residual_error
         own = torch.stack([product(weight, half.T) for half in self.drift])
-        return own if self.shortfall is None else own + self.shortfall
+        return own if self.residual_error is None else own + self.residual_error
 
     def _strips(self) -> list[slice]:
         size = max(192, self.sum.shape[1] // 8)

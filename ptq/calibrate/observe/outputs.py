@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.observe.observing import Observed
+from ptq.calibrate.observe.statistics import InputStats
 from ptq.calibrate.transform.proof import unchanged
 from ptq.calibrate.walk.blocks import Block
 from ptq.calibrate.walk.ranks import ProcessGroup
@@ -21,7 +21,7 @@ _HEADROOM, _NARROWEST = 1.5, 1 / 32
 
 def quantize_outputs(
     block: Block,
-    seen: Mapping[str, Observed],
+    seen: Mapping[str, InputStats],
     layers: Mapping[str, QuantLayer],
     gains: Mapping[nn.Module, Tensor],
     ranks: ProcessGroup,

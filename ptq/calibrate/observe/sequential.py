@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.observe.float_inputs import FloatInputs
 from ptq.calibrate.observe.observers import Hessian
-from ptq.calibrate.observe.observing import Observed, operands
+from ptq.calibrate.observe.statistics import InputStats
 from ptq.calibrate.walk.blocks import Block, Origin
 from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.errors import warn
@@ -30,15 +30,15 @@ _RUN = 256  # rows. Neighbouring tokens are alike, so they go to the same half
 _LOUDEST = 8.0  # a row's error counts for at most this many times the median row's
 
 
-def stages(seen: Mapping[str, Observed], order: Sequence[str]) -> list[list[str]]:
+def stages(seen: Mapping[str, InputStats], order: Sequence[str]) -> list[list[str]]:
     """Split the layers into the sets to solve one after another. `order` is how they ran.
 
     Siblings go together, and so does the same projection of all of a module's experts.
     """
     groups: dict[Any, list[str]] = defaultdict(list)
     for name in dict.fromkeys(name for name in (*order, *seen) if name in seen):
-        key = seen[name].first_sibling
-        groups[tuple(name.rsplit(".", 2)[::2]) if seen[name].layer.routed else key].append(name)
+        key, expert = seen[name].first_sibling, seen[name].layer.expert
+        groups[(expert.stack, expert.projection) if expert else key].append(name)
     ordered, size = list(groups.values()), -(-len(groups) // _MOST_STAGES)
     runs = (ordered[start : start + size] for start in range(0, len(ordered), size or 1))
     return [[name for group in run for name in group] for run in runs]
@@ -46,7 +46,7 @@ def stages(seen: Mapping[str, Observed], order: Sequence[str]) -> list[list[str]
 
 def observe_drifted(
     block: Block,
-    seen: Mapping[str, Observed],
+    seen: Mapping[str, InputStats],
     quantizers: Mapping[str, Quantizer],
     floats: FloatInputs,
     ranks: ProcessGroup,
@@ -98,13 +98,18 @@ class _Watch:
     """Sums one layer's Hessian and drift, call by call."""
 
     def __init__(
-        self, seen: Observed, inputs: Quantizer, floats: FloatInputs, corrects: bool, is_added: bool
+        self,
+        seen: InputStats,
+        inputs: Quantizer,
+        floats: FloatInputs,
+        corrects: bool,
+        is_added: bool,
     ) -> None:
         self.seen, self.inputs, self.floats, self.name = seen, inputs, floats, seen.layer.name
         geometry, like = seen.layer.geometry, seen.sample
         self.hessian = Hessian(geometry.groups, geometry.reduction, like.device)
         if is_added:
-            self.hessian.shortfall = like.new_zeros(2, *geometry.shape)
+            self.hessian.residual_error = like.new_zeros(2, *geometry.shape)
         if corrects and floats.is_kept(seen.layer) and (inputs.rounds or not is_added):
             self.hessian.drift = like.new_zeros(2, geometry.reduction, geometry.reduction)
         self.runs_once = not seen.layer.routed and set(floats.batches[self.name].values()) == {1}
@@ -116,11 +121,11 @@ class _Watch:
     def on_input(self, x: Tensor, origin: Origin) -> None:
         seen, hessian, transform = self.seen, self.hessian, self.inputs.transform
         self._calls += 1
-        if hessian.shortfall is None:
+        if hessian.residual_error is None:
             self.done_with = origin.batch
         if seen.layer.geometry.spatial:
             if x.numel():
-                hessian.update(operands(seen, transform, x, origin))
+                hessian.update(seen.hessian_rows(transform, x, origin.masks))
             return
         rows, plain = real_rows(x, origin.masks).float(), transform.unrotated()
         damping, centre = seen.damping(rows)[:, None], seen.centre(transform.shift)
@@ -128,7 +133,7 @@ class _Watch:
         centred = (drifted if centre is None else drifted - plain(centre)) * damping
         hessian.update(centred)
         before: Tensor | None = rows  # in a sum, the drift of the input shows by itself
-        if hessian.shortfall is None:
+        if hessian.residual_error is None:
             before = self._in_float(self.floats.calls[self.name], rows)
         else:
             self._awaiting = origin, centred, damping
@@ -138,7 +143,7 @@ class _Watch:
 
     def on_sum(self, total: Tensor) -> Origin | None:
         """Take the sum that the latest call's output went into, and return that call's origin."""
-        if self._awaiting is None or self.hessian.shortfall is None:
+        if self._awaiting is None or self.hessian.residual_error is None:
             return None
         (origin, centred, damping), self._awaiting = self._awaiting, None
         rows, self.done_with = real_rows(total, origin.masks).float(), origin.batch
@@ -146,18 +151,18 @@ class _Watch:
             lack = (before - rows).mul_(damping)
             sizes = lack.norm(dim=1, keepdim=True)  # a stream's first token can be huge
             lack *= (_LOUDEST * sizes.median() / sizes).nan_to_num_(1.0).clamp_(max=1)
-            self._add_by_halves(self.hessian.shortfall, lack, centred)
+            self._add_by_halves(self.hessian.residual_error, lack, centred)
         return origin
 
     def finished(self, ranks: ProcessGroup, owner: int) -> Hessian:
         """The sums of all ranks. They have no drift unless every call paired with float's."""
         if not all(ranks.gather(self._paired == self._calls == len(self.floats.calls[self.name]))):
-            if self.hessian.drift is not None or self.hessian.shortfall is not None:
+            if self.hessian.drift is not None or self.hessian.residual_error is not None:
                 warn(
                     f"{self.name} gets no drift correction: after the quantized layers before it, "
                     "the model calls it on other rows than in float"
                 )
-            self.hessian.drift = self.hessian.shortfall = None
+            self.hessian.drift = self.hessian.residual_error = None
         self.hessian.finish(ranks, owner)
         return self.hessian
 
@@ -179,7 +184,7 @@ class _Watch:
 
 def _first_alike(
     name: str,
-    seen: Mapping[str, Observed],
+    seen: Mapping[str, InputStats],
     quantizers: Mapping[str, Quantizer],
     owners: Mapping[str, int],
 ) -> str:

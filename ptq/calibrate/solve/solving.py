@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ptq.calibrate.observe.observers import Hessian, Histogram
-from ptq.calibrate.observe.observing import Observed
+from ptq.calibrate.observe.statistics import InputStats
 from ptq.calibrate.solve.ranges import WeightRange, global_weight_scale, input_scale, weight_range
 from ptq.calibrate.solve.rounding import DAMPING, corrected, gptq
 from ptq.calibrate.transform.smoothing import InputPlan
@@ -35,7 +35,7 @@ class Shared(NamedTuple):
 
 
 def own_scales(
-    seen: Observed, plan: InputPlan, histogram: Histogram | None, gain: Tensor | None
+    seen: InputStats, plan: InputPlan, histogram: Histogram | None, gain: Tensor | None
 ) -> Shared:
     """What the layer would choose alone, for each scale that it has to share."""
     layer, spec, found = seen.layer, seen.layer.settings.weights, Shared()
@@ -52,7 +52,7 @@ def own_scales(
 
 
 def solve(
-    seen: Observed,
+    seen: InputStats,
     plan: InputPlan,
     inputs: Quantizer,
     hessian: Hessian | None,
@@ -104,7 +104,7 @@ def solve(
 
 
 def _rounded(
-    seen: Observed,
+    seen: InputStats,
     weight: Tensor,
     bias: Tensor | None,
     inputs: Quantizer,
@@ -135,7 +135,9 @@ def rotated(hessian: Tensor, transform: InputTransform) -> Tensor:
     return transform.rotated(transform.rotated(hessian).mT).mT
 
 
-def _exact(seen: Observed, inputs: Quantizer, gain: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def _exact(
+    seen: InputStats, inputs: Quantizer, gain: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
     """The float weight and bias that the quantized layer has to stand for."""
     module, geometry = seen.layer.module, seen.layer.geometry
     weight = inputs.transform.into_weight(float_weight(module, geometry))
@@ -145,20 +147,20 @@ def _exact(seen: Observed, inputs: Quantizer, gain: Tensor | None) -> tuple[Tens
     return weight * geometry.on_rows(gain), None if bias is None else bias * gain
 
 
-def floored(hessian: Hessian, seen: Observed, transform: InputTransform) -> Tensor:
-    """The Hessian's sum, with its diagonal raised in place to at least `Observed.peak_power`."""
+def floored(hessian: Hessian, seen: InputStats, transform: InputTransform) -> Tensor:
+    """The Hessian's sum, with its diagonal raised in place to at least `InputStats.peak_power`."""
     geometry, peaks = seen.layer.geometry, transform.unrotated().on_power(seen.peak_power())
     floor = peaks.repeat_interleave(prod(geometry.shape[2:])) * hessian.rows
     hessian.sum.diagonal(dim1=1, dim2=2).clamp_(min=floor.reshape(geometry.groups, -1))
     return hessian.sum
 
 
-def response(seen: Observed, weight: Tensor, x: Tensor) -> Tensor:
+def response(seen: InputStats, weight: Tensor, x: Tensor) -> Tensor:
     """Each output channel's mean, without bias, when `weight` gets `x` at every position."""
     return (weight * (on_columns(x, weight.shape) * seen.coverage())).flatten(1).sum(dim=1)
 
 
-def _input_spec(seen: Observed, plan: InputPlan) -> InputSpec:
+def _input_spec(seen: InputStats, plan: InputPlan) -> InputSpec:
     """The recipe's input settings, made dynamic if the transformed input was always zero."""
     spec = seen.layer.settings.inputs
     if spec.scaling == "dynamic" or seen.extremes.after(plan.transform).any():
@@ -169,7 +171,7 @@ def _input_spec(seen: Observed, plan: InputPlan) -> InputSpec:
 
 
 def input_quantizer(
-    seen: Observed, plan: InputPlan, histogram: Histogram | None, scale: Tensor | None
+    seen: InputStats, plan: InputPlan, histogram: Histogram | None, scale: Tensor | None
 ) -> Quantizer:
     """The layer's input quantizer. `scale` is `Shared.inputs`."""
     spec = _input_spec(seen, plan)
@@ -191,7 +193,7 @@ def input_quantizer(
 
 
 def _weight_range(
-    seen: Observed, exact: Tensor, bias: Tensor | None, inputs: Quantizer, shared: Tensor | None
+    seen: InputStats, exact: Tensor, bias: Tensor | None, inputs: Quantizer, shared: Tensor | None
 ) -> WeightRange:
     spec, power = seen.layer.settings.weights, None
     if (scheme := scheme_of(spec)).has_global_scale:
@@ -210,7 +212,7 @@ def _weight_range(
 
 
 def _bias_offset(
-    seen: Observed, inputs: Quantizer, exact: Tensor, rounded: Tensor
+    seen: InputStats, inputs: Quantizer, exact: Tensor, rounded: Tensor
 ) -> Tensor | None:
     """What to add to the bias to undo the shift and, with bias correction, the mean error."""
     shift, multiplied = inputs.transform.shift, inputs.transform._replace(shift=None)
@@ -222,7 +224,7 @@ def _bias_offset(
     return wanted - response(seen, rounded, seen.shares @ sample)
 
 
-def _statistics(seen: Observed, plan: InputPlan, transform: InputTransform) -> Statistics:
+def _statistics(seen: InputStats, plan: InputPlan, transform: InputTransform) -> Statistics:
     before, after = seen.extremes.amax, seen.extremes.after(transform)
     return Statistics(
         rows=seen.extremes.rows,

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.observe.observing import Observed
+from ptq.calibrate.observe.statistics import InputStats
 from ptq.calibrate.transform.folding import Fold, Producer, Prover
 from ptq.calibrate.transform.proof import Edits, edited, keeps_output, tied_modules
 from ptq.calibrate.transform.rotating import Rotation
-from ptq.calibrate.transform.search import Consumer, choose
+from ptq.calibrate.transform.search import LayerErrorModel, choose
 from ptq.calibrate.transform.smoothing import InputPlan
 from ptq.calibrate.walk.blocks import Block
 from ptq.calibrate.walk.calls import Run
@@ -125,7 +125,7 @@ class _Proposal(NamedTuple):
 
 
 def plan(
-    model: nn.Module, block: Block, seen: Mapping[str, Observed], ranks: ProcessGroup
+    model: nn.Module, block: Block, seen: Mapping[str, InputStats], ranks: ProcessGroup
 ) -> tuple[dict[str, InputPlan], Folded]:
     """Choose each layer's `InputPlan`, and fold the multipliers that can be folded."""
     plans, folded = dict[str, InputPlan](), Folded()
@@ -147,24 +147,28 @@ def plan(
             explicit = observed.layer.settings.smoothing.fold != "only"
             is_alone = explicit and not observed.layer.shares_input
             group = {name: observed} if is_alone else _siblings(observed, rest)
-            chosen = choose([Consumer(each) for each in group.values()], smooth=explicit)
+            chosen = choose([LayerErrorModel(each) for each in group.values()], smooth=explicit)
             own |= dict(zip(group, chosen, strict=True))
     return plans | ranks.joined(own), folded
 
 
-def _siblings(one: Observed, seen: Mapping[str, Observed]) -> dict[str, Observed]:
+def _siblings(one: InputStats, seen: Mapping[str, InputStats]) -> dict[str, InputStats]:
     """The layers with this layer's input and settings, itself included. A runtime may fuse them."""
     key = one.first_sibling, one.layer.settings
     return {name: o for name, o in seen.items() if (o.first_sibling, o.layer.settings) == key}
 
 
-def _proposals(model: nn.Module, block: Block, seen: Mapping[str, Observed]) -> Iterator[_Proposal]:
+def _proposals(
+    model: nn.Module, block: Block, seen: Mapping[str, InputStats]
+) -> Iterator[_Proposal]:
     """Choose a multiplier for each of the block's folds, and yield those that hold on one batch."""
     names = {module: name for name, module in model.named_modules()}
     quantized = {observed.layer.module: observed for observed in seen.values()}
     prover, proven = Prover(block, tied_modules(model)), Edits()
     for fold in prover.folds():
-        group = [Consumer(quantized[m], i) for m, i in fold.consumers.items() if m in quantized]
+        group = [
+            LayerErrorModel(quantized[m], i) for m, i in fold.consumers.items() if m in quantized
+        ]
         if len({c.settings.smoothing for c in group}) != 1 or not group[0].settings.smoothing.fold:
             continue
         chosen = choose(group)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ptq.calibrate.observe.observing import Observed
+from ptq.calibrate.observe.statistics import InputStats
 from ptq.calibrate.transform.smoothing import InputPlan, multiplier
 from ptq.layers.geometry import float_weight
 from ptq.numerics.codes import round_
@@ -29,8 +29,8 @@ _CAPS = (1.0, 0.99, 0.9)
 _INTEGER_HEADROOMS = (1.0, 1.25, 1.6, 2.0, 2.5, 0.8, 0.63, 0.5)
 _FLOAT_HEADROOMS = (2.0, 4.0, 1.0)  # FP8's error is relative, so headroom is nearly free
 _NEAR_TIE = 1.02
-_PHASES = [2 ** (-step / 12) for step in range(12)]
-_CLEAR_GAIN = 0.8
+_OCTAVE_STEPS = [2 ** (-step / 12) for step in range(12)]
+_CLEARLY_LESS = 0.8
 # Clipping error counts this many times over. One large error in one token hurts a model more than
 # the same energy spread thinly, and new data strays farther than a held-out fold does.
 _CLIPPING_WEIGHT = 10.0
@@ -40,13 +40,13 @@ _PART_WITH_GPTQ = 0.3
 _TABLE_NOISE = 2.0  # a multiplier may make a tied embedding's rounding error this many times larger
 
 
-class Consumer:
+class LayerErrorModel:
     """A layer that a multiplier is chosen for, with estimates of its quantization error.
 
     Layers may share a multiplier. This layer's input channel c uses element `index[c]` of it.
     """
 
-    def __init__(self, seen: Observed, index: Tensor | None = None) -> None:
+    def __init__(self, seen: InputStats, index: Tensor | None = None) -> None:
         self.seen, self.geometry, self.settings = seen, seen.layer.geometry, seen.layer.settings
         self.format = format_named(self.settings.inputs.format)
         high, low = seen.extremes.high, seen.extremes.low
@@ -91,14 +91,14 @@ class Consumer:
         return _INTEGER_HEADROOMS if self.format.is_integer else _FLOAT_HEADROOMS
 
     @property
-    def has_phases(self) -> bool:
-        """Whether `_phased` applies: the input is static FP8, and its multiplier will fold."""
+    def can_align(self) -> bool:
+        """Whether `_align_to_fp8_grid` applies: a static FP8 input, whose multiplier will fold."""
         inputs = self.settings.inputs
         is_plain = inputs.scaling == "static" and inputs.range == "max" and not inputs.power_of_two
         return is_plain and not self.format.is_integer and bool(self.settings.smoothing.fold)
 
-    def sparing_table(self, mul: Tensor) -> Tensor:
-        """`mul`, or for the weight of a tied embedding, as much of it as that can bear.
+    def limit_for_tied_embedding(self, mul: Tensor) -> Tensor:
+        """Weaken `mul` if an embedding shares this weight, so that its rows stay accurate.
 
         A row's step is set by its largest smoothed weight, and the embedding multiplies each
         column's error by `mul` again.
@@ -192,7 +192,7 @@ class Consumer:
 
 
 class _Option(NamedTuple):
-    """One way to smooth. `mul` has a row for each row of `Consumer.amax`."""
+    """One way to smooth. `mul` has a row for each row of `LayerErrorModel.amax`."""
 
     mul: Tensor
     alpha: float | None = None
@@ -200,92 +200,94 @@ class _Option(NamedTuple):
     headroom: float = 1.0
 
 
-def choose(consumers: Sequence[Consumer], smooth: bool = True) -> list[InputPlan]:
+def choose(layers: Sequence[LayerErrorModel], smooth: bool = True) -> list[InputPlan]:
     """An `InputPlan` for each layer, all with one shared multiplier and headroom.
 
     With `smooth=False`, the layers get no multiplier.
     """
-    alpha = consumers[0].settings.smoothing.alpha
-    amax = _shared(consumers, [c.amax for c in consumers], "amax")
+    alpha = layers[0].settings.smoothing.alpha
+    amax = _combined(layers, [c.amax for c in layers], "amax")
     best = _Option(torch.ones_like(amax))
 
-    def spared(option: _Option) -> _Option:
-        return option._replace(mul=reduce(lambda m, c: c.sparing_table(m), consumers, option.mul))
+    def limited(option: _Option) -> _Option:
+        return option._replace(
+            mul=reduce(lambda m, c: c.limit_for_tied_embedding(m), layers, option.mul)
+        )
 
-    if any(c.settings.is_fine_grained() for c in consumers):
-        best = spared(_balanced(consumers, alpha)) if alpha != "none" and smooth else best
+    if any(c.settings.is_fine_grained() for c in layers):
+        best = limited(_balanced(layers, alpha)) if alpha != "none" and smooth else best
     elif alpha == "auto":
-        options = map(spared, _smoothed(consumers, amax)) if smooth else ()
-        best = _search(consumers, [best, *options])
-        if smooth and all(c.has_phases and not c.seen.layer.is_table for c in consumers):
-            best = _phased(consumers, best, amax[-1])
+        options = map(limited, _smoothed(layers, amax)) if smooth else ()
+        best = _search(layers, [best, *options])
+        if smooth and all(c.can_align and not c.seen.layer.is_table for c in layers):
+            best = _align_to_fp8_grid(layers, best, amax[-1])
     elif alpha != "none" and smooth:
-        columns = _shared(consumers, [c.geometry.column_max(c.weight) for c in consumers], "amax")
-        best = spared(_Option(multiplier(amax[-1], columns, alpha)[None], alpha))
-    muls = (None if best.alpha is None else best.mul[-1][c.index] for c in consumers)
+        columns = _combined(layers, [c.geometry.column_max(c.weight) for c in layers], "amax")
+        best = limited(_Option(multiplier(amax[-1], columns, alpha)[None], alpha))
+    muls = (None if best.alpha is None else best.mul[-1][c.index] for c in layers)
     return [
         InputPlan(
-            InputTransform(consumer.shift, mul, consumer.settings.inputs.rotation),
+            InputTransform(layer.shift, mul, layer.settings.inputs.rotation),
             best.alpha,
             best.cap,
             best.headroom,
         )
-        for consumer, mul in zip(consumers, muls, strict=True)
+        for layer, mul in zip(layers, muls, strict=True)
     ]
 
 
-def _balanced(consumers: Sequence[Consumer], alpha: float | str) -> _Option:
+def _balanced(layers: Sequence[LayerErrorModel], alpha: float | str) -> _Option:
     """The multiplier for scales by group, whose rounding noise follows each group's typical size.
 
     The output's error is then the product of the input's power and the weight's, each summed over a
     group. That is least when the two are in proportion, which is alpha 0.5 on root mean squares.
     GPTQ already spares the strong inputs, so for weights alone `auto` goes only part of the way.
     """
-    powers = _shared(consumers, [c.power.maximum(c.seen.peak_power()) for c in consumers], "amax")
-    columns = _shared(consumers, [c.energy for c in consumers], "sum")
+    powers = _combined(layers, [c.power.maximum(c.seen.peak_power()) for c in layers], "amax")
+    columns = _combined(layers, [c.energy for c in layers], "sum")
     fixed = 0.5 if isinstance(alpha, str) else alpha
     mul = multiplier(powers.sqrt(), columns.sqrt(), fixed)
-    spared = all(c.format.bits == 32 and c.settings.weights.rounding == "gptq" for c in consumers)
-    mul = mul**_PART_WITH_GPTQ if alpha == "auto" and spared else mul
+    only_gptq = all(c.format.bits == 32 and c.settings.weights.rounding == "gptq" for c in layers)
+    mul = mul**_PART_WITH_GPTQ if alpha == "auto" and only_gptq else mul
     return _Option(mul[None], fixed)
 
 
-def _search(consumers: Sequence[Consumer], options: Sequence[_Option]) -> _Option:
+def _search(layers: Sequence[LayerErrorModel], options: Sequence[_Option]) -> _Option:
     """The first option, with the first headroom, whose error is near the least."""
-    allowed = {c.headrooms for c in consumers}
+    allowed = {c.headrooms for c in layers}
     headrooms = allowed.pop() if len(allowed) == 1 else (1.0,)
     factors = options[0].mul.new_tensor(headrooms)
-    scores = [torch.stack([c.error(option.mul, factors) for c in consumers]) for option in options]
+    scores = [torch.stack([c.error(option.mul, factors) for c in layers]) for option in options]
     errors = torch.stack(scores).sum(dim=1).nan_to_num(torch.inf)
     good = errors.flatten() <= errors.min() * _NEAR_TIE
     option, headroom = divmod(int(good.int().argmax()), len(headrooms))
     return options[option]._replace(headroom=headrooms[headroom])
 
 
-def _phased(consumers: Sequence[Consumer], option: _Option, amax: Tensor) -> _Option:
-    """The option with some channels moved within their octave, to where they round best.
+def _align_to_fp8_grid(layers: Sequence[LayerErrorModel], option: _Option, amax: Tensor) -> _Option:
+    """Adjust each channel's multiplier by under an octave, to where its values round best.
 
     A model's strongest channels are often nearly constant. FP8's codes are twice as close, for
     their size, at the top of an octave, and such a channel may even sit on one of them.
     """
-    mul, fmt = option.mul[-1], consumers[0].format
+    mul, fmt = option.mul[-1], layers[0].format
     limit = (amax * mul).max() * option.headroom
-    factors = mul.new_tensor(_PHASES)
-    trials = ([c.measured_error(mul * f, limit / fmt.largest) for c in consumers] for f in factors)
-    errors = torch.stack([_shared(consumers, each, "sum") for each in trials])
+    factors = mul.new_tensor(_OCTAVE_STEPS)
+    trials = ([c.measured_error(mul * f, limit / fmt.largest) for c in layers] for f in factors)
+    errors = torch.stack([_combined(layers, each, "sum") for each in trials])
     least, chosen = errors.min(dim=0)
-    clear = least < _CLEAR_GAIN * errors[0]  # a smaller gain may be the sample's luck
+    clear = least < _CLEARLY_LESS * errors[0]  # a smaller improvement may be the sample's luck
     if not least.where(clear, errors[0]).sum() * _NEAR_TIE < errors[0].sum():
         return option
     mul = mul * factors[chosen * clear]
     return _Option(mul[None], option.alpha or 0.0, option.cap, float(limit / (amax * mul).max()))
 
 
-def _smoothed(consumers: Sequence[Consumer], amax: Tensor) -> Iterator[_Option]:
+def _smoothed(layers: Sequence[LayerErrorModel], amax: Tensor) -> Iterator[_Option]:
     """The options to try: every alpha with every cap."""
     # An input's rounding noise is multiplied by a whole weight column, so use the column's norm,
     # not its maximum.
-    columns = _shared(consumers, [c.energy for c in consumers], "sum").sqrt()
+    columns = _combined(layers, [c.energy for c in layers], "sum").sqrt()
     for alpha in _ALPHAS:
         mul = multiplier(amax, columns, alpha)
         tops = (amax * mul).quantile(amax.new_tensor(_CAPS), dim=1, keepdim=True)
@@ -293,15 +295,15 @@ def _smoothed(consumers: Sequence[Consumer], amax: Tensor) -> Iterator[_Option]:
             yield _Option(torch.where((amax * mul > top) & (top > 0), top / amax, mul), alpha, cap)
 
 
-def _shared(consumers: Sequence[Consumer], values: Sequence[Tensor], how: str) -> Tensor:
+def _combined(layers: Sequence[LayerErrorModel], values: Sequence[Tensor], how: str) -> Tensor:
     """Combine the layers' per-channel values into one for each channel of their multiplier.
 
     `how` is "amax" or "sum". The values must not be negative.
     """
-    size = max(int(c.index.max()) for c in consumers) + 1
+    size = max(int(c.index.max()) for c in layers) + 1
     total = values[0].new_zeros(*values[0].shape[:-1], size)
-    for consumer, value in zip(consumers, values, strict=True):
-        total.scatter_reduce_(-1, consumer.index.expand_as(value), value, how)
+    for layer, value in zip(layers, values, strict=True):
+        total.scatter_reduce_(-1, layer.index.expand_as(value), value, how)
     return total
 
 
