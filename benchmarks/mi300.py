@@ -15,9 +15,9 @@ import protocol
 import torch
 
 import ptq
-from ptq.execution import iree_tools
 from ptq.execution.batches import as_batch
 from ptq.execution.fixed_shapes import run_fitted
+from ptq.export.onnx.iree import tools as iree_tools
 from ptq.models.loading import ModelOptions, load_float_model
 
 SHAPES = {

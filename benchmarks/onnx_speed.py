@@ -18,11 +18,11 @@ from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 
 import ptq
-from ptq.equivalence.graph import Graph
-from ptq.equivalence.probes import Probes
 from ptq.execution.batches import as_batch
 from ptq.execution.patching import twin_of
 from ptq.execution.resizing import resized
+from ptq.export.onnx.graph import Graph
+from ptq.export.onnx.probes.calls import Probes
 from ptq.export.onnx.speed import write_float
 from ptq.models.loading import ModelOptions, load_float_model
 

@@ -14,16 +14,14 @@ if TYPE_CHECKING:
     from ptq.calibrate.refine.distillation import finetune
     from ptq.calibrate.refine.mixed_precision import tune
     from ptq.checkpoint import load, save
-    from ptq.equivalence import verify
     from ptq.errors import PtqError, VerificationError
-    from ptq.export import (
-        export_comfyui,
-        export_compressed_tensors,
-        export_onnx,
-        export_optimum,
-        export_quant_params,
-        import_quant_params,
-    )
+    from ptq.export.comfyui.writing import export_comfyui
+    from ptq.export.compressed_tensors.writing import export_compressed_tensors
+    from ptq.export.onnx.writing import export_onnx
+    from ptq.export.optimum.writing import export_optimum
+    from ptq.export.quant_params.importing import import_quant_params
+    from ptq.export.quant_params.writing import export_quant_params
+    from ptq.export.verification import verify
     from ptq.layers import QuantConv1d, QuantConv2d, QuantEmbedding, QuantLinear, set_mode
     from ptq.layers.tensor import QuantizedTensor
     from ptq.measure.evaluation import evaluate
@@ -66,8 +64,13 @@ _HOMES = {
     "checkpoint": ("load", "save"),
     "measure.evaluation": ("evaluate",),
     "calibrate": ("quantize",),
-    "equivalence": ("verify",),
-    "export": tuple(name for name in __all__ if name.startswith(("export_", "import_"))),
+    "export.comfyui.writing": ("export_comfyui",),
+    "export.compressed_tensors.writing": ("export_compressed_tensors",),
+    "export.onnx.writing": ("export_onnx",),
+    "export.optimum.writing": ("export_optimum",),
+    "export.quant_params.writing": ("export_quant_params",),
+    "export.quant_params.importing": ("import_quant_params",),
+    "export.verification": ("verify",),
     "calibrate.refine.mixed_precision": ("tune",),
     "calibrate.refine.distillation": ("finetune",),
     "training": ("prepare_training",),

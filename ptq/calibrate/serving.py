@@ -1,4 +1,4 @@
-"""Making a selection of layers keep the rules of the server that the recipe names."""
+"""Making a selection of layers keep the rules of the target that the recipe's `server` names."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,9 +12,9 @@ from ptq.layers.records import Skipped
 from ptq.models.hugging_face import is_transformers_model
 from ptq.models.naming import Naming
 from ptq.models.published import published_dtype, published_tensors
-from ptq.recipe import Recipe, vllm_rules
-from ptq.recipe.servers import SERVERS, VLLM
+from ptq.recipe import Recipe
 from ptq.recipe.settings import Override
+from ptq.targets import TARGETS, VLLM, vllm
 
 _PER_TOKEN = Override.model_validate(
     {"match": "*", "inputs": {"granularity": "token", "scaling": "dynamic", "range": "max"}}
@@ -25,29 +25,29 @@ _NO_ROTATION = Override.model_validate({"match": "*", "inputs": {"rotation": Non
 def for_server(
     model: nn.Module, recipe: Recipe, candidates: Sequence[Candidate], names: Sequence[str]
 ) -> tuple[list[Candidate], list[Skipped]]:
-    """The candidates as the server needs them, and those that it needs in float.
+    """The candidates as the target needs them, and those that it needs in float.
 
     `names` are those of all the model's layers, selected or not.
     """
     if recipe.server is None:
         return list(candidates), []
-    server = SERVERS[recipe.server]
-    layers = {layer.name: replace(layer, shares_input=server.shares_inputs) for layer in candidates}
-    reasons = {name: reason for name in layers if (reason := server.why_float(name))}
+    target = TARGETS[recipe.server]
+    layers = {layer.name: replace(layer, shares_input=target.shares_inputs) for layer in candidates}
+    reasons = {name: reason for name in layers if (reason := target.why_float(name))}
     stacks = {name: m for name, m in model.named_modules() if isinstance(m, Experts)}
-    if server is VLLM and is_transformers_model(model):
+    if target is VLLM and is_transformers_model(model):
         naming = Naming(model, published_tensors(model) or ())
         reasons |= naming.obstacles(layers, stacks)
         dtype = published_dtype(model)
         layers = {name: replace(layer, served_in=dtype) for name, layer in layers.items()}
 
-    fused, misfits = server.fused_groups(names), set[str]()
-    if server is VLLM:
+    fused, misfits = target.fused_groups(names), set[str]()
+    if target is VLLM:
         parts = {name for group in fused for name in group}
         for name, layer in layers.items():
             specs, is_part = (layer.settings.weights, layer.settings.inputs), name in parts
             shape = layer.geometry.shape[0], layer.geometry.reduction
-            if reason := vllm_rules.misfit(*specs, shape, name, is_part or layer.routed):
+            if reason := vllm.misfit(*specs, shape, name, is_part or layer.routed):
                 reasons.setdefault(name, reason)
                 misfits.add(name)
         layers |= _unrotated({n: layer for n, layer in layers.items() if n not in reasons}, fused)
@@ -57,7 +57,7 @@ def for_server(
     ]
     for group in (*fused, *experts):
         if any(name not in layers or name in reasons for name in group):
-            why = f"{server.name} runs it as one with a layer that stays in float"
+            why = f"{target.title} runs it as one with a layer that stays in float"
             reasons |= {name: why for name in group if name in layers and name not in reasons}
     for group in fused:
         for name in layers.keys() & group:
@@ -68,8 +68,8 @@ def for_server(
     if layers and not (kept or misfits):  # then the recipe can only be meant for something else
         name, reason = next(iter(reasons.items()))
         warn(
-            f"{server.name} can run none of the selected layers quantized ({name}: {reason}). They "
-            "are quantized as the recipe selects them, and an export for it will be refused."
+            f"{target.title} can run none of the selected layers quantized ({name}: {reason}). "
+            "They are quantized as the recipe selects them, and an export for it will be refused."
         )
         return list(candidates), []
     return kept, [layers[name].skipped(reason) for name, reason in reasons.items()]
@@ -81,7 +81,7 @@ def _unrotated(layers: Mapping[str, Candidate], fused: list[list[str]]) -> dict[
     unable.update(*(group for group in fused if unable.intersection(group)))
     names = [n for n, layer in layers.items() if n in unable and layer.settings.inputs.rotation]
     if names:
-        warn(f"{vllm_rules.CANNOT_ROTATE}, so these have no rotation: {listing(names, 3)}")
+        warn(f"{vllm.CANNOT_ROTATE}, so these have no rotation: {listing(names, 3)}")
     return {
         n: replace(layers[n], settings=layers[n].settings.overridden(_NO_ROTATION)) for n in names
     }
@@ -94,6 +94,6 @@ def _as_expert(layer: Candidate) -> Candidate:
     """
     settings, (stack, _, projection) = layer.settings, layer.name.rsplit(".", 2)
     dynamic = settings.overridden(_PER_TOKEN)
-    runs = [vllm_rules.scheme_for(s.weights, s.inputs, is_expert=True) for s in (settings, dynamic)]
+    runs = [vllm.scheme_for(s.weights, s.inputs, is_expert=True) for s in (settings, dynamic)]
     settings = dynamic if runs[1] and not runs[0] else settings
     return replace(layer, settings=settings, input_group=f"{stack}.{projection}")

@@ -50,15 +50,15 @@ def main(
     if kv_cache and not (format == "compressed-tensors" and shared.optional_data):
         raise PtqError("--kv-cache goes with --format compressed-tensors and --data")
     from ptq.commands import opening, results
-    from ptq.equivalence.targets import target_named
     from ptq.export.comfyui import writing as comfyui
     from ptq.export.compressed_tensors import writing as compressed_tensors
     from ptq.export.onnx import axes, writing
     from ptq.export.optimum.tasks import task_of
     from ptq.export.optimum.writing import export_verified as export_optimum
     from ptq.export.quant_params import writing as quant_params
+    from ptq.targets import onnx_target
 
-    runtime = target_named(target or "onnxruntime")
+    runtime = onnx_target(target or "onnxruntime")
     asked = writing.OnnxOptions(runtime, with_past, axes.parse_shapes(shape or ()))
     inputs = opening.input_files(shared.model, shared.optional_data, folder)
     output = Output(out, EXPORTS[format], overwrite).checked(inputs)

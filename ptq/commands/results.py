@@ -69,7 +69,7 @@ def verdict_fields(
     folder: Path, model: nn.Module, verdict: Any, onnx: Path | None
 ) -> dict[str, Any]:
     """The fields that report the equivalence checks, for `ptq verify` and `ptq export`."""
-    from ptq.equivalence.interface import Interface  # ONNX is slow to import
+    from ptq.export.onnx.interface import Interface  # ONNX is slow to import
 
     interface = onnx and Interface.of_file(onnx)
     return {

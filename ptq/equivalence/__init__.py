@@ -1,4 +1,3 @@
-"""Proving that QDQ, QOp and an ONNX graph compute the same thing. See docs/equivalence.md."""
+"""The checks that every export format shares, and their verdict. See docs/equivalence.md."""
 
-from ptq.equivalence.checks import verify
-from ptq.equivalence.verdict import Verdict
+from ptq.equivalence.verdict import Findings, Verdict, relative_l2

@@ -1,16 +1,12 @@
-"""Checking every row of each quantized embedding: against float64, and then in a graph."""
+"""Checking every row of each quantized embedding against float64."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ptq.equivalence.constants import compare_exactly
-from ptq.equivalence.graph import Graph
 from ptq.equivalence.verdict import Findings
 from ptq.execution.batches import device_of
-from ptq.execution.onnx_session import Runtime, Session
 from ptq.layers import QuantEmbedding, quant_embeddings
 from ptq.layers.embedding import table_of
 from ptq.numerics.quantized import Quantized
@@ -23,7 +19,7 @@ def check_tables(model: nn.Module, findings: Findings) -> None:
     for name, embedding in quant_embeddings(model).items():
         table, transform = table_of(embedding)
         tolerance = 4 * torch.finfo(embedding.float_dtype).eps
-        for ids in _all_ids(embedding, device_of(model)):
+        for ids in all_ids(embedding, device_of(model)):
             exact = transform.out_of_weight(_in_float64(table, ids)) * embedding.record.gain
             error = (embedding(ids) - exact).norm(dim=1) / exact.norm(dim=1).clamp(min=1e-3)
             findings.add(name, "rows", error.max().item(), tolerance)
@@ -45,23 +41,5 @@ def _in_float64(table: Quantized, ids: Tensor) -> Tensor:
     )
 
 
-def check_lookups(model: nn.Module, graph: Graph, runtime: Runtime, findings: Findings) -> None:
-    """Run each embedding's nodes alone on every id. They have to give exactly its rows."""
-    embeddings = quant_embeddings(model)
-    for this, nodes in graph.lookups.items():
-        given: Any = nodes[0].inputs[1] if nodes[0].op_type == "Gather" else None
-        if this.layer not in embeddings or given is None or given.shape is None:
-            findings.fail(this.layer, "weights", "its nodes are not those of the model's embedding")
-            continue
-        embedding, output = embeddings[this.layer], str(nodes[-1].outputs[0].name)
-        part = graph.part([(output, {str(given.name): "probe"})], any_shape=True)
-        session, rank = Session(runtime, part, optimize=False), len(given.shape)
-        for ids in _all_ids(embedding, device_of(model)):
-            ids = ids.to(torch.int32 if given.dtype.itemsize == 4 else torch.int64)
-            for some in [ids.reshape(-1, *[1] * (rank - 1))] if rank else ids:
-                found = session.run({"probe": some})[output]
-                compare_exactly(findings, this.layer, found, embedding(some))
-
-
-def _all_ids(embedding: QuantEmbedding, device: torch.device) -> Iterator[Tensor]:
+def all_ids(embedding: QuantEmbedding, device: torch.device) -> Iterator[Tensor]:
     yield from torch.arange(embedding.num_embeddings, device=device).split(_ROWS_AT_ONCE)

@@ -1,12 +1,7 @@
-"""What a quantized model makes use of. Each exporter lists the features that it accepts.
-
-Any other feature is refused by name before a file is written. So a new format, scheme or tensor
-stays out of every export until that exporter lists it.
-"""
+"""Finding the features that a quantized model uses, and refusing those that a target lacks."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
-from enum import StrEnum
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -15,36 +10,10 @@ from ptq.errors import PtqError, listing
 from ptq.kernels.matmul import MOST_INT8_TERMS
 from ptq.layers import QuantLayer, parts_of, quant_embeddings, quant_layers
 from ptq.layers.records import record_of
-
-
-class Feature(StrEnum):
-    """Something that not every export format can represent. The value names it in errors."""
-
-    MERGED_BATCHNORM = "a BatchNorm merged into its convolution"
-    EXPERTS = "quantized experts"
-    EMBEDDINGS = "quantized embeddings"
-    KV_CACHE = "a quantized KV cache"
-    FLOAT_INPUTS = "inputs that stay in float"
-    WEIGHT_GROUPS = "weight scales for groups"
-    WEIGHT_TILES = "weight scales for tiles"
-    INPUT_GROUPS = "input scales for groups"
-    GLOBAL_SCALE = "a global scale"
-    ROTATION = "a rotation of the input"
-    OTHER_OPERATOR = "a layer other than nn.Linear"
-    MIXED_FORMATS = "inputs and weights in different formats"
-    CHANNEL_SCALES = "per-channel weight scales"
-    ZERO_POINT = "a zero point"
-    INT4_ZERO_POINT = "a zero point in 4 bits"
-    MULTIPLIER = "an unfolded multiplier"
-    SHIFT = "a shift"
-    DYNAMIC = "a dynamic input scale"
-    ADJUSTED_DYNAMIC = "a dynamic scale with a margin or a power of two"
-    ADDED_BIAS = "a bias that the architecture lacks"
-    HALF_BIAS = "a bias correction in half precision"
-    OUTPUT_SCALE = "a quantized output"
-    CHANNEL_OUTPUT_SCALES = "an output scale for each channel"
-    LONG_INTEGER_SUM = "a sum that could overflow 32 bits"
-
+from ptq.numerics.formats import FORMATS
+from ptq.recipe import Recipe
+from ptq.targets import TARGETS, Target
+from ptq.targets.features import TURNED_OFF_BY, Feature, formats, scale_formats
 
 # The feature that each of a layer's tensors needs. None means that every exporter supports it.
 _TENSORS = {
@@ -59,42 +28,62 @@ _TENSORS = {
 # counts as an unknown feature.
 _KNOWN_FIELDS = {"format", "block_rows", "block_columns", "power_of_two", "margin", "shift", "mul"}
 _KNOWN_FIELDS |= {"scale_format", "rotation"}
-
-
-def formats(*names: str) -> set[str]:
-    """The features that stand for these number formats, for an exporter's accepted set."""
-    return {f"the format {name}" for name in names}
-
-
-def scale_formats(*names: str) -> set[str]:
-    """Likewise for the formats of scales, other than float32."""
-    return {f"scales in {name}" for name in names}
+# Two recipes that differ only in these keys count as the same advice.
+_CHOICE_OF_LAYERS = {"include", "exclude", "kv_cache", "embeddings"}
 
 
 def require(
-    model: nn.Module,
-    accepted: Container[str],
-    consumer: str,
-    recipe: str,
-    problems: Mapping[str, list[str]] | None = None,
+    model: nn.Module, target: Target, problems: Mapping[str, list[str]] | None = None
 ) -> None:
-    """Refuse a model that uses a feature outside `accepted`, and suggest `recipe` instead.
+    """Refuse a model that uses a feature which the target lacks, and say what to change.
 
-    `consumer` names the export format in the error. `problems` adds what the exporter has found
-    itself: each description, with the names of the layers that it affects.
+    `problems` adds what the exporter has found itself: each description, with its layers' names.
     """
-    layers, record = quant_layers(model), record_of(model)
-    found: dict[str, list[str]] = defaultdict(list)
-    for name, layer in layers.items():
+    refused = {f: names for f, names in features_of(model).items() if f not in target.accepts}
+    refused |= {problem: names for problem, names in (problems or {}).items() if names}
+    if not refused:
+        return
+    if refused.keys() <= TURNED_OFF_BY.keys():
+        lines = " and ".join(dict.fromkeys(f"`{TURNED_OFF_BY[feature]}`" for feature in refused))
+        advice = f"Calibrate with {lines} in the recipe"
+    elif recipe := recipe_to_advise(model, target):
+        advice = f"Use the recipe {recipe}"
+    else:
+        advice = "Leave those layers in float, with `exclude` in the recipe"
+    faults = "; ".join(f"{feature} ({listing(names, 3)})" for feature, names in refused.items())
+    raise PtqError(f"{target.title} cannot represent {faults}. {advice}.")
+
+
+def recipe_to_advise(model: nn.Module, target: Target) -> str | None:
+    """The target's recipe whose format is most like the model's. None if that one is in use."""
+    own = FORMATS[next(iter(quant_layers(model).values())).record.weights.format]
+    recipes = {name: Recipe.load(name) for name in target.recipes}
+    theirs = {name: FORMATS[recipe.weights.format] for name, recipe in recipes.items()}
+    best = min(recipes, key=lambda name: (theirs[name] != own, theirs[name].bits != own.bits))
+    in_use = recipe_of(model).model_dump(exclude=_CHOICE_OF_LAYERS)
+    return None if in_use == recipes[best].model_dump(exclude=_CHOICE_OF_LAYERS) else best
+
+
+def recipe_of(model: nn.Module) -> Recipe:
+    """The recipe that the model was calibrated with. An imported model gets the defaults."""
+    return Recipe.load(record_of(model).recipe or {})
+
+
+def calibrated_for(model: nn.Module) -> Target | None:
+    return TARGETS.get((record_of(model).recipe or {}).get("server") or "")
+
+
+def features_of(model: nn.Module) -> dict[str, list[str]]:
+    """Each feature that the model uses, with the names of the modules that use it."""
+    record, found = record_of(model), defaultdict[str, list[str]](list)
+    for name, layer in quant_layers(model).items():
         for feature in _features(layer):
             found[feature].append(name)
     found[Feature.MERGED_BATCHNORM] += record.folded_norms
     found[Feature.EXPERTS] += record.unstacked_experts
     found[Feature.EMBEDDINGS] += quant_embeddings(model)
     found[Feature.KV_CACHE] += record.kv_cache.attentions if record.kv_cache else ()
-    refused = {f: names for f, names in found.items() if f not in accepted} | dict(problems or {})
-    if texts := [f"{feature} ({listing(names, 3)})" for feature, names in refused.items() if names]:
-        raise PtqError(f"{consumer} cannot represent {'; '.join(texts)}. Use the recipe {recipe}.")
+    return {feature: names for feature, names in found.items() if names}
 
 
 def _features(layer: QuantLayer) -> Iterator[str]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ptq.layers.experts import Experts
-from ptq.recipe.vllm_rules import EXPERTS_WITH_BIAS
+from ptq.targets.vllm import EXPERTS_WITH_BIAS
 
 # The steps by which transformers stacks experts that were published one by one.
 _STACKINGS = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ptq.equivalence import Verdict, verify
+from ptq.equivalence import Verdict
 from ptq.execution.batches import Batches, float_dtype_of
 from ptq.execution.signature import make_inputs
+from ptq.export.verification import verify
 from ptq.files import PathLike
 from ptq.layers import quant_layers
 from ptq.layers.embedding import embedding_records

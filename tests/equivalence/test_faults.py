@@ -12,11 +12,11 @@ from onnx import numpy_helper
 from torch import nn
 
 import ptq
-from ptq.equivalence import checks
-from ptq.equivalence.values import embedded_inputs
 from ptq.equivalence.verdict import Findings
 from ptq.execution.batches import as_batch
 from ptq.execution.onnx_session import Session
+from ptq.export.onnx.checks import stages as checks
+from ptq.export.onnx.probes.values import embedded_inputs
 from ptq.numerics import schemes
 from tests import models
 

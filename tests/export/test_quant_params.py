@@ -23,7 +23,7 @@ def quantized(name, recipe, dtype=torch.float32):
 @pytest.mark.parametrize(
     ("name", "recipe", "message"),
     [
-        ("mlp", "fp8-mi300-best", r"a shift \(0, 2, 4\).*fp8-mi300"),
+        ("mlp", "fp8-mi300-best", r"a shift \(0, 2, 4\).*shift: false"),
         ("mlp", {"inputs": PER_TOKEN}, "a dynamic input scale"),
         ("resnet", {"fold_batchnorm": True}, "BatchNorm"),
     ],

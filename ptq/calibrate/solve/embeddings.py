@@ -22,7 +22,7 @@ from ptq.layers.geometry import Geometry
 from ptq.layers.records import EmbeddingRecord, Skipped, scheme_of
 from ptq.numerics.quantized import Quantized
 from ptq.recipe import Recipe, WeightSpec
-from ptq.recipe.servers import SERVERS
+from ptq.targets import TARGETS, Feature
 
 # Shorter rows are mostly biases of attention, which are small and sensitive.
 _SHORTEST_ROW = 32
@@ -67,8 +67,8 @@ def why_float(module: nn.Embedding, recipe: Recipe) -> str:
     """Why this embedding cannot be quantized, whatever it is tied to. Empty if it can."""
     if recipe.embeddings is None:
         return "an embedding (see the recipe key embeddings)"
-    if recipe.server and not (server := SERVERS[recipe.server]).takes_embeddings:
-        return f"the export for {server.name} has no quantized embeddings (see server)"
+    if recipe.server and Feature.EMBEDDINGS not in (target := TARGETS[recipe.server]).accepts:
+        return f"the export for {target.title} has no quantized embeddings (see server)"
     if module.embedding_dim < _SHORTEST_ROW or not module.num_embeddings:
         return f"its rows have under {_SHORTEST_ROW} values"
     if module.max_norm is not None:

@@ -4,7 +4,7 @@ The names are those of its models in comfy/ldm/. What it assumes is in comfy/mod
 """
 
 from ptq.export.comfyui.layouts import Config, Layout, Names, Source, blocks, under
-from ptq.recipe import comfyui_rules as fused
+from ptq.targets import comfyui as fused
 
 _FINAL_LAYER: Names = {
     "final_layer.adaLN_modulation.1": Source(("norm_out.linear",), swapped=True),

@@ -12,9 +12,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ptq.checkpoint.shards import write_tensors
-from ptq.equivalence import Verdict
+from ptq.equivalence import Findings, Verdict
 from ptq.equivalence.readback import check_consumer, check_equal
-from ptq.equivalence.verdict import Findings
 from ptq.errors import warn
 from ptq.execution.precision import without_autocast
 from ptq.export import features, state
@@ -24,8 +23,8 @@ from ptq.files import PathLike
 from ptq.layers import QuantLayer, parts_of, quant_layers
 from ptq.models.provenance import source_files
 from ptq.outputs import COMFYUI, SEAL, Output
+from ptq.targets import comfyui
 
-_ACCEPTED = features.formats("e4m3fn", "e5m2")
 # These have a row for each output. A layer's other tensors are the same in all its fused parts.
 _BY_ROW = ("weight", "bias")
 
@@ -40,7 +39,7 @@ def export_comfyui(model: nn.Module, path: PathLike, *, overwrite: bool = False)
 
 @without_autocast()
 def export_verified(model: nn.Module, output: Output) -> Verdict:
-    features.require(model, _ACCEPTED, "ComfyUI", "fp8-comfyui")
+    features.require(model, comfyui.COMFYUI)
     plan = plan_of(model)
     with output.checked(source_files(model)).written() as new:
         write_tensors(_file_tensors(model, plan), new, {"ptq": SEAL})

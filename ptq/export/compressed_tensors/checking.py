@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ptq.equivalence import Verdict
+from ptq.equivalence import Findings, Verdict, relative_l2
 from ptq.equivalence.readback import check_consumer, check_equal
-from ptq.equivalence.verdict import Findings, relative_l2
 from ptq.errors import PtqError, listing, warn
 from ptq.execution.batches import Batch, call, device_of, named_outputs
 from ptq.execution.paging import is_paged, own_tensors, resident

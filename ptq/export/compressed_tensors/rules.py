@@ -1,9 +1,10 @@
-"""Refusing a model that vLLM would not load, or would run differently. See recipe/vllm_rules.py."""
+"""Refusing a model that vLLM would not load, or would run differently. See targets/vllm.py."""
 
 import glob
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from torch import nn
@@ -12,56 +13,45 @@ from ptq.errors import PtqError, listing, warn
 from ptq.export import features
 from ptq.export.compressed_tensors import schemes
 from ptq.export.compressed_tensors.layout import Layout
-from ptq.export.features import Feature
 from ptq.layers import QuantLayer, quant_layers
 from ptq.layers.geometry import stock_class
 from ptq.layers.records import record_of
 from ptq.models.architecture import describe
 from ptq.models.hugging_face import is_transformers_model
-from ptq.recipe import vllm_rules
-from ptq.recipe.servers import VLLM
+from ptq.targets import VLLM, vllm
 
-_ACCEPTED = features.formats("e4m3fn", "int8", "int4", "e2m1")
-_ACCEPTED |= features.scale_formats("bfloat16", "float16", "e4m3fn", "e8m0")
-_ACCEPTED |= {Feature.WEIGHT_GROUPS, Feature.WEIGHT_TILES, Feature.INPUT_GROUPS, Feature.ROTATION}
-_ACCEPTED |= {Feature.GLOBAL_SCALE, Feature.FLOAT_INPUTS, Feature.INT4_ZERO_POINT}
-_ACCEPTED |= {Feature.CHANNEL_SCALES, Feature.DYNAMIC, Feature.LONG_INTEGER_SUM}
-_ACCEPTED |= {Feature.EXPERTS, Feature.KV_CACHE}
 _SERVER = "server: vllm"
 _DYNAMIC = "inputs: {granularity: token, scaling: dynamic}"
-_RECIPES = {"int8": "int8-vllm", "int4": "int4", "e2m1": "nvfp4"}  # by the weights' format
 _PER_TOKEN = {"granularity": "token", "scaling": "dynamic"}
 
-Broken = Iterator[tuple[str, str, Sequence[str]]]
-"""For each broken rule: what is wrong, the recipe line that mends it, and the layers."""
+Broken = Iterator[tuple[str, str | None, Sequence[str]]]
+"""For each broken rule: what is wrong, the recipe line that mends it if any, and the layers."""
 
 
 def require_representable(model: nn.Module) -> None:
     """Refuse what the format itself has no place for."""
-    layers = quant_layers(model).values()
     if not is_transformers_model(model) or describe(model) is None:
         raise PtqError(
             "compressed-tensors holds only a model that transformers builds from a config"
         )
-    features.require(model, _ACCEPTED, "compressed-tensors", _recipe_like(next(iter(layers))))
-
-
-def _recipe_like(layer: QuantLayer) -> str:
-    return _RECIPES.get(layer.record.weights.format, "fp8-vllm-dynamic")
+    features.require(model, VLLM)
 
 
 def require_servable(layout: Layout) -> None:
     """Refuse a model that breaks one of vLLM's rules, with the recipe lines that mend it."""
-    layers, found = quant_layers(layout.model), defaultdict[tuple[str, str], list[str]](list)
+    layers, found = quant_layers(layout.model), defaultdict[tuple[str, str | None], list[str]](list)
     for check in (_in_float, _unknown_schemes, _misfits, _unlike_groups):
         for problem, line, names in check(layout, layers):
             found[problem, line] += names
-    if (cache := record_of(layout.model).kv_cache) and cache.spec.format != "e4m3fn":
-        found["its KV cache is e4m3fn", "kv_cache: {format: e4m3fn}"] += cache.attentions
-    texts = [
-        f"{problem} ({listing(names, 3)}): calibrate with `{line}` in the recipe"
-        for (problem, line), names in found.items()
-    ]
+    if (kv := record_of(layout.model).kv_cache) and kv.spec.format != "e4m3fn":
+        found["its KV cache is e4m3fn", "kv_cache: {format: e4m3fn}"] += kv.attentions
+    texts = []
+    for (problem, line), names in found.items():
+        if line is None or (line == _SERVER and _keeps_rules(layout)):  # the recipe has it already
+            advice = "leave those layers in float, with `exclude`"
+        else:
+            advice = f"calibrate with `{line}`"
+        texts.append(f"{problem} ({listing(names, 3)}): {advice} in the recipe")
     if texts:
         raise PtqError(f"vLLM would not run this model as it is. {listing(texts, 3, '. ')}.")
 
@@ -71,19 +61,19 @@ def warn_of_limits(layout: Layout) -> None:
     if rotated := [n for n, m in quant_layers(layout.model).items() if m.record.inputs.rotation]:
         warn(
             f"{len(rotated)} layers rotate their inputs. vLLM does that on "
-            f"{vllm_rules.ROTATION_RUNS_ON}. transformers ignores it and computes garbage, so use "
+            f"{vllm.ROTATION_RUNS_ON}. transformers ignores it and computes garbage, so use "
             "ptq eval --exported, which applies it, or calibrate with inputs.rotation: none."
         )
-    counts = defaultdict[vllm_rules.Scheme, int](int)
+    counts = defaultdict[vllm.Scheme, int](int)
     for name, layer in quant_layers(layout.model).items():
         weights, inputs = layer.record.weights, layer.record.inputs
-        scheme = vllm_rules.scheme_for(weights, inputs, layout.stack_of(name) is not None)
+        scheme = vllm.scheme_for(weights, inputs, layout.stack_of(name) is not None)
         if scheme and scheme.caveat and not (weights.format == "int8" and weights.margin):
             counts[scheme] += 1
     for scheme, count in counts.items():
         warn(
             f"{count} layers have weights in {scheme.weights}, and inputs in {scheme.inputs}. In "
-            f"vLLM {vllm_rules.VERSION} that has fused kernels on {scheme.fused_on}. It "
+            f"vLLM {vllm.VERSION} that has fused kernels on {scheme.fused_on}. It "
             f"{scheme.caveat}."
         )
 
@@ -98,17 +88,16 @@ def _in_float(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
 
 
 def _unknown_schemes(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
+    advised = cache(lambda: features.recipe_to_advise(layout.model, VLLM))
     for name, layer in layers.items():
         weights, inputs, expert = layer.record.weights, layer.record.inputs, layout.stack_of(name)
-        if vllm_rules.scheme_for(weights, inputs, expert is not None) is None:
-            keys = f"{vllm_rules.scheme_key(weights)} and inputs in {vllm_rules.scheme_key(inputs)}"
+        if vllm.scheme_for(weights, inputs, expert is not None) is None:
+            keys = f"{vllm.scheme_key(weights)} and inputs in {vllm.scheme_key(inputs)}"
             problem = f"it has no kernel for {'experts with ' * bool(expert)}weights in {keys}"
-            line = _SERVER if expert and not _keeps_rules(layout) else _DYNAMIC
-            if not vllm_rules.scheme_for(
-                weights, inputs.model_copy(update=_PER_TOKEN), bool(expert)
-            ):
-                line = f"extends: {_recipe_like(layer)}"
-            yield problem, line, [name]
+            if vllm.scheme_for(weights, inputs.model_copy(update=_PER_TOKEN), bool(expert)):
+                yield problem, _SERVER if expert and not _keeps_rules(layout) else _DYNAMIC, [name]
+            else:
+                yield problem, (recipe := advised()) and f"extends: {recipe}", [name]
 
 
 def _misfits(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
@@ -116,10 +105,10 @@ def _misfits(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
     for name, layer in layers.items():
         weights, inputs, expert = layer.record.weights, layer.record.inputs, layout.stack_of(name)
         is_part = name in parts or expert is not None
-        if reason := vllm_rules.misfit(weights, inputs, layer.geometry.shape, name, is_part):
+        if reason := vllm.misfit(weights, inputs, layer.geometry.shape, name, is_part):
             yield reason, _SERVER, [name]
         if inputs.rotation and (expert or layer.bias is not None):
-            yield vllm_rules.CANNOT_ROTATE, _SERVER, [name]
+            yield vllm.CANNOT_ROTATE, _SERVER, [name]
 
 
 def _unlike_groups(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
@@ -153,4 +142,4 @@ def _kind(layer: QuantLayer, is_expert: bool) -> str:
 
 
 def _keeps_rules(layout: Layout) -> bool:
-    return (record_of(layout.model).recipe or {}).get("server") == "vllm"
+    return features.calibrated_for(layout.model) is VLLM

@@ -10,8 +10,9 @@ from ptq.export import state
 from ptq.layers import QuantLayer, parts_of
 from ptq.numerics.formats import FORMATS
 from ptq.numerics.packing import pack
-from ptq.recipe import InputSpec, WeightSpec, vllm_rules
+from ptq.recipe import InputSpec, WeightSpec
 from ptq.recipe.settings import Spec
+from ptq.targets import vllm
 
 PACKED_INTEGERS = "pack-quantized"
 # By the formats of the codes and of their scales.
@@ -108,7 +109,7 @@ def _words(rows: Tensor) -> Tensor:
 
 
 def _has_one_scale(layer: QuantLayer, is_expert: bool) -> bool:
-    scheme = vllm_rules.scheme_for(layer.record.weights, layer.record.inputs, is_expert)
+    scheme = vllm.scheme_for(layer.record.weights, layer.record.inputs, is_expert)
     return scheme is not None and scheme.weights.endswith("per tensor")
 
 

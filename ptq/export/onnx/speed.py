@@ -11,19 +11,19 @@ import onnx_ir.passes.common as passes
 import torch
 from torch import Tensor, nn
 
-from ptq.equivalence.constants import check_weights
-from ptq.equivalence.graph import Graph
-from ptq.equivalence.probes import Probes
-from ptq.equivalence.verdict import Findings
+from ptq.equivalence import Findings
 from ptq.errors import PtqError
 from ptq.execution.batches import Batch, float_dtype_of, named_inputs
 from ptq.execution.onnx_session import Runtime, Session
 from ptq.execution.patching import inference
 from ptq.execution.resizing import with_samples
 from ptq.execution.signature import dtype_name
-from ptq.export.onnx.axes import Example
-from ptq.export.onnx.experts import expand_marks, experts_traceable
-from ptq.export.onnx.tracing import FUSED_OPSET, PLACEHOLDER_DOMAIN, trace
+from ptq.export.onnx.checks.constants import check_weights
+from ptq.export.onnx.graph import Graph
+from ptq.export.onnx.probes.calls import Probes
+from ptq.export.onnx.trace.axes import Example
+from ptq.export.onnx.trace.experts import expand_marks, experts_traceable
+from ptq.export.onnx.trace.tracing import FUSED_OPSET, PLACEHOLDER_DOMAIN, trace
 from ptq.files import data_file
 from ptq.layers import quant_layers
 from ptq.measure import timing

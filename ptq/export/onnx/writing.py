@@ -10,11 +10,7 @@ import onnx_ir.passes.common as passes
 import torch
 from torch import nn
 
-from ptq.equivalence import Verdict, verify
-from ptq.equivalence.checks import failing_small_sizes, verify_graph
-from ptq.equivalence.graph import is_blocked, mark
-from ptq.equivalence.interface import Interface, Shape, Sizes
-from ptq.equivalence.targets import Target, target_named
+from ptq.equivalence import Verdict
 from ptq.errors import PtqError, listing, warn
 from ptq.execution.batches import Batch, as_batch, named_inputs, require_module
 from ptq.execution.labels import inputs_only
@@ -22,37 +18,30 @@ from ptq.execution.patching import inference
 from ptq.execution.precision import without_autocast
 from ptq.execution.resizing import Axis, resized
 from ptq.export import features
-from ptq.export.features import Feature
-from ptq.export.onnx.axes import Example, checked_shapes, examples_to_trace, varied_axes
-from ptq.export.onnx.expansion import expand_placeholders
-from ptq.export.onnx.experts import experts_traceable
-from ptq.export.onnx.guard_nodes import admit_any_empty_past, enforce
-from ptq.export.onnx.tracing import Traced, trace
+from ptq.export.onnx.checks.stages import failing_small_sizes, verify_file, verify_graph
+from ptq.export.onnx.graph import is_blocked, mark
+from ptq.export.onnx.interface import Interface, Shape, Sizes
+from ptq.export.onnx.nodes.expansion import expand_placeholders
+from ptq.export.onnx.nodes.guards import admit_any_empty_past, enforce
+from ptq.export.onnx.trace.axes import Example, checked_shapes, examples_to_trace, varied_axes
+from ptq.export.onnx.trace.experts import experts_traceable
+from ptq.export.onnx.trace.tracing import Traced, trace
 from ptq.export.state import require_ok
 from ptq.files import PathLike, data_file
 from ptq.layers import parts_of, quant_layers
-from ptq.layers.records import record_of
 from ptq.models import past
 from ptq.models.provenance import source_files
-from ptq.numerics.formats import FORMATS
 from ptq.outputs import ONNX, SEAL, Output
 from ptq.progress import log
+from ptq.targets import ONNXRUNTIME, Feature, OnnxTarget, onnx_target
 from ptq.version import __version__
 
 _MOST_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes
-# By every target: of the model, of a layer's input, of its bias, and of its output.
-_ACCEPTED = {Feature.MERGED_BATCHNORM, Feature.EXPERTS}
-_ACCEPTED |= {Feature.OTHER_OPERATOR, Feature.CHANNEL_SCALES}
-_ACCEPTED |= {Feature.MULTIPLIER, Feature.SHIFT, Feature.DYNAMIC, Feature.ADJUSTED_DYNAMIC}
-_ACCEPTED |= {Feature.ADDED_BIAS, Feature.HALF_BIAS}
-_ACCEPTED |= {Feature.OUTPUT_SCALE, Feature.CHANNEL_OUTPUT_SCALES}
-_WEIGHTS_ONLY: set[str] = {Feature.FLOAT_INPUTS, Feature.WEIGHT_GROUPS, Feature.INT4_ZERO_POINT}
-_WEIGHTS_ONLY |= features.scale_formats("bfloat16", "float16")  # written as float32
 
 
 @dataclass(frozen=True)
 class OnnxOptions:
-    target: Target
+    target: OnnxTarget
     with_past: bool = False
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     for_optimum: bool = False
@@ -86,7 +75,7 @@ def export_onnx(
     `path` with `.data` added. If an equivalence check fails, this raises `VerificationError` and
     leaves `path` as it was. A file there that ptq did not write needs `overwrite`.
     """
-    options = OnnxOptions(target_named(target), with_past, checked_shapes(shapes or {}))
+    options = OnnxOptions(onnx_target(target), with_past, checked_shapes(shapes or {}))
     require_module(model)
     batches = list(inputs_only(model, [as_batch(batch)]))
     return export_verified(model, batches, Output.at(path, ONNX, overwrite), options)
@@ -97,7 +86,7 @@ def export_verified(
     model: nn.Module, batches: list[Batch], output: Output, options: OnnxOptions
 ) -> Verdict:
     """Trace on the first batch, and verify on all of them."""
-    check_model(model, options.target)
+    require_representable(model, options.target)
     with output.checked(source_files(model)).written() as new:
         verdict, interface = write_graph(model, batches, new, options)
         require_ok(verdict, output.path)
@@ -120,7 +109,7 @@ def _written_and_verified(
     model: nn.Module, batches: list[Batch], traced: Traced, path: Path, options: OnnxOptions
 ) -> tuple[Verdict, Interface]:
     """The tracer cannot see a branch on a size of 1. Where one shows, the file refuses it."""
-    interface, check = traced.interface, verify_graph if options.for_optimum else verify
+    interface, check = traced.interface, verify_graph if options.for_optimum else verify_file
     # From a hub, Optimum downloads a graph's weights only under its own name for them.
     weights = f"{path.name}_data" if options.for_optimum else data_file(path).name
     _write(traced.model, interface, path, weights)
@@ -144,7 +133,7 @@ def _write(model: ir.Model, interface: Interface, path: Path, weights: str) -> N
     ir.save(model, path, format="protobuf", external_data=weights if large else None)
 
 
-def check_model(model: nn.Module, target: Target) -> None:
+def require_representable(model: nn.Module, target: OnnxTarget) -> None:
     layers = quant_layers(model)
     exportable = (torch.float32, torch.float16)
     if odd := [name for name, layer in layers.items() if layer.float_dtype not in exportable]:
@@ -157,20 +146,13 @@ def check_model(model: nn.Module, target: Target) -> None:
     problems = {
         "INT8 and FP8 in one graph": [n for n, f in formats.items() if mixed and f == "int8"]
     }
+    takes_groups = Feature.WEIGHT_GROUPS in target.accepts
     problems["groups or int4 weights, with a quantized input"] = [
         name
         for name, layer in layers.items()
-        if target.weights_only and is_blocked(layer) and parts_of(layer).inputs.rounds
+        if takes_groups and is_blocked(layer) and parts_of(layer).inputs.rounds
     ]
-    accepted = {*_ACCEPTED, *features.formats(*filter(target.stored_as, FORMATS))}
-    accepted |= {Feature.EMBEDDINGS} if target.embeddings else set()
-    accepted |= _WEIGHTS_ONLY if target.weights_only else set()
-    accepted |= {Feature.MIXED_FORMATS} if target.mixes_in_a_layer else set()
-    accepted |= {Feature.ZERO_POINT} if target.zero_points else set()
-    accepted |= set() if target.multiplies_codes else {Feature.LONG_INTEGER_SUM}
-    four_bits = target.weights_only and any(FORMATS[f].bits == 4 for f in formats.values())
-    recipes = "int4" if four_bits else " or ".join(dict.fromkeys((target.recipe, "int8")))
-    features.require(model, accepted, target.name, recipes, problems)
+    features.require(model, target, problems)
 
 
 def _traces(
@@ -178,7 +160,7 @@ def _traces(
 ) -> Iterator[tuple[Traced, Sizes]]:
     """Graphs in order of preference, each with the example's own sizes, which it should admit."""
     layers, target = quant_layers(model), options.target
-    fused = (record_of(model).recipe or {}).get("server") == target.name == "onnxruntime"
+    fused = target is ONNXRUNTIME and features.calibrated_for(model) is target
     with inference(model), past.with_past(model, options.with_past):
         batch = _example_step(model, batches[0], target) if options.with_past else batches[0]
         own = {name: tuple(tensor.shape) for name, tensor in named_inputs(model, batch).items()}
@@ -213,7 +195,7 @@ def _takes(interface: Interface, example: Example, own: Mapping[str, tuple[int, 
     )
 
 
-def _example_step(model: nn.Module, batch: Batch, target: Target) -> Batch:
+def _example_step(model: nn.Module, batch: Batch, target: OnnxTarget) -> Batch:
     """For static shapes, the step of the example's last token."""
     ids, mask = past.tokens_of(model, batch)
     start = ids.shape[1] - 1

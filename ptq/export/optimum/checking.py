@@ -13,10 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ptq.equivalence import Verdict, verify
-from ptq.equivalence.checks import GRAPH, verify_graph
-from ptq.equivalence.interface import Interface, as_text
-from ptq.equivalence.lockstep import tolerance_for
+from ptq.equivalence import Verdict
 from ptq.equivalence.verdict import Record, relative_l2
 from ptq.errors import PtqError, listing
 from ptq.execution.batches import Batch, Batches, call, collected, named_outputs
@@ -24,10 +21,14 @@ from ptq.execution.labels import inputs_only
 from ptq.execution.patching import inference
 from ptq.execution.precision import full_precision
 from ptq.execution.resizing import resized
+from ptq.export.onnx.checks.lockstep import tolerance_for
+from ptq.export.onnx.checks.stages import GRAPH, verify_graph
+from ptq.export.onnx.interface import Interface, as_text
 from ptq.export.optimum import steps
 from ptq.export.optimum.folder import ENCODER, LATER_STEP, graph_files
 from ptq.export.optimum.parts import acting_as, parts_of_folder, run_part
 from ptq.export.optimum.tasks import DECODER_IDS, DECODER_MASK, Task, Tensors, fed, task_of
+from ptq.export.verification import verify
 from ptq.files import PathLike
 from ptq.layers import QuantLayer, parts_of, quant_layers
 from ptq.layers.swap import forwards_replaced

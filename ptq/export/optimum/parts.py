@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ptq.equivalence.interface import Shape
 from ptq.execution.batches import Batch, call, named_outputs
 from ptq.execution.patching import inference, patched
 from ptq.execution.resizing import resized
+from ptq.export.onnx.interface import Shape
 from ptq.export.optimum import steps
 from ptq.export.optimum.folder import ENCODER, FIRST_STEP, LATER_STEP, WHOLE
 from ptq.export.optimum.tasks import MASK, Task, Tensors, finds_padding, task_of

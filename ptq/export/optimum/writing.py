@@ -5,12 +5,11 @@ from typing import Any
 from torch import nn
 
 from ptq.equivalence import Verdict
-from ptq.equivalence.targets import target_named
 from ptq.execution.batches import Batch, as_batch, require_module
 from ptq.execution.precision import without_autocast
 from ptq.export import state
 from ptq.export.onnx import writing as onnx
-from ptq.export.onnx.axes import varied_axes
+from ptq.export.onnx.trace.axes import varied_axes
 from ptq.export.optimum import checking
 from ptq.export.optimum.config import write_configs
 from ptq.export.optimum.parts import acting_as, parts_of_folder
@@ -21,6 +20,7 @@ from ptq.models.companions import copy_licence, remove_local_paths
 from ptq.models.provenance import source_files
 from ptq.outputs import OPTIMUM, Output
 from ptq.progress import log
+from ptq.targets import ONNXRUNTIME
 
 
 def export_optimum(
@@ -48,8 +48,8 @@ def export_verified(
     model: nn.Module, batches: list[Batch], output: Output, processor: Any = None
 ) -> Verdict:
     """Trace on the first batch, and verify on all of them."""
-    task, target = task_of(model), target_named("onnxruntime")
-    onnx.check_model(model, target)
+    task = task_of(model)
+    onnx.require_representable(model, ONNXRUNTIME)
     with output.checked(source_files(model)).written() as new:
         data = checking.as_fed(model, task, batches)
         total = state.require_ok(checking.check_model(model, task, data), output.path)
@@ -59,7 +59,7 @@ def export_verified(
         remove_local_paths(new)
         for part in parts_of_folder(model, task, data):
             log.info(f"Writing {part.file}")
-            options = onnx.OnnxOptions(target, task.kind == "decoder", part.shapes, True)
+            options = onnx.OnnxOptions(ONNXRUNTIME, task.kind == "decoder", part.shapes, True)
             with acting_as(model, part.file):
                 verdict, interface = onnx.write_graph(model, part.batches, new / part.file, options)
             total += checking.graph_verdict(task, part.file, verdict, interface)

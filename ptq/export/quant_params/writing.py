@@ -8,12 +8,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ptq.checkpoint.shards import write_tensors
-from ptq.equivalence import Verdict
+from ptq.equivalence import Findings, Verdict
 from ptq.equivalence.readback import check_equal
-from ptq.equivalence.verdict import Findings
 from ptq.execution.precision import without_autocast
 from ptq.export import features, state
-from ptq.export.features import Feature
 from ptq.export.quant_params import sharktank
 from ptq.files import PathLike
 from ptq.layers import QuantLayer, parts_of, quant_layers
@@ -24,11 +22,7 @@ from ptq.models.diffusion import is_denoiser
 from ptq.models.provenance import source_files
 from ptq.numerics.formats import FORMATS
 from ptq.outputs import QUANT_PARAMS, Output
-
-_ACCEPTED = features.formats("e4m3fnuz", "e4m3fn", "e5m2", "e5m2fnuz", "int8")
-_ACCEPTED |= {Feature.OTHER_OPERATOR, Feature.LONG_INTEGER_SUM}
-_ACCEPTED |= {Feature.CHANNEL_SCALES, Feature.ZERO_POINT, Feature.MULTIPLIER, Feature.OUTPUT_SCALE}
-_ACCEPTED |= {Feature.ADDED_BIAS, Feature.HALF_BIAS}
+from ptq.targets import SHARKTANK
 
 
 def export_quant_params(model: nn.Module, folder: PathLike, *, overwrite: bool = False) -> Verdict:
@@ -39,8 +33,7 @@ def export_quant_params(model: nn.Module, folder: PathLike, *, overwrite: bool =
 @without_autocast()
 def export_verified(model: nn.Module, output: Output) -> Verdict:
     layers = quant_layers(model)
-    integer = next(iter(layers.values())).record.weights.format == "int8"
-    features.require(model, _ACCEPTED, ENTRIES_FILE, "int8" if integer else "fp8-mi300")
+    features.require(model, SHARKTANK)
     sharktank.require_read_rightly(layers)
     sharktank.require_biases_in_range(layers)
     sharktank.warn_of_failures(layers)

@@ -10,7 +10,7 @@ import yaml
 import ptq
 from ptq.layers import quant_layers
 from ptq.layers.records import record_of
-from ptq.recipe.servers import VLLM
+from ptq.targets import VLLM
 from tests import models
 from tests.experts.mixtures import expert_layers, mixture
 from tests.export.compressed_tensors.folders import PER_TOKEN, config_of, loaded, published, stored

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import ptq
-from ptq.execution import iree_tools
+from ptq.export.onnx.iree import tools as iree_tools
 from tests import models
 from tests.commands.test_model_kinds import sdxl
 
@@ -135,5 +135,5 @@ def test_without_the_extra_it_says_that_iree_was_not_run(tmp_path, monkeypatch):
 
 def test_other_formats_are_refused_by_name(tmp_path):
     model = ptq.quantize(models.mlp(), models.mlp_batches(), models.recipe("e5m2"))
-    with pytest.raises(ptq.PtqError, match="iree cannot represent the format e5m2"):
+    with pytest.raises(ptq.PtqError, match="IREE cannot represent the format e5m2"):
         ptq.export_onnx(model, torch.randn(5, 12), tmp_path / "m.onnx", "iree")

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import ptq
-from ptq.export.onnx import nodes
+from ptq.export.onnx.nodes import builder
 from ptq.layers import quant_layers
 from tests import models
 
@@ -150,7 +150,7 @@ def test_float16_exports_and_bfloat16_is_refused_with_the_fix(tmp_path):
 
 def test_an_export_that_fails_its_checks_does_not_replace_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        nodes.Nodes,
+        builder.Nodes,
         "stored",
         lambda _, codes, *rest: (codes.flip(-1) if codes.dim() else codes, 1),
     )

@@ -12,9 +12,9 @@ import transformers as hf
 from torch import nn
 
 import ptq
-from ptq.equivalence.interface import Interface, as_text
-from ptq.export.onnx.axes import parse_shapes
-from ptq.export.onnx.guard_nodes import enforce
+from ptq.export.onnx.interface import Interface, as_text
+from ptq.export.onnx.nodes.guards import enforce
+from ptq.export.onnx.trace.axes import parse_shapes
 from tests import models
 from tests.commands.refusals import assert_refused
 from tests.export.onnx.test_onnx import interface

@@ -11,9 +11,9 @@ import torch
 import transformers as hf
 
 import ptq
-from ptq.equivalence.interface import Interface
 from ptq.errors import PtqWarning
 from ptq.execution.batches import Batch
+from ptq.export.onnx.interface import Interface
 from ptq.export.optimum import checking, is_export, runner, verify_folder
 from ptq.export.optimum.tasks import fed, task_of
 from tests import models

@@ -1,0 +1,135 @@
+"""Keeping PyTorch on the routes that a graph took through a mixture of experts.
+
+Where two of a router's scores tie, either expert is a right choice, and the two runtimes may
+differ. Everything after that would differ too. So in lockstep PyTorch takes the graph's choice, if
+that is as good as its own by its own scores. Any other difference in the routes is an error.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ptq.equivalence import relative_l2
+from ptq.execution.padding import real_tokens
+from ptq.execution.patching import patched
+from ptq.export.onnx.graph import Call, Graph
+from ptq.layers import QuantLayer
+from ptq.layers.experts import Experts, Routes, experts_in
+
+
+class ExpertRows(NamedTuple):
+    """How the rows that an expert's layer gets in PyTorch match those in the graph."""
+
+    number: int
+    """Of the call. The graph calls every expert each time, and PyTorch only those with a token."""
+    selection: Tensor | None
+    """Which of the graph's rows they are. None if the graph has no others."""
+    masks: list[Tensor]
+
+
+class Routing:
+    """One run of the model, on the routes in the graph's `values`."""
+
+    def __init__(
+        self, graph: Graph, values: Mapping[str, Tensor], masks: list[Tensor], tolerance: float
+    ) -> None:
+        self.graph, self.values, self.masks, self.tolerance = graph, values, masks, tolerance
+        self.rows: dict[str, ExpertRows] = {}
+        """For each quantized layer of an expert, as of the latest call of its module."""
+        self.idle: set[Call] = set()
+        """The calls that the graph makes for experts that got no token."""
+        self.errors: dict[Call, float] = {}
+        """For each call of a module of experts, the weight of the routes that the graph missed."""
+        self._choices = [values[name].long() for name in graph.top_k]
+        self._calls: Counter[str] = Counter()
+
+    @contextmanager
+    def followed(self, model: nn.Module, layers: Mapping[str, QuantLayer]) -> Iterator[None]:
+        names, hooks = {layer: name for name, layer in layers.items()}, []
+        for experts in experts_in(model).values():
+            own = [[names[m] for m in each.modules() if m in names] for each in experts.children()]
+            if any(own):
+                hooks.append((experts, partial(self._routes, experts, own)))
+        with patched("routes", hooks), _TopK(self._chosen) if self._choices else nullcontext():
+            yield
+
+    def _routes(self, experts: Experts, layers: list[list[str]], *arguments: Any) -> Routes:
+        """`Experts.routes`, with the graph's choices. `layers` has the names for each expert."""
+        name = next(names[0] for names in layers if names).rsplit(".", 2)[0]
+        this, routes = Call(name, self._calls[name]), Experts.routes(experts, *arguments)
+        self._calls[name] += 1
+        theirs = self.values.get(self.graph.mixtures.get(this, {}).get("chosen", ""))
+        real = real_tokens(routes.chosen.shape[1], self.masks).to(routes.chosen.device)
+        if theirs is None or theirs.shape != routes.chosen.shape:
+            self.errors[this] = math.inf
+        else:
+            routes = routes._replace(chosen=theirs.to(routes.chosen))
+            weights = routes.inputs.abs().amax(dim=2) if routes.shares is None else routes.shares
+            self.errors[this] = relative_l2((weights * routes.chosen)[:, real], weights[:, real])
+        for chosen, names in zip(routes.chosen, layers, strict=True):
+            selection = None if self.graph.target.gathers_tokens else chosen.cpu()
+            masks = [real[chosen][None]] if self.masks else []
+            self.rows |= dict.fromkeys(names, ExpertRows(this.number, selection, masks))
+            if not chosen.any():
+                self.idle.update(Call(layer, this.number) for layer in names)
+        return routes
+
+    def _chosen(self, scores: Tensor, own: Tensor) -> Tensor:
+        """The earliest of the graph's unused choices that only breaks ties differently, or `own`.
+
+        Padded tokens may go anywhere, as their scores are undefined.
+        """
+        real = real_tokens(len(scores), self.masks).to(scores.device)
+        best = scores.gather(-1, own).sort().values
+        slack = self.tolerance * _largest(scores)
+        for position, choice in enumerate(self._choices):
+            choice = choice.to(own.device)
+            if choice.shape == own.shape and ((choice >= 0) & (choice < scores.shape[-1])).all():
+                found = scores.gather(-1, choice).sort().values
+                tied = (found == best) | ((found - best).abs() <= slack)
+                if tied[real].all() and choice.sort().values.diff().all():  # and none twice
+                    del self._choices[position]
+                    return choice
+        return own
+
+
+def ties_shaken(share: float, generator: torch.Generator) -> TorchFunctionMode:
+    """While this is open, `topk` chooses at random among scores within about `share` of a tie."""
+
+    def chosen(scores: Tensor, own: Tensor) -> Tensor:
+        noise = torch.randn(scores.shape, generator=generator).to(scores.device)
+        size = _largest(scores).float().clamp(min=1e-30)  # scores of zero tie too
+        return (scores + share * size * noise).topk(own.shape[-1]).indices
+
+    return _TopK(chosen)
+
+
+def _largest(scores: Tensor) -> Tensor:
+    return scores.nan_to_num(0, 0, 0).abs().amax(dim=-1, keepdim=True)
+
+
+class _TopK(TorchFunctionMode):
+    """Lets `choose(scores, indices)` replace the indices of each `topk` along a last axis."""
+
+    def __init__(self, choose: Callable[[Tensor, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.choose = choose
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func not in (torch.topk, Tensor.topk):
+            return result
+        given = dict(zip(("input", "k", "dim", "largest"), args, strict=False)) | (kwargs or {})
+        scores = given["input"]
+        on_last_axis = scores.dim() > 1 and given.get("dim", -1) in (-1, scores.dim() - 1)
+        if not (on_last_axis and given.get("largest", True) and scores.is_floating_point()):
+            return result
+        indices = self.choose(scores, result.indices)
+        return torch.return_types.topk((scores.gather(-1, indices), indices))

@@ -1,0 +1,223 @@
+"""The checks of an ONNX file, in order. docs/equivalence.md says what each proves."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+
+import onnx.checker
+from onnx.shape_inference import InferenceError
+from torch import Tensor, nn
+
+from ptq.equivalence import Findings, Verdict
+from ptq.equivalence.checks import check_model
+from ptq.errors import cause, listing, warn
+from ptq.execution.batches import Batch, Batches, call, named_inputs
+from ptq.execution.onnx_session import CPU, Runtime, RuntimeFailure, Session, provider_named
+from ptq.execution.patching import inference, left_as_it_was
+from ptq.execution.precision import full_precision
+from ptq.export.onnx.checks.constants import check_float_tensors, check_weights
+from ptq.export.onnx.checks.experts import check_experts
+from ptq.export.onnx.checks.lockstep import Lockstep
+from ptq.export.onnx.checks.subgraphs import check_embeddings, check_lookups, check_ranges
+from ptq.export.onnx.checks.target_rules import broken_rules
+from ptq.export.onnx.graph import Graph, graph_outputs, layer_of
+from ptq.export.onnx.interface import Sizes
+from ptq.export.onnx.iree import tools as iree_tools
+from ptq.export.onnx.iree.checks import Run, judged_by_iree
+from ptq.export.onnx.probes.calls import Depth, Probe, Probes
+from ptq.layers import quant_layers
+from ptq.models import past
+from ptq.progress import bar
+from ptq.targets import IREE
+
+GRAPH = "(graph)"
+
+# Exposing a value keeps ONNX Runtime from merging twin quantizers and moving them past operators
+# that only copy data. Those counts may differ; no other may.
+_MAY_DIFFER = {"QuantizeLinear", "DequantizeLinear", "Identity", "Transpose"}
+
+
+def verify_file(
+    model: nn.Module, batches: Batches, onnx: Path, provider: str | None = None
+) -> Verdict:
+    """Check the model's layers, and then the graph in that execution provider of ONNX Runtime."""
+    provider, graph, findings = provider_named(provider), Graph(onnx), Findings()
+    data = check_model(model, batches, findings)
+    with _checker(model, graph, data, provider, findings) as checker:
+        checker.check()
+    return findings.verdict()
+
+
+def verify_graph(model: nn.Module, batches: list[Batch], onnx: Path) -> Verdict:
+    """Only the checks of the graph, for a file that may hold just a part of the model."""
+    with _checker(model, Graph(onnx), batches, CPU, findings := Findings()) as checker:
+        checker.check()
+    return findings.verdict()
+
+
+def failing_small_sizes(model: nn.Module, batch: Batch, onnx: Path) -> list[Sizes]:
+    """The sets of axes of size 0 or 1 at which a graph is wrong, if it is right as traced."""
+    with _checker(model, Graph(onnx), [batch], CPU, Findings()) as checker:
+        return checker.failing_small_sizes()
+
+
+@contextmanager
+def _checker(
+    model: nn.Module, graph: Graph, data: list[Batch], provider: str, findings: Findings
+) -> Iterator["_GraphChecker"]:
+    with inference(model), full_precision(), past.with_past(model, graph.has_past):
+        yield _GraphChecker(model, graph, data, provider, findings)
+
+
+class _GraphChecker:
+    def __init__(
+        self, model: nn.Module, graph: Graph, data: list[Batch], provider: str, findings: Findings
+    ) -> None:
+        self.model, self.layers, self.graph = model, quant_layers(model), graph
+        self.maker, self.findings = Probes(model, graph, data), findings
+        self.probes: list[Probe] = []
+        self.runtime = Runtime(
+            graph.path, provider, provider != CPU or "uint8" in graph.target.types
+        )
+
+    def check(self) -> None:
+        self.probes = self.maker.all(self.findings)
+        if not self._check_file():
+            self.findings.skip("lockstep", "an earlier check failed")
+            return
+        stages = {
+            "lockstep": self._check_lockstep,
+            "range": self._check_subgraphs,
+            "deployed": self._check_deployed,
+        }
+        for check, run in stages.items():
+            # After a failure, a check would see the same fault one layer late, and blame that.
+            if check != "lockstep" and not self.findings.verdict().ok:
+                self.findings.skip(check, "an earlier check failed")
+                continue
+            try:
+                run()
+            except RuntimeFailure as failure:
+                self.findings.fail(GRAPH, check, str(failure))
+
+    def failing_small_sizes(self) -> list[Sizes]:
+        def is_right(probe: Probe | None) -> bool:
+            self.probes, self.findings = [probe] if probe else [], Findings()
+            try:
+                for step in self._steps(session.run, Depth.LOCKSTEP, "Trying a small size"):
+                    step.on_values()
+            except RuntimeFailure:
+                return False
+            return self.findings.verdict().ok
+
+        try:
+            session = self._session_on_values()
+        except RuntimeFailure:
+            return []
+        failing: list[Sizes] = []
+        if is_right(self.maker.made_up(self.graph.interface.example, Depth.LOCKSTEP)):
+            maker = self.maker
+            for sizes, probe in chain(maker.small(maker.tiny), maker.small(maker.usual)):
+                known = any(other.items() <= sizes.items() for other in failing)
+                if max(sizes.values()) < 2 and not known and not is_right(probe):
+                    failing.append(sizes)
+        return failing
+
+    def _check_file(self) -> bool:
+        """What needs no runtime. Returns whether the file is fit to compare with the model."""
+        graph, findings = self.graph, self.findings
+        batch = [probe.batch for probe in self.probes if probe.depth == Depth.END_TO_END][-1]
+        with left_as_it_was(self.model):
+            outputs = list(graph_outputs(call(self.model, batch), named_inputs(self.model, batch)))
+        if set(outputs) != set(graph.outputs):
+            findings.fail(GRAPH, "onnx", f"its outputs are {graph.outputs}, the model's {outputs}")
+            return False
+        try:
+            onnx.checker.check_model(graph.path, full_check=True)
+            findings.add(GRAPH, "onnx", 0.0, 0.0)
+        except (onnx.checker.ValidationError, InferenceError, ValueError) as error:
+            findings.fail(GRAPH, "onnx", f"the ONNX checker rejects it: {cause(error)}")
+        findings.add(GRAPH, "target", 0.0, 0.0, graph.target.name)
+        for node, problem in broken_rules(graph.nodes, graph.target):
+            findings.fail(layer_of(node), "target", f"{node.op_type}: {problem}")
+        check_weights(self.layers, graph, findings)
+        check_float_tensors(self.model, graph, findings)
+        return True
+
+    def _session_on_values(self) -> Session:
+        sites, inputs = self.graph.sites.values(), self.graph.interface.shapes
+        points = (
+            name for site in sites for name in (str(site.input.name), site.codes, site.output)
+        )
+        exposed = self.graph.exposing(name for name in points if name not in inputs)
+        return Session(self.runtime, exposed, optimize=False)
+
+    def _check_lockstep(self) -> None:
+        session = self._session_on_values()
+        for step in self._steps(session.run, Depth.LOCKSTEP, "Checking in lockstep"):
+            step.on_values()
+
+    def _check_subgraphs(self) -> None:
+        common = self.runtime, self.findings
+        check_ranges(self.layers, self.graph, *common)
+        check_lookups(self.model, self.graph, *common)
+        check_embeddings(self.model, self.layers, self.graph, self.maker, *common)
+        check_experts(self.model, self.layers, self.graph, self.probes[0].batch, *common)
+
+    def _check_deployed(self) -> None:
+        """With the runtime's default options: first with the codes exposed, then untouched."""
+        count = self.runtime.provider == CPU  # other providers compile their parts out of sight
+        rounding = {name for name, layer in self.layers.items() if layer.output_scale is not None}
+        sites = self.graph.sites.items()
+        points = [s.codes for _, s in sites] + [s.output for c, s in sites if c.layer in rounding]
+        session = Session(self.runtime, self.graph.exposing(points), count=count)
+        for step in self._steps(session.run, Depth.DEPLOYED, "Checking as deployed"):
+            step.on_codes("deployed")
+        examples = {name: step.values[name].to("meta") for name in points}
+
+        exposed = session.operators
+        del session, step
+        session = Session(self.runtime, count=count)
+        if count:
+            _check_operators(exposed, session.operators, self.findings)
+        else:
+            self.findings.skip("operators", "only the CPU provider shows what it has fused")
+        for step in self._steps(session.run, Depth.END_TO_END, "Checking end to end"):
+            step.end_to_end("end-to-end")
+        del session
+        if self.graph.target is IREE and self.findings.verdict().ok:
+            self._check_with_iree(examples)
+
+    def _check_with_iree(self, examples: Mapping[str, Tensor]) -> None:
+        if not iree_tools.is_installed():
+            reason = "IREE was not run, as it is not installed. It comes with the extra .[iree]"
+            self.findings.skip("iree", reason, len(self.layers))
+            warn(reason)
+            return
+        try:
+            self.findings.iree = judged_by_iree(self.layers, self.graph, examples, self._steps)
+        except RuntimeFailure as failure:
+            self.findings.fail(GRAPH, "iree", str(failure))
+
+    def _steps(self, run: Run, depth: Depth, label: str) -> Iterator[Lockstep]:
+        for probe in bar(label, [probe for probe in self.probes if probe.depth >= depth]):
+            inputs = named_inputs(self.model, probe.batch)
+            try:
+                values = inputs | run(inputs)
+            except RuntimeFailure:
+                if probe.admitted:
+                    raise
+                continue
+            yield Lockstep(self.model, self.layers, self.graph, probe, values, self.findings)
+
+
+def _check_operators(exposed: Counter[str], untouched: Counter[str], findings: Findings) -> None:
+    """Exposing the codes could have switched off the very fusion that breaks the real file."""
+    names = sorted((exposed | untouched).keys() - _MAY_DIFFER)
+    differing = [
+        f"{n}: {untouched[n]}, or {exposed[n]}" for n in names if exposed[n] != untouched[n]
+    ]
+    detail = f"the runtime optimizes it differently with codes exposed ({listing(differing)})"
+    findings.add(GRAPH, "operators", len(differing), 0.0, detail if differing else "")

@@ -1,0 +1,84 @@
+"""IREE as the judge of a graph: compiled for MI300, and run on this machine's CPU."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from ptq.equivalence.verdict import Compilation
+from ptq.export.onnx.checks.lockstep import Lockstep
+from ptq.export.onnx.graph import Graph
+from ptq.export.onnx.iree import tools as iree_tools
+from ptq.export.onnx.iree.assembly import compile_for_gpu
+from ptq.export.onnx.probes.calls import Depth
+from ptq.layers import QuantLayer
+from ptq.numerics.codes import encode
+from ptq.numerics.formats import FORMATS
+from ptq.progress import log
+
+Run = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
+Steps = Callable[[Run, Depth, str], Iterator[Lockstep]]
+"""Runs the probes of at least some depth, under a label for the progress bar."""
+
+
+def judged_by_iree(
+    layers: Mapping[str, QuantLayer], graph: Graph, examples: Mapping[str, Tensor], steps: Steps
+) -> Compilation:
+    """`examples` has, for their shapes, the values that lockstep on codes follows."""
+    inputs = list(graph.interface.shapes)
+    with tempfile.TemporaryDirectory(prefix="ptq-") as scratch:
+        log.info(f"Compiling with IREE for {iree_tools.GPU}")
+        mlir = iree_tools.imported(graph.path, Path(scratch))
+        compilation = compile_for_gpu(layers, graph, mlir)
+
+        log.info("Compiling with IREE for this CPU")
+        session = iree_tools.CpuSession(mlir, inputs, graph.outputs)
+        for step in steps(session.run, Depth.END_TO_END, "Checking IREE end to end"):
+            step.end_to_end("iree-end-to-end")
+        del session
+
+        inner = [name for name in (*examples, *graph.routing) if name not in graph.outputs]
+        exposed = _with_outputs(graph, inner, examples, Path(scratch, "exposed"))
+        mlir = iree_tools.imported(exposed, exposed.parent)
+        session = iree_tools.CpuSession(mlir, inputs, [*graph.outputs, *inner])
+        formats = {
+            site.codes: layers[call.layer].record.inputs.format
+            for call, site in graph.sites.items()
+        }
+
+        def run(feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            values = session.run(feeds)
+            for name, format in formats.items():
+                values[name] = _as_stored(values[name], str(graph.target.stored_as(format)))
+            return values
+
+        for step in steps(run, Depth.DEPLOYED, "Checking IREE in lockstep"):
+            step.on_codes("iree")
+    return compilation
+
+
+def _with_outputs(
+    graph: Graph, names: Iterable[str], examples: Mapping[str, Tensor], folder: Path
+) -> Path:
+    """A copy of the file that also returns these values, in float32: IREE returns no FP8."""
+    model = ir.load(graph.path, format="protobuf")
+    values = ir.convenience.create_value_mapping(model.graph)
+    for name in names:
+        cast = ir.node("Cast", [values[name]], {"to": onnx.TensorProto.FLOAT})
+        output = cast.outputs[0]
+        output.name, output.dtype = f"{name}/exposed", ir.DataType.FLOAT
+        output.shape = ir.Shape(examples[name].shape) if name in examples else values[name].shape
+        model.graph.append(cast)
+        model.graph.outputs.append(output)
+    folder.mkdir()
+    ir.save(model, folder / "exposed.onnx", external_data="exposed.data")
+    return folder / "exposed.onnx"
+
+
+def _as_stored(values: Tensor, format: str) -> Tensor:
+    """The bytes of the codes with these values, as ONNX Runtime returns them."""
+    return encode(values, FORMATS[format]).view(torch.uint8)

@@ -1,0 +1,1 @@
+"""The ONNX nodes that take the place of each quantized layer in a traced graph."""

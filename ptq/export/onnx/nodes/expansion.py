@@ -1,0 +1,87 @@
+"""Replacing each placeholder in a traced graph with the nodes of its layer."""
+
+from collections import Counter
+from functools import cache, partial
+from typing import Any
+
+import onnx_ir as ir
+import onnx_ir.passes.common as passes
+from torch import nn
+
+from ptq.errors import PtqError
+from ptq.export.onnx.graph import Call
+from ptq.export.onnx.nodes.builder import Nodes
+from ptq.export.onnx.nodes.embedding import embedding_nodes
+from ptq.export.onnx.nodes.integer import integer_layer, is_one_kernel, runtime_one
+from ptq.export.onnx.nodes.qdq import choose_storage, fuses_exactly, qdq_layer
+from ptq.export.onnx.nodes.qop import qop_layer
+from ptq.export.onnx.trace.experts import expand_marks
+from ptq.export.onnx.trace.tracing import PLACEHOLDER_DOMAIN
+from ptq.layers import quant_embeddings, quant_layers
+from ptq.layers.embedding import embedding_records
+from ptq.targets import OnnxTarget
+
+_LONGEST_VECTOR = 2**14
+
+
+def expand_placeholders(
+    model: ir.Model, source: nn.Module, target: OnnxTarget, fused: bool
+) -> set[Call]:
+    """`model` was traced from `source`, with this `fused`. Returns the calls that it has."""
+    layers = quant_layers(source)
+    may_fuse = all(fuses_exactly(layer) for layer in layers.values())
+    graph, calls = model.graph, set()
+    one = cache(partial(runtime_one, graph))
+    expand_marks(graph)
+    placeholders = [
+        node for node in graph if node.op_identifier()[:2] == (PLACEHOLDER_DOMAIN, "Layer")
+    ]
+    uses = Counter(node.attributes["layer"].value for node in placeholders)
+    for node in placeholders:
+        attribute = {name: value.value for name, value in node.attributes.items()}
+        call = Call(attribute["layer"], attribute["call"])
+        layer, nodes, old = layers[call.layer], Nodes(graph, call, target), node.outputs[0]
+        x: Any = node.inputs[0]
+        if target.multiplies_codes:
+            if x.shape is None or not x.shape.is_static():
+                raise PtqError(
+                    f"{target.name} needs static shapes, and that of the input of {call.layer} "
+                    "depends on the data. Leave that layer in float, or choose another target."
+                )
+            y = qop_layer(nodes, layer, x, list(x.shape))
+        elif fused and may_fuse and is_one_kernel(layer):
+            y = integer_layer(nodes, layer, x, one())
+        else:
+            # A layer's calls share its constants, so their storage cannot differ.
+            choose_storage(nodes, layer, x, may_narrow=may_fuse and uses[call.layer] == 1)
+            next_to_q = any(user.op_type not in ("Relu", "Add") for user in old.consumers())
+            y = qdq_layer(nodes, layer, x, attribute["rank"], may_fuse, next_to_q)
+        _replace(node, nodes, y)
+        calls.add(call)
+    _expand_embeddings(graph, source, target)
+    model.opset_imports.pop(PLACEHOLDER_DOMAIN, None)
+    if fused:  # with the same constants, ONNX Runtime quantizes the input of siblings only once
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+        passes.DeduplicateInitializersPass(size_limit=_LONGEST_VECTOR)(model)
+    return calls
+
+
+def _expand_embeddings(graph: ir.Graph, source: nn.Module, target: OnnxTarget) -> None:
+    embeddings, records, counts = (
+        quant_embeddings(source),
+        embedding_records(source),
+        Counter[str](),
+    )
+    for node in [node for node in graph if node.domain == PLACEHOLDER_DOMAIN]:
+        name, rank = (node.attributes[key].value for key in ("embedding", "rank"))
+        nodes = Nodes(graph, Call(name, counts[name]), target, records[name].tied_to or name)
+        counts[name] += 1
+        ids: Any = node.inputs[0]
+        _replace(node, nodes, embedding_nodes(nodes, embeddings[name], ids, rank))
+
+
+def _replace(placeholder: ir.Node, nodes: Nodes, y: ir.Value) -> None:
+    if not (old := placeholder.outputs[0]).is_graph_output():
+        old.name = f"{nodes.call.prefix}/output"
+    replace = ir.convenience.replace_nodes_and_values
+    replace(nodes.graph, placeholder, [placeholder], nodes.made, [old], [y])

@@ -1,0 +1,146 @@
+"""The nodes that make a graph fail on sizes that its interface does not admit."""
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ptq.export.onnx.graph import GUARD_TAG
+from ptq.export.onnx.interface import UNLESS_EMPTY, Expression, Interface
+from ptq.models.past import PAST
+
+_TO_ONNX = {
+    "+": "Add",
+    "*": "Mul",
+    "/": "Div",
+    "%": "Mod",
+    "**": "Pow",
+    "==": "Equal",
+    "<": "Less",
+    "<=": "LessOrEqual",
+    ">": "Greater",
+    ">=": "GreaterOrEqual",
+    "and": "And",
+    "or": "Or",
+    "not": "Not",
+    "min": "Min",
+    "max": "Max",
+    "floor": "Floor",
+    "ceil": "Ceil",
+}
+_INT, _FLOAT, _BOOL = ir.DataType.INT64, ir.DataType.DOUBLE, ir.DataType.BOOL
+
+
+def enforce(graph: ir.Graph, interface: Interface) -> None:
+    """Add the guard, in place of any earlier one.
+
+    The first input passes through a Reshape that changes nothing if all conditions hold, and asks
+    for an impossible shape otherwise. The node's name, which runtimes print, has the conditions.
+    """
+    _remove_guard(graph)
+    # A runtime may work out the shape of an input ahead of time, but never its values.
+    read = (v for v in graph.inputs if any(node.op_type != "Shape" for node in v.consumers()))
+    x = next((value for value in read if value.shape), None)
+    if x is None or not interface.example:
+        return
+    readers, builder, rank = list(x.uses()), _Builder(graph, interface), len(x.shape or ())
+    holds = reduce(
+        lambda a, b: builder.op("And", a, b, dtype=_BOOL),
+        [*map(builder.value, interface.conditions), *builder.ties()],
+    )
+    keep, impossible = (builder.constant([size] * rank) for size in (0, -2))
+    checked = builder.op("Reshape", x, builder.op("Where", holds, keep, impossible), dtype=x.dtype)
+    checked.shape = x.shape
+    shapes = (f"{name} {list(shape)}".replace("'", "") for name, shape in interface.shapes.items())
+    needs = [*list(shapes)[:4], *interface.in_words()]
+    builder.nodes[-1].name = f"this file needs {'; '.join(needs)}"
+    for node, index in readers:
+        node.replace_input_with(index, checked)
+    graph.insert_before(graph.node(0), builder.nodes)
+
+
+def admit_any_empty_past(graph: ir.Graph) -> None:
+    """Let a decoder's past have any number and size of heads, as long as it holds no tokens.
+
+    Optimum guesses both from the config for the first step, and is wrong for many models. A Reshape
+    gives the empty tensor its real shape, and changes nothing in a past that holds tokens.
+    """
+    for x in graph.inputs:
+        if str(x.name).startswith(f"{PAST}.") and x.shape:
+            batch, heads, tokens, size = x.shape
+            readers, copied = list(x.uses()), 0  # to Reshape, 0 means the input's own size
+            sizes = ir.tensor(np.array([copied, heads, copied, size], dtype=np.int64))
+            shape = ir.node("Constant", [], {"value": sizes}, name=f"{x.name}/shape")
+            reshape = ir.node("Reshape", [x, *shape.outputs], name=f"{x.name}/reshape")
+            for node in (shape, reshape):
+                node.outputs[0].name = f"{node.name}/value"
+            reshape.outputs[0].type, reshape.outputs[0].shape = x.type, x.shape
+            x.shape = ir.Shape([batch, f"{heads}{UNLESS_EMPTY}", tokens, f"{size}{UNLESS_EMPTY}"])
+            for node, index in readers:
+                node.replace_input_with(index, reshape.outputs[0])
+            graph.insert_before(graph.node(0), [shape, reshape])
+
+
+def _remove_guard(graph: ir.Graph) -> None:
+    if old := [node for node in graph if GUARD_TAG in node.metadata_props]:
+        ir.convenience.replace_all_uses_with(old[-1].outputs[0], old[-1].inputs[0])  # type: ignore[arg-type]
+        graph.remove(old, safe=True)
+
+
+class _Builder:
+    """Builds the nodes that compute conditions. Every value is a vector of one element."""
+
+    def __init__(self, graph: ir.Graph, interface: Interface) -> None:
+        self.nodes: list[ir.Node] = []
+        self.sizes: dict[str, list[ir.Value]] = {}
+        for value in graph.inputs:
+            for axis, word in enumerate(interface.shapes[str(value.name)]):
+                if isinstance(word, str):
+                    size = self.op("Gather", self.op("Shape", value), self.constant([axis]))
+                    self.sizes.setdefault(word, []).append(size)
+
+    def op(self, op_type: str, *inputs: ir.Value, dtype: Any = _INT, **attributes: Any) -> ir.Value:
+        name = f"ptq.guard/{op_type}_{len(self.nodes)}"
+        node = ir.node(op_type, inputs, attributes, name=name, metadata_props={GUARD_TAG: ""})
+        node.outputs[0].name, node.outputs[0].dtype = f"{name}/value", dtype
+        self.nodes.append(node)
+        return node.outputs[0]
+
+    def constant(self, numbers: list[Any]) -> ir.Value:
+        tensor = ir.tensor(np.array(numbers))
+        return self.op("Constant", dtype=tensor.dtype, value=tensor)
+
+    def ties(self) -> Iterator[ir.Value]:
+        """A runtime does not check that axes with the same name are equal."""
+        for first, *others in self.sizes.values():
+            yield from (self.op("Equal", first, other, dtype=_BOOL) for other in others)
+
+    def value(self, expression: Expression) -> ir.Value:
+        if isinstance(expression, str):
+            return self.sizes[expression][0]
+        if not isinstance(expression, list):
+            return self.constant([expression])
+        name, *operands = expression
+        if name == "!=":
+            return self.value(["not", ["==", *operands]])
+        values = [self.value(operand) for operand in operands]
+        if name == "int":
+            return self._cast(values[0], _INT)
+        if name == "//":  # ONNX's Div rounds towards zero
+            whole = self.op("Sub", values[0], self.op("Mod", *values))
+            return self.op("Div", whole, values[1])
+        if name in ("/", "**", "floor", "ceil") or any(v.dtype == _FLOAT for v in values):
+            values = [self._cast(value, _FLOAT) for value in values]
+        compares = name in ("==", "<", "<=", ">", ">=")
+        result = self.op(_TO_ONNX[name], *values, dtype=_BOOL if compares else values[0].dtype)
+        is_whole = name in ("floor", "ceil") or (name == "**" and _is_natural(operands[1]))
+        return self._cast(result, _INT) if is_whole else result
+
+    def _cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        return value if value.dtype == dtype else self.op("Cast", value, dtype=dtype, to=dtype)
+
+
+def _is_natural(exponent: Expression) -> bool:
+    return isinstance(exponent, int) and exponent >= 0

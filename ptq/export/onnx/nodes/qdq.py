@@ -1,0 +1,191 @@
+"""One call of a quantized layer as QDQ nodes, which a runtime may fuse into its own kernels.
+
+    [Cast] [Sub shift] [Mul multiplier] [Pad] Q DQ ─┐
+                               weight codes ─── DQ ─┴ MatMul or Conv, bias, [Q DQ] [Cast]
+
+An input that stays in float has an Identity in place of its Q and DQ, to mark it for the checks.
+ONNX Runtime fuses such a MatMul with its integer weights into MatMulNBits.
+
+Four rules keep ONNX Runtime's default optimizer from changing the result:
+
+- For it, INT8 codes are stored as uint8 with zero point 128. Its fused kernels saturate on int8
+  weights on x86 processors without VNNI. Weights stay int8, which is much faster, where that cannot
+  happen: if their pairs are small (see numerics/pairs.py), or in a fusable layer after a Relu.
+- It deletes a Relu in front of an FP8 Q, and fuses FP8 chains into integer-only operators that
+  then fail to load. A Max with the lowest float changes nothing, and hides the Q from both.
+- Fusing an INT8 layer with the Q after it rounds the bias to an integer grid. Calibration puts
+  biases on that grid; if any is off it, every Q gets the Max.
+- It merges two Q and DQ pairs in a row into one, with a scale of its own. So a quantized output
+  gets the Max after it, unless a Relu or an Add stands there already.
+
+MIGraphX needs the Max too. If a Q shares its input with one other reader, such as a residual, it
+hands that reader the rounded value (match_qlinear_reused in src/simplify_qdq.cpp, version 2.16).
+"""
+
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from ptq.export.onnx.graph import is_blocked, is_never_negative, output_units
+from ptq.export.onnx.nodes.builder import (
+    Nodes,
+    barrier,
+    clipped,
+    finished_output,
+    padded,
+    transformed_input,
+)
+from ptq.layers import QuantLayer, parts_of
+from ptq.numerics.formats import FORMATS, Format
+from ptq.numerics.pairs import PAIR_LIMIT, pair_reach
+
+
+def fuses_exactly(layer: QuantLayer) -> bool:
+    parts, record = parts_of(layer), layer.record
+    if not parts.inputs.rounds:  # it has no Q, but a later layer's Q may follow its product
+        return False
+    if {record.weights.format, record.inputs.format, record.output_format or "int8"} != {"int8"}:
+        return False
+    if parts.bias is None or (step := parts.bias_step()) is None:
+        return True
+    steps = parts.bias.double() / step.double()
+    on_grid = (steps - steps.round()).abs() <= 2**-22 * steps.abs() + 0.01
+    return bool((on_grid & (steps.abs() < 2**31)).all())
+
+
+def choose_storage(nodes: Nodes, layer: QuantLayer, x: ir.Value, may_narrow: bool) -> None:
+    nodes.narrow = may_narrow and _is_narrow(nodes, layer, x)
+    nodes.signed = nodes.narrow or has_small_weights(layer)
+
+
+def qdq_layer(
+    nodes: Nodes, layer: QuantLayer, x: ir.Value, rank: int, may_fuse: bool, next_to_q: bool
+) -> ir.Value:
+    geometry, inputs = layer.geometry, parts_of(layer).inputs
+    unbatched = geometry.spatial > 0 and rank == geometry.spatial + 1
+    x, dynamic_scale = transformed_input(nodes, layer, x, unbatched)
+    # A Mul by a vector hides the Q as well. One by a scalar gets fused.
+    hidden = dynamic_scale is not None or (layer.input_mul is not None and geometry.in_channels > 1)
+    if not inputs.rounds:
+        x = nodes.op("Identity", x)
+    elif not hidden and (not may_fuse or nodes.target.rounds_shared_inputs):
+        x = barrier(nodes, x)
+    if geometry.padding_mode != "zeros":
+        x = padded(nodes, layer, x)
+    if inputs.rounds:
+        scale = torch.tensor(1.0) if inputs.scale is None else inputs.scale
+        x = _quantize_dequantize(nodes, "input", x, scale, inputs.scheme.format)
+    y = _product(nodes, layer, x, dynamic_scale)
+
+    if layer.output_scale is not None and layer.record.output_format is not None:
+        output_format = FORMATS[layer.record.output_format]
+        y = y if may_fuse else barrier(nodes, y)
+        if layer.output_scale.dim():
+            y = _quantize_dequantize(nodes, "output", y, torch.tensor(1.0), output_format)
+            units = nodes.constant("output_units", geometry.on_channels(layer.output_scale))
+            y = nodes.op("Mul", y, units)
+        else:
+            y = _quantize_dequantize(nodes, "output", y, layer.output_scale, output_format)
+        y = y if may_fuse and not next_to_q else barrier(nodes, y)
+    return finished_output(nodes, layer, y, unbatched)
+
+
+def has_small_weights(layer: QuantLayer) -> bool:
+    """Whether no two products can overflow the 16 bits that the kernels add them in."""
+    if layer.record.weights.format != "int8" or layer.weight_zero_point is not None:
+        return False
+    codes = parts_of(layer).weight.float_codes()
+    reach = 2 * codes.abs() if layer.geometry.spatial else pair_reach(codes)  # any two may pair up
+    return bool(reach.max() <= PAIR_LIMIT)
+
+
+def _is_narrow(nodes: Nodes, layer: QuantLayer, x: Any) -> bool:
+    """Whether the graph itself shows that a fusable layer's input is never negative."""
+    fusable = "uint8" in nodes.target.types and layer.output_scale is not None
+    plain = layer.input_shift is None and layer.weight_zero_point is None
+    if not (fusable and plain) or (layer.input_mul is not None and layer.input_mul.min() <= 0):
+        return False
+    return is_never_negative(x)
+
+
+def _quantize_dequantize(
+    nodes: Nodes, side: str, x: ir.Value, scale: Tensor, fmt: Format
+) -> ir.Value:
+    zero_code, factor = nodes.stored(torch.zeros((), dtype=fmt.dtype), fmt.name, side)
+    if factor != 1:  # e4m3fnuz reaches 240, and e4m3fn's largest code is its 224
+        x = clipped(nodes, side, x, scale, fmt.name)
+    elif nodes.narrow and side == "input":
+        x = nodes.op("Clip", x, None, nodes.constant("input_largest", scale * fmt.largest))
+    step = nodes.constant(f"{side}_scale", scale * factor)
+    zero = nodes.constant(f"{side}_zero_point", zero_code)
+    return nodes.op("DequantizeLinear", nodes.op("QuantizeLinear", x, step, zero), step, zero)
+
+
+def _weight(nodes: Nodes, layer: QuantLayer) -> ir.Value:
+    codes, zero = parts_of(layer).weight.codes, layer.weight_zero_point
+    linear, format = layer.geometry.op == "linear", layer.record.weights.format
+    if zero is None:
+        zero = torch.zeros(layer.weight_scale.shape, dtype=codes.dtype)
+    codes, factor = nodes.stored(codes.T if linear else codes, format, "weight")
+    return nodes.op(
+        "DequantizeLinear",
+        nodes.constant("weight_codes", codes),
+        nodes.constant("weight_scale", layer.weight_scale / output_units(layer) * factor),
+        nodes.constant("weight_zero_point", nodes.stored(zero, format, "weight")[0]),
+        axis=1 if linear else 0,
+    )
+
+
+def _blocked_weight(nodes: Nodes, layer: QuantLayer) -> ir.Value:
+    """A DQ of [in, out] codes, with a scale for each block of inputs, or for all of them."""
+    weight, geometry = parts_of(layer).weight, layer.geometry
+    size, fmt = weight.scheme.block_columns or geometry.reduction, weight.scheme.format
+
+    def by_block(values: Tensor) -> Tensor:
+        return (
+            weight.scheme.spread(values, weight.shape).expand(weight.shape).flatten(1)[:, ::size].T
+        )
+
+    zero = torch.zeros_like(weight.scale) if weight.zero_point is None else weight.zero_point
+    codes, zeros = weight.float_codes().flatten(1).T.to(fmt.dtype), by_block(zero).to(fmt.dtype)
+    matrix = nodes.op(
+        "DequantizeLinear",
+        nodes.constant("weight_codes", codes, fmt.bits == 4),
+        nodes.constant("weight_scale", by_block(weight.scale)),
+        nodes.constant("weight_zero_point", zeros, fmt.bits == 4),
+        axis=0,
+        block_size=size,
+    )
+    if geometry.spatial:
+        return nodes.op("Reshape", nodes.op("Transpose", matrix), nodes.integers(*weight.shape))
+    return matrix
+
+
+def _product(nodes: Nodes, layer: QuantLayer, x: ir.Value, rescale: ir.Value | None) -> ir.Value:
+    geometry, linear = layer.geometry, layer.geometry.op == "linear"
+    weight = (_blocked_weight if is_blocked(layer) else _weight)(nodes, layer)
+    bias = parts_of(layer).bias
+    bias = None if bias is None else bias / output_units(layer)
+    if linear:
+        y = nodes.op("MatMul", x, weight)
+    else:
+        operands = [x, weight]
+        if bias is not None and rescale is None:
+            operands, bias = [x, weight, nodes.constant("bias", bias)], None
+        pads = geometry.padding if geometry.padding_mode == "zeros" else [(0, 0)] * geometry.spatial
+        y = nodes.op(
+            "Conv",
+            *operands,
+            kernel_shape=list(geometry.shape[2:]),
+            strides=list(geometry.stride),
+            dilations=list(geometry.dilation),
+            pads=[amount for side in zip(*pads, strict=True) for amount in side],
+            group=geometry.groups,
+        )
+    if rescale is not None:
+        y = nodes.op("Mul", y, rescale)
+    if bias is None:
+        return y
+    return nodes.op("Add", y, nodes.constant("bias", geometry.on_channels(bias)))

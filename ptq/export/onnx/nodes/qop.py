@@ -1,0 +1,134 @@
+"""One call of a quantized layer as ONNX nodes that multiply the codes themselves, as QOp does.
+
+    [Sub shift] [Mul multiplier] [Reshape or Pad] Clip Q Cast ─┐
+                                        weight codes ─── Cast ─┴ MatMul or Conv, Mul scales, bias
+
+IREE merges the two Casts into the operator, and compiles that to FP8 matrix instructions. INT8
+takes MatMulInteger or ConvInteger in their place. The rest is what IREE 3.14 needs to get there:
+
+- Its Q does not saturate, so a Clip comes first.
+- On a CPU, its Q gives 0 for an FP8 subnormal that should round up to the smallest normal value.
+  So the graph divides by the scale itself, and rounds the subnormals before the Q.
+- Nothing may stand between a Cast and its operator. So a linear layer's input is reshaped to rank
+  2, and a convolution's is padded, before the Q.
+- It has no such kernel for a strided 1 x 1 convolution, or for one with groups. Those become plain
+  convolutions of slices of the input.
+- It has no integer convolution in one dimension, so that one gets a height of 1.
+"""
+
+from math import prod
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from ptq.export.onnx.graph import output_units
+from ptq.export.onnx.nodes.builder import Nodes, clipped, finished_output, padded, transformed_input
+from ptq.layers import QuantLayer, parts_of
+from ptq.layers.geometry import Geometry
+from ptq.numerics.formats import FORMATS
+
+_FLOAT = ir.DataType.FLOAT
+_TO_THE_END = 2**63 - 1
+
+
+def qop_layer(nodes: Nodes, layer: QuantLayer, x: ir.Value, shape: list[int]) -> ir.Value:
+    """`shape` is that of `x`."""
+    geometry, format = layer.geometry, layer.record.inputs.format
+    unbatched = geometry.spatial > 0 and len(shape) == geometry.spatial + 1
+    reshapes = not geometry.spatial and len(shape) != 2
+    if reshapes:
+        x = nodes.op("Reshape", x, nodes.integers(prod(shape[:-1]), shape[-1]))
+    x, dynamic_scale = transformed_input(nodes, layer, x, unbatched)
+    scale = torch.tensor(1.0) if layer.input_scale is None else layer.input_scale
+    x = padded(nodes, layer, x)
+    if geometry.skips_positions:
+        ends, axes = [_TO_THE_END] * geometry.spatial, range(2, 2 + geometry.spatial)
+        bounds = ([0] * geometry.spatial, ends, axes, geometry.stride)
+        x = nodes.op("Slice", x, *(nodes.integers(*each) for each in bounds))
+    if geometry.spatial == 1:
+        x = nodes.op("Unsqueeze", x, nodes.integers(2))
+    codes, input_factor = _encoded(nodes, "input", x, scale, format)
+    weight, weight_factor = nodes.stored(parts_of(layer).weight.codes, format, "weight")
+    if geometry.spatial:
+        y = _convolution(nodes, geometry, codes, weight)
+        y = nodes.op("Squeeze", y, nodes.integers(2)) if geometry.spatial == 1 else y
+    else:
+        y = _product(nodes, "MatMul", codes, nodes.constant("weight_codes", weight.T))
+
+    units = output_units(layer)
+    rescale = (scale * input_factor) * (layer.weight_scale * weight_factor) / units
+    y = nodes.op("Mul", y, nodes.constant("rescale", geometry.on_channels(rescale)))
+    if dynamic_scale is not None:
+        y = nodes.op("Mul", y, dynamic_scale)
+    if (bias := parts_of(layer).bias) is not None:
+        y = nodes.op("Add", y, nodes.constant("bias", geometry.on_channels(bias / units)))
+    if layer.output_scale is not None and layer.record.output_format is not None:
+        step = torch.tensor(1.0) if layer.output_scale.dim() else layer.output_scale
+        y, factor = _encoded(nodes, "output", y, step, layer.record.output_format)
+        real = nodes.constant("output_units", geometry.on_channels(layer.output_scale * factor))
+        y = nodes.op("Mul", nodes.op("Cast", y, to=_FLOAT), real)
+    if reshapes:
+        y = nodes.op("Reshape", y, nodes.integers(*shape[:-1], geometry.shape[0]))
+    return finished_output(nodes, layer, y, unbatched)
+
+
+def _encoded(
+    nodes: Nodes, side: str, x: ir.Value, scale: Tensor, format: str
+) -> tuple[ir.Value, int]:
+    """The codes of `x`, and what their scale was multiplied by for the target's type."""
+    zero, factor = nodes.stored(torch.zeros((), dtype=FORMATS[format].dtype), format, side)
+    step = nodes.constant(f"{side}_scale", scale * factor)
+    zero_point = nodes.constant(f"{side}_zero_point", zero)
+    if format == "int8":
+        x = clipped(nodes, side, x, scale, format)
+        return nodes.op("QuantizeLinear", x, step, zero_point), factor
+    x = _with_subnormals_rounded(nodes, nodes.op("Div", x, step))
+    x = clipped(nodes, side, x, torch.tensor(1 / factor), format)
+    return nodes.op("QuantizeLinear", x, nodes.constant("one", 1.0), zero_point), factor
+
+
+def _with_subnormals_rounded(nodes: Nodes, x: ir.Value) -> ir.Value:
+    """These are the values that the Q would round to anyway."""
+    fmt = FORMATS["e4m3fnuz"]
+    step = nodes.constant("subnormal_step", fmt.smallest_step)
+    normal = nodes.constant("smallest_normal", fmt.smallest_normal)
+    rounded = nodes.op("Mul", nodes.op("Round", nodes.op("Div", x, step)), step)
+    return nodes.op("Where", nodes.op("Less", nodes.op("Abs", x), normal), rounded, x)
+
+
+def _product(
+    nodes: Nodes, op_type: str, codes: ir.Value, weight: ir.Value, **attributes: Any
+) -> ir.Value:
+    """The operator on two tensors of codes, in float32."""
+    if weight.dtype == ir.DataType.INT8:
+        sums = nodes.op(f"{op_type}Integer", codes, weight, **attributes)
+        return nodes.op("Cast", sums, to=_FLOAT)
+    operands = (nodes.op("Cast", each, to=_FLOAT) for each in (codes, weight))
+    return nodes.op(op_type, *operands, **attributes)
+
+
+def _convolution(nodes: Nodes, geometry: Geometry, codes: ir.Value, weight: Tensor) -> ir.Value:
+    """A depthwise convolution stays whole: it has no matrix product to find."""
+    parts = 1 if geometry.is_depthwise else geometry.groups
+    weight, height = (weight[:, :, None], [1]) if geometry.spatial == 1 else (weight, [])
+    attributes: dict[str, Any] = {
+        "kernel_shape": list(weight.shape[2:]),
+        "strides": [1, 1] if geometry.skips_positions else [*height, *geometry.stride],
+        "dilations": [*height, *geometry.dilation],
+        "group": geometry.groups // parts,
+    }
+    if parts == 1:
+        return _product(nodes, "Conv", codes, nodes.constant("weight_codes", weight), **attributes)
+
+    # Slice takes no FP8, so the codes pass through float32, and a Q of scale 1 restores them.
+    values, results = nodes.op("Cast", codes, to=_FLOAT), []
+    restore = nodes.constant("one", 1.0), nodes.constant("zero_code", weight.new_zeros(()))
+    width = geometry.in_channels // parts
+    for index, rows in enumerate(weight.chunk(parts)):
+        bounds = map(nodes.integers, (index * width, (index + 1) * width, 1))
+        part = nodes.op("QuantizeLinear", nodes.op("Slice", values, *bounds), *restore)
+        own = nodes.constant(f"group_{index}.weight_codes", rows)
+        results.append(_product(nodes, "Conv", part, own, **attributes))
+    return nodes.op("Concat", *results, axis=1)

@@ -1,0 +1,1 @@
+"""The inputs that an ONNX file is checked on."""

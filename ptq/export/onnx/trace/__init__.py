@@ -1,0 +1,1 @@
+"""Tracing a model to an ONNX graph, with a placeholder for each quantized layer."""

@@ -1,0 +1,87 @@
+"""Sparing PyTorch's ONNX exporter its decomposition, which traces the graph three more times.
+
+That is half of its time, and most language models need it only for a cast and a logical and.
+The exporter takes a traced program, and asks that program to decompose itself. Ours declines where
+it can. If a later PyTorch stops asking, the export is only slower.
+"""
+
+from collections.abc import Container
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.experimental import _config as shape_config
+
+from ptq.export.onnx.trace.complex_views import unsqueeze_as_reals
+
+aten = torch.ops.aten
+# Decomposition also rewrites operators that return a view. These export well as they are.
+_VIEWS = {
+    aten.alias,
+    aten.contiguous,
+    aten.expand,
+    aten.reshape,
+    aten.select,
+    aten.slice,
+    aten.transpose,
+    aten.unsqueeze,
+    aten.view,
+}
+_FIELDS: tuple[str, ...] = (
+    "graph_signature",
+    "state_dict",
+    "range_constraints",
+    "module_call_graph",
+    "constants",
+)
+_FIELDS += ("example_inputs", "verifiers")  # the default verifier refuses in-place operators
+
+
+class _ThriftyProgram(ExportedProgram):
+    def run_decompositions(self, decomp_table: Any = None, *args: Any, **kwargs: Any) -> Any:
+        calls = [node for node in self.graph.nodes if node.op == "call_function"]
+        if decomp_table is None or not all(_is_ready(node, decomp_table) for node in calls):
+            program = super().run_decompositions(decomp_table, *args, **kwargs)
+            unsqueeze_as_reals(program.graph_module)
+            return program
+        for node in calls:
+            if node.target is aten.__and__.Tensor:
+                node.target = aten.bitwise_and.Tensor
+            elif getattr(node.target, "overloadpacket", None) is aten.to:
+                node.target, node.args = aten._to_copy.default, node.args[:1]
+                node.kwargs = {"dtype": node.meta["val"].dtype}
+        unsqueeze_as_reals(self.graph_module)
+        return self
+
+
+def for_onnx_export(model: nn.Module, inputs: tuple[Tensor, ...], dynamic_shapes: Any) -> Any:
+    """The traced program; or the model itself, where the exporter's own tracing can do more.
+
+    That keeps a recurrent layer's length dynamic, and has a second tracer to try if one fails.
+    """
+    if not any(isinstance(module, nn.RNNBase) for module in model.modules()):
+        with suppress(Exception), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            traced = torch.export.export(
+                model,
+                inputs,
+                dynamic_shapes=dynamic_shapes,
+                strict=False,
+                prefer_deferred_runtime_asserts_over_guards=True,
+            )
+            fields = {name: getattr(traced, name) for name in _FIELDS}
+            return _ThriftyProgram(traced.graph_module, traced.graph, **fields)
+    return model
+
+
+def _is_ready(node: Node, table: Container[Any]) -> bool:
+    target: Any = node.target
+    if not isinstance(target, torch._ops.OpOverload):  # arithmetic on sizes, or a nested graph
+        return not isinstance(target, torch._ops.HigherOrderOperator)
+    if target.overloadpacket is aten.to or target is aten.__and__.Tensor:
+        return True
+    aliases = any(result.alias_info for result in target._schema.returns)
+    unusual = target._schema.is_mutable or torch.Tag.maybe_aliasing_or_mutating in target.tags
+    return not (target in table or unusual or (aliases and target.overloadpacket not in _VIEWS))

@@ -1,0 +1,58 @@
+"""What a quantized model can make use of. Each target lists the features that it accepts.
+
+Any other feature is refused by name before a file is written. So a new format, scheme or tensor
+stays out of every export until a target lists it.
+"""
+
+from enum import StrEnum
+
+
+class Feature(StrEnum):
+    """Something that not every export format can represent. The value names it in errors."""
+
+    MERGED_BATCHNORM = "a BatchNorm merged into its convolution"
+    EXPERTS = "quantized experts"
+    EMBEDDINGS = "quantized embeddings"
+    KV_CACHE = "a quantized KV cache"
+    FLOAT_INPUTS = "inputs that stay in float"
+    WEIGHT_GROUPS = "weight scales for groups"
+    WEIGHT_TILES = "weight scales for tiles"
+    INPUT_GROUPS = "input scales for groups"
+    GLOBAL_SCALE = "a global scale"
+    ROTATION = "a rotation of the input"
+    OTHER_OPERATOR = "a layer other than nn.Linear"
+    MIXED_FORMATS = "inputs and weights in different formats"
+    CHANNEL_SCALES = "per-channel weight scales"
+    ZERO_POINT = "a zero point"
+    INT4_ZERO_POINT = "a zero point in 4 bits"
+    MULTIPLIER = "an unfolded multiplier"
+    SHIFT = "a shift"
+    DYNAMIC = "a dynamic input scale"
+    ADJUSTED_DYNAMIC = "a dynamic scale with a margin or a power of two"
+    ADDED_BIAS = "a bias that the architecture lacks"
+    HALF_BIAS = "a bias correction in half precision"
+    OUTPUT_SCALE = "a quantized output"
+    CHANNEL_OUTPUT_SCALES = "an output scale for each channel"
+    LONG_INTEGER_SUM = "a sum that could overflow 32 bits"
+
+
+# The line of a recipe that turns a feature off and leaves the rest of the recipe as it is.
+TURNED_OFF_BY: dict[str, str] = {
+    Feature.KV_CACHE: "kv_cache: none",
+    Feature.EMBEDDINGS: "embeddings: none",
+    Feature.SHIFT: "inputs: {shift: false}",
+    Feature.ROTATION: "inputs: {rotation: none}",
+    Feature.ADDED_BIAS: "bias_correction: false",
+    Feature.HALF_BIAS: "bias_correction: false",
+    Feature.OUTPUT_SCALE: "quantize_conv_outputs: false",
+}
+
+
+def formats(*names: str) -> set[str]:
+    """The features that stand for these number formats, for a target's `accepts`."""
+    return {f"the format {name}" for name in names}
+
+
+def scale_formats(*names: str) -> set[str]:
+    """Likewise for the formats of scales, other than float32."""
+    return {f"scales in {name}" for name in names}

@@ -1,0 +1,80 @@
+"""The targets that read an ONNX graph, and how the graph has to be written for each."""
+
+from dataclasses import dataclass
+
+from ptq.targets.features import Feature, formats, scale_formats
+from ptq.targets.record import Target
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OnnxTarget(Target):
+    export: str = "onnx"
+    types: tuple[str, ...]
+    """The types that the codes in the graph may have."""
+    mixes_in_a_graph: bool = True
+    """Whether one graph may have layers in INT8 and layers in FP8."""
+    multiplies_codes: bool = False
+    """It takes layers in QOp's form, and not as QDQ nodes. That form needs static shapes."""
+    prefers_static_shapes: bool = False
+    pad_modes: tuple[str, ...] = ("constant", "reflect", "edge", "wrap")
+    """The modes of ONNX's Pad that it has."""
+    rounds_shared_inputs: bool = False
+    """It may give the other readers of a QuantizeLinear's input the rounded value."""
+    gathers_tokens: bool = False
+    """Whether an expert computes only its own tokens, which gives shapes that depend on the data.
+
+    A target that compiles a graph for known shapes gives each expert a row for every token.
+    """
+
+    def stored_as(self, format: str) -> str | None:
+        """The type that holds a format's codes exactly, if the target has one."""
+        choices = {"int8": ("uint8", "int8"), "e4m3fn": ("e4m3fn", "e4m3fnuz")}.get(format)
+        return next((name for name in choices or (format,) if name in self.types), None)
+
+
+_IN_ANY_GRAPH = formats("e4m3fn", "int8")
+_IN_ANY_GRAPH |= {Feature.MERGED_BATCHNORM, Feature.EXPERTS, Feature.OTHER_OPERATOR}
+_IN_ANY_GRAPH |= {Feature.MULTIPLIER, Feature.SHIFT, Feature.DYNAMIC, Feature.ADJUSTED_DYNAMIC}
+_IN_ANY_GRAPH |= {Feature.CHANNEL_SCALES, Feature.ADDED_BIAS, Feature.HALF_BIAS}
+_IN_ANY_GRAPH |= {Feature.OUTPUT_SCALE, Feature.CHANNEL_OUTPUT_SCALES}
+
+ONNXRUNTIME = OnnxTarget(
+    "onnxruntime",
+    "ONNX Runtime",
+    recipes=("int8", "int4"),
+    accepts=_IN_ANY_GRAPH
+    | formats("e4m3fnuz", "e5m2", "e5m2fnuz", "int4")
+    | scale_formats("bfloat16", "float16")  # written as float32
+    | {Feature.FLOAT_INPUTS, Feature.WEIGHT_GROUPS, Feature.INT4_ZERO_POINT, Feature.ZERO_POINT}
+    | {Feature.EMBEDDINGS, Feature.MIXED_FORMATS, Feature.LONG_INTEGER_SUM},
+    shares_inputs=True,
+    types=("e4m3fnuz", "e4m3fn", "e5m2", "e5m2fnuz", "int8", "uint8", "int4"),
+    gathers_tokens=True,
+)
+IREE = OnnxTarget(
+    "iree",
+    "IREE",
+    recipes=("fp8-mi300", "int8"),
+    accepts=_IN_ANY_GRAPH | formats("e4m3fnuz") | {Feature.EMBEDDINGS},
+    types=("e4m3fnuz", "int8"),
+    multiplies_codes=True,
+    pad_modes=("constant",),
+)
+MIGRAPHX = OnnxTarget(  # by src/onnx/parse_pad.cpp and src/simplify_qdq.cpp of MIGraphX 2.16
+    "migraphx",
+    "MIGraphX",
+    recipes=("fp8-mi300", "int8"),
+    accepts=_IN_ANY_GRAPH | formats("e4m3fnuz") | {Feature.ZERO_POINT, Feature.LONG_INTEGER_SUM},
+    types=("e4m3fnuz", "int8"),
+    prefers_static_shapes=True,
+    pad_modes=("constant", "reflect", "edge"),
+    rounds_shared_inputs=True,
+)
+TENSORRT = OnnxTarget(
+    "tensorrt",
+    "TensorRT",
+    recipes=("fp8-h100", "int8"),
+    accepts=_IN_ANY_GRAPH | {Feature.LONG_INTEGER_SUM},
+    types=("e4m3fn", "int8"),
+    mixes_in_a_graph=False,
+)
