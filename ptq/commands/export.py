@@ -52,7 +52,8 @@ def main(
     from ptq.commands import opening, results
     from ptq.export.comfyui import writing as comfyui
     from ptq.export.compressed_tensors import writing as compressed_tensors
-    from ptq.export.onnx import axes, writing
+    from ptq.export.onnx import writing
+    from ptq.export.onnx.trace import axes
     from ptq.export.optimum.tasks import task_of
     from ptq.export.optimum.writing import export_verified as export_optimum
     from ptq.export.quant_params import writing as quant_params
