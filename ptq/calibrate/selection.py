@@ -164,7 +164,7 @@ def _matrices(module: nn.Module) -> list[nn.Parameter]:
 
 def refuse_unfit(model: nn.Module) -> None:
     """Raise if the model is already quantized, is one bare layer, or has no weight values."""
-    eight_bit = {fmt.dtype for fmt in FORMATS.values()}
+    eight_bit = {fmt.dtype for fmt in FORMATS.values() if fmt.bits == 8}
     if (
         any(isinstance(module, QuantLayer) for module in model.modules())
         or any(type(m).__module__.startswith("torch.ao.nn.quantized") for m in model.modules())

@@ -16,7 +16,7 @@ from ptq.calibrate.observe.outputs import quantize_outputs
 from ptq.calibrate.observe.sequential import observe_drifted, stages
 from ptq.calibrate.observe.statistics import InputStats
 from ptq.calibrate.refine.block_reconstruction import fitted_batches, tune_block
-from ptq.calibrate.solve.solving import Shared, input_quantizer, own_scales, solve
+from ptq.calibrate.solve.solving import FusedScales, input_quantizer, own_scales, solve
 from ptq.calibrate.transform.planning import Folded, plan
 from ptq.calibrate.transform.proof import edited
 from ptq.calibrate.transform.rotating import Rotation, proven_rotations
@@ -167,8 +167,8 @@ def _ranges(
 
 
 def _largest_in_each_group(
-    seen: Mapping[str, InputStats], alone: Mapping[str, Shared]
-) -> dict[str, Shared]:
+    seen: Mapping[str, InputStats], alone: Mapping[str, FusedScales]
+) -> dict[str, FusedScales]:
     """For each layer, the scales that it has to share: the largest that its group would choose."""
     largest: dict[tuple[int, str | None], Tensor] = {}
     keys = {n: [*enumerate((o.layer.input_group, o.layer.weight_group))] for n, o in seen.items()}
@@ -176,10 +176,10 @@ def _largest_in_each_group(
         for key, scale in zip(keys[name], scales, strict=True):
             if scale is not None:
                 largest[key] = largest.get(key, scale).maximum(scale)
-    shared = dict.fromkeys(seen, Shared())
+    shared = dict.fromkeys(seen, FusedScales())
     for name, scales in alone.items():
         pairs = zip(keys[name], scales, strict=True)
-        shared[name] = Shared(
+        shared[name] = FusedScales(
             *(None if own is None else largest[key].clone() for key, own in pairs)
         )
     return shared

@@ -7,10 +7,9 @@ from typing import Any
 from torch import nn
 
 from ptq.errors import PtqError, listing
-from ptq.kernels.matmul import MOST_INT8_TERMS
 from ptq.layers import QuantLayer, parts_of, quant_embeddings, quant_layers
 from ptq.layers.records import record_of
-from ptq.numerics.formats import FORMATS
+from ptq.numerics.formats import FORMATS, MOST_INT8_TERMS
 from ptq.recipe import Recipe
 from ptq.targets import TARGETS, Target
 from ptq.targets.features import TURNED_OFF_BY, Feature, formats, scale_formats

@@ -8,40 +8,37 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ptq.kernels import devices
-from ptq.kernels.matmul import Bias, Operand, padded
+from ptq.kernels.operands import padded
+from ptq.numerics.quantized import Quantized
 
 _TERMS = 128  # the sum's length is padded to a multiple of this
 _ONE = {torch.uint8: 127, torch.float8_e4m3fn: 0x38}  # the byte of a scale of 1
 
 
-def block_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: bool) -> Tensor:
-    """Here each operand's codes and scales are as stored: 4-bit codes are packed in bytes."""
-    per_byte = 2 if w.codes.dtype == torch.uint8 else 1
-    are_tiles, (m, width), n = w.scale.dtype == torch.float32, x.codes.shape, len(w.codes)
+def block_product(x: Quantized, w: Quantized) -> Tensor:
+    """`x @ w.T` in float32, without their global scales. Both are in the same block format."""
+    per_byte, are_tiles = 8 // w.scheme.format.bits, w.scheme.block_rows != 1
+    (m, width), n = x.codes.shape, len(w.codes)
     more = -width % (_TERMS // per_byte)
     a, b = padded(x.codes, -m % 16, more), padded(w.codes, -n % (128 if are_tiles else 16), more)
     if per_byte == 2:
         a, b = a.view(torch.float4_e2m1fn_x2), b.view(torch.float4_e2m1fn_x2)
-    scaling, swizzle = F.ScalingType, F.SwizzleType.NO_SWIZZLE
+    swizzled = not are_tiles and devices.architecture(a.device).startswith("sm")
     if are_tiles:  # both sets of scales are column-major
-        kinds = scaling.BlockWise1x128, scaling.BlockWise128x128
-        scale_a = F.pad(x.scale.T, (0, -m % 16), value=1.0).contiguous().T
-        scale_b = F.pad(w.scale, (0, -w.scale.shape[1] % 4), value=1.0).T
+        scale_a = F.pad(x.stored_scale.T, (0, -m % 16), value=1.0).contiguous().T
+        scale_b = F.pad(w.stored_scale, (0, -w.stored_scale.shape[1] % 4), value=1.0).T
     else:
-        kinds = (
-            scaling.BlockWise1x32 if w.scale.dtype == torch.uint8 else scaling.BlockWise1x16,
-        ) * 2
-        groups = a.shape[1] * per_byte // (32 if w.scale.dtype == torch.uint8 else 16)
-        if devices.architecture(a.device).startswith("sm"):
-            swizzle = F.SwizzleType.SWIZZLE_32_4_4
-        scale_a, scale_b = (
-            _laid_out(scale, len(codes), groups, swizzle != F.SwizzleType.NO_SWIZZLE)
-            for scale, codes in ((x.scale, a), (w.scale, b))
-        )
-    y = F.scaled_mm(
-        a, b.T, scale_a, kinds[0], scale_b, kinds[1], swizzle, swizzle, output_dtype=torch.bfloat16
+        groups = a.shape[1] * per_byte // (w.scheme.block_columns or 1)
+        scale_a = _laid_out(x.stored_scale, len(a), groups, swizzled)
+        scale_b = _laid_out(w.stored_scale, len(b), groups, swizzled)
+    kind_a, kind_b = (
+        getattr(F.ScalingType, f"BlockWise{scheme.block_rows}x{scheme.block_columns}")
+        for scheme in (x.scheme, w.scheme)
+    )
+    swizzle = F.SwizzleType.SWIZZLE_32_4_4 if swizzled else F.SwizzleType.NO_SWIZZLE
+    return F.scaled_mm(
+        a, b.T, scale_a, kind_a, scale_b, kind_b, swizzle, swizzle, output_dtype=torch.bfloat16
     )[:m, :n].float()
-    return (y if bias is None else y.add_(bias)).to(dtype)
 
 
 def _laid_out(scales: Tensor, rows: int, groups: int, swizzled: bool) -> Tensor:

@@ -7,8 +7,13 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ptq.errors import PtqError
+
+# One thread of `vector.py` outruns a few of torch's, which make several passes over the data.
+_MOST_THREADS_TO_BEAT = 4
 
 
 @cache
@@ -57,6 +62,21 @@ def has_vector_kernel() -> bool:
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     is_fit = not is_x86 or torch.backends.cpu.get_cpu_capability() != "DEFAULT"
     return is_fit and os.environ.get("PTQ_NUMBA") != "0" and find_spec("numba") is not None
+
+
+def is_eager_cpu(x: Tensor) -> bool:
+    """Whether `x` is a plain CPU tensor that is not being compiled or traced."""
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode()
+    return not traced and x.is_cpu and type(x) is Tensor
+
+
+def suits_vector_kernels(x: Tensor) -> bool:
+    return is_eager_cpu(x) and not x.requires_grad and has_vector_kernel()
+
+
+def suits_one_pass_kernels(x: Tensor) -> bool:
+    """Like `suits_vector_kernels`, for those that only round or decode, on one thread."""
+    return suits_vector_kernels(x) and torch.get_num_threads() <= _MOST_THREADS_TO_BEAT
 
 
 def wants_triton() -> bool:

@@ -1,38 +1,58 @@
-"""The kernels that `table.KERNELS` lists. All take the arguments of `table.linear`.
+"""Multiplying two matrices of 8-bit codes, with one of torch's matmuls.
 
 Operands are padded with zeros to the sizes that torch's matmuls require. Errors from those matmuls
 are not caught.
 """
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ptq.kernels import devices
-from ptq.kernels.decoding import as_weight, float_mm
-from ptq.numerics.codes import as_fnuz
+from ptq.kernels import devices, optional, table
+from ptq.kernels.decoding import float_mm
+from ptq.kernels.operands import Bias, Operand, in_device_formats, padded
+from ptq.numerics.codes import FORMAT_OF_DTYPE
+from ptq.numerics.quantized import Quantized
+from ptq.numerics.quantizer import InputTransform
+from ptq.numerics.schemes import Scheme
 
 _E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _SCALES_BY_ROW = ("sm89", "sm90", "sm100", "gfx942", "gfx950")
 
-MOST_INT8_TERMS = 2**31 // 128**2 - 1
-"""The most int8 products that can be summed with no risk of overflowing int32."""
 
-Bias = Tensor | None
+def linear(
+    kernel: str, x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast_accum: bool = False
+) -> Tensor:
+    """Compute `(x.codes @ w.codes.T) * (x.scale * w.scale) + bias` with `kernel`.
+
+    Empty operands take the float kernel instead, and a few rows on a CPU take the vector kernel.
+    The weight's codes must hold no NaN and no negative zero: the kernels do not check for them.
+    """
+    kernel = kernel if x.codes.numel() and w.codes.numel() else table.FLOAT
+    if table.has_few_rows(x.codes) and (weight := _as_weight(*w)) and table.vector_reads(weight):
+        scale = x.scale.contiguous()
+        bias = None if bias is None else bias.detach().float().contiguous()
+        few_rows = optional.vector().FewRows.of(InputTransform(), scale, None, weight)
+        return few_rows(x.codes, bias).to(dtype)
+    if kernel == table.SCALED_MM:
+        return _fp8_linear(x, w, bias, dtype, fast_accum)
+    if kernel == table.INT_MM:
+        product = _int_mm(x.codes.to(torch.int8), w.codes).float()
+    else:  # in float32, each product of two codes is exact, so only the sum rounds
+        values, weight = x.codes.float(), _as_weight(w.codes, w.scale.new_ones(()))
+        product = values @ w.codes.T if weight is None else float_mm(values, weight)
+    return _rescaled(product, x, w, bias).to(dtype)
 
 
-class Operand(NamedTuple):
-    """One side of a matmul: its codes and their scale."""
+def _as_weight(codes: Tensor, scale: Tensor) -> Quantized | None:
+    """None unless the codes are in an 8-bit dtype."""
+    if codes.dtype not in FORMAT_OF_DTYPE:
+        return None
+    scheme = Scheme(FORMAT_OF_DTYPE[codes.dtype], 1 if scale.dim() else None)
+    return Quantized(scheme, tuple(codes.shape), codes, scale)
 
-    codes: Tensor
-    """[rows, terms to sum]. Every kernel but `scaled_mm` also takes input codes as float32."""
-    scale: Tensor
-    """A scalar, or one for each row."""
 
-
-def scaled_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: bool) -> Tensor:
+def _fp8_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: bool) -> Tensor:
     """Multiply FP8 codes on a GPU, with `torch._scaled_mm`."""
     x, w = in_device_formats(x, w)
     e4m3 = x.codes.dtype in _E4M3 and w.codes.dtype in _E4M3
@@ -44,35 +64,9 @@ def scaled_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: 
     return _rescaled(product, x, w, bias).to(dtype)
 
 
-def int_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: bool) -> Tensor:
-    """Multiply int8 codes with `torch._int_mm`, which sums in int32."""
-    return _rescaled(_int_mm(x.codes.to(torch.int8), w.codes).float(), x, w, bias).to(dtype)
-
-
-def float_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: bool) -> Tensor:
-    """Multiply codes in float32. Each product of two codes is exact, so only the sum rounds."""
-    values, weight = x.codes.float(), as_weight(w.codes, w.scale.new_ones(()))
-    product = values @ w.codes.T if weight is None else float_mm(values, weight)
-    return _rescaled(product, x, w, bias).to(dtype)
-
-
 def _rescaled(product: Tensor, x: Operand, w: Operand, bias: Bias) -> Tensor:
     product *= (x.scale[:, None] if x.scale.dim() else x.scale) * w.scale
     return product if bias is None else product.add_(bias)
-
-
-def in_device_formats(x: Operand, weight: Operand) -> tuple[Operand, Operand]:
-    """On MI300, convert e4m3fn operands to e4m3fnuz at twice the scale, which is exact.
-
-    A weight holds no NaN and no negative zero, so its bytes only need to be reinterpreted.
-    """
-    if not devices.reads_only_fnuz(x.codes.device):
-        return x, weight
-    if x.codes.dtype == torch.float8_e4m3fn:
-        x = Operand(as_fnuz(x.codes), x.scale * 2)
-    if weight.codes.dtype == torch.float8_e4m3fn:
-        weight = Operand(weight.codes.view(torch.float8_e4m3fnuz), weight.scale * 2)
-    return x, weight
 
 
 def _scaled_mm(
@@ -103,11 +97,3 @@ def _int_mm(codes: Tensor, weight_codes: Tensor) -> Tensor:
     terms, columns = (-size % 8 if size == 1 or not on_cpu else 0 for size in (k, n))
     product = torch._int_mm(padded(codes, rows, terms), padded(weight_codes, columns, terms).T)
     return product[:m, :n].contiguous()
-
-
-def padded(codes: Tensor, rows: int, columns: int) -> Tensor:
-    """Row-major codes with zeros added. The byte 0 is the value 0 in every format."""
-    if rows or columns:
-        codes = F.pad(codes.view(torch.uint8), (0, columns, 0, rows)).view(codes.dtype)
-    # Flattened, because a tensor with one row counts as contiguous whatever its stride.
-    return codes.contiguous().flatten().reshape(codes.shape)

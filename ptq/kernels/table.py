@@ -1,27 +1,27 @@
-"""The table of kernels: which formats each one multiplies, and on which devices."""
+"""Which kernel a product takes: the table of kernels, and every rule for choosing from it."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from itertools import product
-from typing import Any, NamedTuple
+from math import prod
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from ptq.errors import warn
-from ptq.kernels import devices, matmul
-from ptq.kernels.block_scaled import block_linear
-from ptq.kernels.decoding import as_weight, vector_kernels
-from ptq.kernels.matmul import MOST_INT8_TERMS, Operand
-from ptq.numerics.quantizer import InputTransform
+from ptq.kernels import devices
+from ptq.numerics.codes import AS_FLOAT16
+from ptq.numerics.formats import MOST_INT8_TERMS
+from ptq.numerics.quantized import Quantized
+from ptq.numerics.schemes import Scheme
 
-SCALED_MM, INT_MM, FLOAT = "scaled_mm", "int_mm", "float"
-BLOCK_MM = "block_mm"
-TRITON_INPUT, TRITON_CONV = "triton_input", "triton_conv"
-TRITON_INT4, TRITON_BLOCKS = "triton_int4", "triton_blocks"
+SCALED_MM, INT_MM, BLOCK_MM, FLOAT, VECTOR = "scaled_mm", "int_mm", "block_mm", "float", "vector"
+TRITON_CONV, TRITON_INT4, TRITON_BLOCKS = "triton_conv", "triton_int4", "triton_blocks"
 FEW_ROWS = 4
 """Up to this many rows, a CPU is quicker to decode the weights as it multiplies."""
+_VECTOR_WIDTH = 32  # the codes that the vector kernel reads at once: `simd.STEP`
 
 
 class Requirements(NamedTuple):
@@ -33,13 +33,35 @@ class Requirements(NamedTuple):
     """How many products are summed into each output."""
     obstacle: str = ""
     """Why the layer cannot run as one matmul of codes. Empty if it can."""
-    convolves: bool = False
+    spatial: int = 0
+    """A convolution's number of spatial axes."""
     group_size: int = 0
     """Of the weight's scales, or 0 if it has no groups."""
+    fits_vector: bool = False
+    """Whether the CPU's vector kernel can compute it."""
+
+    @classmethod
+    def of(
+        cls, inputs: Scheme, weights: Scheme, shape: tuple[int, ...], groups: int, zero_point: bool
+    ) -> Self:
+        """For a layer with a weight of this shape. `groups` are a convolution's."""
+        terms, group = prod(shape[1:]), weights.block_columns
+        ours, theirs = ((s.format, s.block_columns, s.scale_format) for s in (inputs, weights))
+        if ours == theirs and (name := weights.block_format):
+            return cls(name, name, terms)
+        obstacles = {
+            "a grouped convolution is not one matmul": groups > 1,
+            "its weights have a zero point": zero_point,
+            "its weights have a scale for each group": group,
+            "its inputs have a scale for each group": inputs.block_columns,
+        }
+        obstacle = next((reason for reason, applies in obstacles.items() if applies), "")
+        vector = _vector_reads(weights, shape) and not (zero_point or inputs.block_columns)
+        formats = inputs.format.name, weights.format.name
+        return cls(*formats, terms, obstacle, len(shape) - 2, group or 0, vector)
 
 
 class Kernel(NamedTuple):
-    function: Callable[..., Any]
     formats: Mapping[str, Collection[tuple[str, str]]]
     """By a regex of architectures, the (input, weight) format pairs that the kernel takes."""
     most_terms: float = float("inf")
@@ -57,66 +79,39 @@ def _pairs(*formats: str) -> set[tuple[str, str]]:
     return set(product(formats, formats))
 
 
-def _triton(name: str) -> Callable[..., Any]:
-    def launch(*arguments: Any) -> Any:
-        from ptq.kernels import triton_calls  # Triton is optional
-
-        return getattr(triton_calls, name)(*arguments)
-
-    return launch
-
-
-_GPUS, _FP8_GPUS = (
-    r"sm([89]\d|\d{3})|gfx(90a|942|950|120[01])",
-    r"sm(89|9\d|\d{3})|gfx(942|950|120[01])",
-)
+_GPUS = r"sm([89]\d|\d{3})|gfx(90a|942|950|120[01])"
+_FP8_GPUS = r"sm(89|9\d|\d{3})|gfx(942|950|120[01])"
 _FP8 = {
     "gfx942": _pairs("e4m3fnuz", "e5m2fnuz", "e4m3fn"),  # the last through a conversion
     "gfx950|gfx120[01]": _pairs("e4m3fn", "e5m2"),
     r"sm(89|9\d|\d{3})": _pairs("e4m3fn", "e5m2") - {("e5m2", "e5m2")},
 }
-KERNELS = {
-    SCALED_MM: Kernel(matmul.scaled_linear, _FP8),
-    INT_MM: Kernel(matmul.int_linear, {f"{_GPUS}|cpu-vnni": _pairs("int8")}, MOST_INT8_TERMS),
-    BLOCK_MM: Kernel(  # its formats are the names in `BLOCK_FORMATS`
-        block_linear,
+_EIGHT_BITS = _FP8 | {_GPUS: _pairs("int8")}
+KERNELS = {  # FLOAT takes whatever none of these does
+    SCALED_MM: Kernel(_FP8),
+    INT_MM: Kernel({f"{_GPUS}|cpu-vnni": _pairs("int8")}, MOST_INT8_TERMS),
+    BLOCK_MM: Kernel(  # its formats are names from `Scheme.block_format`
         {
             "sm90": _pairs("fp8-block"),
             r"sm\d{3}": _pairs("mxfp8") | _pairs("nvfp4"),
             "sm10[03]|gfx950": _pairs("mxfp8") | _pairs("mxfp4"),
         },
     ),
-    TRITON_INPUT: Kernel(  # it only makes the codes, for one of the other kernels
-        _triton("encode"), _FP8 | {_GPUS: _pairs("int8")}, triton_for=lambda needs: False
-    ),
     TRITON_CONV: Kernel(
-        _triton("convolve"),
-        _FP8 | {_GPUS: _pairs("int8")},
-        MOST_INT8_TERMS,
-        triton_for=lambda needs: needs.convolves and not needs.obstacle,
+        _EIGHT_BITS, MOST_INT8_TERMS, lambda needs: 0 < needs.spatial <= 2 and not needs.obstacle
     ),
     TRITON_INT4: Kernel(
-        _triton("int4_linear"),
         {_GPUS: {("none", "int4")}},
-        triton_for=lambda needs: not needs.convolves and needs.group_size % 16 == 0,
+        triton_for=lambda needs: not needs.spatial and needs.group_size % 16 == 0,
     ),
     TRITON_BLOCKS: Kernel(  # where the GPU has no block_mm
-        _triton("block_linear"),
         {
             _FP8_GPUS: _pairs("fp8-block") | _pairs("mxfp8"),
             _GPUS: _pairs("mxfp4") | _pairs("nvfp4"),
         },
         triton_for=lambda needs: True,
     ),
-    FLOAT: Kernel(matmul.float_linear, {}),  # for whatever no other kernel takes
 }
-BLOCK_FORMATS: dict[tuple[str, int | None, str, int], str] = {
-    ("e2m1", 16, "e4m3fn", 1): "nvfp4",
-    ("e2m1", 32, "e8m0", 1): "mxfp4",
-    ("e4m3fn", 32, "e8m0", 1): "mxfp8",
-    ("e4m3fn", 128, "float32", 128): "fp8-block",
-}
-"""By the format, group size and scale format of both operands, and the weight's `group_rows`."""
 _RECIPES = {"e4m3fnuz": "fp8-mi300", "e4m3fn": "fp8-h100", "int8": "int8"}
 
 
@@ -125,38 +120,37 @@ class Choice(NamedTuple):
     reason: str
 
 
-def linear(
-    kernel: str,
-    x: Operand,
-    weight: Operand,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-    fast_accum: bool = False,
-) -> Tensor:
-    """Compute `(x.codes @ weight.codes.T) * (x.scale * weight.scale) + bias` with `kernel`.
-
-    Empty operands take the float kernel instead, and a few rows on a CPU take the vector kernel.
-    The weight's codes must hold no NaN and no negative zero: the kernels do not check for them.
-    """
-    if not (x.codes.numel() and weight.codes.numel()):
-        kernel = FLOAT
-    elif (vector := vector_kernels(x.codes)) and is_few_rows(x.codes):
-        whole, scale = as_weight(*weight), x.scale.contiguous()
-        if whole and vector.reads(whole):
-            bias = None if bias is None else bias.detach().float().contiguous()
-            return vector.FewRows.of(InputTransform(), scale, None, whole)(x.codes, bias).to(
-                out_dtype
-            )
-    return KERNELS[kernel].function(x, weight, bias, out_dtype, fast_accum)
+def kernel_for_input(x: Tensor, weight: Quantized, needs: Requirements) -> str:
+    """The kernel that one call of a layer takes."""
+    if needs.fits_vector and has_few_rows(x) and vector_reads(weight):
+        return VECTOR
+    kernel = kernel_for(weight.codes.device, *needs)
+    return kernel if x.numel() else FLOAT
 
 
-def launch(kernel: str, *arguments: Any) -> Any:
-    """Call one of the Triton kernels whose arguments are not those of `linear`."""
-    return KERNELS[kernel].function(*arguments)
+def has_few_rows(x: Tensor) -> bool:
+    """Whether this is an input for the vector kernel, as in generation on a CPU."""
+    return devices.suits_vector_kernels(x) and 0 < x.numel() <= FEW_ROWS * x.shape[-1]
 
 
-def is_few_rows(x: Tensor) -> bool:
-    return 0 < x.numel() <= FEW_ROWS * x.shape[-1]
+def vector_reads(weight: Quantized) -> bool:
+    """Whether `vector.py` can decode this weight."""
+    is_dense = weight.codes.is_contiguous() and weight.stored_scale.is_contiguous()
+    is_centred = weight.zero_point is None or weight.scheme.format.bits == 4
+    return is_dense and is_centred and _vector_reads(weight.scheme, weight.shape)
+
+
+@cache
+def _vector_reads(scheme: Scheme, shape: tuple[int, ...]) -> bool:
+    fmt, group = scheme.format, scheme.block_columns
+    if len(shape) != 2 or not shape[0] or shape[1] < _VECTOR_WIDTH:
+        return False
+    if scheme.block_rows not in (None, 1) or scheme.scale_format not in (None, "bfloat16"):
+        return False
+    if fmt.name == "int4":
+        group_fits = group is None or (group >= _VECTOR_WIDTH and group.bit_count() == 1)
+        return group_fits and shape[1] % (2 * _VECTOR_WIDTH) == 0
+    return group is None and fmt.is_native and (fmt.is_integer or fmt.dtype in AS_FLOAT16)
 
 
 def choose(device: torch.device, needs: Requirements) -> Choice:
@@ -165,7 +159,7 @@ def choose(device: torch.device, needs: Requirements) -> Choice:
     kernel, reason = _choose(arch, needs, devices.wants_triton())
     if encodes_in_triton(device, needs.inputs, needs.weights) and kernel != FLOAT:
         reason += "; Triton quantizes inputs with a static scale or one for each token"
-    if arch.startswith("cpu") and (not needs.obstacle or needs[:2] == ("none", "int4")):
+    if arch.startswith("cpu") and needs.fits_vector:
         few = f"up to {FEW_ROWS} rows take ptq's vector kernel"
         reason += (
             f"; {few}" if devices.has_vector_kernel() else "; no vector kernel, as numba is off"
@@ -184,8 +178,9 @@ def kernel_for(device: torch.device, *needs: Any) -> str:
 
 @torch.compiler.assume_constant_result
 def encodes_in_triton(device: torch.device, inputs: str, weights: str) -> bool:
+    """Whether Triton makes the input's codes, for one of the other kernels to multiply."""
     arch = devices.architecture(device)
-    return devices.wants_triton() and KERNELS[TRITON_INPUT].takes(arch, inputs, weights)
+    return devices.wants_triton() and Kernel(_EIGHT_BITS).takes(arch, inputs, weights)
 
 
 @cache

@@ -10,16 +10,13 @@ from torch import Tensor
 from triton import cdiv
 
 from ptq.kernels import triton_code
-from ptq.kernels.matmul import Bias, Operand, in_device_formats
-from ptq.numerics.formats import NATIVE_FORMATS
+from ptq.kernels.operands import Bias, Operand, in_device_formats
+from ptq.numerics.codes import FORMAT_OF_DTYPE
 from ptq.numerics.quantized import Quantized
 from ptq.numerics.quantizer import Quantizer
 from ptq.numerics.scales import from_storage
 
-_NAMES = {fmt.dtype: name for name, fmt in NATIVE_FORMATS.items()} | {torch.uint8: "e2m1"}
 _NAN = {"e4m3fn": 0x7F, "e5m2": 0x7F, "e4m3fnuz": 0x80, "e5m2fnuz": 0x80, "int8": 0}
-_BLOCK_SIZES = {torch.float32: (128, 128), torch.uint8: (32, 1), torch.float8_e4m3fn: (16, 1)}
-"""By the dtype of a block format's scales: its group size, and the weight's rows in a group."""
 _ENCODED_AT_ONCE, _TILE = 1024, 64
 
 
@@ -72,7 +69,7 @@ def convolve(
         [int(x.scale.numel() > 1), int(weight.scale.numel() > 1), weight.codes.shape[1]],
         [*in_2d(x.codes.shape[-spatial:]), outputs, *in_2d(sizes), *in_2d(weight.codes.shape[2:])],
         [*in_2d(stride), *in_2d(dilation), *in_2d([before for before, _ in padding], 0)],
-        [_NAMES[x.codes.dtype], _NAMES[weight.codes.dtype], _TILE],
+        [FORMAT_OF_DTYPE[x.codes.dtype].name, FORMAT_OF_DTYPE[weight.codes.dtype].name, _TILE],
     )
     return out
 
@@ -87,14 +84,16 @@ def int4_linear(x: Tensor, weight: Quantized, bias: Bias, dtype: torch.dtype) ->
     return _multiplied(operands, terms, group, ("none", "int4"), step, dtype)
 
 
-def block_linear(x: Operand, w: Operand, bias: Bias, dtype: torch.dtype, fast: bool) -> Tensor:
-    """Like `block_scaled.block_linear`, on GPUs that have no such matmul of their own."""
-    group = _BLOCK_SIZES[w.scale.dtype]
-    x, w = in_device_formats(*(Operand(o.codes, from_storage(o.scale, None)) for o in (x, w)))
-    name = _NAMES[w.codes.dtype]
-    terms = x.codes.shape[1] * (2 if name == "e2m1" else 1)
-    operands = [_bytes(x.codes), x.scale.contiguous(), _bytes(w.codes), w.scale, None, bias]
-    return _multiplied(operands, terms, group, (name, name), group[0], dtype)
+def block_product(x: Quantized, w: Quantized) -> Tensor:
+    """Like `block_scaled.block_product`, on GPUs that have no such matmul of their own."""
+    a, b = in_device_formats(
+        *(Operand(q.codes, from_storage(q.stored_scale, None)) for q in (x, w))
+    )
+    fmt = FORMAT_OF_DTYPE.get(b.codes.dtype, w.scheme.format)  # packed codes are plain bytes
+    terms, size = a.codes.shape[1] * 8 // fmt.bits, w.scheme.block_columns or 1
+    operands = [_bytes(a.codes), a.scale.contiguous(), _bytes(b.codes), b.scale, None, None]
+    group = size, w.scheme.block_rows or 1
+    return _multiplied(operands, terms, group, (fmt.name, fmt.name), size, torch.float32)
 
 
 def _multiplied(

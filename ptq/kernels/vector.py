@@ -4,7 +4,7 @@ Generating a token reads every weight once, so memory sets the speed, and codes 
 eighth of float32's size. `FewRows` decodes each in a register as it multiplies. With more rows,
 the weight is decoded for torch's matmul.
 
-Use this module only if `devices.has_vector_kernel()`, and on plain CPU tensors.
+`devices.py` and `table.py` say which inputs and weights these kernels may be given.
 """
 
 import math
@@ -19,12 +19,10 @@ from torch import Tensor
 
 from ptq.errors import PtqError
 from ptq.kernels import loops
-from ptq.kernels.matmul import MOST_INT8_TERMS
-from ptq.kernels.simd import STEP
 from ptq.numerics.codes import AS_FLOAT16
-from ptq.numerics.formats import FORMATS, UNQUANTIZED, Format
+from ptq.numerics.formats import FORMATS, MOST_INT8_TERMS, UNQUANTIZED, Format
 from ptq.numerics.quantized import Quantized
-from ptq.numerics.quantizer import InputTransform
+from ptq.numerics.quantizer import InputTransform, Quantizer
 from ptq.numerics.schemes import Scheme
 
 _CPU = torch.device("cpu")
@@ -47,47 +45,34 @@ def _grid(fmt: Format) -> tuple[float, ...]:
 _GRIDS = {fmt.name: _grid(fmt) for fmt in (*FORMATS.values(), UNQUANTIZED)}
 
 
-def reads(weight: Quantized) -> bool:
-    """Whether `decoded` takes this weight. `FewRows` does too, unless it has a zero point."""
-    layout = _layout(weight.scheme, weight.shape)
-    is_dense = weight.codes.is_contiguous() and weight.stored_scale.is_contiguous()
-    return bool(layout) and is_dense and (weight.zero_point is None or layout[0] == loops.INT4)
-
-
 @cache
-def _layout(scheme: Scheme, shape: tuple[int, ...]) -> Any:
+def _layout(scheme: Scheme, width: int) -> tuple[Any, ...]:
     """The kind, a row's bytes, its scales, a group's bits, and for FP8 a shift, mask and factor."""
-    (fmt, height, group, *_), width = scheme, shape[-1]
-    if len(shape) != 2 or not shape[0] or width < STEP or height not in (None, 1):
-        return None
-    if scheme.scale_format not in (None, "bfloat16"):
-        return None
-    if fmt.name == "int4" and not width % (2 * STEP):
-        if group is None:
-            return loops.INT4, width // 2, height or 0, _WHOLE_ROW, 0, 0, 1.0
-        fits = group >= STEP and group.bit_count() == 1
-        scales, bits = -(-width // group), group.bit_length() - 1
-        return (loops.INT4, width // 2, scales, bits, 0, 0, 1.0) if fits else None
-    if group is not None or not fmt.is_native or not (fmt.is_integer or fmt.dtype in AS_FLOAT16):
-        return None
+    fmt, group = scheme.format, scheme.block_columns
+    scales = -(-width // group) if group else scheme.block_rows or 0
+    row = width * fmt.bits // 8, scales, group.bit_length() - 1 if group else _WHOLE_ROW
     if fmt.is_integer:
-        return loops.FLOAT_INT8, width, height or 0, _WHOLE_ROW, 0, 0, 1.0
+        return loops.INT4 if fmt.bits == 4 else loops.FLOAT_INT8, *row, 0, 0, 1.0
     up, mask, factor = AS_FLOAT16[fmt.dtype]  # the kernels start with the code in the top byte
-    return loops.FP8, width, height or 0, _WHOLE_ROW, 8 - up, mask & -1 << up, factor
+    return loops.FP8, *row, 8 - up, mask & -1 << up, factor
 
 
-def rounded(
-    x: Tensor, transform: InputTransform, scale: Tensor, scheme: Scheme, times_scale: bool
-) -> Tensor:
-    """The codes of a linear layer's transformed input in float32, or the values they stand for.
+def prepared(inputs: Quantizer, x: Tensor) -> tuple[Tensor, InputTransform, Tensor]:
+    """The input, the part of its transform that is left for a kernel to do, and its scale."""
+    if inputs.scale is not None:  # then there is no rotation
+        return x, inputs.transform, inputs.scale
+    x, scale = inputs.prepare(x)
+    return x, InputTransform(), scale.contiguous()
 
-    `scale` is a scalar, or one for each row. The transform has no rotation.
-    """
-    x, scale = x.float().contiguous(), scale.contiguous()
-    out, inputs = torch.empty_like(x), _inputs(x.shape[-1], transform, scale)
-    rows, grid = math.prod(x.shape[:-1]), _GRIDS[scheme.format.name]
-    loops.round_rows(x.data_ptr(), rows, inputs, grid, times_scale, out.data_ptr())
-    return out
+
+def rounded(inputs: Quantizer, x: Tensor, times_scale: bool) -> tuple[Tensor, Tensor]:
+    """A linear layer's input codes in float32, or the values they stand for, and their scale."""
+    x, transform, scale = prepared(inputs, x)
+    x, grid = x.float().contiguous(), _GRIDS[inputs.scheme.format.name]
+    out, addresses = torch.empty_like(x), _inputs(x.shape[-1], transform, scale)
+    rows = math.prod(x.shape[:-1])
+    loops.round_rows(x.data_ptr(), rows, addresses, grid, times_scale, out.data_ptr())
+    return out, scale
 
 
 def rounding_errors(rows: Tensor, counts: Tensor, scales: Tensor, fmt: Format) -> Tensor:
@@ -157,7 +142,7 @@ def _inputs(width: int, transform: InputTransform, scale: Tensor | None) -> tupl
 
 def _weight(weight: Quantized) -> tuple[Any, ...]:
     scheme, count = weight.scheme, weight.shape[0]
-    kind, size, scales, *rest = _layout(scheme, weight.shape)
+    kind, size, scales, *rest = _layout(scheme, weight.shape[1])
     codes, scale_bytes = _address(weight.codes, count * size), 2 if scheme.scale_format else 4
     scale = _address(weight.stored_scale, scale_bytes * (count * scales or 1))
     return kind, codes, size, scale, scale_bytes, scales, *rest

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ptq.errors import PtqError
+from ptq.kernels import fake_quantized
 from ptq.layers.gradient import StraightThrough, needs_gradient
 from ptq.layers.guards import refuse_if_in_save_pretrained
-from ptq.layers.parts import Parts, fake_quantized
+from ptq.layers.parts import Parts
 from ptq.layers.qop import code_product
 from ptq.layers.quant_params import read_layer
 from ptq.layers.read_only import READ_ONLY, read_only

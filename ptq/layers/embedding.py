@@ -94,7 +94,7 @@ def embedding_records(model: nn.Module) -> dict[str, EmbeddingRecord]:
     return records
 
 
-def gain_of(module: nn.Embedding) -> float | None:
+def row_multiplier(module: nn.Embedding) -> float | None:
     """The constant that the module multiplies its rows by, or None if it does anything else.
 
     A subclass is tried on a narrow table: with every id, in two shapes, and with ids outside it.

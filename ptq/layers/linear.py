@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from ptq import kernels
+from ptq.kernels import optional, table
 from ptq.layers.base import QuantLayer, parts_of, total_bias
-from ptq.layers.qop import takes_few_rows
 
 
 class QuantLinear(QuantLayer):
@@ -25,14 +24,16 @@ class QuantLinear(QuantLayer):
     def _qop(self, x: Tensor) -> Tensor:
         # In generation on a CPU, setting the kernel up takes longer than running it, so it is kept.
         # A torch function mode may be paging the weight in and out.
-        vector = kernels.vector_kernels(x)
-        if not vector or has_torch_function_unary(x) or torch.is_autocast_enabled("cpu"):
+        fits = self._requirements.fits_vector and x.shape[-1:] == self.geometry.shape[1:]
+        if not (fits and table.has_few_rows(x)):
+            return super()._qop(x)
+        if has_torch_function_unary(x) or torch.is_autocast_enabled("cpu"):
             return super()._qop(x)
         addresses = [tensor.data_ptr() for tensor in self._buffers.values() if tensor is not None]
         known, kernel = self._few_rows
         if addresses != known:
-            self._few_rows = addresses, (kernel := self._kernel_for_few_rows(vector))
-        if not (kernel and x.shape[-1:] == self.geometry.shape[1:] and kernels.is_few_rows(x)):
+            self._few_rows = addresses, (kernel := self._reusable_kernel())
+        if not kernel:
             return super()._qop(x)
         y = kernel(x, total_bias(self))
         return y if self.float_dtype is torch.float32 else y.to(self.float_dtype)
@@ -41,11 +42,11 @@ class QuantLinear(QuantLayer):
         """A copy sets its own kernel up, since this one points at these buffers."""
         return {key: value for key, value in super().__getstate__().items() if key != "_few_rows"}
 
-    def _kernel_for_few_rows(self, vector: Any) -> Any:
-        """None if the input needs more than the kernel does: a dynamic scale, or a rotation."""
+    def _reusable_kernel(self) -> Any:
+        """None if each call needs more than the kernel does, such as a dynamic scale."""
         parts = parts_of(self)
         scheme, scale, transform, *_ = inputs = parts.inputs
         needs_more = (inputs.rounds and scale is None) or transform.rotation or parts.outputs
-        if needs_more or not takes_few_rows(parts, vector):
+        if needs_more or not table.vector_reads(parts.weight):
             return None
-        return vector.FewRows.of(transform, scale, scheme.format, parts.weight)
+        return optional.vector().FewRows.of(transform, scale, scheme.format, parts.weight)

@@ -17,7 +17,7 @@ from torch import Tensor
 from ptq import kernels
 from ptq.layers.geometry import Geometry
 from ptq.numerics.quantized import Quantized, bias_step
-from ptq.numerics.quantizer import InputTransform, Quantizer
+from ptq.numerics.quantizer import Quantizer
 
 
 class Parts(NamedTuple):
@@ -57,23 +57,3 @@ class Parts(NamedTuple):
     def with_bias(self, y: Tensor) -> Tensor:
         """Add the bias in place."""
         return y if self.bias is None else y.add_(self.geometry.on_channels(self.bias))
-
-
-def has_plain_rows(inputs: Quantizer) -> bool:
-    """Whether the input is rows that have one scale each, or one in all."""
-    return not inputs.spatial and inputs.scheme.block_columns is None
-
-
-def prepared(inputs: Quantizer, x: Tensor) -> tuple[Tensor, InputTransform, Tensor]:
-    """For a CPU kernel: the input, what is left of its transform to do, and its scale."""
-    if inputs.scale is not None:  # then there is no rotation
-        return x, inputs.transform, inputs.scale
-    x, scale = inputs.prepare(x)
-    return x, InputTransform(), scale.contiguous()
-
-
-def fake_quantized(inputs: Quantizer, x: Tensor) -> Tensor:
-    """`inputs.fake_quantize(x)`, in one pass where a kernel can do that."""
-    if has_plain_rows(inputs) and inputs.rounds and (vector := kernels.one_pass_kernels(x)):
-        return vector.rounded(*prepared(inputs, x), inputs.scheme, times_scale=True)
-    return inputs.fake_quantize(x)

@@ -9,8 +9,8 @@ from torch import Tensor
 from ptq.errors import PtqError, explained, listing
 from ptq.layers.geometry import Geometry, float_weight, geometry_of, obstacle
 from ptq.layers.records import LayerRecord
-from ptq.numerics.codes import encode
-from ptq.numerics.formats import FORMATS, NATIVE_FORMATS
+from ptq.numerics.codes import FORMAT_OF_DTYPE, encode
+from ptq.numerics.formats import FORMATS
 from ptq.recipe import InputSpec, WeightSpec
 
 ENTRIES_FILE, WEIGHTS_FILE = "quant_params.json", "params.safetensors"
@@ -122,7 +122,7 @@ def _value(entry: Mapping[str, Any], key: str, geometry: Geometry) -> Tensor:
 
 
 def _format(entry: Mapping[str, Any], key: str) -> Any:
-    known = {str(fmt.dtype): name for name, fmt in NATIVE_FORMATS.items()}
+    known = {str(dtype): fmt.name for dtype, fmt in FORMAT_OF_DTYPE.items()}
     if str(entry.get(key)) not in known:
         raise PtqError(f"{key} is {entry.get(key)!r}; expected one of {', '.join(known)}")
     return known[str(entry[key])]

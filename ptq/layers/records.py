@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from ptq.errors import PtqError
 from ptq.execution.signature import Argument
-from ptq.kernels import BLOCK_FORMATS, Requirements
+from ptq.kernels import Requirements
 from ptq.layers.geometry import Geometry
 from ptq.numerics.formats import format_named
-from ptq.numerics.quantized import Quantized
 from ptq.numerics.scales import from_storage
 from ptq.numerics.schemes import Scheme
 from ptq.recipe.settings import CacheSpec, EightBitName, InputSpec, Spec, Strict, WeightSpec
@@ -85,26 +84,13 @@ class LayerRecord(Strict):
 
     def requirements(self, has_zero_point: bool) -> Requirements:
         """What the layer needs of QOp's kernel."""
-        weights, inputs = (
-            (s.format, s.group_size, s.scale_format) for s in (self.weights, self.inputs)
-        )
-        if weights == inputs and (name := BLOCK_FORMATS.get((*weights, self.weights.group_rows))):
-            return Requirements(name, name, self.geometry.reduction)
-        obstacles = {
-            "a grouped convolution is not one matmul": self.geometry.groups > 1,
-            "its weights have a zero point": has_zero_point,
-            "its weights have a scale for each group": self.weights.group_size,
-            "its inputs have a scale for each group": self.inputs.group_size,
-        }
-        obstacle = next((reason for reason, applies in obstacles.items() if applies), "")
-        formats = self.inputs.format, self.weights.format
-        convolves, group = self.geometry.spatial > 0, self.weights.group_size or 0
-        return Requirements(*formats, self.geometry.reduction, obstacle, convolves, group)
+        schemes, geometry = (scheme_of(self.inputs), scheme_of(self.weights)), self.geometry
+        return Requirements.of(*schemes, geometry.shape, geometry.groups, has_zero_point)
 
     def bits_per_weight(self) -> float:
         """What the weight takes in memory and on disk, with its scales and zero points."""
         scheme = scheme_of(self.weights)
-        parts = Quantized.storage(scheme, self.geometry.shape)
+        parts = scheme.storage(self.geometry.shape)
         if not self.weights.zero_point:
             del parts["zero_point"]
         size = sum(prod(shape) * dtype.itemsize for shape, dtype in parts.values())
@@ -222,7 +208,7 @@ def check_tensors(record: LayerRecord, tensors: Mapping[str, Tensor | None]) -> 
     geometry = record.geometry
     out, channels = geometry.shape[:1], (geometry.in_channels,)
     weights, inputs = scheme_of(record.weights), scheme_of(record.inputs)
-    stored, static = Quantized.storage(weights, geometry.shape), record.inputs.scaling == "static"
+    stored, static = weights.storage(geometry.shape), record.inputs.scaling == "static"
     # An imported int8 weight may have a zero point that its record does not mention.
     has_zero_point = record.weights.zero_point or (None if weights.format.name == "int8" else False)
     if geometry.spatial and (record.inputs.rotation or inputs.grouped):

@@ -11,12 +11,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ptq import kernels
 from ptq.errors import PtqError, explained
-from ptq.numerics.codes import as_fnuz, decode
+from ptq.numerics.codes import FORMAT_OF_DTYPE, as_fnuz, decode
 from ptq.numerics.formats import NATIVE_FORMATS
 from ptq.numerics.schemes import Scheme
 
 aten = torch.ops.aten
-_NAMES = {fmt.dtype: name for name, fmt in NATIVE_FORMATS.items()}
 _LOGICAL = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _READ_ONLY = "a QuantizedTensor cannot change in place ({}). Change its dequantize() instead."
 
@@ -91,7 +90,7 @@ class QuantizedTensor(Tensor):
         if missing := [name for name in names if name not in state]:
             raise PtqError(f"the state dict has no {' and no '.join(missing)}")
         codes, scale = (state[name] for name in names)
-        if codes.dtype not in _NAMES:
+        if codes.dtype not in FORMAT_OF_DTYPE:
             raise PtqError(f"{names[0]} is {codes.dtype}, which is none of the 8-bit formats")
         return cls(codes, _checked(scale, codes, None), dtype)
 
@@ -102,7 +101,7 @@ class QuantizedTensor(Tensor):
 
     @property
     def format(self) -> str:
-        return _NAMES[self.codes.dtype]
+        return FORMAT_OF_DTYPE[self.codes.dtype].name
 
     def dequantize(self) -> Tensor:
         return (decode(self.codes) * self.scale).to(self.dtype)

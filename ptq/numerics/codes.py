@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ptq.numerics.formats import Format
+from ptq.numerics.formats import NATIVE_FORMATS, Format
+
+FORMAT_OF_DTYPE = {fmt.dtype: fmt for fmt in NATIVE_FORMATS.values()}
 
 # A fast way to decode FP8: a code's bits, shifted and masked, read as a float16 that is the code's
 # value divided by a constant factor. For each dtype: the shift, the mask and that factor.
@@ -84,6 +86,8 @@ def _round_clamped_(values: Tensor, fmt: Format) -> Tensor:
         return values
     if fmt.is_integer:
         return values.round_().nan_to_num_(0.0)
+    if fmt.is_table:
+        return values.new_tensor(sorted(set(fmt.levels)))[nearest_level(values, fmt)]
     if not values.is_cpu and not torch.compiler.is_compiling() and fmt.is_native:
         return values.to(fmt.dtype).float()
     octave = _octave(values, fmt)
@@ -97,6 +101,12 @@ def _round_clamped_(values: Tensor, fmt: Format) -> Tensor:
     return values.add_(octave, alpha=large).sub_(octave, alpha=large)
 
 
+def nearest_level(values: Tensor, fmt: Format) -> Tensor:
+    """The rank of each value's nearest level, among the distinct `fmt.levels` in rising order."""
+    levels = values.new_tensor(sorted(set(fmt.levels)))
+    return torch.bucketize(values.contiguous(), (levels[1:] + levels[:-1]) / 2, out_int32=True)
+
+
 def _octave(values: Tensor, fmt: Format) -> Tensor:
     """The power of two at or below each magnitude, and at least the format's smallest normal."""
     octave = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
@@ -105,6 +115,9 @@ def _octave(values: Tensor, fmt: Format) -> Tensor:
 
 def step_at(values: Tensor, fmt: Format) -> Tensor | float:
     """The gap between the two codes around each value."""
+    if fmt.is_table:  # the narrower of the two gaps beside the nearest level
+        gaps = values.new_tensor([-torch.inf, *sorted(set(fmt.levels)), torch.inf]).diff()
+        return torch.minimum(gaps[1:], gaps[:-1])[nearest_level(values, fmt)]
     return 1.0 if fmt.is_integer else _octave(values, fmt) * (1 / fmt.steps_per_octave)
 
 

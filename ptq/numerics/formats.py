@@ -19,9 +19,11 @@ class Format:
     lowest: float
     largest: float
     mantissa_bits: int | None = None
-    """None for a format of integers."""
+    """None unless it is a float format."""
     smallest_step: float = 1.0
     """The gap between the codes around zero."""
+    levels: tuple[float, ...] = ()
+    """For 4 bits, the value of each of the 16 bit patterns. int4's follow from its range."""
 
     @property
     def dtype(self) -> "torch.dtype":
@@ -36,7 +38,12 @@ class Format:
 
     @property
     def is_integer(self) -> bool:
-        return self.mantissa_bits is None
+        return self.mantissa_bits is None and not self.levels
+
+    @property
+    def is_table(self) -> bool:
+        """Whether its values are only listed in `levels`, as NF4's are. That is for weights."""
+        return self.mantissa_bits is None and bool(self.levels)
 
     @property
     def steps_per_octave(self) -> int:
@@ -49,6 +56,7 @@ class Format:
         return self.smallest_step * self.steps_per_octave
 
 
+_E2M1 = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
 FORMATS = {
     fmt.name: fmt
     for fmt in (
@@ -58,12 +66,14 @@ FORMATS = {
         Format("e5m2fnuz", 8, "float8_e5m2fnuz", -57344.0, 57344.0, 2, 2.0**-17),
         Format("int8", 8, "int8", -128.0, 127.0),
         Format("int4", 4, "int8", -8.0, 7.0),
-        Format("e2m1", 4, "float8_e4m3fn", -6.0, 6.0, 1, 0.5),
+        Format("e2m1", 4, "float8_e4m3fn", -6.0, 6.0, 1, 0.5, _E2M1),
     )
 }
 NATIVE_FORMATS = {name: fmt for name, fmt in FORMATS.items() if fmt.is_native}
 UNQUANTIZED = Format("none", 32, "float32", -math.inf, math.inf, 23, 2.0**-149)
 """For an input that stays in float. Every value is its own code, at a scale of 1."""
+MOST_INT8_TERMS = 2**31 // 128**2 - 1
+"""The most int8 products that can be summed with no risk of overflowing int32."""
 
 
 def format_named(name: str) -> Format:

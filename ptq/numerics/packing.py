@@ -1,7 +1,7 @@
 """4-bit codes, two to a byte along each row, with the first in the low half.
 
-An int4 nibble is the code plus 8. An e2m1 nibble is its bits: a sign, then a magnitude's index.
-compressed-tensors stores both in just this way.
+An int4 nibble is the code plus 8. Any other is the code's place in its format's `levels`.
+compressed-tensors stores int4 and e2m1 in just this way.
 """
 
 from functools import cache
@@ -10,16 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ptq.numerics.codes import nearest_level
 from ptq.numerics.formats import Format
-
-_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def nibble_values(fmt: Format) -> list[float]:
     """The value of each of the 16 nibbles."""
-    if fmt.is_integer:
-        return [float(code) for code in range(-8, 8)]
-    return [sign * magnitude for sign in (1, -1) for magnitude in _E2M1_MAGNITUDES]
+    return [float(value) for value in fmt.levels or range(-8, 8)]
 
 
 def pack(codes: Tensor, fmt: Format) -> Tensor:
@@ -28,9 +25,8 @@ def pack(codes: Tensor, fmt: Format) -> Tensor:
     if fmt.is_integer:
         nibbles = (codes + 8).to(torch.uint8)
     else:
-        sizes, known = codes.abs().contiguous(), codes.new_tensor(_E2M1_MAGNITUDES)
-        index = torch.bucketize(sizes, known, out_int32=True)
-        nibbles = (index + 8 * (codes < 0)).to(torch.uint8)
+        by_rank = [fmt.levels.index(level) for level in sorted(set(fmt.levels))]
+        nibbles = codes.new_tensor(by_rank, dtype=torch.uint8)[nearest_level(codes, fmt)]
     return nibbles[:, ::2] | nibbles[:, 1::2] << 4
 
 

@@ -1,31 +1,25 @@
 """A quantized weight, and the grid that its layer's bias has to lie on in integer runtimes."""
 
-from collections.abc import Sequence
-from math import prod
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ptq.numerics import scales
-from ptq.numerics.codes import decode, decode_finite, encode
-from ptq.numerics.packing import pack, unpack
+from ptq.numerics.codes import decode, decode_finite
 from ptq.numerics.quantizer import Quantizer
 from ptq.numerics.schemes import Scheme
 
 
 class Quantized(NamedTuple):
-    """A quantized weight, whose real values are `(codes - zero_point) * scale`.
-
-    Only this class knows how the codes and the scales are stored.
-    """
+    """A quantized weight, whose real values are `(codes - zero_point) * scale`."""
 
     scheme: Scheme
     shape: tuple[int, ...]
     """[out, in / groups, *kernel]."""
     codes: Tensor
-    """As stored, with no NaN: in the weight's shape for 8 bits, and packed by rows for 4."""
+    """As `Scheme.pack` stores them, with no NaN."""
     stored_scale: Tensor
     zero_point: Tensor | None = None
     global_scale: Tensor | None = None
@@ -40,36 +34,18 @@ class Quantized(NamedTuple):
         global_scale: Tensor | None = None,
     ) -> Self:
         """Build a weight from codes given as float32 numbers, which are rounded and stored."""
-        stored = encode(codes, scheme.format)
-        if scheme.format.bits == 4:
-            stored = pack(decode(stored).flatten(1), scheme.format)
+        stored = scheme.pack(codes).contiguous()
         scale = scales.to_storage(scale, scheme.scale_format, global_scale)
         zero_point = None if zero_point is None else zero_point.to(torch.int8)
-        return cls(scheme, tuple(codes.shape), stored.contiguous(), scale, zero_point, global_scale)
-
-    @staticmethod
-    def storage(scheme: Scheme, shape: Sequence[int]) -> dict[str, tuple[tuple[int, ...], Any]]:
-        """The shape and dtype that the codes, the scales and any zero points are stored in."""
-        packed = (shape[0], -(-prod(shape[1:]) // 2)), torch.uint8
-        return {
-            "codes": packed if scheme.format.bits == 4 else (tuple(shape), scheme.format.dtype),
-            "scale": (scheme.scale_shape(shape), scales.dtype_of(scheme.scale_format)),
-            "zero_point": (scheme.scale_shape(shape), torch.int8),
-        }
+        return cls(scheme, tuple(codes.shape), stored, scale, zero_point, global_scale)
 
     @property
     def scale(self) -> Tensor:
         """The scale of each block in float32, with any global scale multiplied in."""
         return scales.from_storage(self.stored_scale, self.global_scale)
 
-    def unpacked(self) -> Tensor:
-        """One element for each code, in the weight's shape."""
-        if self.scheme.format.bits != 4:
-            return self.codes
-        return unpack(self.codes, self.scheme.format, prod(self.shape[1:])).reshape(self.shape)
-
     def float_codes(self) -> Tensor:
-        return decode(self.unpacked())
+        return decode(self.scheme.unpack(self.codes, self.shape))
 
     def scales(self) -> Tensor:
         """The scale of each code, shaped to broadcast over them."""
@@ -77,7 +53,7 @@ class Quantized(NamedTuple):
 
     def centered(self, values: Tensor | None = None) -> Tensor:
         """The codes minus the zero point, if any. `values` replaces the stored codes if given."""
-        codes = self.unpacked() if values is None else values
+        codes = self.scheme.unpack(self.codes, self.shape) if values is None else values
         if self.zero_point is None:
             return codes
         return decode(codes) - self.scheme.spread(self.zero_point, self.shape)

@@ -1,6 +1,9 @@
-"""Which values share a scale, and the one convention for using it: real = code * scale."""
+"""A scheme: which values share a scale, and how they are fitted, encoded and packed.
 
-from collections.abc import Sequence
+There is one convention for using a scale: real = code * scale.
+"""
+
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -8,12 +11,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ptq.numerics import scales
+from ptq.numerics import packing, scales
 from ptq.numerics.codes import encode, round_
 from ptq.numerics.formats import Format
+from ptq.numerics.pairs import pair_reach
 
 # QOp multiplies two scales, and the product has to stay a normal float32.
 SMALLEST_SCALE = 2.0**-63
+# The names of the standard block formats, by format, block rows, block columns and scale format.
+_BLOCK_FORMATS: dict[tuple[object, ...], str] = {
+    ("e2m1", 1, 16, "e4m3fn"): "nvfp4",
+    ("e2m1", 1, 32, "e8m0"): "mxfp4",
+    ("e4m3fn", 1, 32, "e8m0"): "mxfp8",
+    ("e4m3fn", 128, 128, None): "fp8-block",
+}
+# A CPU tries every range on this many weights before moving on, so that they stay in its cache.
+_CACHED = 2**16
+
+
+class Scales(NamedTuple):
+    """What `Scheme.fit` chooses for a weight. The first two have one value for each block."""
+
+    scale: Tensor
+    zero_point: Tensor | None = None
+    global_scale: Tensor | None = None
 
 
 class Scheme(NamedTuple):
@@ -41,6 +62,12 @@ class Scheme(NamedTuple):
         """Whether the scales are by group or tile, and not by tensor, channel or token."""
         return self.block_columns is not None or self.block_rows not in (None, 1)
 
+    @property
+    def block_format(self) -> str | None:
+        """The scheme's name if it is a standard block format, such as nvfp4."""
+        key = self.format.name, self.block_rows, self.block_columns, self.scale_format
+        return _BLOCK_FORMATS.get(key)
+
     def scale_for(self, amax: Tensor, global_scale: Tensor | None = None) -> Tensor:
         """The scale that fits magnitudes up to `amax * 2**margin` into the format.
 
@@ -63,17 +90,145 @@ class Scheme(NamedTuple):
             return None
         return scales.global_scale_for(amax, self.format) * 2.0**self.margin
 
+    def fit(
+        self,
+        weight: Tensor,
+        method: str = "max",
+        *,
+        percentile: float = 100.0,
+        power: Tensor | None = None,
+        zero_point: bool = False,
+        limit_pairs: bool = False,
+        global_scale: Tensor | None = None,
+        errors: Callable[..., Tensor] | None = None,
+    ) -> Scales:
+        """Choose a weight's scales. `method` is the recipe's `weights.range`.
+
+        `power`, for the method `weighted`, is the mean square of the input that each weight
+        multiplies. `errors` is a quicker stand-in for `Scheme.rounding_errors`.
+        """
+        rows, fmt, middle = self.blocks(weight), self.format, None
+        if zero_point:
+            low, high = rows.amin(dim=1).clamp(max=0), rows.amax(dim=1).clamp(min=0)
+            middle = (low + high) / 2
+            amax = (high - low) * (fmt.largest / (fmt.largest - fmt.lowest))
+        elif limit_pairs:
+            amax = pair_reach(weight).reshape(len(rows), -1).amax(dim=1)
+        else:
+            amax = rows.abs().amax(dim=1)
+        if method == "percentile":
+            real = self.blocks(torch.ones_like(weight, dtype=torch.bool)).sum(dim=1, keepdim=True)
+            above = real - (real.double() * percentile / 100).ceil().long().minimum(real)
+            clipped = rows.abs().topk(int(above.max()) + 1, dim=1).values.gather(1, above)[:, 0]
+            amax = torch.where(clipped > 0, clipped, amax)  # a sparse row would lose everything
+        elif method == "mse" or (method == "weighted" and power is not None):
+            counts = rows.new_ones(())
+            if method == "weighted" and power is not None:
+                counts = self.blocks((power / power.max().clamp(min=1e-30)).expand_as(weight))
+            trials = self._trial_ranges(method)
+            amax = self.best_range(rows, counts, amax, trials, errors, global_scale, middle)
+        scale, shape = self.scale_for(amax, global_scale), self.scale_shape(weight.shape)
+        zeros = None if middle is None else self._zero_point(middle, scale).reshape(shape)
+        return Scales(scale.reshape(shape), zeros, global_scale)
+
+    def _trial_ranges(self, method: str) -> list[float]:
+        """The ranges that `fit` tries for each block, as multiples of its maximum."""
+        has_8_bits = self.format.bits == 8
+        if method == "mse" and has_8_bits:
+            return [2 ** (-step / 16) for step in range(33)]
+        if self.scale_format == "e8m0":
+            return [1.0, 0.5, 2.0]
+        if self.format.mantissa_bits is None:
+            narrow = [1 - step / 32 for step in range(14)]
+            return [1.0, 0.98, 0.96, 0.93, 0.9, 0.85, 0.8, 0.7] if has_8_bits else narrow
+        # A float format loses no precision to a wider range. So try up to twice the maximum, to
+        # find the range that puts the most important weights nearest to codes.
+        return [2 ** (step / 8) for step in (*range(8), *(() if has_8_bits else (-1, -2, -3)))]
+
+    def best_range(
+        self,
+        rows: Tensor,
+        counts: Tensor,
+        amax: Tensor,
+        trials: list[float],
+        errors: Callable[..., Tensor] | None = None,
+        global_scale: Tensor | None = None,
+        middle: Tensor | None = None,
+    ) -> Tensor:
+        """For each row, the range with the least squared error, among `trials` times `amax`.
+
+        `counts` weights each value's error. `middle` is each row's centre, if it has a zero point.
+        """
+        scheme = self._replace(margin=0)  # headroom goes on top of the best range
+        factors, counts = amax.new_tensor(trials), counts.to(rows.device).expand_as(rows)
+        tried = scheme.scale_for(factors[:, None] * amax, global_scale)
+        in_codes = (errors or Scheme.rounding_errors)(scheme, rows, counts, tried, middle)
+        return amax * factors[(in_codes * (tried / tried[0]).square()).argmin(dim=0)]
+
+    def rounding_errors(
+        self, rows: Tensor, counts: Tensor, tried: Tensor, middle: Tensor | None
+    ) -> Tensor:
+        """Each row's squared error at each scale in `tried`. In codes, so no square overflows."""
+        step, errors = max(1, _CACHED // rows.shape[1]) if rows.is_cpu else len(rows), tried.clone()
+        for part in (slice(start, start + step) for start in range(0, len(rows), step)):
+            for scale, error in zip(tried[:, part], errors[:, part], strict=True):
+                exact = rows[part] / scale[:, None]
+                if middle is not None:
+                    exact += self._zero_point(middle[part], scale)[:, None]
+                lost = round_(exact.clone(), self.format).sub_(exact)
+                torch.sum(lost.square_().mul_(counts[part]), dim=1, out=error)
+        return errors
+
+    def _zero_point(self, middle: Tensor, scale: Tensor) -> Tensor:
+        """The code of zero that puts `middle` in the middle of the codes."""
+        return round_((self.format.lowest + self.format.largest) / 2 - middle / scale, self.format)
+
     def encode(self, values: Tensor, scale: Tensor) -> Tensor:
         """The codes of `values`, in the format's dtype. `scale` has to broadcast over them."""
         return encode(values / scale, self.format)
 
-    def round(self, values: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
+    def round(self, values: Tensor, scale: Tensor) -> Tensor:
         """Like `encode`, but the codes are returned as float32 numbers."""
-        codes = values / scale
-        return round_(codes if zero_point is None else codes.add_(zero_point), self.format)
+        return round_(values / scale, self.format)
+
+    def round_weight(self, weight: Tensor, fitted: Scales) -> Tensor:
+        """The nearest codes to a weight, as float32 numbers."""
+        codes = weight / self.spread(fitted.scale, weight.shape)
+        if fitted.zero_point is not None:
+            codes += self.spread(fitted.zero_point, weight.shape)
+        return round_(codes, self.format)
+
+    def round_column(self, column: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+        """GPTQ's step: a column's codes, and the values that they stand for. Overwrites `column`.
+
+        With no `scale`, the column is in units of codes already.
+        """
+        codes = round_(column if scale is None else column.div_(scale), self.format)
+        return codes, codes if scale is None else codes * scale
 
     def fake_quantize(self, values: Tensor, scale: Tensor) -> Tensor:
         return self.round(values, scale).mul_(scale)
+
+    def pack(self, codes: Tensor) -> Tensor:
+        """Codes as they are stored: in their own shape for 8 bits, and two to a byte for 4."""
+        stored = encode(codes, self.format)
+        is_packed = self.format.bits == 4
+        return packing.pack(stored.float().flatten(1), self.format) if is_packed else stored
+
+    def unpack(self, stored: Tensor, shape: Sequence[int]) -> Tensor:
+        """The inverse of `pack`: one element for each code."""
+        if self.format.bits != 4:
+            return stored
+        return packing.unpack(stored, self.format, prod(shape[1:])).reshape(tuple(shape))
+
+    def storage(self, shape: Sequence[int]) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and dtype that a weight's codes, scales and any zero points are stored in."""
+        packed = (shape[0], -(-prod(shape[1:]) // 2)), torch.uint8
+        return {
+            "codes": packed if self.format.bits == 4 else (tuple(shape), self.format.dtype),
+            "scale": (self.scale_shape(shape), scales.dtype_of(self.scale_format)),
+            "zero_point": (self.scale_shape(shape), torch.int8),
+        }
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of a weight's scales: the number of blocks along each axis that is split."""

@@ -84,7 +84,7 @@ if TYPE_CHECKING:
     EightBitName = str
 else:
     FormatName = Literal[tuple(FORMATS)]
-    InputFormatName = Literal[(*FORMATS, UNQUANTIZED.name)]
+    InputFormatName = Literal[(*(n for n in FORMATS if not FORMATS[n].is_table), UNQUANTIZED.name)]
     EightBitName = Literal[tuple(NATIVE_FORMATS)]
 Operator = Literal["linear", "conv1d", "conv2d"]
 Pattern = Annotated[str, AfterValidator(valid_pattern)]

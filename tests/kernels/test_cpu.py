@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import ptq
 from ptq import kernels
 from ptq.kernels import decoding, devices
+from ptq.layers import parts_of
 from ptq.numerics.codes import decode_finite
 from ptq.numerics.formats import FORMATS
 from ptq.numerics.quantizer import InputTransform, Quantizer
@@ -41,7 +42,7 @@ def test_rounding_in_one_pass_gives_the_same_bits(format):
     x = torch.cat([grid, grid * 64, special, torch.randn(4096) * fmt.largest]).reshape(-1, 64)
     for transform, scale in ((InputTransform(), 1.0), (InputTransform(*torch.randn(2, 64)), 0.37)):
         inputs = Quantizer(Scheme(fmt), torch.tensor(scale), transform)
-        found = vector.rounded(x, transform, inputs.scale, inputs.scheme, times_scale=True)
+        found = vector.rounded(inputs, x, times_scale=True)[0]
         torch.testing.assert_close(found, inputs.fake_quantize(x), rtol=0, atol=0, equal_nan=True)
 
 
@@ -70,6 +71,27 @@ def test_packed_weights_and_float_inputs_match_float64(monkeypatch, keys, thread
     finally:
         torch.set_num_threads(1)
     assert verdict.ok, verdict
+
+
+@pytest.mark.parametrize(
+    ("layer", "recipe", "takes_it"),
+    [
+        (nn.Linear(64, 8), "int8", True),
+        (nn.Linear(64, 8), {"extends": "int4", "inputs": {"format": "int8"}, "server": None}, True),
+        (nn.Linear(16, 8), "int8", False),
+        (nn.Linear(96, 8), {"extends": "int4", "server": None}, False),
+        (nn.Linear(64, 8), {"extends": "mxfp4", "server": None}, False),
+        (nn.Linear(64, 8), models.recipe("e5m2fnuz"), False),
+        (nn.Conv1d(64, 8, 1), "int8", False),
+    ],
+)
+def test_the_vector_kernel_is_named_only_where_it_runs(monkeypatch, layer, recipe, takes_it):
+    vector, calls = pytest.importorskip("ptq.kernels.vector"), []
+    x = torch.randn(9, layer.weight.shape[1], *[5] * (layer.weight.dim() - 2))
+    model, real = ptq.quantize(nn.Sequential(layer), [x], recipe), vector.FewRows.__call__
+    monkeypatch.setattr(vector.FewRows, "__call__", lambda *given: calls.append(1) or real(*given))
+    model[0].qop_forward(x[:1])
+    assert bool(calls) == ("vector kernel" in parts_of(model[0]).kernel().reason) == takes_it
 
 
 def test_generation_follows_every_change_to_the_layer():

@@ -36,14 +36,14 @@ def calls(fp8):
         yield name, "convolve", x, weight, row, half.dtype, (1, 1), (1, 1), ((1, 1), (1, 1))
     weight = Quantized.from_codes(int4, torch.ones(256, 256), torch.ones(256, 4))
     yield "int4", "int4_linear", half, weight, row, half.dtype
-    e4m3 = torch.float8_e4m3fn
-    for name, codes, scales in (
-        ("fp8-block", e4m3, torch.float32),
-        ("mxfp8", e4m3, torch.uint8),
-        ("nvfp4", torch.uint8, e4m3),
+    e4m3 = FORMATS["e4m3fn"]
+    for scheme in (
+        Scheme(e4m3, 128, 128),
+        Scheme(e4m3, 1, 32, scale_format="e8m0"),
+        Scheme(FORMATS["e2m1"], 1, 16, scale_format="e4m3fn"),
     ):
-        operand = Operand(half.to(codes), half.to(scales))
-        yield name, "block_linear", operand, operand, None, torch.float32, False
+        operand = Quantized.from_codes(scheme, half.float(), half.float())
+        yield scheme.block_format, "block_product", operand, operand
 
 
 def assembly(target, kernel, arguments):

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from ptq.calibrate.candidate import Candidate
-from ptq.calibrate.solve.ranges import weight_range
+from ptq.calibrate.solve.ranges import weight_scales
 from ptq.errors import PtqError
 from ptq.execution.paging import source_of
 from ptq.layers import QuantEmbedding
-from ptq.layers.base import weight_tensors
-from ptq.layers.embedding import gain_of
+from ptq.layers.embedding import row_multiplier
 from ptq.layers.geometry import Geometry
 from ptq.layers.records import EmbeddingRecord, Skipped, scheme_of
 from ptq.numerics.quantized import Quantized
@@ -42,7 +41,7 @@ class Table(NamedTuple):
             name: EmbeddingRecord(
                 geometry=Geometry(op="linear", shape=tuple(module.weight.shape)),
                 weights=self.weights,
-                gain=gain_of(module) or 0.0,
+                gain=row_multiplier(module) or 0.0,
                 padding_idx=module.padding_idx,
                 tied_to=None if name == first else first,
             )
@@ -55,7 +54,7 @@ class Table(NamedTuple):
 
 
 def as_table(head: Candidate) -> Candidate:
-    """The head without the settings that move its error into the columns with weak inputs."""
+    """Turn off GPTQ for a tied head: the embedding needs every column accurate."""
     spec = head.settings.weights
     changes = {"rounding": "nearest", "sequential": False}
     changes["range"] = "mse" if spec.range == "weighted" else spec.range
@@ -75,7 +74,7 @@ def why_float(module: nn.Embedding, recipe: Recipe) -> str:
         return "it changes its own table, for max_norm"
     if module._forward_hooks or module._forward_pre_hooks:
         return "it has forward hooks, which would be lost"
-    if "forward" in vars(module) or gain_of(module) is None:
+    if "forward" in vars(module) or row_multiplier(module) is None:
         return f"{type(module).__name__} has a forward of its own, which would be lost"
     return ""
 
@@ -106,10 +105,9 @@ def _rounded(name: str, weight: Tensor, spec: WeightSpec) -> dict[str, Tensor | 
         rows = read(slice(start, start + step)).detach().to(weight.device, weight.dtype).float()
         if not rows.isfinite().all():
             raise PtqError(f"the weights of {name} hold NaN or infinity")
-        scale = weight_range(rows, spec).scale
-        codes = scheme.round(rows, scheme.spread(scale, rows.shape))
-        parts.append(weight_tensors(Quantized.from_codes(scheme, codes, scale)))
-    stored: Any = parts
+        fitted = weight_scales(rows, spec)
+        parts.append(Quantized.from_codes(scheme, scheme.round_weight(rows, fitted), *fitted))
     return {
-        key: torch.cat([part[key] for part in stored]) for key in ("weight_codes", "weight_scale")
+        "weight_codes": torch.cat([part.codes for part in parts]),
+        "weight_scale": torch.cat([part.stored_scale for part in parts]),
     }

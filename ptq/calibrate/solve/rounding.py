@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ptq.numerics.codes import round_
 from ptq.numerics.pairs import pair_bounds
 from ptq.numerics.schemes import Scheme
 
@@ -48,19 +47,19 @@ def gptq(
             if bounds:
                 column.clamp_(*(each[:, start + i, None] for each in bounds))
             step = None if column_steps is None else column_steps[:, start + i, None]
-            code = round_(column if step is None else column.div_(step), scheme.format)
-            near[:, i : i + 1] = code
-            errors[:, i : i + 1].sub_(code if step is None else code * step)
+            codes, values = scheme.round_column(column, step)
+            near[:, i : i + 1] = codes
+            errors[:, i : i + 1].sub_(values)
         columns[:, stop:].baddbmm_(spread[:, start:stop, stop:].mT, errors)
     return torch.empty_like(columns).scatter_(1, index, columns).mT.reshape(weight.shape)
 
 
 def corrected(weight: Tensor, hessian: Tensor, missing: Tensor, damping: float) -> Tensor:
-    """The weight that makes up, by least squares, for what its output lacks of float's.
+    """The weight that, on the quantized model's inputs x, comes nearest to the float output.
 
-    `hessian` is the sum of x xᵀ over the drifted inputs. `missing` is that of (the lack) xᵀ, for
-    each of two halves of the rows. What they disagree on is noise, which a correction would only
-    add to the output. So it is scaled down to the share of it that they agree on.
+    `hessian` is Σ x xᵀ. `missing` is Σ (y_float - y_quant) xᵀ, summed apart for each of two halves
+    of the rows. What the halves disagree on is noise, which a correction would only add to the
+    output. So the least-squares correction is scaled down to the share that they agree on.
     """
     size = hessian.diagonal().sqrt()
     size = size.where(size > 1e-15, 1.0)

@@ -8,18 +8,19 @@ from torch import Tensor
 
 from ptq.calibrate.observe.observers import Hessian, Histogram
 from ptq.calibrate.observe.statistics import InputStats
-from ptq.calibrate.solve.ranges import WeightRange, global_weight_scale, input_scale, weight_range
+from ptq.calibrate.solve.ranges import global_weight_scale, input_scale, weight_scales
 from ptq.calibrate.solve.rounding import DAMPING, corrected, gptq
 from ptq.calibrate.transform.smoothing import InputPlan
 from ptq.errors import warn
+from ptq.kernels import fake_quantized
 from ptq.layers import QuantLayer, build_layer, parts_of
 from ptq.layers.base import weight_tensors
 from ptq.layers.geometry import float_weight
-from ptq.layers.parts import fake_quantized
 from ptq.layers.records import LayerRecord, Statistics, scheme_of
 from ptq.measure.diagnosis import can_take, input_figures, note, relative_error
 from ptq.numerics.quantized import Quantized, bias_step, on_grid
 from ptq.numerics.quantizer import InputTransform, Quantizer, on_columns
+from ptq.numerics.schemes import Scales
 from ptq.recipe import InputSpec
 
 # The share of the Hessian's diagonal that is added to it. It is large because a close fit to the
@@ -27,7 +28,7 @@ from ptq.recipe import InputSpec
 _SEQUENTIAL_DAMPING = 0.3
 
 
-class Shared(NamedTuple):
+class FusedScales(NamedTuple):
     """The scales that a layer has in common with the layers that a server fuses it with."""
 
     inputs: Tensor | None = None
@@ -35,18 +36,18 @@ class Shared(NamedTuple):
 
 
 def own_scales(
-    seen: InputStats, plan: InputPlan, histogram: Histogram | None, gain: Tensor | None
-) -> Shared:
+    seen: InputStats, plan: InputPlan, histogram: Histogram | None, output_mul: Tensor | None
+) -> FusedScales:
     """What the layer would choose alone, for each scale that it has to share."""
-    layer, spec, found = seen.layer, seen.layer.settings.weights, Shared()
+    layer, spec, found = seen.layer, seen.layer.settings.weights, FusedScales()
     inputs = input_quantizer(seen, plan, histogram, None)
     if layer.input_group:
-        found = Shared(inputs.global_scale if inputs.scale is None else inputs.scale)
+        found = FusedScales(inputs.global_scale if inputs.scale is None else inputs.scale)
     if layer.weight_group and (spec.granularity == "tensor" or scheme_of(spec).has_global_scale):
-        exact, bias = _exact(seen, inputs, gain)
+        exact, bias = _float_parameters(seen, inputs, output_mul)
         scale = global_weight_scale(exact, spec)
         if scale is None:
-            scale = _weight_range(seen, exact, bias, inputs, None).scale
+            scale = _fitted_scales(seen, exact, bias, inputs, None).scale
         found = found._replace(weight=scale)
     return found
 
@@ -56,17 +57,17 @@ def solve(
     plan: InputPlan,
     inputs: Quantizer,
     hessian: Hessian | None,
-    gain: Tensor | None,
+    output_mul: Tensor | None,
     shared_scale: Tensor | None,
 ) -> QuantLayer:
     """Build one quantized layer from its input statistics and its plan.
 
-    `gain` is a later layer's multiplier that is folded into this layer's outputs, or None.
-    `shared_scale` is `Shared.weight`.
+    `output_mul` is a later layer's multiplier, if it is folded into this layer's outputs.
+    `shared_scale` is `FusedScales.weight`.
     """
     module, geometry, spec = seen.layer.module, seen.layer.geometry, _input_spec(seen, plan)
     shift, mul, _ = transform = inputs.transform
-    exact, bias = _exact(seen, inputs, gain)
+    exact, bias = _float_parameters(seen, inputs, output_mul)
     weight = _rounded(seen, exact, bias, inputs, hessian, shared_scale)
     rounded = weight.dequantize()
     offset = _bias_offset(seen, inputs, exact, rounded)
@@ -76,7 +77,7 @@ def solve(
             offset = on_grid(stored + offset, step) - stored
         elif bias is not None and seen.layer.served_in in (None, module.weight.dtype):
             bias = on_grid(bias, step)
-    if bias is not None and gain is not None and seen.layer.served_in:
+    if bias is not None and output_mul is not None and seen.layer.served_in:
         bias = bias.to(seen.layer.served_in)  # the fold was chosen so that this loses nothing
 
     # A folded multiplier has been applied by the time that the input reaches the layer.
@@ -119,10 +120,9 @@ def _rounded(
         plain = transform.rotated(weight)
         if (missing := hessian.missing(plain)) is not None:
             weight = transform.rotated(corrected(plain, total[0], missing, _SEQUENTIAL_DAMPING))
-    scale, zero_point, _ = found = _weight_range(seen, weight, bias, inputs, shared_scale)
+    scale, zero_point, _ = found = _fitted_scales(seen, weight, bias, inputs, shared_scale)
     if total is None:
-        zeros = None if zero_point is None else scheme.spread(zero_point, weight.shape)
-        codes = scheme.round(weight, scheme.spread(scale, weight.shape), zeros)
+        codes = scheme.round_weight(weight, found)
     else:
         damping = _SEQUENTIAL_DAMPING if spec.sequential else DAMPING
         pairs = spec.limit_pairs and weight.dim() == 2
@@ -135,16 +135,16 @@ def rotated(hessian: Tensor, transform: InputTransform) -> Tensor:
     return transform.rotated(transform.rotated(hessian).mT).mT
 
 
-def _exact(
-    seen: InputStats, inputs: Quantizer, gain: Tensor | None
+def _float_parameters(
+    seen: InputStats, inputs: Quantizer, output_mul: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """The float weight and bias that the quantized layer has to stand for."""
     module, geometry = seen.layer.module, seen.layer.geometry
     weight = inputs.transform.into_weight(float_weight(module, geometry))
     bias = None if module.bias is None else module.bias.detach().float().clone()
-    if gain is None:
+    if output_mul is None:
         return weight, bias
-    return weight * geometry.on_rows(gain), None if bias is None else bias * gain
+    return weight * geometry.on_rows(output_mul), None if bias is None else bias * output_mul
 
 
 def floored(hessian: Hessian, seen: InputStats, transform: InputTransform) -> Tensor:
@@ -173,7 +173,7 @@ def _input_spec(seen: InputStats, plan: InputPlan) -> InputSpec:
 def input_quantizer(
     seen: InputStats, plan: InputPlan, histogram: Histogram | None, scale: Tensor | None
 ) -> Quantizer:
-    """The layer's input quantizer. `scale` is `Shared.inputs`."""
+    """The layer's input quantizer. `scale` is `FusedScales.inputs`."""
     spec = _input_spec(seen, plan)
     scheme, (shift, mul, _) = scheme_of(spec), plan.transform
     if spec.scaling == "dynamic":
@@ -192,18 +192,18 @@ def input_quantizer(
     return Quantizer(scheme, scale, InputTransform(shift, mul))
 
 
-def _weight_range(
+def _fitted_scales(
     seen: InputStats, exact: Tensor, bias: Tensor | None, inputs: Quantizer, shared: Tensor | None
-) -> WeightRange:
+) -> Scales:
     spec, power = seen.layer.settings.weights, None
     if (scheme := scheme_of(spec)).has_global_scale:
         shared = global_weight_scale(exact, spec) if shared is None else shared
     elif shared is not None:
-        return WeightRange(shared)
+        return Scales(shared)
     if spec.range == "weighted":
         power = seen.power(inputs.transform.shift).maximum(seen.peak_power())
         power = on_columns(inputs.transform.on_power(power), exact.shape)
-    scale, *_ = found = weight_range(exact, spec, power, shared)
+    scale, *_ = found = weight_scales(exact, spec, power, shared)
     if bias is not None and (unit := bias_step(scheme, scale.new_ones(()), inputs)) is not None:
         # The bias has to fit an int32 count of steps, even on a channel with almost no weight.
         floor = bias.abs() / unit / 2**30 * scheme.format.largest

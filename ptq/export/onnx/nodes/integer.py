@@ -14,8 +14,8 @@ import torch
 from ptq.export.onnx.graph import is_blocked
 from ptq.export.onnx.nodes.builder import Nodes, finished_output, transformed_input
 from ptq.export.onnx.nodes.qdq import has_small_weights
-from ptq.kernels.matmul import MOST_INT8_TERMS
 from ptq.layers import QuantLayer, parts_of
+from ptq.numerics.formats import MOST_INT8_TERMS
 
 
 def is_one_kernel(layer: QuantLayer) -> bool:

@@ -1,0 +1,47 @@
+"""Rounding, with the same results as in `numerics`, but in one pass where a kernel can do that."""
+
+import torch
+from torch import Tensor
+
+from ptq.kernels import devices, optional, table
+from ptq.numerics.quantizer import Quantizer
+from ptq.numerics.schemes import Scheme
+
+
+def fake_quantized(inputs: Quantizer, x: Tensor) -> Tensor:
+    """`inputs.fake_quantize(x)`."""
+    if _rounds_in_one_pass(inputs, x):
+        return optional.vector().rounded(inputs, x, times_scale=True)[0]
+    return inputs.fake_quantize(x)
+
+
+def input_codes(
+    inputs: Quantizer, x: Tensor, kernel: str, needs: table.Requirements
+) -> tuple[Tensor, Tensor]:
+    """The input's codes, in the form that `kernel` takes, and their scale."""
+    scheme = inputs.scheme
+    is_local = inputs.scale is not None or (scheme.block_rows and not inputs.transform.rotation)
+    # A compiler fuses these steps by itself.
+    may_fuse = kernel != table.FLOAT and is_local and not torch.compiler.is_compiling()
+    if may_fuse and table.encodes_in_triton(x.device, needs.inputs, needs.weights):
+        return optional.triton().encode(x, inputs)
+    # A CPU's kernels take the codes as float32 numbers, which are quicker to make.
+    as_floats = kernel == table.FLOAT or (kernel == table.INT_MM and x.is_cpu)
+    if as_floats and _rounds_in_one_pass(inputs, x):
+        return optional.vector().rounded(inputs, x, times_scale=False)
+    x, scale = inputs.prepare(x)
+    return (scheme.round if as_floats else scheme.encode)(x, scale), scale
+
+
+def rounding_errors(
+    scheme: Scheme, rows: Tensor, counts: Tensor, tried: Tensor, middle: Tensor | None
+) -> Tensor:
+    """`scheme.rounding_errors`."""
+    if middle is None and not scheme.format.is_table and devices.suits_one_pass_kernels(rows):
+        return optional.vector().rounding_errors(rows, counts, tried, scheme.format)
+    return scheme.rounding_errors(rows, counts, tried, middle)
+
+
+def _rounds_in_one_pass(inputs: Quantizer, x: Tensor) -> bool:
+    is_plain = inputs.rounds and not (inputs.spatial or inputs.scheme.block_columns)
+    return is_plain and devices.suits_one_pass_kernels(x)
