@@ -1,10 +1,11 @@
 """The quantized convolutions."""
 
 from ptq.layers.base import QuantLayer
+from ptq.operators.conv import stock_padding
 
 
 class QuantConv(QuantLayer):
-    """The base of the quantized convolutions: any stride, padding (and mode), dilation, groups."""
+    """A quantized convolution, with the attributes that models read from torch's."""
 
     in_channels = property(lambda self: self.geometry.in_channels)
     out_channels = property(lambda self: self.geometry.shape[0])
@@ -13,11 +14,7 @@ class QuantConv(QuantLayer):
     dilation = property(lambda self: self.geometry.dilation)
     groups = property(lambda self: self.geometry.groups)
     padding_mode = property(lambda self: self.geometry.padding_mode)
-
-    @property
-    def padding(self) -> tuple[int, ...] | str:
-        sides = self.geometry.padding
-        return tuple(a for a, _ in sides) if all(a == b for a, b in sides) else "same"
+    padding = property(lambda self: stock_padding(self.geometry))
 
 
 class QuantConv1d(QuantConv):

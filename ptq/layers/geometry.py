@@ -1,7 +1,7 @@
-"""What a linear or convolution layer computes, apart from its numbers.
+"""What a layer computes, apart from its numbers, and which float layers ptq can stand in for.
 
 Weights are always laid out [out, in / groups, *kernel], so that the rest of ptq can treat every
-operator alike.
+operator alike. What differs between them is in `ptq/operators/`.
 """
 
 import copy
@@ -15,6 +15,7 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from ptq.numerics.quantizer import on_channels
+from ptq.operators import OPERATORS
 from ptq.recipe.settings import Operator, Strict
 
 _HOLDERS = ("_parameters", "_buffers", "_modules")
@@ -36,14 +37,14 @@ class Geometry(Strict):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        spatial = ("linear", "conv1d", "conv2d").index(self.op)
+        spatial = OPERATORS[self.op].spatial
         if {self.spatial, *map(len, (self.stride, self.dilation, self.padding))} != {spatial}:
             raise ValueError(f"its sizes are not those of a {self.op} layer")
         return self
 
     @property
     def spatial(self) -> int:
-        """The number of spatial axes: 0 for linear, 1 for conv1d and 2 for conv2d."""
+        """The number of axes after the channels: 0 for a linear layer, and 2 for images."""
         return len(self.shape) - 2
 
     @property
@@ -74,7 +75,7 @@ class Geometry(Strict):
 
     def stock_layout(self, weight: Tensor) -> Tensor:
         """From ptq's layout to the float layer's, or back."""
-        return weight.T if self.transposed else weight
+        return OPERATORS[self.op].stock_layout(self, weight)
 
     def grouped(self, weight: Tensor) -> Tensor:
         """The weight as [groups, a group's outputs, a group's inputs, kernel taps]."""
@@ -92,62 +93,29 @@ class Geometry(Strict):
     def pads_with_zeros(self) -> bool:
         return self.padding_mode == "zeros" and any(map(any, self.padding))
 
-    def patches(self, padded: Tensor) -> Tensor:
-        """A view of each output's receptive field: [..., *positions, channel, *kernel]."""
-        for size, step, gap in zip(self.shape[2:], self.stride, self.dilation, strict=True):
-            # Each unfold appends an axis, so the next spatial axis moves to the same place.
-            padded = padded.unfold(-self.spatial, gap * (size - 1) + 1, step)[..., ::gap]
-        return padded.movedim(-1 - 2 * self.spatial, -1 - self.spatial)
-
     def channels_last(self, x: Tensor) -> Tensor:
         return x.movedim(-1 - self.spatial, -1)
 
-    def pad(self, x: Tensor) -> Tensor:
-        amounts = [amount for axis in reversed(self.padding) for amount in axis]
-        mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
-        return F.pad(x, amounts, mode)
+    def patches(self, x: Tensor) -> Tensor:
+        """What each output reads of an input, padding included: [*positions, channel, *kernel]."""
+        return OPERATORS[self.op].patches(self, x)
 
     def apply(self, x: Tensor, weight: Tensor) -> Tensor:
         """The operator without its bias, in the dtype of its operands."""
-        if self.op == "linear":
-            return F.linear(x, weight)
-        conv = F.conv1d if self.op == "conv1d" else F.conv2d
-        if self.padding_mode == "zeros" and all(a == b for a, b in self.padding):
-            padding = [before for before, _ in self.padding]
-            return conv(x, weight, None, self.stride, padding, self.dilation, self.groups)
-        return conv(self.pad(x), weight, None, self.stride, 0, self.dilation, self.groups)
+        return OPERATORS[self.op].product(self, x, weight)
 
 
 def stock_class(module: nn.Module) -> Any:
-    """Which of `nn.Linear`, `nn.Conv1d`, `nn.Conv2d` or HF's `Conv1D` the module is, or None."""
-    for cls in type(module).__mro__:
-        is_conv1d = cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
-        if cls in (nn.Linear, nn.Conv1d, nn.Conv2d) or is_conv1d:
-            return cls
-    return None
+    """The operator's float class that the module is or derives from, such as nn.Linear, or None."""
+    classes = type(module).__mro__
+    return next((c for c in classes for op in OPERATORS.values() if op.is_float_class(c)), None)
 
 
-def geometry_of(module: Any) -> Geometry:
+def geometry_of(module: nn.Module) -> Geometry:
     """The geometry of a float layer for which `stock_class` is not None."""
-    shape = tuple(module.weight.shape)
-    if isinstance(module, nn.Linear):
-        return Geometry(op="linear", shape=shape)
-    if not isinstance(module, nn.Conv1d | nn.Conv2d):
-        return Geometry(op="linear", shape=shape[::-1], transposed=True)
-    if isinstance(module.padding, str):
-        spans = [d * (k - 1) for d, k in zip(module.dilation, module.kernel_size, strict=True)]
-        padding = [(s // 2, s - s // 2) if module.padding == "same" else (0, 0) for s in spans]
-    else:
-        padding = [(amount, amount) for amount in module.padding]
-    return Geometry(
-        op="conv1d" if len(shape) == 3 else "conv2d",
-        shape=shape,
-        stride=module.stride,
-        dilation=module.dilation,
-        padding=tuple(padding),
-        padding_mode=module.padding_mode,
-        groups=module.groups,
-    )
+    stock = stock_class(module)
+    (operator,) = (each for each in OPERATORS.values() if each.is_float_class(stock))
+    return Geometry(op=operator.name, **operator.describe(module))
 
 
 def float_weight(module: Any, geometry: Geometry) -> Tensor:
@@ -159,7 +127,7 @@ def obstacle(module: nn.Module) -> str | None:
     """Why a quantized layer cannot stand in for this float one, if it cannot."""
     stock = stock_class(module)
     if stock is None:
-        return f"{type(module).__name__} is not a linear, Conv1d or Conv2d layer"
+        return f"{type(module).__name__} is not one of the operators {', '.join(OPERATORS)}"
     for method in ("forward", "_conv_forward"):
         own = getattr(type(module), method, 0) is not getattr(stock, method, 0)
         if method in vars(module) or (own and not _behaves_as_linear(module)):

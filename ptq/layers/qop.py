@@ -8,10 +8,10 @@ from torch import Tensor
 from ptq import kernels
 from ptq.kernels import Operand, block_scaled, optional, table
 from ptq.kernels.rounding import input_codes
-from ptq.layers.geometry import Geometry
 from ptq.layers.parts import Parts
 from ptq.numerics.codes import decode_finite
 from ptq.numerics.quantized import Quantized
+from ptq.operators.conv import padded
 
 
 def code_product(parts: Parts, x: Tensor, dtype: torch.dtype, fast_accum: bool) -> Tensor:
@@ -38,7 +38,7 @@ def code_product(parts: Parts, x: Tensor, dtype: torch.dtype, fast_accum: bool) 
         return parts.with_bias(y.mul_(scale * geometry.on_channels(weight.scale)))
     if geometry.spatial:
         stored = codes.to(inputs.scheme.format.dtype)
-        codes = geometry.patches(_padded(geometry, stored)).contiguous().view(stored.dtype)
+        codes = geometry.patches(stored.view(torch.uint8)).contiguous().view(stored.dtype)
     positions = codes.shape[: -1 - geometry.spatial]
     if scale.dim():
         scale = scale.squeeze(-1).expand(positions).flatten()
@@ -75,14 +75,7 @@ def _int4_product(parts: Parts, x: Tensor, dtype: torch.dtype) -> Tensor:
 def _convolved(parts: Parts, x: Operand, dtype: torch.dtype) -> Tensor:
     geometry, padding = parts.geometry, parts.geometry.padding
     if geometry.padding_mode != "zeros":  # the kernel itself pads only with zeros
-        x = x._replace(codes=_padded(geometry, x.codes).view(x.codes.dtype))
+        x = x._replace(codes=padded(geometry, x.codes.view(torch.uint8)).view(x.codes.dtype))
         padding = ((0, 0),) * geometry.spatial
     operands = x, Operand(parts.weight.codes, parts.weight.scale), parts.bias, dtype
     return optional.triton().convolve(*operands, geometry.stride, geometry.dilation, padding)
-
-
-def _padded(geometry: Geometry, codes: Tensor) -> Tensor:
-    """The bytes of a convolution's input codes, with its padding."""
-    # FP8 tensors cannot be padded, so their bytes go through float16, which holds 0 to 255 exactly.
-    stored, pads = codes.view(torch.uint8), any(map(any, geometry.padding))
-    return geometry.pad(stored.half()).to(torch.uint8) if pads else stored

@@ -12,20 +12,20 @@ from ptq.errors import PtqError
 from ptq.execution.batches import require_module
 from ptq.execution.patching import patched
 from ptq.layers.base import QuantLayer, QuantModule
-from ptq.layers.conv import QuantConv1d, QuantConv2d
+from ptq.layers.conv import QuantConv, QuantConv1d, QuantConv2d
 from ptq.layers.embedding import QuantEmbedding
 from ptq.layers.guards import already_tied, refuse_resizing, refuse_save_pretrained, replace_method
 from ptq.layers.linear import QuantLinear
 from ptq.layers.records import LayerRecord
 
 Model = TypeVar("Model", bound=nn.Module)
+_PUBLIC_CLASSES = {cls._op: cls for cls in (QuantLinear, QuantConv1d, QuantConv2d)}
 
 
 def build_layer(
     record: LayerRecord, tensors: Mapping[str, Tensor | None], dtype: torch.dtype
 ) -> QuantLayer:
-    cls = (QuantLinear, QuantConv1d, QuantConv2d)[record.geometry.spatial]
-    return cls(record, tensors, dtype)
+    return _PUBLIC_CLASSES.get(record.geometry.op, QuantConv)(record, tensors, dtype)
 
 
 def swap_layers(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:

@@ -24,7 +24,7 @@ from ptq.measure.evaluation import (
 )
 from ptq.measure.routed import RoutedSequences
 
-_MOST_ROWS, _MOST_PIXELS = 64, 32
+_MOST_ROWS, _MOST_PIXELS = 64, 1024
 _ERROR_EVERY = 4  # calls. Measuring a layer's error takes two more matmuls
 
 Gather = Callable[[Any], list[Any]]
@@ -43,8 +43,8 @@ def excerpt(layer_input: Tensor, spatial: int, masks: list[Tensor]) -> Tensor:
     for mask in masks:
         layer_input = layer_input.where(mask.to(layer_input.device)[:, None], 0)
     image = layer_input.reshape(-1, *layer_input.shape[-1 - spatial :])[:1]
-    side = _MOST_PIXELS ** (3 - spatial)
-    return (image[..., :side, :side] if spatial == 2 else image[..., :side]).clone()
+    side = round(_MOST_PIXELS ** (1 / spatial))
+    return image[(..., *[slice(side)] * spatial)].clone()
 
 
 def can_take(layer: QuantLayer, x: Tensor) -> bool:

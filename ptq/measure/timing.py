@@ -12,6 +12,7 @@ from torch import nn
 from ptq.execution.batches import Batch, device_of, forward, map_leaves
 from ptq.execution.patching import patched, twin_of
 from ptq.layers import quant_embeddings, quant_layers, swap_layers
+from ptq.operators import OPERATORS
 
 NEW_TOKENS = 16
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 50, 2.0
@@ -35,15 +36,7 @@ def float_twin(model: nn.Module) -> nn.Module:
 
 
 def _float_layer(layer: Any) -> nn.Module:
-    plain: nn.Module
-    if layer.geometry.op == "linear":
-        plain = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
-    else:
-        names = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation")
-        options = {name: getattr(layer, name) for name in (*names, "groups", "padding_mode")}
-        plain = (nn.Conv1d if layer.geometry.op == "conv1d" else nn.Conv2d)(
-            **options, bias=False, device="meta"
-        )
+    plain = OPERATORS[layer.geometry.op].float_layer(layer.geometry)
     plain.weight = nn.Parameter(layer.geometry.stock_layout(layer.weight).contiguous(), False)
     plain.bias = layer.bias
     return plain

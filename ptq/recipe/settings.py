@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from ptq.numerics.formats import FORMATS, NATIVE_FORMATS, UNQUANTIZED
+from ptq.operators import OPERATORS
 from ptq.recipe.patterns import valid_pattern
 
 _OFF = ("none", "no", "off", "false", "null")
@@ -82,11 +83,12 @@ if TYPE_CHECKING:
     FormatName = str
     InputFormatName = str
     EightBitName = str
+    Operator = str
 else:
     FormatName = Literal[tuple(FORMATS)]
     InputFormatName = Literal[(*(n for n in FORMATS if not FORMATS[n].is_table), UNQUANTIZED.name)]
     EightBitName = Literal[tuple(NATIVE_FORMATS)]
-Operator = Literal["linear", "conv1d", "conv2d"]
+    Operator = Literal[tuple(OPERATORS)]
 Pattern = Annotated[str, AfterValidator(valid_pattern)]
 Patterns = Annotated[
     tuple[Pattern, ...],
@@ -339,7 +341,7 @@ class RecipeKeys(LayerSettings):
     """The layers to quantize."""
     exclude: Patterns = ()
     """Layers to leave in float, even if included."""
-    operators: tuple[Operator, ...] = ("linear", "conv1d", "conv2d")
+    operators: tuple[Operator, ...] = tuple(OPERATORS)
     """The kinds of layer to quantize."""
     quantize_head: bool = False
     """Whether a language model's output head may be quantized."""

@@ -134,7 +134,7 @@ class InputStats:
         geometry = self.layer.geometry
         if not geometry.pads_with_zeros:
             return self.mean.new_ones(geometry.shape[2:])
-        patches = geometry.patches(geometry.pad(self.mean.new_ones(1, *self.image_size)))
+        patches = geometry.patches(self.mean.new_ones(1, *self.image_size))
         return patches.reshape(-1, *geometry.shape[2:]).mean(dim=0)
 
     def hessian_rows(self, transform: InputTransform, x: Tensor, masks: list[Tensor]) -> Tensor:
@@ -143,14 +143,14 @@ class InputStats:
         taps = prod(geometry.shape[2:])
         if geometry.spatial:
             images = x.reshape(-1, *x.shape[-1 - geometry.spatial :])
-            patches = geometry.patches(geometry.pad(images))
+            patches = geometry.patches(images)
             positions = patches.shape[1 : 1 + geometry.spatial]
             chosen = spread_keys(0, prod(positions)).argsort()[:_MOST_PATCHES_OF_AN_IMAGE]
             index: Any = (slice(None), *torch.unravel_index(chosen, positions))
             rows = patches[index].flatten(0, 1).flatten(1).float()
             if masks:  # a patch that touches padding is left out
                 real = torch.stack(masks).any(dim=0).to(x.device)
-                touched = geometry.patches(geometry.pad((~real)[:, None].float()))[index]
+                touched = geometry.patches((~real)[:, None].float())[index]
                 rows = rows[touched.flatten(0, 1).flatten(1).amax(dim=1) == 0]
         else:
             rows = self.rows_of(x, masks).float()

@@ -28,6 +28,7 @@ from ptq.numerics.codes import decode, encode
 from ptq.numerics.formats import FORMATS
 from ptq.numerics.quantizer import InputTransform, Quantizer
 from ptq.numerics.schemes import Scheme
+from ptq.operators.conv import padded
 
 Distance = Callable[[Tensor, Tensor], float]
 
@@ -219,7 +220,7 @@ class Lockstep:
         stored = stored ^ 0x80 if own.dtype == torch.int8 and site.offset else stored
         multiplies_codes = self.graph.target.multiplies_codes
         if multiplies_codes and geometry.skips_positions:  # the Q sees only the positions in use
-            whole = geometry.pad(own.view(torch.uint8).float()).to(torch.uint8)
+            whole = padded(geometry, own.view(torch.uint8))
             strided: Any = (..., *(slice(None, None, step) for step in geometry.stride))
             used = whole[strided]
             if used.numel() == stored.numel():
