@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 from ptq.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from ptq.calibrate import quantize
+    from ptq.calibrate.pipeline import quantize, tune
     from ptq.calibrate.refine.distillation import finetune
-    from ptq.calibrate.refine.mixed_precision import tune
     from ptq.checkpoint import load, save
     from ptq.errors import PtqError, VerificationError
     from ptq.export.comfyui.writing import export_comfyui
@@ -63,7 +62,7 @@ _HOMES = {
     "layers.tensor": ("QuantizedTensor",),
     "checkpoint": ("load", "save"),
     "measure.evaluation": ("evaluate",),
-    "calibrate": ("quantize",),
+    "calibrate.pipeline": ("quantize", "tune"),
     "export.comfyui.writing": ("export_comfyui",),
     "export.compressed_tensors.writing": ("export_compressed_tensors",),
     "export.onnx.writing": ("export_onnx",),
@@ -71,7 +70,6 @@ _HOMES = {
     "export.quant_params.writing": ("export_quant_params",),
     "export.quant_params.importing": ("import_quant_params",),
     "export.verification": ("verify",),
-    "calibrate.refine.mixed_precision": ("tune",),
     "calibrate.refine.distillation": ("finetune",),
     "training": ("prepare_training",),
     "report": ("write_report",),

@@ -1,3 +1,1 @@
-"""Calibration: from a float model and some data to a quantized model."""
-
-from ptq.calibrate.whole_model import quantize
+"""Calibration: from a float model and some data to a quantized model. Start at pipeline.py."""

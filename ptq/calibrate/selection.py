@@ -1,7 +1,7 @@
 """Which layers a recipe quantizes, and why each remaining layer stays in float."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -135,6 +135,27 @@ def _broken_ties(
         for module, partner in partners.items()
         if not reasons[module]
     }
+
+
+def without_unreached(selection: Selection, reached: Container[str], recipe: Recipe) -> Selection:
+    """The selection with the layers that calibration gave no input moved to `skipped`."""
+    missed = [layer for layer in selection.layers if layer.name not in reached]
+    why = "calibration never called it (its weight may be used directly)"
+    skipped, tables = [layer.skipped(why) for layer in missed], []
+    if len(missed) == len(selection.layers):
+        raise nothing_to_quantize(skipped)
+    if missed:
+        names = listing([layer.name for layer in missed])
+        if recipe.expert_tokens != "all" and any(layer.routed for layer in missed):
+            names += ". To calibrate every expert, set expert_tokens: all in the recipe."
+        warn(f"calibration gave no input to these layers, so they stay in float: {names}")
+    for table in selection.tables:
+        if (head := table.head) and head.name not in reached:
+            skipped += table.skipped(f"its weight is tied to {head.name}, which stays in float")
+        else:
+            tables.append(table)
+    layers = [layer for layer in selection.layers if layer.name in reached]
+    return Selection(layers, tables, selection.skipped + skipped)
 
 
 def nothing_to_quantize(skipped: list[Skipped]) -> PtqError:

@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 from dataclasses import asdict
 
-import ptq
 from ptq.commands import feeding, tables
 from ptq.commands import options as o
 from ptq.commands.harness import Result
@@ -35,15 +34,17 @@ def main(
     overwrite: o.Overwrite = False,
 ) -> Result:
     """Calibrate a model on some data, quantize it, and write a checkpoint."""
-    resolved, path = ptq.Recipe.load(recipe, changes or ()), out or shared.default_out(recipe)
+    from ptq.recipe import Recipe
+
+    resolved, path = Recipe.load(recipe, changes or ()), out or shared.default_out(recipe)
+    from ptq.calibrate.held_out import split_samples
+    from ptq.calibrate.pipeline import run_pipeline
     from ptq.calibrate.walk.journal import journal_for
-    from ptq.calibrate.walk.ranks import ALONE, launched_ranks
-    from ptq.calibrate.whole_model import quantize_together
+    from ptq.calibrate.walk.ranks import launched_ranks
     from ptq.checkpoint.manifest import FILE_WARNING
-    from ptq.commands import opening, results, splitting
+    from ptq.commands import opening, results
     from ptq.execution import paging, patching
     from ptq.layers.records import amend_record, record_of
-    from ptq.measure.diagnosis import measure_held_out
     from ptq.models.diffusion import is_denoiser
 
     options, data = opening.streaming_if(True, shared.model), shared.data
@@ -57,27 +58,23 @@ def main(
                     opening.refuse_another_models(output, model)
                 # One prompt is enough for a denoiser, since it gives dozens of calls.
                 held_out = 1 if is_denoiser(model) else min(_HELD_OUT, data.samples)
-                split = splitting.split_samples(model, options, data, held_out, share=8)
-            reference, streamed = patching.twin_of(model), paging.is_paged(model)
+                read = opening.sample_reader(model, options, data)
+                split = split_samples(read, data, held_out, share=8)
             if journal:
-                stack.enter_context(journal.cleared_unless_worth_resuming(streamed))
-            quantize_together(model, split.used.batches(reference), resolved, ranks, journal)
-            # The ranks share the held-out samples, unless only rank 0 has kept the layers.
-            team = ALONE if streamed else ranks
-            if ranks.rank == team.rank:
-                held = list(split.held_out.scored_batches(reference))[team.rank :: team.size]
-                with warnings_kept() as about_distance:
-                    distance = measure_held_out(model, reference, held, team.gather)
+                stack.enter_context(journal.cleared_unless_worth_resuming(paging.is_paged(model)))
+            source = patching.twin_of(model)  # a denoiser's batches come from running it in float
+            batches, held = split.used.batches(source), split.held_out.scored_batches(source)
+            outcome = run_pipeline(model, batches, resolved, held, ranks=ranks, journal=journal)
         if ranks.rank:
             return {}
-        stored = (*record_of(model).warnings, *about_distance, *[FILE_WARNING] * bool(about_files))
+        stored = (*record_of(model).warnings, *[FILE_WARNING] * bool(about_files))
         amend_record(model, warnings=tuple(dict.fromkeys(stored)))
         return (
             results.saved(model, options, output)
             | split.counts()
             | {
                 "fed": feeding.fields(model, split.used),
-                "distance": distance and asdict(distance),
+                "distance": outcome.distance and asdict(outcome.distance),
                 "streamed": paging.is_paged(model),
                 "resumed": bool(journal and journal.resumed),
                 "ranks": ranks.size,

@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Option
 
-import ptq
 from ptq.commands import options as o
 from ptq.commands import tables
 from ptq.commands.harness import Result
@@ -42,8 +41,9 @@ def main(
     overwrite: o.Overwrite = False,
 ) -> Result:
     """Train a checkpoint towards its float model, and keep the best result on held-out data."""
-    from ptq.calibrate.refine.distillation import check_schedule
-    from ptq.commands import opening, results, splitting
+    from ptq.calibrate.held_out import split_samples
+    from ptq.calibrate.refine.distillation import check_schedule, finetune
+    from ptq.commands import opening, results
     from ptq.data.samples import check_data
     from ptq.models import diffusion, hugging_face
 
@@ -58,10 +58,9 @@ def main(
     model = opening.open_pair(folder, options, reference)
     usual = _HELD_OUT_WINDOWS if hugging_face.is_causal_language_model(model) else _HELD_OUT_SAMPLES
     count = held_out or (1 if diffusion.is_denoiser(model) else usual)
-    split = splitting.split_samples(
-        reference, options, data, count, 4, insist=True, checkpoint=folder
-    )
-    result = ptq.finetune(
+    read = opening.sample_reader(reference, options, data, folder)
+    split = split_samples(read, data, count, share=4, insist=True, work="training")
+    result = finetune(
         model,
         reference,
         split.used.batches(reference),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,14 @@ def processor_loader(
         return processors.load_processor(source, model, options.trust_remote_code)
 
     return processor
+
+
+def sample_reader(
+    model: nn.Module, options: ModelOptions, data: DataOptions, checkpoint: Path | None = None
+) -> Callable[[int], Samples]:
+    """Return a function that reads so many samples, with the model's or checkpoint's processor."""
+    source = getattr(model, "name_or_path", None) if checkpoint is None else str(checkpoint)
+    return partial(read_samples, model, processor_loader(model, source, options), data)
 
 
 def input_files(

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 from pydantic import ByteSize, TypeAdapter, ValidationError
 from typer import Option
 
-import ptq
 from ptq.commands import options as o
 from ptq.commands import tables
 from ptq.commands.harness import Result
@@ -67,26 +66,31 @@ def main(
     overwrite: o.Overwrite = False,
 ) -> Result:
     """Move layers to dynamic scales, 8 bits or float, to meet a budget. Exits 1 if it is missed."""
-    resolved = ptq.Recipe.load(recipe, changes or ())
-    from ptq.calibrate.refine.mixed_precision import check_budget
+    from ptq.recipe import Recipe
+
+    resolved = Recipe.load(recipe, changes or ())
+    from ptq.calibrate.held_out import split_samples
+    from ptq.calibrate.pipeline import tune
+    from ptq.calibrate.refine.mixed_precision import Budget
     from ptq.checkpoint.writing import RECIPE_FILE
-    from ptq.commands import opening, results, splitting
+    from ptq.commands import opening, results
     from ptq.measure.evaluation import require_finite
     from ptq.models.hugging_face import is_causal_language_model
 
     options, data = shared.model, replace(shared.data, labelled=max_drop is not None)
     budget: dict[str, Any] = {"max_kl": max_kl, "max_drop": max_drop, "max_size": _bytes(max_size)}
-    check_budget(**budget)
+    Budget(**budget)  # refuse a bad one before the model is loaded
     path = out or shared.default_out(recipe, "-tuned")
     output = opening.new_checkpoint(path, overwrite, options, data, recipe)
     model = opening.open_float_model(options, data)
     if out is None:
         opening.refuse_another_models(output, model)
     usual = _HELD_OUT_WINDOWS if is_causal_language_model(model) else _HELD_OUT_SAMPLES
-    split = splitting.split_samples(model, options, data, held_out or usual, share=2, insist=True)
+    read = opening.sample_reader(model, options, data)
+    split = split_samples(read, data, held_out or usual, share=2, insist=True)
     size = max(1, min(split.held_out.batch_size, len(split.held_out) // 3))
     held = replace(split.held_out, batch_size=size).scored_batches(model)
-    tuning = ptq.tune(
+    tuning = tune(
         model, split.used.batches(model), resolved, held_out=held, logits=logits, **budget
     )
     require_finite(tuning.evaluation)

@@ -13,7 +13,7 @@ import transformers as hf
 from safetensors.torch import load_file
 
 from ptq import PtqError, Recipe
-from ptq.calibrate import stages
+from ptq.calibrate import per_block
 from ptq.calibrate.walk import journal
 from ptq.calibrate.walk.journal import Journal, journal_for
 from ptq.checkpoint import writing
@@ -195,8 +195,10 @@ def test_a_run_goes_on_from_its_last_block(cli, command, monkeypatch, method, at
     cli(*command, "whole")
     interrupted(cli, monkeypatch, (*command, "q"), method, at)
     assert not Path("q").exists()
-    real, calls = stages.calibrate_block, []
-    monkeypatch.setattr(stages, "calibrate_block", lambda *args: calls.append(None) or real(*args))
+    real, calls = per_block.calibrate_block, []
+    monkeypatch.setattr(
+        per_block, "calibrate_block", lambda *args: calls.append(None) or real(*args)
+    )
     assert cli(*command, "q").json["resumed"]
     assert (len(calls), tensors("q"), layers("q")) == (left, tensors("whole"), layers("whole"))
 

@@ -15,13 +15,13 @@ import torch
 import transformers as hf
 
 import ptq
-from ptq.commands.splitting import split_samples
+from ptq.calibrate.held_out import kept_apart, split_samples
+from ptq.commands.opening import sample_reader
 from ptq.data import portions, rows
 from ptq.data.chats import rendered, turns_of
 from ptq.data.samples import read_samples
 from ptq.data.sampling import DataOptions
 from ptq.execution.batches import as_batch
-from ptq.execution.held_out import kept_apart
 from ptq.models.loading import ModelOptions
 from tests import models
 from tests.data.test_data import BERT, LLAMA, read, texts
@@ -191,7 +191,7 @@ def test_held_out_samples_never_repeat_those_used(tmp_path, folders, distinct, h
     (tmp_path / "a.txt").write_text("\n".join(models.sentences(distinct) * 100))
     model, data = type(BERT).from_pretrained(folders.bert), DataOptions(str(tmp_path / "a.txt"))
     with warnings.catch_warnings(action="ignore"):
-        split = split_samples(model, ModelOptions(), data, 8, share=8)
+        split = split_samples(sample_reader(model, ModelOptions(), data), data, 8, share=8)
     used, others = texts(split.used), texts(split.held_out)
     assert len(used) == 128 and len(set(others)) == held and not set(used) & set(others)
 

@@ -111,7 +111,7 @@ def test_refusals_leave_the_model_alone():
     for message, arguments, options in (
         ("no quantized layers", (reference, reference, batches()), {}),
         ("reference is quantized", (model, model, batches()), {}),
-        ("one to hold out", (model, reference, batches(1)), {}),
+        ("1 to hold out", (model, reference, batches(1)), {}),
         ("1 or more", (model, reference, batches()), {"steps": 0}),
         ("NaN or infinity in batch 0", (model, reference, poisoned), {"held_out": batches()}),
     ):

@@ -119,7 +119,7 @@ def test_the_search_needs_few_trials_even_where_the_ranking_misleads(power):
         ({"max_kl": float("nan")}, "0 or more"),
         ({"max_drop": 2}, "fraction"),
         ({"max_drop": 0.01}, "needs labelled data"),
-        ({"max_kl": 1, "held_out": []}, "two to hold out"),
+        ({"max_kl": 1, "held_out": []}, "2 to hold out"),
     ],
 )
 def test_bad_budgets_leave_the_model_in_float(arguments, message):

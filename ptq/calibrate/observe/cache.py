@@ -1,6 +1,6 @@
 """Calibrating the scales of a KV cache."""
 
-from ptq.calibrate.transform.planning import Folded
+from ptq.calibrate.transform.folded import Folded
 from ptq.calibrate.walk.calls import Calls
 from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.execution.patching import left_as_it_was

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from torch import Tensor, nn
 
 from ptq.calibrate.candidate import Candidate
-from ptq.calibrate.walk.blocks import Origin
+from ptq.calibrate.walk.replay import Origin
 from ptq.execution.hooks import sums_hooked
 from ptq.execution.padding import real_rows
 from ptq.execution.spool import Spool

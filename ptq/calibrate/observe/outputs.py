@@ -1,17 +1,16 @@
 """Scales for the outputs of convolutions, which integer runtimes need in order to fuse them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.observe.statistics import InputStats
+from ptq.calibrate.layer_progress import LayerProgress
 from ptq.calibrate.transform.proof import unchanged
-from ptq.calibrate.walk.blocks import Block
 from ptq.calibrate.walk.ranks import ProcessGroup
+from ptq.calibrate.walk.replay import Block
 from ptq.execution.hooks import outputs_hooked
 from ptq.execution.padding import real_rows, stretched
-from ptq.layers import QuantLayer
 from ptq.layers.records import scheme_of
 
 # A channel's range gets headroom, because its maximum comes from few values. It also has a floor,
@@ -19,22 +18,16 @@ from ptq.layers.records import scheme_of
 _HEADROOM, _NARROWEST = 1.5, 1 / 32
 
 
-def quantize_outputs(
-    block: Block,
-    seen: Mapping[str, InputStats],
-    layers: Mapping[str, QuantLayer],
-    gains: Mapping[nn.Module, Tensor],
-    ranks: ProcessGroup,
-) -> None:
-    """Give an output scale to each of `layers` whose settings ask for one."""
+def quantize_outputs(block: Block, layers: Sequence[LayerProgress], ranks: ProcessGroup) -> None:
+    """Give an output scale to the `result` of each layer whose settings ask for one."""
     wanted = {
-        observed.layer.module: layers[name]
-        for name, observed in seen.items()
-        if observed.layer.settings.quantize_conv_outputs and observed.layer.geometry.spatial
+        layer.candidate.module: layer
+        for layer in layers
+        if layer.candidate.settings.quantize_conv_outputs and layer.candidate.geometry.spatial
     }
     if not wanted:
         return
-    own = _extremes(block, wanted, gains)
+    own = _extremes(block, wanted)
     parts = ranks.gather([own.get(module) for module in wanted])
     if ranks.rank:
         return
@@ -44,7 +37,7 @@ def quantize_outputs(
         # If adding a ReLU here changes nothing, the negative values may be clipped at no cost.
         with outputs_hooked([module], lambda _, y: y.relu()):
             amax = high if unchanged(block.probe(), expected) else torch.maximum(high, -low)
-        layer, spec = wanted[module], wanted[module].record.inputs
+        layer, spec = wanted[module].result, wanted[module].result.record.inputs
         if amax.max() > 0:
             shared = _next_input_scale(amax.max(), spec.format, layers)
             ranges = _HEADROOM * amax.clamp(min=_NARROWEST * amax.max())
@@ -55,16 +48,17 @@ def quantize_outputs(
 
 
 def _extremes(
-    block: Block, layers: Mapping[nn.Module, QuantLayer], gains: Mapping[nn.Module, Tensor]
+    block: Block, layers: Mapping[nn.Module, LayerProgress]
 ) -> dict[nn.Module, tuple[Tensor, Tensor]]:
     found: dict[nn.Module, tuple[Tensor, Tensor]] = {}
     masks: dict[nn.Module, list[Tensor]] = {}  # of each layer's latest input
 
     def observe(module: nn.Module, y: Tensor) -> None:
         if y.numel():
-            gain = layers[module].geometry.on_channels(gains[module]) if module in gains else 1
+            geometry, factors = layers[module].candidate.geometry, layers[module].output_mul
+            y = y.float() if factors is None else y.float() * geometry.on_channels(factors)
             own = [stretched(mask, y.shape[2:]) for mask in masks.get(module, ())]
-            channels = real_rows(layers[module].geometry.channels_last(y.float() * gain), own)
+            channels = real_rows(geometry.channels_last(y), own)
             if not len(channels):
                 return
             low, high = channels.amin(dim=0), channels.amax(dim=0)
@@ -76,13 +70,13 @@ def _extremes(
     return found
 
 
-def _next_input_scale(amax: Tensor, format: str, layers: Mapping[str, QuantLayer]) -> Tensor | None:
+def _next_input_scale(amax: Tensor, format: str, layers: Sequence[LayerProgress]) -> Tensor | None:
     """The input scale of a layer that appears to read this output unchanged, or None.
 
     Using that scale for the output too avoids a second rounding. The layer is recognized by having
     the same maximum.
     """
-    for layer in layers.values():
+    for layer in (each.result for each in layers):
         plain = layer.input_mul is None and layer.input_shift is None
         statistics = layer.record.statistics
         same = statistics and abs(statistics.smoothed_max / amax.item() - 1) < 1e-5

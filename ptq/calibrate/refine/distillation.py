@@ -10,12 +10,12 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.refine.learner import Learner
+from ptq.calibrate.held_out import split_batches
+from ptq.calibrate.refine.learner import Learner, adam
 from ptq.calibrate.refine.rerounding import rerounded
 from ptq.errors import PtqError, explained, warn
-from ptq.execution.batches import Batch, Batches, call, collected, named_outputs
-from ptq.execution.held_out import kept_apart
-from ptq.execution.labels import labelled, with_scored_tokens
+from ptq.execution.batches import Batch, Batches, call, named_outputs, require_module
+from ptq.execution.labels import with_scored_tokens
 from ptq.execution.padding import real_rows
 from ptq.execution.patching import inference, patched, twin_of
 from ptq.execution.precision import without_autocast
@@ -65,10 +65,11 @@ def finetune(
     """
     check_schedule(steps, learning_rate)
     layers = quant_layers(model)
-    with inference(reference):
-        if any(isinstance(module, QuantLayer) for module in reference.modules()):
-            raise PtqError("the reference is quantized. It has to be the float model.")
-        data, held = _split(reference, batches, held_out)
+    require_module(reference)
+    if any(isinstance(module, QuantLayer) for module in reference.modules()):
+        raise PtqError("the reference is quantized. It has to be the float model.")
+    data, pairs = split_batches(reference, batches, held_out, share=8, fewest=1)
+    held = [batch if held_out is None else with_scored_tokens(batch, y) for batch, y in pairs]
     before = best = evaluate(model, reference, held, logits=logits)
     if not math.isfinite(_distance(before)):
         raise PtqError("cannot fine-tune: the model's outputs on the held-out data are not finite")
@@ -117,11 +118,7 @@ def _trained(
     generator = torch.Generator().manual_seed(seed)
     learners = {n: Learner(q, originals.get(n), generator) for n, q in quant_layers(model).items()}
     groups = [group for learner in learners.values() for group in learner.groups(rate)]
-    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-20, fused=True)
-    warm_up = max(1, steps // 10)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / warm_up, 1 - step / steps)
-    )
+    take_step = adam(groups, (0.9, 0.99), steps, warm_up=max(1, steps // 10))
     parameters = [parameter for group in groups for parameter in group["params"]]
     sequences = Sequences(reference)
     for step, batch in enumerate(bar("Fine-tuning", islice(batches, steps), steps), 1):
@@ -132,9 +129,7 @@ def _trained(
             [p.grad for p in parameters if p.grad is not None], math.inf
         ).isfinite():
             raise PtqError(f"the gradient holds NaN or infinity at step {step}. Check the data.")
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
+        take_step()
         if step * _CHECKS // steps > (step - 1) * _CHECKS // steps:
             yield step, {name: learner.quantized() for name, learner in learners.items()}
 
@@ -144,24 +139,6 @@ def check_schedule(steps: int, learning_rate: float | None) -> None:
         raise PtqError(f"the steps are a whole number, 1 or more; got {steps!r}")
     if learning_rate is not None and not 0 < learning_rate < math.inf:
         raise PtqError(f"the learning rate is a positive number; got {learning_rate!r}")
-
-
-def _split(
-    reference: nn.Module, batches: Batches, held_out: Batches | None
-) -> tuple[list[Batch], list[Batch]]:
-    data = [batch for batch, _ in labelled(reference, collected(reference, batches))]
-    cut = len(data) - math.ceil(len(data) / 8)
-    if held_out is None:
-        data, held = data[:cut], [(batch, None) for batch in data[cut:]]
-    else:
-        held = list(labelled(reference, collected(reference, held_out)))
-    data, held = kept_apart(data, held, fewest=1, share=8)
-    if not (data and held):
-        raise PtqError(
-            "fine-tuning needs a batch to train on and one to hold out, which differ; "
-            f"there are {len(data)} and {len(held)}"
-        )
-    return data, [with_scored_tokens(batch, labels) for batch, labels in held]
 
 
 def _epochs(data: Sequence[Batch], seed: int) -> Iterator[Batch]:

@@ -1,13 +1,20 @@
-"""A quantized layer's codes and bias as parameters, and the way back to a quantized layer."""
+"""Learning a quantized layer's roundings by gradient: the parameters, and their optimizer.
 
+Distillation trains codes and biases through the whole model. Block reconstruction trains codes and
+scales through one block. In both, the forward pass rounds and the gradient passes straight through.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ptq.calibrate.walk.stand_ins import StandIn
 from ptq.layers import QuantLayer, parts_of
 from ptq.layers.base import with_codes
 from ptq.layers.geometry import float_weight, geometry_of, stock_class
+from ptq.numerics import scales
 from ptq.numerics.codes import round_, round_with_gradient, step_at
 from ptq.numerics.formats import Format
 
@@ -19,8 +26,72 @@ _MOST_ROUNDING = {8: 0.1, 4: 0.25}  # by the codes' bits
 _REACH = 0.9
 
 
+def adam(
+    groups: list[dict[str, Any]], betas: tuple[float, float], steps: int, warm_up: int = 1
+) -> Callable[[], None]:
+    """A function that takes one of `steps` steps. The rate warms up, then falls linearly to 0."""
+    optimizer = torch.optim.Adam(groups, betas=betas, eps=1e-20, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / warm_up, 1 - step / steps)
+    )
+
+    def take_step() -> None:
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+
+    return take_step
+
+
+class BlockLearner:
+    """One layer's codes and scales, for block reconstruction.
+
+    `moves` are changes to the codes, in steps of their grid. `growth` is log(new scale / scale).
+    """
+
+    def __init__(self, stand_in: StandIn) -> None:
+        self.stand_in, self.weight = stand_in, stand_in.parts.weight
+        scheme, codes = self.weight.scheme, self.weight.float_codes()
+        self.codes, self.step = codes, step_at(codes, scheme.format)
+        # Start within each code, leaning towards the float weight. The codes that GPTQ has moved
+        # farthest are then the first to go back, unless the gradient holds them.
+        away = stand_in.exact_weight() / self.weight.scales() - self.weight.centered(codes)
+        self.moves = (2 * away / self.step).tanh_().mul_(0.499)
+        # Below a power of two, a float format's codes are twice as dense.
+        self.moves *= torch.where(self._rounded() == codes, 1.0, 0.5)
+        self.growth = torch.zeros_like(self.weight.scale)
+        # A scale for a whole tensor may be shared with other layers, and an INT8 bias lies on a
+        # grid that the scale sets.
+        has_grid = stand_in.parts.bias is not None and stand_in.parts.bias_step() is not None
+        self.scales_move = bool(scheme.block_rows) and not (scheme.power_of_two or has_grid)
+
+    def scale(self) -> Tensor:
+        weight = self.weight
+        grown = weight.scale * self.growth.exp()
+        return scales.nearest(grown, weight.scheme.scale_format, weight.global_scale)
+
+    def decode(self) -> Tensor:
+        """Give the stand-in the present weight, and return it."""
+        steps = self.weight.scheme.spread(self.scale(), self.weight.shape)
+        self.stand_in.weight = (self.weight.centered(self._rounded()) * steps).requires_grad_()
+        return self.stand_in.weight
+
+    def take_gradient(self, gradient: Tensor) -> None:
+        """Pass the weight's gradient straight through the rounding. Adam ignores its size."""
+        self.moves.grad = gradient
+        if self.scales_move:
+            blocks = self.weight.scheme.blocks(gradient * self.stand_in.weight.detach())
+            self.growth.grad = blocks.sum(dim=1).reshape(self.growth.shape)
+
+    def applied_to(self, layer: QuantLayer) -> QuantLayer:
+        return with_codes(layer, self._rounded(), None, self.scale())
+
+    def _rounded(self) -> Tensor:
+        return round_((self.moves * self.step).add_(self.codes), self.weight.scheme.format)
+
+
 class Learner:
-    """A trainable stand-in for one quantized layer.
+    """One layer's codes and bias, for distillation. `forward` runs in the layer's place.
 
     `weights` are unrounded codes, and `nudges` are changes to the bias, in multiples of `_unit`.
     Shifts, multipliers and scales stay fixed, so the layer remains as exportable as it was.

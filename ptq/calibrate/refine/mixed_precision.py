@@ -1,14 +1,14 @@
-"""`tune`: choose which layers to move to dynamic scales, 8 bits or float, to meet a budget."""
+"""Finding which layers to move to dynamic scales, 8 bits or float, to meet a budget."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, get_args
 
-from torch import Tensor, nn
+from torch import nn
 
-from ptq.calibrate import quantize
+from ptq.calibrate.held_out import Labelled
 from ptq.calibrate.refine.moves import (
     Move,
     Place,
@@ -21,21 +21,17 @@ from ptq.calibrate.refine.moves import (
     units,
 )
 from ptq.calibrate.refine.sensitivity import sensitivities
-from ptq.calibrate.whole_model import quantize_together
 from ptq.errors import PtqError
-from ptq.execution.batches import Batch, Batches, call, collected, named_outputs
-from ptq.execution.held_out import kept_apart
-from ptq.execution.labels import labelled
+from ptq.execution.batches import Batch, call, named_outputs
 from ptq.execution.patching import inference, twin_of
-from ptq.execution.precision import without_autocast
 from ptq.layers import QuantEmbedding, QuantLayer, quant_embeddings, quant_layers, swap_layers
 from ptq.layers.experts import experts_in, unstacked_twin
-from ptq.layers.records import LayerRecord, amend_record
+from ptq.layers.records import LayerRecord
 from ptq.measure.evaluation import Evaluation, evaluate, scores_name
 from ptq.models.hugging_face import is_causal_language_model
 from ptq.models.provenance import size_in_bytes
 from ptq.progress import log
-from ptq.recipe import Recipe, RecipeLike
+from ptq.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -59,83 +55,104 @@ class Tuning:
     eight_bit_share: float = 0.0
 
 
-@without_autocast()
-def tune(
-    model: nn.Module,
-    batches: Batches,
-    recipe: RecipeLike = "fp8-mi300",
-    *,
-    max_kl: float | None = None,
-    max_drop: float | None = None,
-    held_out: Batches | None = None,
-    labels: Iterable[Tensor] | None = None,
-    logits: str | None = None,
-    max_size: int | None = None,
-) -> Tuning:
-    """Quantize in place within a budget, moving layers to dynamic scales, 8 bits or float.
+@dataclass(frozen=True)
+class Budget:
+    """One limit: on the KL from float, on the drop in accuracy or perplexity, or on the size."""
 
-    For `max_kl` or `max_drop`, a fraction of float's accuracy or perplexity, it moves as little as
-    it can. For `max_size`, the bytes of the model's tensors, it gains as much as will fit.
+    max_kl: float | None = None
+    max_drop: float | None = None
+    max_size: int | None = None
 
-    A third of `held_out` ranks the
-    layers, and the rest measures the result. `held_out` defaults to the second half of `batches`.
-    `labels` has one tensor for each held-out batch, and is otherwise as in `evaluate`.
+    def __post_init__(self) -> None:
+        if sum(limit is not None for limit in vars(self).values()) != 1:
+            raise PtqError(
+                "give one budget: --max-kl, --max-drop or --max-size (in Python, max_kl and so on)"
+            )
+        if not isinstance(self.limit, int | float) or not 0 <= self.limit < math.inf:
+            raise PtqError(f"a budget is a number, 0 or more; got {self.limit!r}")
+        if self.max_drop is not None and self.max_drop >= 1:
+            raise PtqError(f"the drop is a fraction, such as 0.01 for 1%; got {self.max_drop:g}")
+
+    @property
+    def limit(self) -> float:
+        return next(limit for limit in vars(self).values() if limit is not None)
+
+    def loss(self, found: Evaluation) -> tuple[float, float]:
+        """The KL or the drop to report, and the cautious value that a trial has to keep within."""
+        if self.max_drop is None:
+            loss = math.nan if found.kl is None else found.kl
+            top = found.intervals.get("kl", (loss, loss))[1]
+        elif found.perplexity and found.float_perplexity:
+            loss = top = found.perplexity / found.float_perplexity - 1
+        elif found.accuracy is not None and found.float_accuracy:
+            loss = top = 1 - found.accuracy / found.float_accuracy
+        else:
+            raise PtqError(
+                "the float model has no accuracy to drop: it gets no held-out label right"
+            )
+        return loss, math.inf if math.isnan(top) else top
+
+
+class Judge:
+    """Held-out batches for a budget. A third of them rank the layers, and the rest measure."""
+
+    def __init__(
+        self, reference: nn.Module, held: Sequence[Labelled], budget: Budget, logits: str | None
+    ) -> None:
+        self.reference, self.budget, cut = reference, budget, max(1, len(held) // 3)
+        self.logits = _logits(reference, held[0][0], logits)
+        self.ranking = [batch for batch, _ in held[:cut]]
+        self._batches, labels = zip(*held[cut:], strict=True)
+        self._labels = labels if all(each is not None for each in labels) else None
+        if budget.max_drop is not None and not (
+            self._labels or is_causal_language_model(reference)
+        ):
+            raise PtqError("a budget for the drop needs labelled data, or a causal language model")
+
+    def compare(self, model: nn.Module) -> Evaluation:
+        return evaluate(
+            model, self.reference, self._batches, labels=self._labels, logits=self.logits
+        )
+
+
+def within_budget(
+    recipe: Recipe, judge: Judge, calibrated_copy: Callable[[Recipe], nn.Module]
+) -> tuple[Recipe, dict[str, Any]]:
+    """The recipe with the moves that the budget needs, and the fields of `Tuning` that list them.
+
+    `calibrated_copy` quantizes a copy of the float model, as a trial.
     """
-    budget, recipe = check_budget(max_kl, max_drop, max_size), Recipe.load(recipe)
-    with inference(model):
-        calibration, held = _split(model, batches, held_out, labels)
-        logits = _logits(model, held[0][0], logits)
-    cut = max(1, len(held) // 3)
-    checked, targets = zip(*held[cut:], strict=True)
-    has_labels = all(target is not None for target in targets)
-    if max_drop is not None and not (has_labels or is_causal_language_model(model)):
-        raise PtqError("a budget for the drop needs labelled data, or a causal language model")
-    reference = twin_of(model)
-    compare = partial(
-        evaluate,
-        reference=reference,
-        batches=checked,
-        labels=targets if has_labels else None,
-        logits=logits,
-    )
-    loss = _kl if max_drop is None else _drop
-
+    reference, budget = judge.reference, judge.budget
     layered = unstacked_twin(reference)  # it has a float layer for each of the variants
     experts = experts_in(layered)
-    variants, tables = _variants(reference, calibration, recipe, experts)
+    variants, tables = _variants(calibrated_copy, recipe, experts)
     records = {name: layers[0].record for name, layers in variants.items()}
-    kls = sensitivities(layered, variants, [batch for batch, _ in held[:cut]], logits)
+    kls = sensitivities(layered, variants, judge.ranking, judge.logits)
     movers = units({name: layers[0] for name, layers in variants.items()}, recipe, experts)
     moves, mixed = ordered_moves(movers, kls, variants), partial(_mixed, layered, variants, tables)
 
     def trial(build: Callable[[Sequence[Move]], nn.Module], count: int) -> float:
-        found = compare(build(moves[:count]))
-        log.info(f"With {len(places(moves[:count]))} layers moved: {loss(found)[0]:.4g}")
-        return loss(found)[1]
+        found = judge.compare(build(moves[:count]))
+        log.info(f"With {len(places(moves[:count]))} layers moved: {budget.loss(found)[0]:.4g}")
+        return budget.loss(found)[1]
 
     def calibrated(made: Sequence[Move]) -> nn.Module:
-        return _trial(reference, calibration, moved(recipe, places(made), records, experts))
+        return calibrated_copy(moved(recipe, places(made), records, experts))
 
     settings = [recipe.settings_for([name]) for name in variants]
-    if max_size is not None:
-        where = places(affordable(moves, budget - size_in_bytes(mixed([]))))
+    if budget.max_size is not None:
+        where = places(affordable(moves, budget.limit - size_in_bytes(mixed([]))))
     elif recipe.block_tuning_steps or any(each.weights.sequential for each in settings):
         # Each layer makes up for those before it, so every trial is a whole, slow calibration.
-        where = places(moves[: fewest(moves, partial(trial, calibrated), budget, near=0.9)])
+        where = places(moves[: fewest(moves, partial(trial, calibrated), budget.limit, near=0.9)])
     else:
         # Search cheaply first, by mixing layers that are already quantized. Those are unfolded, so
         # if the recipe folds, continue the search with a full calibration for each trial.
-        count = fewest(moves, partial(trial, mixed), budget)
+        count = fewest(moves, partial(trial, mixed), budget.limit)
         if any(each.smoothing.fold for each in settings):
-            count = fewest(moves, partial(trial, calibrated), budget, start=count)
+            count = fewest(moves, partial(trial, calibrated), budget.limit, start=count)
         where = places(moves[:count])
-    variants.clear()
-
-    final = moved(recipe, where, records, experts)
-    evaluation = compare(quantize(model, calibration, final))
-    amend_record(model, distance=evaluation.figures())
-    measured = loss(evaluation)[0] if max_size is None else size_in_bytes(model)
-    return Tuning(measured <= budget, measured, final, evaluation, **_tally(records, where))
+    return moved(recipe, where, records, experts), _tally(records, where)
 
 
 def _tally(records: Mapping[str, LayerRecord], where: Mapping[str, Place]) -> dict[str, Any]:
@@ -148,42 +165,9 @@ def _tally(records: Mapping[str, LayerRecord], where: Mapping[str, Place]) -> di
     return fields
 
 
-def check_budget(max_kl: float | None, max_drop: float | None, max_size: int | None) -> float:
-    """Require exactly one valid budget, and return it."""
-    given = [budget for budget in (max_kl, max_drop, max_size) if budget is not None]
-    if len(given) != 1:
-        raise PtqError(
-            "give one budget: --max-kl, --max-drop or --max-size (in Python, max_kl and so on)"
-        )
-    if not isinstance(given[0], int | float) or not 0 <= given[0] < math.inf:
-        raise PtqError(f"a budget is a number, 0 or more; got {given[0]!r}")
-    if max_drop is not None and max_drop >= 1:
-        raise PtqError(f"the drop is a fraction, such as 0.01 for 1%; got {max_drop:g}")
-    return given[0]
-
-
-def _split(
-    model: nn.Module, batches: Batches, held_out: Batches | None, labels: Any
-) -> tuple[list[Batch], list[tuple[Batch, Any]]]:
-    """Return the calibration batches, and the held-out batches, each with its labels."""
-    given = list(labelled(model, collected(model, batches)))
-    if held_out is not None:
-        held = list(labelled(model, collected(model, held_out), labels))
-    elif labels is not None:
-        raise PtqError("labels belong to held_out, so pass that too")
-    else:
-        given, held = given[: len(given) // 2], given[len(given) // 2 :]
-    used, held = kept_apart([batch for batch, _ in given], held, fewest=2, share=2)
-    if not used or len(held) < 2:
-        raise PtqError(
-            "tuning needs at least one batch to calibrate on and two to hold out, all different; "
-            f"there are {len(used)} and {len(held)}"
-        )
-    return used, held
-
-
 def _logits(model: nn.Module, batch: Batch, asked: str | None) -> str:
-    outputs = named_outputs(call(model, batch))
+    with inference(model):
+        outputs = named_outputs(call(model, batch))
     if not outputs or (name := scores_name(outputs, asked, expected=True)) is None:
         raise PtqError(
             "tuning needs an output of class scores, named logits or chosen with --logits. "
@@ -192,14 +176,8 @@ def _logits(model: nn.Module, batch: Batch, asked: str | None) -> str:
     return name
 
 
-def _trial(model: nn.Module, batches: list[Batch], recipe: Recipe) -> nn.Module:
-    """Quantize a copy of the model. The copy shares the model's float tensors."""
-    quantize_together(twin := twin_of(model), batches, recipe, is_trial=True)
-    return twin
-
-
 def _variants(
-    model: nn.Module, batches: list[Batch], recipe: Recipe, experts: Container[str]
+    calibrated_copy: Callable[[Recipe], nn.Module], recipe: Recipe, experts: Container[str]
 ) -> tuple[dict[str, list[QuantLayer]], dict[str, QuantEmbedding]]:
     """Quantize each layer twice: as the recipe says, and `halfway` to float.
 
@@ -210,10 +188,10 @@ def _variants(
     alone: dict[str, Any] = {"match": "*", "smoothing": {"fold": False, "fold_rotation": False}}
     alone |= {"fold_batchnorm": False, "weights": {"sequential": False}}
     plain = Recipe.load(keys | {"overrides": [*keys["overrides"], alone], "block_tuning_steps": 0})
-    first = quant_layers(whole := _trial(model, batches, plain))
+    first = quant_layers(whole := calibrated_copy(plain))
     records = {name: layer.record for name, layer in first.items()}
     where = {name: halfway(record)[0] for name, record in records.items()}
-    second = quant_layers(_trial(model, batches, moved(plain, where, records, experts)))
+    second = quant_layers(calibrated_copy(moved(plain, where, records, experts)))
     return {name: [layer, second[name]] for name, layer in first.items()}, quant_embeddings(whole)
 
 
@@ -236,21 +214,3 @@ def _mixed(
     }
     swap_layers(twin, {twin.get_submodule(name): each for name, each in with_table.items()})
     return twin
-
-
-def _kl(found: Evaluation) -> tuple[float, float]:
-    """Return the KL to report, and the value that must meet the budget: its interval's top."""
-    kl = math.nan if found.kl is None else found.kl
-    top = found.intervals.get("kl", (kl, kl))[1]
-    return kl, math.inf if math.isnan(top) else top
-
-
-def _drop(found: Evaluation) -> tuple[float, float]:
-    """Return the relative loss of perplexity or accuracy, as a pair like that of `_kl`."""
-    if found.perplexity and found.float_perplexity:
-        drop = found.perplexity / found.float_perplexity - 1
-    elif found.accuracy is not None and found.float_accuracy:
-        drop = 1 - found.accuracy / found.float_accuracy
-    else:
-        raise PtqError("the float model has no accuracy to drop: it gets no held-out label right")
-    return drop, math.inf if math.isnan(drop) else drop

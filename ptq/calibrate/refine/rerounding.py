@@ -4,21 +4,22 @@ Gradient steps cannot find these codes. One weight's rounding error is far below
 batch, and it takes the Hessian to compensate for that error in the other weights.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any
 
 from torch import nn
 
-from ptq.calibrate.observe.observing import observe_inputs, observe_smoothed, with_own_masks
+from ptq.calibrate.candidate import Candidate
+from ptq.calibrate.layer_progress import LayerProgress
+from ptq.calibrate.observe.observing import observe_inputs, observe_transformed
 from ptq.calibrate.refine.learner import original_weight
-from ptq.calibrate.selection import Candidate
 from ptq.calibrate.solve.rounding import gptq
 from ptq.calibrate.solve.solving import floored, response, rotated
-from ptq.calibrate.walk.blocks import Block, over_blocks
+from ptq.calibrate.transform.smoothing import InputPlan
+from ptq.calibrate.walk.blocks import over_blocks
 from ptq.calibrate.walk.calls import Calls
-from ptq.calibrate.walk.ranks import ALONE
+from ptq.calibrate.walk.replay import Block
 from ptq.execution.batches import Batch
 from ptq.execution.patching import inference
 from ptq.layers import QuantLayer, parts_of, quant_layers
@@ -44,28 +45,30 @@ def rerounded(
             )
             candidates.append(Candidate(name, layer, layer.geometry, settings))
     sequences = RoutedSequences(model, (candidate.module for candidate in candidates))
-    calls = Calls(model, data, ALONE, keep=False, on_read=sequences.masks_in)
-    with inference(model), closing(calls.spool):
-        return over_blocks(partial(_solved, originals, sequences), calls, candidates, ALONE)
+    with closing(Calls(data, sequences)) as calls, inference(model):
+        blocks = over_blocks(partial(_reround_block, originals), calls, candidates)
+    return {name: layer for block in blocks for name, layer in block.items()}
 
 
-def _solved(
-    originals: Mapping[str, Any], sequences: RoutedSequences, blocks: Iterable[Block]
-) -> dict[str, QuantLayer]:
-    solved = {}
-    for block in (with_own_masks(block, sequences) for block in blocks):
-        seen = observe_inputs(block, ALONE)
-        transforms = {name: parts_of(o.layer.module).inputs.transform for name, o in seen.items()}
-        _, hessians = observe_smoothed(block, seen, transforms, ALONE, dict.fromkeys(seen, 0))
-        for name, observed in seen.items():
-            layer, transform = observed.layer.module, transforms[name]
-            weight, bias = parts_of(layer).weight, parts_of(layer).bias
-            exact: Any = original_weight(layer, originals[name])
-            hessian = rotated(floored(hessians.pop(name), observed, transform), transform)
-            options = _DAMPING, weight.zero_point, layer.record.limits_pairs
-            codes = gptq(exact, hessian, weight.scheme, weight.scale, *options)
-            if bias is not None:  # correct the bias, so that the mean output does not move
-                change = (codes - weight.float_codes()) * weight.scales()
-                bias = bias - response(observed, change, transform(observed.mean))
-            solved[name] = with_codes(layer, codes, bias)
-    return solved
+def _reround_block(originals: Mapping[str, nn.Module], block: Block) -> dict[str, QuantLayer]:
+    """Observe as calibration does, but keep each layer's transform and scales."""
+    layers = observe_inputs(block)
+    for layer in layers:
+        layer.plan = InputPlan(parts_of(layer.candidate.module).inputs.transform)
+    observe_transformed(block, layers)
+    return {layer.name: _reround(layer, originals[layer.name]) for layer in layers}
+
+
+def _reround(progress: LayerProgress, original: nn.Module) -> QuantLayer:
+    layer, stats, transform = progress.candidate.module, progress.stats, progress.plan.transform
+    weight, bias = parts_of(layer).weight, parts_of(layer).bias
+    exact = original_weight(layer, original)
+    assert exact is not None and progress.hessian is not None
+    hessian = rotated(floored(progress.hessian, stats, transform), transform)
+    progress.hessian = None  # it is large
+    options = _DAMPING, weight.zero_point, layer.record.limits_pairs
+    codes = gptq(exact, hessian, weight.scheme, weight.scale, *options)
+    if bias is not None:  # correct the bias, so that the mean output does not move
+        change = (codes - weight.float_codes()) * weight.scales()
+        bias = bias - response(stats, change, transform(stats.mean))
+    return with_codes(layer, codes, bias)

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.transform.proof import Edits, edited, keeps_output, tied_modules
 from ptq.calibrate.walk.calls import Calls, Run
-from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.execution.hooks import inputs_hooked, outputs_hooked
 from ptq.execution.paging import own_tensors, resident
 from ptq.execution.patching import patched
@@ -24,19 +23,17 @@ Pairs = Mapping[nn.Module, nn.BatchNorm2d]
 
 
 @contextmanager
-def norms_merged(
-    model: nn.Module, layers: Sequence[Candidate], calls: Calls, ranks: ProcessGroup
-) -> Iterator[set[nn.Module]]:
+def norms_merged(layers: Sequence[Candidate], calls: Calls) -> Iterator[set[nn.Module]]:
     """Merge norms into their convolutions while this is open, and yield the merged norms.
 
     Meanwhile those norms pass their input through, and the convolutions have the merged weights.
     """
     asked = [c for c in layers if c.settings.fold_batchnorm or c.settings.smoothing.fold]
-    tied = tied_modules(model) if asked else set()
+    tied = tied_modules(calls.model) if asked else set()
     convs = [c.module for c in asked if c.geometry.op == "conv2d" and c.module not in tied]
-    pairs = _find_pairs(model, convs, calls.run_first)
+    pairs = _find_pairs(calls.model, convs, calls.run_first)
     if pairs:
-        sound = ranks.gather(_sound_on_all(pairs, calls.runs()))
+        sound = calls.ranks.gather(_sound_on_all(pairs, calls.runs()))
         pairs = {
             conv: norm for i, (conv, norm) in enumerate(pairs.items()) if all(s[i] for s in sound)
         }
@@ -101,9 +98,10 @@ def _merged(pairs: Pairs) -> Edits:
     module: Any
     norm: Any
     for module, norm in pairs.items():
-        gain = (norm.running_var.double() + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
-        bias = ((0 if module.bias is None else module.bias) - norm.running_mean.double()) * gain
-        edits[module, "weight"] = module.weight * gain.reshape(-1, 1, 1, 1)
+        scale = (norm.running_var.double() + norm.eps).rsqrt()
+        scale = scale * norm.weight if norm.affine else scale
+        bias = ((0 if module.bias is None else module.bias) - norm.running_mean.double()) * scale
+        edits[module, "weight"] = module.weight * scale.reshape(-1, 1, 1, 1)
         edits[module, "bias"] = bias if norm.bias is None else bias + norm.bias
     return edits
 

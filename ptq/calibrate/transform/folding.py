@@ -22,8 +22,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ptq.calibrate.transform.proof import Edits, edited, keeps_output, tolerance
-from ptq.calibrate.walk.blocks import Block
+from ptq.calibrate.transform.proof import Edits, edited, keeps_output, tied_modules, tolerance
+from ptq.calibrate.walk.replay import Block
 from ptq.execution.hooks import Stop, inputs_hooked, outputs_hooked
 from ptq.layers.geometry import geometry_of, obstacle, stock_class
 from ptq.numerics.quantizer import InputTransform
@@ -38,23 +38,24 @@ class Producer:
     adds_one: bool = False
     """Whether the module multiplies by 1 + weight, as Gemma's norms do."""
 
-    def gain(self, mul: Tensor) -> Tensor:
+    def output_mul(self, mul: Tensor) -> Tensor:
         """A factor for each of the module's outputs: `mul` on `channels`, and 1 elsewhere."""
-        gain = mul.new_ones(_outputs(self.module))
-        gain[self.channels.start : self.channels.stop] = mul
-        return gain
+        factors = mul.new_ones(_outputs(self.module))
+        factors[self.channels.start : self.channels.stop] = mul
+        return factors
 
-    def scaled(self, gain: Tensor, edits: Edits) -> Edits:
-        """The module's parameters with `gain` applied, on top of any changes already in `edits`."""
-        module, changes = self.module, {}
+    def scaled(self, mul: Tensor, edits: Edits) -> Edits:
+        """The module's parameters with `mul` applied, on top of any changes already in `edits`."""
+        module, factors, changes = self.module, self.output_mul(mul), {}
         weight = edits.get((module, "weight"), module.weight).float()
         if not stock_class(module):
-            changes["weight"] = (weight + 1) * gain - 1 if self.adds_one else weight * gain
+            changes["weight"] = (weight + 1) * factors - 1 if self.adds_one else weight * factors
         else:
             geometry = geometry_of(module)
-            changes["weight"] = weight * (gain if geometry.transposed else geometry.on_rows(gain))
+            by_row = factors if geometry.transposed else geometry.on_rows(factors)
+            changes["weight"] = weight * by_row
         if isinstance(getattr(module, "bias", None), nn.Parameter):
-            changes["bias"] = edits.get((module, "bias"), module.bias).float() * gain
+            changes["bias"] = edits.get((module, "bias"), module.bias).float() * factors
         return {(module, name): tensor for name, tensor in changes.items()}
 
 
@@ -68,7 +69,7 @@ class Fold:
         """The new parameters that fold `mul`, on top of `earlier`, for modules not in `skip`."""
         edits: Edits = {}
         if self.producer.module not in skip:
-            edits |= self.producer.scaled(self.producer.gain(mul), earlier)
+            edits |= self.producer.scaled(mul, earlier)
         for module, index in self.consumers.items():
             if module not in skip:
                 layout, transform = geometry_of(module).stock_layout, InputTransform(mul=mul[index])
@@ -83,7 +84,7 @@ class Fold:
         to its nearest value in `dtype`. Otherwise it has to be a power of two.
         """
         module, channels = self.producer.module, self.producer.channels
-        changed = self.producer.scaled(self.producer.gain(mul), earlier)
+        changed = self.producer.scaled(mul, earlier)
         if module in quantized:
             del changed[module, "weight"]
         floats = [*changed.values(), *(m.weight for m in self.consumers if m not in quantized)]
@@ -99,9 +100,8 @@ class Fold:
 class Prover:
     """Finds and tests a block's folds, against its inputs and output on the first batch."""
 
-    def __init__(self, block: Block, tied: set[nn.Module]) -> None:
-        """`tied` are the modules that share a parameter with another, and must not change."""
-        self.block, self.tied = block, tied
+    def __init__(self, block: Block) -> None:
+        self.block, self.tied = block, tied_modules(block.model)
         self.layers = [module for module in block.modules if stock_class(module)]
         self.inputs: dict[nn.Module, list[Tensor]] = defaultdict(list)
         self.order: list[nn.Module] = []
@@ -162,7 +162,7 @@ class Prover:
             found[module].append(_source_channels(module, x, calls[0], factors))
             return calls[0].clone()
 
-        sound, scaled = False, producer.scaled(producer.gain(factors), {})
+        sound, scaled = False, producer.scaled(factors, {})
         with suppress(Stop), inputs_hooked(self.layers, restore):
             sound = self.holds(scaled)
         consumers = {m: calls for m, calls in found.items() if any(i is not None for i in calls)}

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ptq.calibrate.transform.folding import Prover
-from ptq.calibrate.transform.proof import Edits, edited, keeps_output, tied_modules
-from ptq.calibrate.walk.blocks import Block
+from ptq.calibrate.transform.proof import Edits, edited, keeps_output
 from ptq.calibrate.walk.ranks import ProcessGroup
+from ptq.calibrate.walk.replay import Block
 from ptq.layers.geometry import geometry_of
 from ptq.numerics.hadamard import rotate
 
@@ -53,27 +53,23 @@ class Rotation(NamedTuple):
         return edits
 
 
-def proven_rotations(
-    model: nn.Module, block: Block, ranks: ProcessGroup
-) -> tuple[list[Rotation], Edits]:
+def proven_rotations(block: Block, ranks: ProcessGroup) -> tuple[list[Rotation], Edits]:
     """The block's rotations that keep its output on every batch, and the weights with them."""
     wanted = {c.module: c for c in block.layers if c.settings.smoothing.fold_rotation}
     rotations, edits = list[Rotation](), Edits()
-    proposals = ranks.from_first(lambda: [*_proposals(model, block, wanted)]) if wanted else []
+    proposals = ranks.from_first(lambda: [*_proposals(block, wanted)]) if wanted else []
     if proposals:  # the next block gets the unrotated block's outputs, as it does after resuming
-        block.replay(lambda *_: None)
+        block.pass_on()
     for rotation in proposals:
-        both = edits | rotation.edits(model, edits)
+        both = edits | rotation.edits(block.model, edits)
         kept = (keeps_output(run, edited(both), y) for run, y in block.runs_with_outputs())
         if all(ranks.gather(all(kept))):
             rotations, edits = [*rotations, rotation], both
     return rotations, edits
 
 
-def _proposals(
-    model: nn.Module, block: Block, wanted: Mapping[nn.Module, Any]
-) -> Iterator[Rotation]:
-    prover = Prover(block, tied_modules(model))
+def _proposals(block: Block, wanted: Mapping[nn.Module, Any]) -> Iterator[Rotation]:
+    prover = Prover(block)
     for fold in prover.folds():
         layers = [wanted.get(module) for module in (fold.producer.module, *fold.consumers)]
         if not all(layer and not layer.geometry.spatial for layer in layers):
@@ -85,6 +81,6 @@ def _proposals(
         channels, names = fold.producer.channels, tuple(layer.name for layer in consumers)
         for size in (size for size in _SIZES if len(channels) % size == 0):
             rotation = Rotation(producer.name, channels.start, channels.stop, names, size)
-            if prover.holds(rotation.edits(model, {})):
+            if prover.holds(rotation.edits(block.model, {})):
                 yield rotation
                 break

@@ -1,5 +1,6 @@
 """The calls of the model that calibration runs, in a form that can run more than once."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -7,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ptq.calibrate.walk.ranks import ProcessGroup
+from ptq.calibrate.walk.ranks import ALONE, ProcessGroup
 from ptq.errors import PtqError
 from ptq.execution.batches import (
     Batch,
@@ -15,13 +16,16 @@ from ptq.execution.batches import (
     as_batches,
     call,
     calls_watched,
+    device_of,
     map_leaves,
-    named_tensors,
 )
 from ptq.execution.labels import inputs_only
 from ptq.execution.signature import Argument, ShapeWatch, record_signature
-from ptq.execution.spool import Spool, raw_bytes
+from ptq.execution.spool import Spool, identity, raw_bytes
 from ptq.kernels.float32 import quick_linears
+from ptq.layers.records import ModelRecord
+from ptq.measure.sequences import Sequences
+from ptq.version import __version__
 
 Run = Callable[[], Any]
 """Runs the model, or a block, on one batch and returns its output."""
@@ -38,28 +42,28 @@ class Calls:
 
     def __init__(
         self,
-        model: nn.Module,
         batches: Batches,
-        ranks: ProcessGroup,
-        keep: bool,
-        digest: Any = None,
-        on_read: Callable[[Batch], Any] = lambda batch: None,
+        sequences: Sequences,
+        ranks: ProcessGroup = ALONE,
+        keep: bool = False,
+        hashed: bool = False,
     ) -> None:
-        """Read and spool the batches. A function is not run yet.
+        """Read and spool the batches for the model of `sequences`. A function is not run yet.
 
-        `keep` says that a function's calls will be run again, as checking a fold does. `digest`
-        is a hash object to update with every batch, or None if no hash is needed. `on_read` is
-        called with every batch too.
+        `keep` says that a function's calls will be run again, as checking a fold does. `hashed`
+        says that `identity` will be needed.
         """
-        self.model, self.function = model, batches if callable(batches) else None
+        self.model, self.sequences, self.ranks = sequences.model, sequences, ranks
+        self.function = batches if callable(batches) else None
         self.spool = Spool()
         """This rank's share of the batches; or a function's calls, if they are to be kept."""
         self._keep, self._first, self._shapes = keep, list[Batch](), ShapeWatch()
-        given = () if callable(batches) else inputs_only(model, as_batches(batches))
+        self._digest = hashlib.sha256() if hashed else None
+        given = () if callable(batches) else inputs_only(self.model, as_batches(batches))
         for index, batch in enumerate(given):
-            for name, tensor in named_tensors(batch).items() if digest else ():
-                digest.update(f"{name}{tensor.shape}".encode() + raw_bytes(tensor))
-            on_read(batch)
+            if self._digest:
+                self._digest.update(identity(batch))
+            sequences.masks_in(batch)  # match masks to layers now, before any block is stubbed
             self._see(batch, keep=index % ranks.size == ranks.rank)
         if not (self._first or callable(batches)):
             raise PtqError("there is no calibration data: batches is empty")
@@ -95,8 +99,37 @@ class Calls:
             return None
         return record_signature(self.model, self._first[0], self._shapes.varied)
 
+    def identity(self, record: ModelRecord) -> dict[str, Any]:
+        """All that the result depends on, to compare with an interrupted run's.
+
+        Raises if another rank's differs.
+        """
+        assert self._digest is not None
+        source = record.provenance
+        own = {
+            "model": [source.fingerprint, source.dtype, _settings_of(self.model)],
+            "data": self._digest.hexdigest(),
+            "recipe": record.recipe,
+            "machine": [device_of(self.model).type, self.ranks.size, __version__],
+        }
+        if any(other != own for other in self.ranks.gather(own)):
+            raise PtqError("the ranks differ in their model, data, recipe or version of ptq")
+        return own
+
+    def close(self) -> None:
+        self.spool.close()
+
     def _see(self, batch: Batch, keep: bool) -> None:
         self._first = self._first or [map_leaves(Tensor.clone, batch)]
         self._shapes.see(self.model, batch)
         if keep:
             self.spool.append(batch)
+
+
+def _settings_of(model: nn.Module) -> str:
+    """A hash of what the parameters' fingerprint leaves out: module types, config and buffers."""
+    describe = getattr(getattr(model, "config", None), "to_json_string", str)
+    digest = hashlib.sha256(f"{[type(m).__name__ for m in model.modules()]}{describe()}".encode())
+    for buffer in model.buffers():
+        digest.update(raw_bytes(buffer))
+    return digest.hexdigest()

@@ -104,21 +104,19 @@ class Journal:
             tensors = {key: tensor.to("cpu", copy=True) for key, tensor in packed.tensors.items()}
             save_file(tensors, new, {"rest": packed.json})
 
-    def latest_outputs(self) -> int:
-        """The index of the last block whose outputs are stored, or -1."""
-        return max((int(path.suffix[1:]) for path in self.folder.glob("outputs.*")), default=-1)
-
-    def read_outputs(self, index: int, outputs: Spool) -> None:
+    def read_outputs(self, index: int, outputs: Spool) -> bool:
+        """Load any stored outputs of block `index`. Returns False if they have to be computed."""
         if (path := self.folder / f"outputs.{index}").is_file():
             with self._readable(), path.open("rb") as file:
                 while size := int.from_bytes(file.read(8)):
                     outputs.append(torch.load(io.BytesIO(file.read(size)), weights_only=True))
+        return any(int(path.suffix[1:]) >= index for path in self.folder.glob("outputs.*"))
 
-    def write_outputs(self, index: int, outputs: Spool, outdated: int | None) -> bool:
-        """Store the outputs of block `index`, and then delete those of block `outdated`.
+    def write_outputs(self, index: int, outputs: Spool, holders: Sequence[Any]) -> bool:
+        """Store the outputs of block `index`, and delete those of earlier blocks in its list.
 
-        Returns False, and stores nothing, if the outputs hold more than plain tensors. A resumed
-        run then computes them again.
+        `holders` has each block's list. Returns False, and stores nothing, if the outputs hold more
+        than plain tensors. A resumed run then computes them again.
         """
         if not _is_plain(outputs[0]):
             return False
@@ -126,7 +124,9 @@ class Journal:
             for output in outputs:
                 torch.save(output, buffer := io.BytesIO())
                 file.write(buffer.tell().to_bytes(8) + buffer.getvalue())
-        (self.folder / f"outputs.{outdated}").unlink(missing_ok=True)
+        for earlier in range(index):
+            if holders[earlier] is holders[index]:
+                (self.folder / f"outputs.{earlier}").unlink(missing_ok=True)
         return True
 
     def _readable(self) -> Any:

@@ -1,7 +1,7 @@
 """The processes that calibrate one model together. One process alone is a group of size 1."""
 
 import io
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -62,12 +62,12 @@ class ProcessGroup:
         """The union of every rank's dict."""
         return {name: item for part in self.gather(dict(own)) for name, item in part.items()}
 
-    def owners(self, costs: Mapping[str, float]) -> dict[str, int]:
+    def owners(self, costs: Sequence[float]) -> list[int]:
         """Assign each piece of work to a rank: the costliest first, each to the least busy rank."""
-        loads, owners = [0.0] * self.size, {}
-        for name in sorted(costs, key=lambda name: -costs[name]):
-            owners[name] = loads.index(min(loads))
-            loads[owners[name]] += costs[name]
+        loads, owners = [0.0] * self.size, [0] * len(costs)
+        for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+            owners[index] = loads.index(min(loads))
+            loads[owners[index]] += costs[index]
         return owners
 
     def add_up(self, tensor: Tensor, owner: int) -> None:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from ptq.calibrate.transform.planning import Folded
+from ptq.calibrate.transform.folded import Folded
 from ptq.calibrate.transform.rotating import Rotation
 from ptq.calibrate.walk.journal import Packed
+from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.errors import warn
 from ptq.execution.signature import dtype_name, dtype_named
 from ptq.layers import QuantLayer, build_layer
@@ -45,6 +46,14 @@ class BlockResult:
         folded = Folded.from_named(model, tensors)
         folded.rotations = [Rotation(*fields) for fields in rest.get("rotations", ())]
         return cls(layers, folded, rest["warnings"])
+
+    def layers_of_all(self, model: nn.Module, ranks: ProcessGroup) -> dict[str, QuantLayer]:
+        """These layers, and those that the other ranks have solved. Their warnings are issued."""
+        layers = dict(self.layers)
+        for rank, packed in enumerate(ranks.gather(self.packed(model)) if ranks.size > 1 else []):
+            if rank != ranks.rank:
+                layers |= self.unpacked(model, packed).layers
+        return layers
 
 
 def tensor_name(layer: str, key: str) -> str:

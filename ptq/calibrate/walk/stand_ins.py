@@ -1,11 +1,11 @@
 """Running a block with some of its layers quantized, while the model itself stays in float."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
 from torch import Tensor, nn
 
-from ptq.calibrate.transform.planning import Folded
+from ptq.calibrate.transform.folded import Folded
 from ptq.execution.patching import patched
 from ptq.layers import QuantLayer, parts_of
 from ptq.layers.geometry import float_weight
@@ -23,7 +23,8 @@ class StandIn:
         self.module, self.parts = module, parts_of(layer)
         self.weight = self.parts.weight.dequantize()
         """Decoded once. Tuning replaces it."""
-        self._mul, self._gain = folded.divisors.get(module), folded.gains.get(module)
+        self._mul = folded.input_muls.get(module)
+        self._output_mul = folded.output_muls.get(module)
 
     def exact_weight(self) -> Tensor:
         """The float layer's weight in the quantized layer's terms."""
@@ -31,7 +32,8 @@ class StandIn:
         weight = self.parts.inputs.transform.into_weight(
             InputTransform(mul=self._mul).into_weight(weight)
         )
-        return weight if self._gain is None else weight * geometry.on_rows(self._gain)
+        factors = self._output_mul
+        return weight if factors is None else weight * geometry.on_rows(factors)
 
     def __call__(self, input: Tensor) -> Tensor:
         geometry, inputs, bias = self.parts.geometry, self.parts.inputs, self.parts.bias
@@ -39,8 +41,10 @@ class StandIn:
         x = inputs.straight_through(x) if x.requires_grad else inputs.fake_quantize(x)
         y = geometry.apply(x, self.weight)
         y = y if bias is None else y + geometry.on_channels(bias)
-        return (y if self._gain is None else y / geometry.on_channels(self._gain)).to(input.dtype)
+        if self._output_mul is not None:
+            y = y / geometry.on_channels(self._output_mul)
+        return y.to(input.dtype)
 
 
-def standing_in(stand_ins: Mapping[str, StandIn]) -> AbstractContextManager[None]:
-    return patched("forward", [(each.module, each) for each in stand_ins.values()])
+def standing_in(stand_ins: Iterable[StandIn]) -> AbstractContextManager[None]:
+    return patched("forward", [(each.module, each) for each in stand_ins])

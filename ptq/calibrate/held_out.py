@@ -1,0 +1,119 @@
+"""Splitting data into a part to work on and a part to measure on, with nothing in both."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import nn
+
+from ptq.errors import PtqError, warn
+from ptq.execution.batches import Batch, Batches, collected
+from ptq.execution.labels import labelled
+from ptq.execution.patching import inference
+from ptq.execution.spool import identity
+
+if TYPE_CHECKING:  # only the commands need the readers of data, which are slow to import
+    from ptq.data.samples import Samples
+    from ptq.data.sampling import DataOptions
+
+Labelled = tuple[Batch, Any]
+
+
+def used_count(count: int, share: int) -> int:
+    """How many of `count` items are left to work on, once the last 1/`share` is held out."""
+    return count - math.ceil(count / share)
+
+
+def split_batches(
+    model: nn.Module,
+    batches: Batches,
+    held_out: Batches | None,
+    share: int,
+    fewest: int,
+    labels: Iterable[Any] | None = None,
+) -> tuple[list[Batch], list[Labelled]]:
+    """The batches to work on, and at least `fewest` others to measure on, each with its labels.
+
+    Without `held_out`, those are the last 1/`share` of `batches`.
+    """
+    with inference(model):
+        given = list(labelled(model, collected(model, batches)))
+        if held_out is not None:
+            held = list(labelled(model, collected(model, held_out), labels))
+        elif labels is not None:
+            raise PtqError("labels belong to held_out, so pass that too")
+        else:
+            cut = used_count(len(given), share)
+            given, held = given[:cut], given[cut:]
+    used, held = kept_apart([batch for batch, _ in given], held, fewest, share)
+    if not used or len(held) < fewest:
+        raise PtqError(
+            f"this needs at least 1 batch to work on and {fewest} to hold out, all different; "
+            f"there are {len(used)} and {len(held)}"
+        )
+    return used, held
+
+
+def kept_apart(
+    used: list[Batch], held: list[Labelled], fewest: int, share: int
+) -> tuple[list[Batch], list[Labelled]]:
+    """The two lists with no batch in both. A held-out batch that repeats a used one is dropped.
+
+    If that leaves under `fewest`, the last 1/`share` of `held` is taken out of `used` instead.
+    """
+    ours, theirs = list(map(identity, used)), {identity(pair[0]): pair for pair in held}
+    fresh = [pair for key, pair in theirs.items() if key not in ours]
+    if len(fresh) >= min(fewest, len(theirs)):
+        return used, fresh
+    keys = list(theirs)[-max(fewest, len(theirs) // share) :]
+    warn(f"the held-out batches repeat the others, so {len(keys)} are only measured on")
+    rest = [batch for batch, key in zip(used, ours, strict=True) if key not in keys]
+    return rest, [theirs[key] for key in keys]
+
+
+class SampleSplit(NamedTuple):
+    used: "Samples"
+    held_out: "Samples"
+
+    def counts(self) -> dict[str, Any]:
+        return {"samples": len(self.used), "tokens": self.used.tokens()}
+
+
+def split_samples(
+    read: Callable[[int], "Samples"],
+    data: "DataOptions",
+    held_out: int,
+    share: int,
+    insist: bool = False,
+    work: str = "calibrating",
+) -> SampleSplit:
+    """Read a command's data, and set some samples aside to measure on.
+
+    The `held_out` samples come on top of --samples, and none of them equals a sample that is used.
+    If the data has none to spare, or with `insist` too few, about 1/`share` of its distinct samples
+    is held out instead (at most `held_out`), with a warning.
+    """
+    for extra in (held_out, 8 * held_out):  # read on if some of them turn out to be repeats
+        samples = read(data.samples + extra)
+        identities = samples.identities()
+        firsts = sorted({each: i for i, each in reversed(list(enumerate(identities)))}.values())
+        held = [index for index in firsts if index >= data.samples][:held_out]
+        if len(held) == held_out or len(samples) < data.samples + extra:
+            break
+    used: Sequence[int] = range(data.samples)
+    # A sample that repeats stands for much of the data, so one of only a few is not given up.
+    repeats = len(firsts) < len(samples)
+    spare = min(held_out, len(firsts) // share if repeats else math.ceil((len(firsts) - 1) / share))
+    if not held or ((insist or repeats) and len(held) < spare):
+        held = firsts[len(firsts) - spare :]
+        taken = {identities[index] for index in held}
+        used = [i for i, each in enumerate(identities) if each not in taken][: data.samples]
+        tokens = samples.select(used).tokens()
+        distinct = f", of which {len(firsts)} differ" * repeats
+        warn(
+            f"{data.data} {'gave' if repeats else 'has'} {len(samples)} samples{distinct}, "
+            f"and --samples is {data.samples}: "
+            f"{work} on {len(used)}"
+            f"{f' ({tokens:,} tokens)' if tokens else ''} and holding out {len(held)}"
+        )
+    return SampleSplit(samples.select(used), samples.select(held))
