@@ -7,7 +7,7 @@ from torch import nn
 
 from ptq.calibrate.candidate import Candidate
 from ptq.errors import listing, warn
-from ptq.layers.experts import Experts
+from ptq.layers.experts import ExpertPlace, expert_places, experts_in
 from ptq.layers.records import Skipped
 from ptq.models.hugging_face import is_transformers_model
 from ptq.models.naming import Naming
@@ -34,7 +34,7 @@ def for_server(
     target = TARGETS[recipe.server]
     layers = {layer.name: replace(layer, shares_input=target.shares_inputs) for layer in candidates}
     reasons = {name: reason for name in layers if (reason := target.why_float(name))}
-    stacks = {name: m for name, m in model.named_modules() if isinstance(m, Experts)}
+    stacks, places = experts_in(model), expert_places(model)
     if target is VLLM and is_transformers_model(model):
         naming = Naming(model, published_tensors(model) or ())
         reasons |= naming.obstacles(layers, stacks)
@@ -51,10 +51,7 @@ def for_server(
                 reasons.setdefault(name, reason)
                 misfits.add(name)
         layers |= _unrotated({n: layer for n, layer in layers.items() if n not in reasons}, fused)
-    experts = [
-        [f"{name}.{i}.{p}" for i in range(m.num_experts) for p in m.names]
-        for name, m in stacks.items()
-    ]
+    experts = [[name for name in places if places[name].stack == stack] for stack in stacks]
     for group in (*fused, *experts):
         if any(name not in layers or name in reasons for name in group):
             why = f"{target.title} runs it as one with a layer that stays in float"
@@ -62,8 +59,8 @@ def for_server(
     for group in fused:
         for name in layers.keys() & group:
             layers[name] = replace(layers[name], input_group=group[0], weight_group=group[0])
-    for name in (name for group in experts for name in group if name in layers):
-        layers[name] = _as_expert(layers[name])
+    for name in layers.keys() & places:
+        layers[name] = _as_expert(layers[name], places[name])
     kept = [layer for name, layer in layers.items() if name not in reasons]
     if layers and not (kept or misfits):  # then the recipe can only be meant for something else
         name, reason = next(iter(reasons.items()))
@@ -87,13 +84,12 @@ def _unrotated(layers: Mapping[str, Candidate], fused: list[list[str]]) -> dict[
     }
 
 
-def _as_expert(layer: Candidate) -> Candidate:
+def _as_expert(layer: Candidate, place: ExpertPlace) -> Candidate:
     """An expert's layer, with a scheme that vLLM has for experts.
 
     Any static input scale is shared by all the module's experts, since vLLM keeps only one.
     """
-    settings, (stack, _, projection) = layer.settings, layer.name.rsplit(".", 2)
-    dynamic = settings.overridden(_PER_TOKEN)
+    settings, dynamic = layer.settings, layer.settings.overridden(_PER_TOKEN)
     runs = [vllm.scheme_for(s.weights, s.inputs, is_expert=True) for s in (settings, dynamic)]
     settings = dynamic if runs[1] and not runs[0] else settings
-    return replace(layer, settings=settings, input_group=f"{stack}.{projection}")
+    return replace(layer, settings=settings, input_group=f"{place.stack}.{place.projection}")

@@ -47,15 +47,15 @@ def main(
     if onnx is not None and not onnx.is_file():
         raise PtqError(f"the ONNX file {onnx} does not exist")
     if exported is not None:
-        from ptq.export.exported import format_of, load_exported
+        from ptq.export.formats import format_of
 
         if onnx is not None:
             raise PtqError("give either --onnx or --exported")
-        format_of(exported)
+        format, reader = format_of(exported)
     reference = opening.open_reference(folder, options)
     model = onnx or opening.open_pair(folder, options, reference)
     if exported is not None and not isinstance(model, Path):
-        model = load_exported(model, exported)
+        model = reader.load(model, exported)
     processor = opening.processor_loader(reference, str(folder), options)
     samples = read_samples(reference, processor, data, data.samples)
     evaluation = ptq.evaluate(model, reference, samples.scored_batches(reference), logits=logits)
@@ -64,7 +64,7 @@ def main(
     where["exported"] = exported and str(exported)
     rates: Result = dict.fromkeys(_WORD_ERROR_RATES)
     if input_kind(reference) == "audio" and writes_text(reference) and samples.reading.tokenizer:
-        if onnx is not None or (exported and format_of(exported) == "optimum"):
+        if onnx is not None or (exported and format.traces):
             warn("the word error rate is not measured for ONNX graphs")
         elif isinstance(samples, Inputs):
             rates = dict(

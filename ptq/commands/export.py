@@ -16,7 +16,8 @@ from ptq.outputs import EXPORTS, Output, record_in
 def text(result: Result) -> str:
     wrote = f"Wrote {result['out']} ({tables.size(result['bytes'])})."
     loader = f" Load it with Optimum's {result['loader']}." if "loader" in result else ""
-    return f"{verify.text(result)}\n{wrote}{loader}"
+    matches = f"It matches the checkpoint: {len(result['layers'])} checks passed."
+    return "\n".join([wrote + loader, matches, *verify.details(result)])
 
 
 @o.command(text, o.OPTIONAL_MODEL, o.DATA_TO_CHECK, o.STREAMING)
@@ -50,35 +51,22 @@ def main(
     if kv_cache and not (format == "compressed-tensors" and shared.optional_data):
         raise PtqError("--kv-cache goes with --format compressed-tensors and --data")
     from ptq.commands import opening, results
-    from ptq.export.comfyui import writing as comfyui
-    from ptq.export.compressed_tensors import writing as compressed_tensors
-    from ptq.export.onnx import writing
-    from ptq.export.onnx.trace import axes
+    from ptq.export.formats import FORMATS, Request
+    from ptq.export.onnx.trace.axes import parse_shapes
+    from ptq.export.onnx.writing import OnnxOptions
     from ptq.export.optimum.tasks import task_of
-    from ptq.export.optimum.writing import export_verified as export_optimum
-    from ptq.export.quant_params import writing as quant_params
     from ptq.targets import onnx_target
 
-    runtime = onnx_target(target or "onnxruntime")
-    asked = writing.OnnxOptions(runtime, with_past, axes.parse_shapes(shape or ()))
+    exporter, runtime = FORMATS[format], onnx_target(target or "onnxruntime")
+    for_onnx = OnnxOptions(runtime, with_past, parse_shapes(shape or ()))
     inputs = opening.input_files(shared.model, shared.optional_data, folder)
     output = Output(out, EXPORTS[format], overwrite).checked(inputs)
 
-    options = opening.streaming_if(format == "compressed-tensors", shared.model)
+    options = opening.streaming_if(exporter.streams, shared.model)
     model = opening.open_checkpoint(folder, options)
-    needs_data = format in ("onnx", "optimum") or kv_cache
-    batches = opening.check_batches(model, folder, shared) if needs_data else []
-    if format == "onnx":
-        verdict = writing.export_verified(model, batches, output, asked)
-    elif format == "optimum":
-        verdict = export_optimum(model, batches, output)
-    elif format == "compressed-tensors":
-        own_dtype = options.torch_dtype() is not None
-        verdict = compressed_tensors.export_verified(
-            model, output, None, batches or None, own_dtype
-        )
-    else:
-        verdict = (comfyui if format == "comfyui" else quant_params).export_verified(model, output)
+    batches = opening.check_batches(model, folder, shared) if exporter.traces or kv_cache else []
+    own_dtype = options.torch_dtype() is not None
+    verdict = exporter.write(model, Request(output, batches, for_onnx, own_dtype))
     record = record_in(out)
     files = [out / name for name in record.files] if record else [out, data_file(out)]
     fields = results.verdict_fields(folder, model, verdict, out if format == "onnx" else None)

@@ -10,6 +10,7 @@ from torch import nn
 
 from ptq import kernels
 from ptq.checkpoint.writing import write_checkpoint
+from ptq.equivalence import Verdict
 from ptq.layers import parts_of, quant_layers
 from ptq.layers.embedding import embedding_records
 from ptq.layers.records import LayerRecord, Skipped, amend_record, mean_bits, record_of
@@ -66,7 +67,7 @@ def kernel_summary(choices: Iterable[kernels.Choice]) -> list[dict[str, Any]]:
 
 
 def verdict_fields(
-    folder: Path, model: nn.Module, verdict: Any, onnx: Path | None
+    folder: Path, model: nn.Module, verdict: Verdict, onnx: Path | None
 ) -> dict[str, Any]:
     """The fields that report the equivalence checks, for `ptq verify` and `ptq export`."""
     from ptq.export.onnx.interface import Interface  # ONNX is slow to import

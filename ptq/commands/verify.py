@@ -2,11 +2,11 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 from typer import Option
 
-import ptq
 from ptq.commands import options as o
 from ptq.commands import tables
 from ptq.commands.harness import Result
@@ -23,6 +23,7 @@ _CHECKS = {
     "lockstep": "Lockstep",
     "range": "Layers past their range",
     "embedding": "Every embedding row",
+    "experts": "Routes to every expert",
     "deployed": "Lockstep as deployed",
     "operators": "Optimized operators",
     "end-to-end": "End to end as deployed",
@@ -36,33 +37,38 @@ _MOST_FAILURES = 20
 
 
 def text(result: Result) -> str:
+    export = result["onnx"] or result["exported"]
+    lines = details(result, [] if export else tables.kernels(result))
+    if not result["ok"]:
+        return "\n".join([_table_of_checks(result), *lines, *_failures(result)])
+    compared = f"QDQ, QOp and {export}" if export else "QDQ and QOp"
+    return "\n".join([f"{compared} agree: {len(result['layers'])} checks passed.", *lines])
+
+
+def details(result: Result, more_rows: Sequence[list[str]] = ()) -> list[str]:
+    """The lines that follow a verdict: what a graph takes, and which checks did not run."""
+    rows, skips = [*_graph_rows(result), *more_rows], result["skipped_checks"]
+    skipped = (f"SKIPPED {skip['count']} ({skip['check']}): {skip['reason']}" for skip in skips)
+    return [*tables.table(rows).splitlines(), *skipped]
+
+
+def _table_of_checks(result: Result) -> str:
     rows = [["Check", "Passed", "Worst error", "Tolerance"]]
     for check, label in _CHECKS.items():
         if records := [record for record in result["layers"] if record["check"] == check]:
             worst = max(records, key=lambda r: (not r["ok"], r["error"] / (r["tolerance"] or 1)))
             passed = f"{sum(record['ok'] for record in records)} of {len(records)}"
             rows.append([label, passed, f"{worst['error']:.1e}", f"{worst['tolerance']:.1e}"])
-    tensors_only = result.get("format", "onnx") != "onnx"
-    lines = (
-        [tables.table(rows)]
-        if tensors_only
-        else [tables.table(rows), tables.table(_graph_rows(result) + tables.kernels(result))]
-    )
-    for skip in result["skipped_checks"]:
-        lines.append(f"SKIPPED {skip['count']} ({skip['check']}): {skip['reason']}")
+    return tables.table(rows)
+
+
+def _failures(result: Result) -> Iterator[str]:
     failed = [record for record in result["layers"] if not record["ok"]]
     for record in failed[:_MOST_FAILURES]:
         measured = f"error {record['error']:.2g}, tolerance {record['tolerance']:.2g}"
-        details = [record["detail"], measured if math.isfinite(record["error"]) else ""]
-        lines.append(
-            f"FAILED {record['name']} ({record['check']}): {'; '.join(filter(None, details))}"
-        )
-    if failed:
-        lines.append(f"Not equivalent: {len(failed)} checks failed.")
-    elif not tensors_only:
-        export = "the ONNX graph" if result["onnx"] else result.get("exported")
-        lines.append(f"Equivalent: QDQ{f', QOp and {export}' if export else ' and QOp'} agree.")
-    return "\n".join(lines)
+        parts = [record["detail"], measured if math.isfinite(record["error"]) else ""]
+        yield f"FAILED {record['name']} ({record['check']}): {'; '.join(filter(None, parts))}"
+    yield f"Not equivalent: {len(failed)} checks failed."
 
 
 def _graph_rows(result: Result) -> list[list[str]]:
@@ -99,17 +105,18 @@ def main(
 ) -> Result:
     """Check that QDQ, QOp and an export compute the same thing. Exits 1 if they do not."""
     from ptq.commands import opening, results
+    from ptq.export.verification import verify
 
     if exported is not None:
-        from ptq.export.exported import format_of, verify_exported
+        from ptq.export.formats import format_of
 
         if onnx is not None:
             raise PtqError("give either --onnx or --exported")
-        format_of(exported)
+        _, reader = format_of(exported)
     model = opening.open_checkpoint(folder, opening.streaming_if(onnx is None, shared.model))
     batches = opening.check_batches(model, folder, shared)
-    verdict = ptq.verify(model, batches, onnx, provider=provider)
+    verdict = verify(model, batches, onnx, provider=provider)
     if exported is not None:
-        verdict += verify_exported(model, batches, exported)
+        verdict += reader.verify(model, batches, exported)
     fields = results.verdict_fields(folder, model, verdict, onnx)
     return fields | {"exported": exported and str(exported)}

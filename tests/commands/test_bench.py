@@ -36,6 +36,6 @@ def test_an_export_is_timed_against_the_float_export(cli, folders, here):
     assert found["onnx_bytes"] == (here / "m.onnx").stat().st_size
     assert all(row["speedup"] > 0 for row in found["timings"])
     assert_refused(cli("bench", "q", "--onnx", "lost.onnx"), "does not exist")
-    assert "Embeddings against float64" in cli("verify", "q").out
+    assert "rows" in {record["check"] for record in cli("verify", "q", "--json").json["layers"]}
     cli("calibrate", "--model", folders.llama, *data, "--set", "weights.margin=1", "--out", "other")
     assert_refused(cli("bench", "other", "--onnx", "m.onnx"), "not an export of this checkpoint")

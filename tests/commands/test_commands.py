@@ -44,7 +44,9 @@ def test_calibrate_inspect_export_and_verify_a_language_model(cli, folders, here
     shutil.rmtree("llama")
 
     assert "model.layers.1.mlp.down_proj" in cli("inspect", out).out
-    assert "Wrote m.onnx" in cli("export", out, "--out", "m.onnx").out
+    wrote, matches, *rest = cli("export", out, "--out", "m.onnx").out.splitlines()
+    assert "Wrote m.onnx" in wrote and "checks passed" in matches
+    assert all(line.startswith(("Input", "Runs only if", "SKIPPED")) for line in rest)
     verdict = cli(
         "verify", out, "--onnx", "m.onnx", "--data", folders.text, "--samples", 1, "--json"
     )
@@ -61,7 +63,7 @@ def test_a_custom_model_needs_its_function_and_a_wrong_export_exits_1(cli, here)
     assert cli("export", "a", "--out", "a.onnx", "--model", "net.py:build").code == 0
     wrong = cli("verify", "b", "--onnx", "a.onnx", "--model", "net.py:build")
     assert wrong.code == 1
-    assert "FAILED 0 (weights)" in wrong.out
+    assert "FAILED 0 (weights)" in wrong.out and "Worst error" in wrong.out
 
 
 def test_images_and_less_data_than_asked_for(cli, folders, here):

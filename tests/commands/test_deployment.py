@@ -12,9 +12,9 @@ def test_export_for_vllm_with_cache_scales(cli, folders, here):
     command = ("export", "q", "--format", "compressed-tensors", "--out", "vllm", "--kv-cache")
     assert_refused(cli(*command), "and --data")
     assert_refused(cli(*command, "--with-past"), "go with --format onnx")
-    result = cli(*command, *data)
+    result = cli(*command, *data, "--json")
     assert result.code == 0, result.err
-    assert "consumer's own code" in result.out
+    assert "consumer" in {record["check"] for record in result.json["layers"]}
     assert Path("vllm/tokenizer.json").is_file()
 
 

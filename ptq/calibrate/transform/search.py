@@ -57,7 +57,7 @@ class LayerErrorModel:
         # No shift with zero padding: the bias would undo it at padded positions too, which were
         # never shifted.
         shifts = inputs.shift and not self.geometry.pads_with_zeros
-        if seen.layer.shares_input:  # see `Server.shares_inputs`. Only a fold has an `index`
+        if seen.layer.shares_input:  # see `Target.shares_inputs`. Only a fold has an `index`
             shifts = (
                 shifts and not self.geometry.spatial and (index is not None or seen.layer.is_table)
             )

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,37 @@ from ptq.execution.batches import Batch, call, device_of, named_outputs
 from ptq.execution.paging import is_paged, own_tensors, resident
 from ptq.execution.patching import inference
 from ptq.execution.precision import full_precision
+from ptq.export.compressed_tensors import rules
 from ptq.export.compressed_tensors.config import quantization_config
 from ptq.export.compressed_tensors.layout import Layout
 from ptq.export.compressed_tensors.reading import Export
 from ptq.layers import QuantLayer, parts_of
 from ptq.models import compressed, kv_cache
+from ptq.recipe.settings import CacheSpec
 
 _FOLDER = "(folder)"
 _EPSILONS = 4  # the two models run the same code between the layers, and differ only by rounding
+
+
+def verify_folder(model: nn.Module, batches: Sequence[Batch], folder: Path) -> Verdict:
+    """Check that an existing folder holds this model, as its consumers read it."""
+    rules.require_representable(model)
+    with _with_its_cache_scales(model, folder):
+        rules.require_servable(layout := Layout(model))
+        return check_folder(layout, folder, batches)
+
+
+def _with_its_cache_scales(model: nn.Module, folder: Path) -> ExitStack:
+    """Give the model the cache scales that `--kv-cache` added to the folder, if it has none."""
+    export, scales = Export(Layout(model), folder), {}
+    if kv_cache.cache_scales(model) or not export.config.get("kv_cache_scheme"):
+        return ExitStack()
+    for name in kv_cache.attentions(model):
+        keys = (f"{export.layout.naming.module(name)}.{side}_scale" for side in "kv")
+        k, v = map(export.stored.get, keys)
+        if k and v:
+            scales[name] = k()[0].to(device_of(model)), v()[0].to(device_of(model))
+    return kv_cache.quantize_caches(model, CacheSpec(), scales)
 
 
 def check_folder(layout: Layout, folder: Path, batches: Sequence[Batch] = ()) -> Verdict:
@@ -35,9 +59,8 @@ def check_folder(layout: Layout, folder: Path, batches: Sequence[Batch] = ()) ->
     findings, export = Findings(), Export(layout, folder)
     _check_tensors(export, findings)
     if not compressed.is_installed():
-        findings.skip(
-            "consumer", reason := "compressed-tensors is not installed", len(export.layers)
-        )
+        reason = "compressed-tensors is not installed"
+        findings.skip("consumer", reason, len(export.layers))
         warn(f"{reason}, so the export was read back, but not loaded")
         return findings.verdict()
     try:
@@ -123,10 +146,8 @@ def _check_loaded_tensors(export: Export, loaded: nn.Module, findings: Findings)
             check_equal(findings, module or name, found, expected, name, "loaded")
     for stack in export.stacked_on_loading:
         for projection in layout.stacks[stack].names:
-            found, expected = (
-                theirs[f"{stack}.{projection}"],
-                export.expert_weights(stack, projection),
-            )
+            found = theirs[f"{stack}.{projection}"]
+            expected = export.expert_weights(stack, projection)
             error = relative_l2(found.float(), expected.float())
             scale = export.layers[f"{stack}.0.{projection}"].weight_scale
             # transformers unpacks experts in their scales' dtype.
@@ -158,20 +179,14 @@ def _check_lockstep(export: Export, loaded: nn.Module, batch: Batch, findings: F
         return output.reshape(y.shape).to(y)
 
     def compare(name: str, found: Tensor | None, expected: Tensor) -> None:
-        tolerance = (
-            max(1e-4, _EPSILONS * torch.finfo(expected.dtype).eps)
-            if expected.is_floating_point()
-            else 0
-        )
+        is_float = expected.is_floating_point()
+        tolerance = max(1e-4, _EPSILONS * torch.finfo(expected.dtype).eps) if is_float else 0
         error = float("inf") if found is None else relative_l2(found, expected)
         findings.add(name, "lockstep", error, tolerance)
 
-    floats = [
-        n
-        for n in kv_cache.cache_scales(model)
-        if not compressed.takes_cache_scales(loaded.get_submodule(n))
-    ]
-    with kv_cache.without_quantized_caches(model) if floats else ExitStack():
+    attentions = map(loaded.get_submodule, kv_cache.cache_scales(model))
+    has_scales = all(map(compressed.takes_cache_scales, attentions))
+    with ExitStack() if has_scales else kv_cache.without_quantized_caches(model):
         expected = _run_hooked(model, names, record, batch)
     found = _run_hooked(loaded.to(device_of(model)), names, replay, batch)
     for name, tensor in expected.items():
@@ -182,14 +197,12 @@ def _run_hooked(
     model: nn.Module, names: Iterable[str], hook: Any, batch: Batch
 ) -> Mapping[str, Tensor]:
     """Run the model, calling `hook(name, input, output)` after each of the named modules."""
+
+    def after(name: str, _: nn.Module, args: Any, kwargs: Any, y: Tensor) -> Any:
+        return hook(name, [*args, *kwargs.values()][0], y)
+
     with inference(model), ExitStack() as hooks:
         for name in names:
-            hooks.enter_context(
-                model.get_submodule(name).register_forward_hook(
-                    lambda _, args, kwargs, y, name=name: hook(
-                        name, [*args, *kwargs.values()][0], y
-                    ),
-                    with_kwargs=True,
-                )
-            )
+            register = model.get_submodule(name).register_forward_hook
+            hooks.enter_context(register(partial(after, name), with_kwargs=True))
         return named_outputs(call(model, batch))

@@ -28,7 +28,7 @@ def quantization_config(layout: Layout) -> dict[str, Any]:
         scheme = json.dumps(schemes.entry(layer, stack is not None))
         if stack is None:
             dense[scheme] |= dict.fromkeys((name, layout.pieces(name, layer)[0].name))
-        elif name.startswith(f"{stack}.0."):
+        elif layout.places[name].index == 0:
             experts[scheme] |= dict.fromkeys(_experts_patterns(layout, stack))
     # A name beats a class in both loaders, so the largest group can go by its class.
     ordered = sorted(dense.items(), key=lambda group: -len(group[1]))

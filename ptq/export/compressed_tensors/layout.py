@@ -13,7 +13,7 @@ from ptq.execution.paging import own_tensors, paged_in, resident
 from ptq.execution.signature import dtype_name, dtype_named
 from ptq.export.compressed_tensors import schemes
 from ptq.layers import QuantLayer
-from ptq.layers.experts import Experts, is_stacked
+from ptq.layers.experts import Experts, expert_places, is_stacked
 from ptq.models import compressed, kv_cache, published
 from ptq.models.architecture import skeleton_of
 from ptq.models.naming import Naming
@@ -42,17 +42,23 @@ class Layout:
                 self.stacks[name] = module
             elif is_stacked(module) and compressed.builds_each_expert(module):
                 self.stacks[name] = Experts(module)
+        self.places = {
+            f"{stack}.{name}": place._replace(stack=stack)
+            for stack, experts in self.stacks.items()
+            for name, place in expert_places(experts).items()
+        }
+        """Where each layer of those modules stands."""
         self.wider: dict[str, None] = {}
         """The float tensors met so far that the published dtype cannot hold."""
 
     def stack_of(self, layer: str) -> str | None:
         """The module of experts that a layer belongs to, if any."""
-        return stack if (stack := layer.rsplit(".", 2)[0]) in self.stacks else None
+        return self.places[layer].stack if layer in self.places else None
 
     def pieces(self, name: str, layer: Any) -> list[Piece]:
-        if (stack := self.stack_of(name)) is None:
+        if name not in self.places:
             return [Piece(self.naming.layer(name) or name, name)]
-        index, projection = name.rsplit(".", 2)[1:]
+        stack, index, projection = self.places[name]
         parent = self.naming.experts(stack, self.stacks[stack].num_experts)
         parts = self.naming.projections(projection)
         size = layer.out_features // len(parts)

@@ -9,14 +9,36 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from ptq.errors import PtqError, explained, listing
-from ptq.execution.batches import float_dtype_of
+from ptq.errors import PtqError, explained, listing, warn
+from ptq.execution.batches import device_of, float_dtype_of
 from ptq.execution.paging import Stored
-from ptq.export.compressed_tensors import schemes
+from ptq.export.compressed_tensors import rules, schemes
 from ptq.export.compressed_tensors.layout import Layout, Piece
-from ptq.layers import quant_layers
+from ptq.layers import parts_of, quant_layers
 from ptq.models import compressed
 from ptq.models.stored_files import find_weights, read_json
+
+
+def is_export(folder: Path) -> bool:
+    """Whether the folder is such an export. If so, the package that reads it must be installed."""
+    config = folder / "config.json"
+    if found := config.is_file() and b'"compressed-tensors"' in config.read_bytes():
+        compressed.require_installed()
+    return found
+
+
+def load_folder(model: nn.Module, folder: Path) -> nn.Module:
+    """What transformers makes of the folder. `model` is the checkpoint that it came from."""
+    rules.require_representable(model)
+    export = Export(Layout(model), folder)
+    rounding = (name for name, layer in export.layers.items() if parts_of(layer).inputs.rounds)
+    stacks = set(map(export.layout.stack_of, rounding))
+    if unrounded := [stack for stack in export.stacked_on_loading if stack in stacks]:
+        warn(
+            f"transformers leaves the inputs of experts in float ({listing(unrounded, 2)}), "
+            "so this score is better than a server's. Without --exported they are quantized."
+        )
+    return export.loaded().to(device_of(model))
 
 
 class Export:
@@ -57,9 +79,8 @@ class Export:
         if not self.stacked_on_loading:
             return True
         groups = self.config["config_groups"].values()
-        first, *others = [g for g in groups if any("experts" in name for name in g["targets"])] or [
-            {}
-        ]
+        of_experts = [g for g in groups if any("experts" in name for name in g["targets"])]
+        first, *others = of_experts or [{}]
         weights = first.get("weights", {})
         known = {
             "float-quantized": weights.get("strategy") != "block",

@@ -126,7 +126,7 @@ def _unlike_groups(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
             kinds.add(_kind(layers[name], expert) if name in layers else None)
             if name in layers:
                 shared = schemes.shared_scales(layers[name], expert)
-                scales[expert and name.rpartition(".")[2]].add(shared)
+                scales[expert and layout.places[name].projection].add(shared)
         if len(kinds) > 1:
             escaped = [pattern if "*" in pattern else glob.escape(pattern) for pattern in patterns]
             line = f"exclude: {json.dumps(escaped)}"

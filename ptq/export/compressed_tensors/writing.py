@@ -75,11 +75,6 @@ def export_verified(
     return verdict
 
 
-def is_export(folder: Path) -> bool:
-    config = folder / "config.json"
-    return config.is_file() and b'"compressed-tensors"' in config.read_bytes()
-
-
 @contextmanager
 def _with_cache_scales(model: nn.Module, batches: Batches | None) -> Iterator[None]:
     """While this is open, the model has a quantized KV cache that is calibrated on `batches`."""

@@ -10,7 +10,8 @@ from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 import ptq
 from ptq.execution.batches import as_batch
 from ptq.export.compressed_tensors import schemes
-from ptq.export.exported import load_exported, verify_exported
+from ptq.export.compressed_tensors.checking import verify_folder
+from ptq.export.compressed_tensors.reading import load_folder
 from ptq.layers import parts_of, quant_layers
 from ptq.layers.records import record_of
 from tests import models
@@ -45,9 +46,9 @@ def test_the_consumer_matches_every_layer(tmp_path, recipe, dtype):
     model, batches = published(llama(), tmp_path / "float").to(dtype), models.token_batches()
     verdict = ptq.export_compressed_tensors(ptq.quantize(model, batches, recipe), tmp_path / "out")
     assert sum(record.check == "consumer" for record in verdict.layers) == 7
-    assert (verdict := verify_exported(model, [as_batch(batches[0])], tmp_path / "out")).ok, verdict
+    assert (verdict := verify_folder(model, [as_batch(batches[0])], tmp_path / "out")).ok, verdict
     if dtype == torch.float32:
-        theirs = models.output(load_exported(model, tmp_path / "out"), batches[0])
+        theirs = models.output(load_folder(model, tmp_path / "out"), batches[0])
         assert models.distance(theirs, models.output(model, batches[0])) < 0.01
 
 
@@ -74,9 +75,7 @@ def test_a_rotation_is_announced_and_its_loss_is_caught(tmp_path):
     config = config_of(tmp_path)
     del config["quantization_config"]["transform_config"]
     (tmp_path / "config.json").write_text(json.dumps(config))
-    failed = {
-        r.check for r in verify_exported(model, [as_batch(batch)], tmp_path).layers if not r.ok
-    }
+    failed = {r.check for r in verify_folder(model, [as_batch(batch)], tmp_path).layers if not r.ok}
     assert failed == {"read-back", "consumer", "lockstep"}
 
 
@@ -134,4 +133,4 @@ def test_experts(tmp_path, family, recipe):
     verdict, experts = ptq.export_compressed_tensors(model, tmp_path / "out"), expert_layers(model)
     assert bool(experts) == isinstance(recipe, str)
     assert {r.name for r in verdict.layers if r.check == "consumer"} >= experts.keys()
-    assert (verdict := verify_exported(model, [as_batch(batches[0])], tmp_path / "out")).ok, verdict
+    assert (verdict := verify_folder(model, [as_batch(batches[0])], tmp_path / "out")).ok, verdict

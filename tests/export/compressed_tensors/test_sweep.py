@@ -5,7 +5,7 @@ import torch
 
 import ptq
 from ptq.execution.batches import as_batch
-from ptq.export.exported import verify_exported
+from ptq.export.compressed_tensors.checking import verify_folder
 from tests import models
 from tests.export.compressed_tensors.folders import loaded, published, stored
 from tests.test_architectures import ARCHITECTURES, batches_for, build
@@ -35,4 +35,4 @@ def test_an_export_takes_the_place_of_its_source(name, tmp_path):
         found, expected = (m(**batches[3])[0] for m in (loaded(out, type(model)), model))
     has_experts = any(".experts." in key for key in export)  # their inputs stay in float there
     assert models.distance(found, expected) < (0.2 if has_experts else 0.03)
-    assert (verdict := verify_exported(model, [as_batch(batches[3])], out)).ok, verdict
+    assert (verdict := verify_folder(model, [as_batch(batches[3])], out)).ok, verdict

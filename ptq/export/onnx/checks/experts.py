@@ -16,7 +16,7 @@ from ptq.equivalence import Findings
 from ptq.execution.batches import Batch, call, named_inputs
 from ptq.execution.onnx_session import Runtime, Session
 from ptq.execution.patching import left_as_it_was
-from ptq.export.onnx.checks.lockstep import Lockstep
+from ptq.export.onnx.checks.lockstep import Lockstep, followed_values
 from ptq.export.onnx.graph import Graph, graph_outputs
 from ptq.export.onnx.probes.calls import Depth, Probe
 from ptq.layers import QuantLayer
@@ -46,7 +46,7 @@ def check_experts(
         module, alone = model.get_submodule(this.layer), graph.within(this)
         cuts = {marks[role]: f"{marks[role]}/probe" for role in roles}
         for optimize in (False, True):
-            points = [marks["chosen"], *_points(alone, layers, optimize)]
+            points = [marks["chosen"], *followed_values(alone, layers, only_codes=optimize)]
             part = graph.part([(marks["output"], cuts), *((name, {}) for name in points)])
             session, found = Session(runtime, part, optimize), Findings()
             for arguments in _made_up(module, example[0]):
@@ -64,16 +64,6 @@ def check_experts(
                 name = record.name if record.name in layers else this.layer
                 detail = record.detail.replace("model output", "at its output")
                 findings.add(name, "experts", record.error, record.tolerance, detail)
-
-
-def _points(graph: Graph, layers: Mapping[str, QuantLayer], only_codes: bool) -> Iterator[str]:
-    """The values that lockstep follows."""
-    for this, site in graph.sites.items():
-        yield site.codes
-        if not only_codes:
-            yield from (str(site.input.name), site.output)
-        elif this.layer in layers and layers[this.layer].output_scale is not None:
-            yield site.output
 
 
 def _arguments_in(model: nn.Module, batch: Batch) -> dict[str, list[tuple[Tensor, ...]]]:
@@ -96,11 +86,8 @@ def _arguments_in(model: nn.Module, batch: Batch) -> dict[str, list[tuple[Tensor
 
 def _made_up(module: Any, example: tuple[Tensor, ...]) -> Iterator[tuple[Tensor, ...]]:
     """Arguments in the example's shapes. Between them, they reach every expert at each gain."""
-    generator, count, (like, *routing) = (
-        torch.Generator().manual_seed(0),
-        module.num_experts,
-        example,
-    )
+    generator, count = torch.Generator().manual_seed(0), module.num_experts
+    like, *routing = example
     tokens, slots = routing[0].shape if routing else (len(like) // count, 1)
     size = like.float().square().mean().sqrt().item() or 1.0
     for gain in _GAINS:

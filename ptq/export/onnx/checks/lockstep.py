@@ -7,7 +7,7 @@ fault shows where it is.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -49,6 +49,18 @@ class _Point(NamedTuple):
 def tolerance_for(layers: Mapping[str, QuantLayer]) -> float:
     """1e-4 in float32. In float16 each operator between two layers rounds to 11 bits."""
     return max(1e-4, *(10 * torch.finfo(layer.float_dtype).eps for layer in layers.values()))
+
+
+def followed_values(
+    graph: Graph, layers: Mapping[str, QuantLayer], only_codes: bool
+) -> Iterator[str]:
+    """The values that a graph has to expose: for `on_codes`, or else for `on_values`."""
+    for this, site in graph.sites.items():
+        yield site.codes
+        if not only_codes:
+            yield from (str(site.input.name), site.output)
+        elif this.layer in layers and layers[this.layer].output_scale is not None:
+            yield site.output
 
 
 class Lockstep:

@@ -53,16 +53,19 @@ class Routing:
     @contextmanager
     def followed(self, model: nn.Module, layers: Mapping[str, QuantLayer]) -> Iterator[None]:
         names, hooks = {layer: name for name, layer in layers.items()}, []
-        for experts in experts_in(model).values():
+        for stack, experts in experts_in(model).items():
             own = [[names[m] for m in each.modules() if m in names] for each in experts.children()]
             if any(own):
-                hooks.append((experts, partial(self._routes, experts, own)))
+                # When the module is checked alone, only the graph knows its name in the model.
+                name = stack or next((call.layer for call in self.graph.mixtures), "")
+                hooks.append((experts, partial(self._routes, name, experts, own)))
         with patched("routes", hooks), _TopK(self._chosen) if self._choices else nullcontext():
             yield
 
-    def _routes(self, experts: Experts, layers: list[list[str]], *arguments: Any) -> Routes:
+    def _routes(
+        self, name: str, experts: Experts, layers: list[list[str]], *arguments: Any
+    ) -> Routes:
         """`Experts.routes`, with the graph's choices. `layers` has the names for each expert."""
-        name = next(names[0] for names in layers if names).rsplit(".", 2)[0]
         this, routes = Call(name, self._calls[name]), Experts.routes(experts, *arguments)
         self._calls[name] += 1
         theirs = self.values.get(self.graph.mixtures.get(this, {}).get("chosen", ""))

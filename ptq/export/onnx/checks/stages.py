@@ -19,7 +19,7 @@ from ptq.execution.patching import inference, left_as_it_was
 from ptq.execution.precision import full_precision
 from ptq.export.onnx.checks.constants import check_float_tensors, check_weights
 from ptq.export.onnx.checks.experts import check_experts
-from ptq.export.onnx.checks.lockstep import Lockstep
+from ptq.export.onnx.checks.lockstep import Lockstep, followed_values
 from ptq.export.onnx.checks.subgraphs import check_embeddings, check_lookups, check_ranges
 from ptq.export.onnx.checks.target_rules import broken_rules
 from ptq.export.onnx.graph import Graph, graph_outputs, layer_of
@@ -147,11 +147,8 @@ class _GraphChecker:
         return True
 
     def _session_on_values(self) -> Session:
-        sites, inputs = self.graph.sites.values(), self.graph.interface.shapes
-        points = (
-            name for site in sites for name in (str(site.input.name), site.codes, site.output)
-        )
-        exposed = self.graph.exposing(name for name in points if name not in inputs)
+        points = followed_values(self.graph, self.layers, only_codes=False)
+        exposed = self.graph.exposing(n for n in points if n not in self.graph.interface.shapes)
         return Session(self.runtime, exposed, optimize=False)
 
     def _check_lockstep(self) -> None:
@@ -169,9 +166,7 @@ class _GraphChecker:
     def _check_deployed(self) -> None:
         """With the runtime's default options: first with the codes exposed, then untouched."""
         count = self.runtime.provider == CPU  # other providers compile their parts out of sight
-        rounding = {name for name, layer in self.layers.items() if layer.output_scale is not None}
-        sites = self.graph.sites.items()
-        points = [s.codes for _, s in sites] + [s.output for c, s in sites if c.layer in rounding]
+        points = list(followed_values(self.graph, self.layers, only_codes=True))
         session = Session(self.runtime, self.graph.exposing(points), count=count)
         for step in self._steps(session.run, Depth.DEPLOYED, "Checking as deployed"):
             step.on_codes("deployed")

@@ -67,11 +67,8 @@ def expand_placeholders(
 
 
 def _expand_embeddings(graph: ir.Graph, source: nn.Module, target: OnnxTarget) -> None:
-    embeddings, records, counts = (
-        quant_embeddings(source),
-        embedding_records(source),
-        Counter[str](),
-    )
+    embeddings, records = quant_embeddings(source), embedding_records(source)
+    counts: Counter[str] = Counter()
     for node in [node for node in graph if node.domain == PLACEHOLDER_DOMAIN]:
         name, rank = (node.attributes[key].value for key in ("embedding", "rank"))
         nodes = Nodes(graph, Call(name, counts[name]), target, records[name].tied_to or name)

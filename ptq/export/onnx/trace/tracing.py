@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
-import onnxscript.optimizer
 import torch
 from torch import Tensor, nn
 
@@ -166,6 +165,8 @@ def _quiet_and_quick() -> Iterator[None]:
 
 def _tidy(model: ir.Model) -> None:
     """Fold constants and drop dead nodes. The exporter's pattern rewrites are left out."""
+    import onnxscript.optimizer  # slow to import, and only tracing needs it
+
     passes.InlinePass()(model)
     passes.RemoveUnusedNodesPass()(model)
     onnxscript.optimizer.fold_constants(model)

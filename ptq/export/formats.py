@@ -1,0 +1,80 @@
+"""The table of export formats, which `export`, `verify --exported` and `eval --exported` read."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import nn
+
+from ptq.equivalence import Verdict
+from ptq.errors import PtqError
+from ptq.execution.batches import Batch
+from ptq.export.comfyui import writing as comfyui
+from ptq.export.compressed_tensors import checking, reading
+from ptq.export.compressed_tensors import writing as compressed_tensors
+from ptq.export.onnx import writing as onnx
+from ptq.export.optimum import is_export, runner, verify_folder
+from ptq.export.optimum import writing as optimum
+from ptq.export.quant_params import writing as quant_params
+from ptq.outputs import Output
+
+
+class Request(NamedTuple):
+    """What `ptq export` was given, beside the model. Each format takes what applies to it."""
+
+    output: Output
+    batches: list[Batch]
+    onnx: onnx.OnnxOptions
+    own_dtype: bool
+    """Whether float tensors keep the model's dtype, and not the published one."""
+
+
+class Reader(NamedTuple):
+    """How a folder is read as its consumer reads it. The model is the checkpoint it came from."""
+
+    recognizes: Callable[[Path], bool]
+    verify: Callable[[nn.Module, Sequence[Batch], Path], Verdict]
+    load: Callable[[nn.Module, Path], nn.Module]
+
+
+class Format(NamedTuple):
+    write: Callable[[nn.Module, Request], Verdict]
+    """Writes the export, checks it, and keeps it only if the checks pass."""
+    traces: bool = False
+    """Whether it holds ONNX graphs, which need batches to be traced on."""
+    streams: bool = False
+    """Whether it can be written from a model that is paged in from the disk."""
+    reader: Reader | None = None
+
+
+# By the names of `outputs.EXPORTS`, which says what files each has without importing torch.
+FORMATS = {
+    "onnx": Format(
+        lambda model, r: onnx.export_verified(model, r.batches, r.output, r.onnx), traces=True
+    ),
+    "compressed-tensors": Format(
+        lambda model, r: compressed_tensors.export_verified(
+            model, r.output, None, r.batches or None, r.own_dtype
+        ),
+        streams=True,
+        reader=Reader(reading.is_export, checking.verify_folder, reading.load_folder),
+    ),
+    "optimum": Format(
+        lambda model, r: optimum.export_verified(model, r.batches, r.output),
+        traces=True,
+        reader=Reader(is_export, verify_folder, runner),
+    ),
+    "quant-params": Format(lambda model, r: quant_params.export_verified(model, r.output)),
+    "comfyui": Format(lambda model, r: comfyui.export_verified(model, r.output)),
+}
+
+
+def format_of(folder: Path) -> tuple[Format, Reader]:
+    """The format of an exported folder, and its reader."""
+    if not folder.is_dir():
+        hint = "For an ONNX file, use --onnx." if folder.exists() else ""
+        raise PtqError(f"the export {folder} is not a folder. {hint}".strip())
+    for format in FORMATS.values():
+        if format.reader and format.reader.recognizes(folder):
+            return format, format.reader
+    raise PtqError(f"{folder} is neither a compressed-tensors export nor an Optimum one")
