@@ -28,6 +28,7 @@ from ptq.progress import bar
 LARGE_KL, LOW_SQNR_DB = 0.1, 15.0
 LOW_EMBEDDING_COSINE = 0.985  # what noise at LOW_SQNR_DB gives
 _RESAMPLES = 2000
+_DRAWN_AT_ONCE = 2**13  # samples
 _CACHED = 2**17
 # The config's ids for the tokens that hold the place of a picture or a sound in a text.
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
@@ -328,17 +329,20 @@ def _estimates(terms: dict[str, Tensor]) -> Evaluation:
             continue  # no labelled sample, or no token to predict
         values[name] = _metric(name, pairs.sum(dim=0)).item()
         if len(pairs) > 1:
-            generator = torch.Generator().manual_seed(0)
-            draws = (
-                torch.randint(len(pairs), (len(pairs),), generator=generator)
-                for _ in range(_RESAMPLES)
-            )
-            resampled = _metric(name, torch.stack([pairs[draw].sum(dim=0) for draw in draws]))
-            low, high = resampled.nanquantile(
-                pairs.new_tensor([0.025, 0.975]), interpolation="nearest"
-            ).tolist()
-            intervals[name] = (low, high)
+            intervals[name] = _interval(name, pairs)
     return Evaluation(samples=max(map(len, terms.values())), intervals=intervals, **values)
+
+
+def _interval(name: str, pairs: Tensor) -> tuple[float, float]:
+    """The 95% bootstrap interval: the metric's spread over sets of samples drawn at random."""
+    generator, count = torch.Generator().manual_seed(0), len(pairs)
+    step, totals = max(1, _DRAWN_AT_ONCE // count), []
+    for done in range(0, _RESAMPLES, step):
+        drawn = torch.randint(count, (min(step, _RESAMPLES - done), count), generator=generator)
+        totals.append(pairs[drawn].sum(dim=1))
+    ends = pairs.new_tensor([0.025, 0.975])
+    low, high = _metric(name, torch.cat(totals)).nanquantile(ends, interpolation="nearest").tolist()
+    return low, high
 
 
 def _metric(name: str, totals: Tensor) -> Tensor:
