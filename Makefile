@@ -19,8 +19,10 @@ demo: env
 	$(BIN)/ptq export out/gpt --out out/gpt.onnx
 	$(BIN)/ptq verify out/gpt --onnx out/gpt.onnx
 
+# With huge pages, glibc's malloc spares the tests on a real model most of their page faults.
 test: env
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 \
+		$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: env
 	$(BIN)/ruff check .

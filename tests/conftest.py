@@ -1,78 +1,50 @@
+"""How the tests are run. What they share is in common.py.
+
+No conftest.py may import ptq, since common.py has to set up Triton first.
+"""
+
 import gc
-import json
-import os
-import signal
-from functools import cache
-from types import SimpleNamespace
 
 import pytest
-import torch
+from _pytest import runner
 
-if not torch.cuda.is_available():  # before anything imports Triton
-    os.environ["TRITON_INTERPRET"] = "1"
-
-from huggingface_hub import constants
-from hypothesis import settings
-from torch.onnx._internal.exporter._registration import ONNXRegistry
-
-from ptq.commands import app, run
-from tests import models
-from tests.pretend import pretend  # noqa: F401 (a fixture)
-
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
-torch.set_num_threads(1)  # the models are tiny, and the tests run side by side
-gc.set_threshold(50_000, 20, 20)  # torch and transformers leave millions of objects to scan
-# Every ONNX export would otherwise parse the source of all the exporter's operators again.
-ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
+# These start first, so that no worker is left with a long test after the others have finished.
+SLOWEST_FILES = ("test_iree.py", "test_real_model.py", "test_large_models.py", "test_compile.py")
 
 
-@pytest.fixture(autouse=True, scope="session")
-def _own_cache(tmp_path_factory):
-    """Where checkpoints' float models lie is noted in the user's cache. The hub's stays shared."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HF_HOME", constants.HF_HOME)
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        yield
+def with_room_on_the_stack(function):
+    """Give a function so large a frame that all the calls below it fit in the same allocation.
+
+    CPython keeps frames in chunks of 16 kB, and maps and unmaps a chunk whenever the depth of calls
+    crosses its edge. In torch's deep stacks that takes a twentieth of the time.
+    """
+    function.__code__ = function.__code__.replace(co_stacksize=2**17)
+    return function
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+@with_room_on_the_stack
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        return  # this process only hands out tests, and its workers would wait for its imports
+    gc.disable()  # importing torch and transformers makes millions of objects, and no garbage
+    config.pluginmanager.import_plugin("tests.common")
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
 
 
-@pytest.fixture
-def cli(capsys):
-    """Run the command line in this process."""
-
-    def invoke(*args):
-        capsys.readouterr()
-        handler = signal.getsignal(signal.SIGTERM)
-        code = run(app, [str(arg) for arg in args])
-        signal.signal(signal.SIGTERM, handler)
-        out, err = capsys.readouterr()
-        parsed = json.loads(out) if "--json" in args and out else None
-        return SimpleNamespace(code=code, out=out, err=err, json=parsed)
-
-    return invoke
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+    gc.enable()
 
 
-@pytest.fixture(scope="session")
-def folders(tmp_path_factory):
-    """Tiny random models saved as a user's would be, with their tokenizers and processors."""
-    root = tmp_path_factory.mktemp("models")
-    torch.manual_seed(0)
-    for name, processor in (
-        ("llama", models.tokenizer()),
-        ("bert", models.tokenizer()),
-        ("resnet", models.image_processor()),
-    ):
-        getattr(models, name)().save_pretrained(root / name)
-        processor.save_pretrained(root / name)
-    (root / "text.txt").write_text("\n".join(models.sentences(200)))
-    return SimpleNamespace(**{path.stem: path for path in root.iterdir()})
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report their objects as leaked
+
+
+@pytest.hookimpl(tryfirst=True)
+@with_room_on_the_stack
+def pytest_runtest_protocol(item, nextitem):
+    return runner.pytest_runtest_protocol(item, nextitem)

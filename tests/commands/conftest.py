@@ -21,3 +21,9 @@ def here(tmp_path, monkeypatch):
     (tmp_path / "net.py").write_text(CUSTOM)
     save_file({"x": torch.randn(200, 6)}, "x.safetensors")
     return tmp_path
+
+
+@pytest.fixture
+def short_answers(monkeypatch):
+    """A random encoder-decoder never ends its answer, so it would write up to the limit."""
+    monkeypatch.setattr("ptq.models.decoding._ANSWER_TOKENS", 8)

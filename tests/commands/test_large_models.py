@@ -85,7 +85,7 @@ def test_streaming_gives_the_same_tensors(cli, command, recipe):
     "name",
     ["MixtralForCausalLM", "T5ForConditionalGeneration", "BertForMaskedLM", "Gemma2ForCausalLM"],
 )
-def test_other_architectures_stream(cli, command, name):
+def test_other_architectures_stream(cli, command, name, short_answers):
     saved(build(name))
     for out, options in (("whole", ()), ("streamed", ("--low-memory",))):
         result = cli(*command, "--recipe", "int8-onnxruntime", "--out", out, *options)

@@ -31,7 +31,7 @@ def through_every_command(cli, data, *options):
 @pytest.mark.parametrize(
     "name", ["BertForMaskedLM", "RobertaForTokenClassification", "T5ForConditionalGeneration"]
 )
-def test_text_models(cli, name):
+def test_text_models(cli, name, short_answers):
     build(name).save_pretrained("model")
     models.tokenizer().save_pretrained("model")
     Path("a.csv").write_text("text,label\n" + "".join(f"{s},1\n" for s in models.sentences(20)))

@@ -58,4 +58,5 @@ def test_inductor_gives_the_same_codes_in_every_format():
     x = torch.randn(8, 32) * torch.logspace(-4, 1, 32)
     recipes = (models.recipe(format, "none") for format in models.FORMATS)
     model = Side(ptq.quantize(nn.Sequential(nn.Linear(32, 16)), [x / 2], r)[0] for r in recipes)
-    torch.testing.assert_close(torch.compile(model, fullgraph=True)(x), model(x))
+    options = {"cpp.vec_isa_ok": True}  # or it builds and runs a probe for each instruction set
+    torch.testing.assert_close(torch.compile(model, fullgraph=True, options=options)(x), model(x))

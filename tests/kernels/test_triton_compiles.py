@@ -17,17 +17,23 @@ INSTRUCTIONS = {  # for FP8, INT8, bfloat16 and float16
 }
 
 
-@pytest.mark.parametrize("arch", INSTRUCTIONS)
-def test_matrix_instructions(arch, tmp_path):
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("triton")
     done = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.triton_assembly", arch],
-        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
+        [sys.executable, "-m", "tests.kernels.triton_assembly", *INSTRUCTIONS],
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)},
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    found, (fp8, int8, bfloat16, float16) = json.loads(done.stdout), INSTRUCTIONS[arch]
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("arch", INSTRUCTIONS)
+def test_matrix_instructions(arch, compiled):
+    found, (fp8, int8, bfloat16, float16) = compiled[arch], INSTRUCTIONS[arch]
     expected = dict.fromkeys(("conv", "fp8-block", "mxfp8"), fp8) | {"static": "^$", "token": "^$"}
     expected |= {"conv int8": int8, "int4": bfloat16, "nvfp4": float16}
     assert not {

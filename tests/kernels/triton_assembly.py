@@ -1,6 +1,6 @@
 """Compiles the Triton kernels for a GPU that need not be here. Prints the matrix instructions.
 
-python -m tests.kernels.triton_assembly gfx942
+python -m tests.kernels.triton_assembly gfx942 sm90
 
 It is a program of its own, because a process that interprets Triton cannot compile it.
 """
@@ -60,7 +60,7 @@ def assembly(target, kernel, arguments):
     return compiled.asm["ptx" if target.backend == "cuda" else "amdgcn"]
 
 
-def main(arch):
+def instructions(arch):
     target = (
         GPUTarget("cuda", int(arch[2:]), 32) if arch[:2] == "sm" else GPUTarget("hip", arch, 64)
     )
@@ -72,8 +72,8 @@ def main(arch):
         found[name] = " ".join(
             sorted(set(re.findall(r"v_mfma\w+|\b(?:wg)?mma[\w.]*sync\.aligned\.m[\w.]+", text)))
         )
-    print(json.dumps(found))
+    return found
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    print(json.dumps({arch: instructions(arch) for arch in sys.argv[1:]}))
