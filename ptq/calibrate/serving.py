@@ -14,11 +14,10 @@ from ptq.models.naming import Naming
 from ptq.models.published import published_dtype, published_tensors
 from ptq.recipe import Recipe
 from ptq.recipe.settings import Override
-from ptq.targets import TARGETS, VLLM, vllm
+from ptq.targets import VLLM, target_of, vllm
+from ptq.targets.repairs import PER_TOKEN
 
-_PER_TOKEN = Override.model_validate(
-    {"match": "*", "inputs": {"granularity": "token", "scaling": "dynamic", "range": "max"}}
-)
+_PER_TOKEN = Override.model_validate({"match": "*", "inputs": PER_TOKEN})
 _NO_ROTATION = Override.model_validate({"match": "*", "inputs": {"rotation": None}})
 
 
@@ -29,9 +28,8 @@ def for_server(
 
     `names` are those of all the model's layers, selected or not.
     """
-    if recipe.server is None:
+    if (target := target_of(recipe)) is None:
         return list(candidates), []
-    target = TARGETS[recipe.server]
     layers = {layer.name: replace(layer, shares_input=target.shares_inputs) for layer in candidates}
     reasons = {name: reason for name in layers if (reason := target.why_float(name))}
     stacks, places = experts_in(model), expert_places(model)

@@ -11,7 +11,7 @@ from ptq.layers import QuantLayer, parts_of, quant_embeddings, quant_layers
 from ptq.layers.records import record_of
 from ptq.numerics.formats import FORMATS, MOST_INT8_TERMS
 from ptq.recipe import Recipe
-from ptq.targets import TARGETS, Target
+from ptq.targets import Target
 from ptq.targets.features import TURNED_OFF_BY, Feature, formats, scale_formats
 
 # The feature that each of a layer's tensors needs. None means that every exporter supports it.
@@ -66,10 +66,6 @@ def recipe_to_advise(model: nn.Module, target: Target) -> str | None:
 def recipe_of(model: nn.Module) -> Recipe:
     """The recipe that the model was calibrated with. An imported model gets the defaults."""
     return Recipe.load(record_of(model).recipe or {})
-
-
-def calibrated_for(model: nn.Module) -> Target | None:
-    return TARGETS.get((record_of(model).recipe or {}).get("server") or "")
 
 
 def features_of(model: nn.Module) -> dict[str, list[str]]:

@@ -18,7 +18,7 @@ from ptq.layers.records import LayerRecord, mean_bits, record_of
 from ptq.measure.evaluation import far_from_float
 from ptq.models.provenance import public_name, size_in_bytes, source_files
 from ptq.outputs import REPORT, SEAL, Output
-from ptq.report.rows import mending, rows_of
+from ptq.report.rows import advice, rows_of
 from ptq.version import __version__
 
 _WORST = 10
@@ -82,7 +82,7 @@ def write_page(
         on_data=on_data,
         rows=rows,
         worst=worst,
-        mending=mending(worst[:5]),
+        advice=advice(model, worst[:5]),
     )
     with output.written() as new:
         new.write_text(page, encoding="utf-8", errors="backslashreplace")

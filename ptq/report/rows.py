@@ -1,16 +1,19 @@
 """The report's row for each layer, and the recipe changes that it suggests for the worst layers."""
 
-import glob
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import yaml
+from torch import nn
 
-from ptq.layers import QuantLayer
+from ptq.calibrate.refine.moves import pattern_for, units
+from ptq.export.features import features_of, recipe_of
+from ptq.layers import QuantLayer, quant_layers
+from ptq.layers.experts import expert_places
 from ptq.layers.records import LayerRecord
-from ptq.recipe.widening import in_eight_bits
+from ptq.targets import TARGETS, Target, target_of
+from ptq.targets.repairs import Repair, repairs
 
 _WIDTH, _HEIGHT, _DECADES = 120, 28, 4
 
@@ -61,28 +64,39 @@ def rows_of(layers: Mapping[str, QuantLayer]) -> list[Row]:
     return rows
 
 
-def mending(worst: Sequence[Row]) -> str:
-    """Suggest a recipe, as YAML, that reduces the error of the worst layers.
+def advice(model: nn.Module, worst: Sequence[Row]) -> str:
+    """Suggest a recipe, as YAML, that gives each of the worst layers a repair, or else float.
 
-    Each layer gets the mildest change that it does not have yet, for its weights or its inputs,
-    whichever cause more error. A 4-bit layer gets 8 bits, and one with no change left is excluded.
+    Layers that a runtime runs as one get the same change.
     """
-    overrides, excluded = [], []
+    recipe, experts, used = recipe_of(model), expert_places(model), features_of(model).keys()
+    exports = [target for target in TARGETS.values() if used <= target.accepts]
+    unit_of = {name: unit for unit in units(quant_layers(model), recipe, experts) for name in unit}
+    changes: dict[str, Repair | None] = {}
     for row in worst:
-        inputs, weights, change = row.record.inputs, row.record.weights, dict[str, Any]()
-        if eight_bits := in_eight_bits(weights, inputs):
-            change = eight_bits
-        elif row.weight_error > row.input_error:
-            if weights.rounding != "gptq" or weights.granularity != "channel":
-                change["weights"] = {"granularity": "channel", "rounding": "gptq"}
-        elif inputs.format == "int8" and inputs.granularity != "token":
-            change["inputs"] = {"granularity": "token", "scaling": "dynamic", "range": "max"}
-        elif not inputs.shift and not row.record.geometry.pads_with_zeros:
-            change["inputs"] = {"shift": True}
-        if change:
-            overrides.append({"match": glob.escape(row.name)} | change)
-        else:
-            excluded.append(glob.escape(row.name))
-    keys = {"extends": "recipe.yaml", "exclude": excluded, "overrides": overrides}
+        repair = _repair_for(row, target_of(recipe), exports)
+        for name in unit_of[row.name]:
+            changes.setdefault(pattern_for(name, experts), repair)
+    keys = {
+        "extends": "recipe.yaml",
+        "exclude": [pattern for pattern, repair in changes.items() if not repair],
+        "overrides": [{"match": p} | r.override for p, r in changes.items() if r],
+    }
     lines = {key: value for key, value in keys.items() if value}
     return yaml.safe_dump(lines, sort_keys=False, default_flow_style=None, width=200)
+
+
+def _repair_for(row: Row, target: Target | None, exports: Sequence[Target]) -> Repair | None:
+    """A repair of the weights or the inputs, whichever cause more error.
+
+    Without a target, one that keeps all the model's `exports` comes first.
+    """
+    record, side = row.record, "weights" if row.weight_error > row.input_error else "inputs"
+    useful = [
+        repair
+        for repair in repairs(record.weights, record.inputs, target)
+        if side in repair.override or repair.name == "eight_bit"
+        if not (repair.name == "shift" and record.geometry.pads_with_zeros)
+    ]
+    keeping = [] if target else [each for each in useful if all(map(each.suits, exports))]
+    return next(iter(keeping + useful), None)

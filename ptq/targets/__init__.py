@@ -4,6 +4,7 @@ Calibration, the list of repairs, the exporters and the advice in their errors a
 """
 
 from ptq.errors import PtqError
+from ptq.recipe import Recipe
 from ptq.targets.comfyui import COMFYUI
 from ptq.targets.features import Feature
 from ptq.targets.onnx_runtimes import IREE, MIGRAPHX, ONNXRUNTIME, TENSORRT, OnnxTarget
@@ -12,6 +13,11 @@ from ptq.targets.sharktank import SHARKTANK
 from ptq.targets.vllm import VLLM
 
 TARGETS = {t.name: t for t in (ONNXRUNTIME, IREE, MIGRAPHX, TENSORRT, VLLM, COMFYUI, SHARKTANK)}
+
+
+def target_of(recipe: Recipe) -> Target | None:
+    """The target that the recipe's key `server` names, if any."""
+    return TARGETS[recipe.server] if recipe.server else None
 
 
 def onnx_target(name: str) -> OnnxTarget:

@@ -104,7 +104,7 @@ def test_the_search_needs_few_trials_even_where_the_ranking_misleads(power):
 
     def measure(count):
         tried.append(count)
-        return (sum(move.gain for move in moves[count:]) / 6.3) ** power
+        return (sum(move.kl_removed for move in moves[count:]) / 6.3) ** power
 
     count = fewest(moves, measure, budget=0.5)
     assert len(tried) <= 8

@@ -1,7 +1,7 @@
 """Finding which layers to move to dynamic scales, 8 bits or float, to meet a budget."""
 
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, get_args
@@ -14,7 +14,7 @@ from ptq.calibrate.refine.moves import (
     Place,
     affordable,
     fewest,
-    halfway,
+    halfway_places,
     moved,
     ordered_moves,
     places,
@@ -25,7 +25,7 @@ from ptq.errors import PtqError
 from ptq.execution.batches import Batch, call, named_outputs
 from ptq.execution.patching import inference, twin_of
 from ptq.layers import QuantEmbedding, QuantLayer, quant_embeddings, quant_layers, swap_layers
-from ptq.layers.experts import experts_in, unstacked_twin
+from ptq.layers.experts import ExpertPlace, expert_places, unstacked_twin
 from ptq.layers.records import LayerRecord
 from ptq.measure.evaluation import Evaluation, evaluate, scores_name
 from ptq.models.hugging_face import is_causal_language_model
@@ -124,12 +124,13 @@ def within_budget(
     """
     reference, budget = judge.reference, judge.budget
     layered = unstacked_twin(reference)  # it has a float layer for each of the variants
-    experts = experts_in(layered)
+    experts = expert_places(layered)
     variants, tables = _variants(calibrated_copy, recipe, experts)
     records = {name: layers[0].record for name, layers in variants.items()}
     kls = sensitivities(layered, variants, judge.ranking, judge.logits)
     movers = units({name: layers[0] for name, layers in variants.items()}, recipe, experts)
-    moves, mixed = ordered_moves(movers, kls, variants), partial(_mixed, layered, variants, tables)
+    moves = ordered_moves(movers, kls, variants, recipe)
+    mixed = partial(_mixed, layered, variants, tables)
 
     def trial(build: Callable[[Sequence[Move]], nn.Module], count: int) -> float:
         found = judge.compare(build(moves[:count]))
@@ -177,7 +178,9 @@ def _logits(model: nn.Module, batch: Batch, asked: str | None) -> str:
 
 
 def _variants(
-    calibrated_copy: Callable[[Recipe], nn.Module], recipe: Recipe, experts: Container[str]
+    calibrated_copy: Callable[[Recipe], nn.Module],
+    recipe: Recipe,
+    experts: Mapping[str, ExpertPlace],
 ) -> tuple[dict[str, list[QuantLayer]], dict[str, QuantEmbedding]]:
     """Quantize each layer twice: as the recipe says, and `halfway` to float.
 
@@ -190,8 +193,10 @@ def _variants(
     plain = Recipe.load(keys | {"overrides": [*keys["overrides"], alone], "block_tuning_steps": 0})
     first = quant_layers(whole := calibrated_copy(plain))
     records = {name: layer.record for name, layer in first.items()}
-    where = {name: halfway(record)[0] for name, record in records.items()}
-    second = quant_layers(calibrated_copy(moved(plain, where, records, experts)))
+    where = halfway_places(records, recipe)
+    second = (
+        quant_layers(calibrated_copy(moved(plain, where, records, experts))) if where else first
+    )
     return {name: [layer, second[name]] for name, layer in first.items()}, quant_embeddings(whole)
 
 

@@ -3,16 +3,17 @@
 import glob
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 from ptq.layers import QuantLayer
+from ptq.layers.experts import ExpertPlace
 from ptq.layers.records import LayerRecord
 from ptq.models.provenance import size_in_bytes
 from ptq.recipe import Recipe
-from ptq.recipe.widening import in_eight_bits
+from ptq.targets import target_of
+from ptq.targets.repairs import Repair, repairs
 
-DYNAMIC = {"granularity": "token", "scaling": "dynamic", "range": "max"}
 _MOST_TRIALS = 6  # applies only once a trial has met the budget
 _CLOSE_ENOUGH = 0.005  # stop when the undecided moves cost less than this share of the weights
 
@@ -24,7 +25,7 @@ class Move(NamedTuple):
 
     layers: tuple[str, ...]
     to: Place
-    gain: float
+    kl_removed: float
     """The KL that the move is expected to remove."""
     cost: float
     """The share of the weights that it moves, times how far towards float they go.
@@ -35,63 +36,78 @@ class Move(NamedTuple):
     """The bytes that it adds."""
 
 
-def halfway(record: LayerRecord) -> tuple[Place, dict[str, Any]]:
-    """Where a layer can go short of float, and the override that takes it there."""
-    change = in_eight_bits(record.weights, record.inputs)
-    return ("eight_bit", change) if change else ("dynamic", {"inputs": DYNAMIC})
+def halfway(record: LayerRecord, recipe: Recipe) -> Repair | None:
+    """The repair that takes a layer part of the way to float, if its target allows one.
+
+    Of all the repairs, these are the ones that cost time or bytes, which a budget weighs.
+    """
+    allowed = repairs(record.weights, record.inputs, target_of(recipe))
+    return next((repair for repair in allowed if repair.name in get_args(Place)), None)
+
+
+def halfway_places(records: Mapping[str, LayerRecord], recipe: Recipe) -> dict[str, Place]:
+    """Where `halfway` takes each of the layers that it can move."""
+    found = {name: halfway(record, recipe) for name, record in records.items()}
+    return {name: cast(Place, repair.name) for name, repair in found.items() if repair}
 
 
 def units(
-    layers: Mapping[str, QuantLayer], recipe: Recipe, experts: Container[str]
+    layers: Mapping[str, QuantLayer], recipe: Recipe, experts: Mapping[str, ExpertPlace]
 ) -> list[tuple[str, ...]]:
-    """Group the layers that must move together. Most layers move alone.
+    """Group the layers that must move together, since a runtime has one kernel for them.
 
-    With `smoothing.fold: only`, the layers of one module that share an input form a group, because
-    a runtime fuses them. So do all the layers of each module named in `experts`: a server has one
-    kernel for them.
+    Those are the layers of one module of experts, the siblings that the target fuses and, with
+    `smoothing.fold: only`, the layers of one module that share an input. Others move alone.
     """
+    fused = target.fused_groups(layers) if (target := target_of(recipe)) else []
+    first_of = {name: group[0] for group in fused for name in group}
+
+    def key(name: str) -> Any:
+        if name in experts:
+            return experts[name].stack
+        seen = layers[name].record.statistics
+        if seen and recipe.settings_for([name]).smoothing.fold == "only":
+            return name.rpartition(".")[0], seen.first_sibling
+        return name
+
     groups: dict[Any, list[str]] = defaultdict(list)
-    for name, layer in layers.items():
-        seen = layer.record.statistics
-        fused = recipe.settings_for([name]).smoothing.fold == "only"
-        shared = (name.rpartition(".")[0], seen.first_sibling) if fused and seen else None
-        groups[_experts_of(name, experts) or shared or name].append(name)
+    for name in layers:
+        groups[key(first_of.get(name, name))].append(name)
     return [tuple(names) for names in groups.values()]
 
 
-def _experts_of(layer: str, experts: Container[str]) -> str | None:
-    """The module of experts that holds a layer, which is named like `module.3.down_proj`."""
-    module = layer.rsplit(".", 2)[0]
-    return module if module in experts else None
+def pattern_for(layer: str, experts: Mapping[str, ExpertPlace]) -> str:
+    """The pattern that moves a layer. A module's experts share one, even those without a token."""
+    return f"{glob.escape(experts[layer].stack)}.*" if layer in experts else glob.escape(layer)
 
 
 def ordered_moves(
     movers: Sequence[tuple[str, ...]],
     kls: Mapping[str, Sequence[float]],
     variants: Mapping[str, Sequence[QuantLayer]],
+    recipe: Recipe,
 ) -> list[Move]:
-    """List the possible moves, with the most gain for their cost first.
+    """List the possible moves, first those that remove the most KL for their cost.
 
     `variants` and `kls` have two entries for each layer: as the recipe quantizes it, and `halfway`.
-    The move halfway is offered only if it gains more for its cost than going on to float does.
+    The move halfway is offered only if it removes more for its cost than going on to float does.
     """
-    moves, weights = (
-        [],
-        {name: math.prod(both[0].geometry.shape) for name, both in variants.items()},
-    )
+    records = {name: both[0].record for name, both in variants.items()}
+    weights = {name: math.prod(record.geometry.shape) for name, record in records.items()}
+    moves, between = [], halfway_places(records, recipe)
     for names in movers:
         first, second = (sum(kls[name][i] for name in names) for i in range(2))
         small, middle = (sum(size_in_bytes(variants[name][i]) for name in names) for i in range(2))
         large = sum(_float_bytes(variants[name][0]) for name in names)
         share = sum(weights[name] for name in names) / sum(weights.values())
-        place, _ = halfway(variants[names[0]][0].record)
+        place = next(filter(None, map(between.get, names)), None)
         way = 0.5 if place == "dynamic" else max(1, middle - small) / max(1, large - small)
-        if way < 1 and (first - second) / way > second / (1 - way):
+        if place and way < 1 and (first - second) / way > second / (1 - way):
             moves.append(Move(names, place, first - second, share * way, middle - small))
             moves.append(Move(names, "float", second, share * (1 - way), large - middle))
         else:
             moves.append(Move(names, "float", first, share, large - small))
-    return sorted(moves, key=lambda move: -move.gain / move.cost)
+    return sorted(moves, key=lambda move: -move.kl_removed / move.cost)
 
 
 def _float_bytes(layer: QuantLayer) -> int:
@@ -120,21 +136,15 @@ def moved(
     recipe: Recipe,
     where: Mapping[str, Place],
     records: Mapping[str, LayerRecord],
-    experts: Container[str],
+    experts: Mapping[str, ExpertPlace],
 ) -> Recipe:
-    """The recipe with these layers in these places, through exclusions and overrides.
-
-    Each module in `experts` gets one pattern, which also covers the experts that no token reached.
-    """
-    keys, patterns = recipe.model_dump(mode="json"), dict[str, str]()
-    for name in where:
-        module = _experts_of(name, experts)
-        patterns[f"{glob.escape(module)}.*" if module else glob.escape(name)] = name
-    for pattern, name in patterns.items():
+    """The recipe with these layers in these places, through exclusions and overrides."""
+    keys = recipe.model_dump(mode="json")
+    for pattern, name in {pattern_for(name, experts): name for name in where}.items():
         if where[name] == "float":
             keys["exclude"].append(pattern)
-        else:
-            keys["overrides"].append({"match": pattern} | halfway(records[name])[1])
+        elif repair := halfway(records[name], recipe):
+            keys["overrides"].append({"match": pattern} | repair.override)
     return Recipe(**keys)
 
 
@@ -151,7 +161,7 @@ def fewest(
     returns the closest that it tried. The last move is never made, since it would leave nothing
     quantized. A loss of at least `near` times the budget, and within it, ends the search early.
     """
-    left = [sum(move.gain for move in moves[count:]) for count in range(len(moves) + 1)]
+    left = [sum(move.kl_removed for move in moves[count:]) for count in range(len(moves) + 1)]
     found = {len(moves): 0.0, start: measure(start)}
     low, high = start, start if found[start] <= budget else len(moves)
     while high - low > 1:

@@ -19,10 +19,10 @@ from ptq.layers.records import record_of
 from ptq.models.architecture import describe
 from ptq.models.hugging_face import is_transformers_model
 from ptq.targets import VLLM, vllm
+from ptq.targets.repairs import PER_TOKEN
 
 _SERVER = "server: vllm"
 _DYNAMIC = "inputs: {granularity: token, scaling: dynamic}"
-_PER_TOKEN = {"granularity": "token", "scaling": "dynamic"}
 
 Broken = Iterator[tuple[str, str | None, Sequence[str]]]
 """For each broken rule: what is wrong, the recipe line that mends it if any, and the layers."""
@@ -94,7 +94,7 @@ def _unknown_schemes(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken
         if vllm.scheme_for(weights, inputs, expert is not None) is None:
             keys = f"{vllm.scheme_key(weights)} and inputs in {vllm.scheme_key(inputs)}"
             problem = f"it has no kernel for {'experts with ' * bool(expert)}weights in {keys}"
-            if vllm.scheme_for(weights, inputs.model_copy(update=_PER_TOKEN), bool(expert)):
+            if vllm.scheme_for(weights, inputs.model_copy(update=PER_TOKEN), bool(expert)):
                 yield problem, _SERVER if expert and not _keeps_rules(layout) else _DYNAMIC, [name]
             else:
                 yield problem, (recipe := advised()) and f"extends: {recipe}", [name]
@@ -142,4 +142,4 @@ def _kind(layer: QuantLayer, is_expert: bool) -> str:
 
 
 def _keeps_rules(layout: Layout) -> bool:
-    return features.calibrated_for(layout.model) is VLLM
+    return features.recipe_of(layout.model).server == VLLM.name

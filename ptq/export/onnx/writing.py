@@ -160,7 +160,7 @@ def _traces(
 ) -> Iterator[tuple[Traced, Sizes]]:
     """Graphs in order of preference, each with the example's own sizes, which it should admit."""
     layers, target = quant_layers(model), options.target
-    fused = target is ONNXRUNTIME and features.calibrated_for(model) is target
+    fused = target is ONNXRUNTIME and features.recipe_of(model).server == target.name
     with inference(model), past.with_past(model, options.with_past):
         batch = _example_step(model, batches[0], target) if options.with_past else batches[0]
         own = {name: tuple(tensor.shape) for name, tensor in named_inputs(model, batch).items()}
