@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from ptq.numerics.codes import encode
+from ptq.numerics.codes import encode, step_at
 from ptq.numerics.formats import FORMATS, Format
 from ptq.numerics.quantized import Quantized
 from ptq.numerics.quantizer import InputTransform
@@ -44,3 +44,18 @@ def test_the_weight_undoes_the_inputs_multiplier(groups):
     found = torch.conv2d(transform(x, spatial=2).double(), moved, groups=groups)
     torch.testing.assert_close(found, torch.conv2d(x, weight, groups=groups), rtol=0, atol=1e-5)
     torch.testing.assert_close(transform.out_of_weight(moved), weight)
+
+
+def test_a_table_of_levels_is_fitted_rounded_and_packed():
+    levels = (0, 1, -1, 3, -3, 6, -6, 10, -10, 15, -15, 21, -21, 28, -28, 36)
+    fmt = Format("table", 4, "int8", -28.0, 36.0, levels=levels)
+    scheme, weight, table = Scheme(fmt, 1, 8), torch.randn(6, 21), torch.tensor(levels).float()
+    errors = {}
+    for method in ("max", "mse"):
+        fitted = scheme.fit(weight, method)
+        stored = Quantized.from_codes(scheme, scheme.round_weight(weight, fitted), *fitted)
+        nearest = table[((weight / stored.scales())[..., None] - table).abs().argmin(dim=-1)]
+        assert stored.codes.shape == (6, 11) and torch.equal(stored.float_codes(), nearest)
+        errors[method] = (stored.dequantize() - weight).norm()
+    assert errors["mse"] <= errors["max"]
+    assert step_at(torch.tensor([0.0, 6.0, 36.0, -28.0]), fmt).tolist() == [1, 3, 8, 7]
