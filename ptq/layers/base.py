@@ -42,17 +42,29 @@ class _Picklable:
         return _Picklable(copy.deepcopy(self.tensor, memo))  # so that a twin can share the tensor
 
 
-class QuantModule(nn.Module):
+class FixedDtypeBuffers(nn.Module):
+    """A module whose buffers `.to()` and `.half()` move to a device, but never convert."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def moved(buffer: Tensor) -> Tensor:
+            # Module.to() and .half() never cast integers, so the bits go through as integers.
+            # Module.type() does cast them, and then only the device of its result is used.
+            new = fn(bits := buffer.view(_INTEGERS[buffer.element_size()]))
+            return (new if new.dtype == bits.dtype else bits.to(new.device)).view(buffer.dtype)
+
+        own = {id(buffer) for buffer in self._buffers.values()}
+        return super()._apply(lambda t: moved(t) if id(t) in own else fn(t), recurse)
+
+
+class QuantModule(FixedDtypeBuffers):
     """Stands in for a float module of dtype `float_dtype`. Its buffers are codes and scales."""
 
     float_dtype: torch.dtype
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Let `.to()` and `.half()` move codes and scales, but never convert them."""
         device = next((buffer.device for buffer in self.buffers()), "cpu")
         self.float_dtype = fn(torch.empty(0, dtype=self.float_dtype, device=device)).dtype
-        own = {id(buffer) for buffer in self._buffers.values()}
-        return super()._apply(lambda t: moved_only(fn, t) if id(t) in own else fn(t), recurse)
+        return super()._apply(fn, recurse)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -246,15 +258,6 @@ def with_codes(
     new = type(layer)(layer.record, tensors, layer.float_dtype)
     new.qop, new.fast_accum = layer.qop, layer.fast_accum
     return new
-
-
-def moved_only(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    """Apply `convert`, such as `.to()` or `.half()`, to a tensor, but keep the tensor's dtype."""
-    # Module.to() and .half() never cast integers, so the bits go through as integers. Module.type()
-    # does cast them, and then only the device of its result is used.
-    bits = tensor.view(_INTEGERS[tensor.element_size()])
-    moved = convert(bits)
-    return (moved if moved.dtype == bits.dtype else bits.to(moved.device)).view(tensor.dtype)
 
 
 def autocasts(x: Tensor) -> bool:

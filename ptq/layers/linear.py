@@ -22,12 +22,11 @@ class QuantLinear(QuantLayer):
     nx, nf = in_features, out_features  # Conv1D's names for them
 
     def _qop(self, x: Tensor) -> Tensor:
-        # In generation on a CPU, setting the kernel up takes longer than running it, so it is kept.
-        # A torch function mode may be paging the weight in and out.
+        """In generation, setting the vector kernel up takes longer than running it. So keep it."""
         fits = self._requirements.fits_vector and x.shape[-1:] == self.geometry.shape[1:]
-        if not (fits and table.has_few_rows(x)):
-            return super()._qop(x)
-        if has_torch_function_unary(x) or torch.is_autocast_enabled("cpu"):
+        fits = fits and table.has_few_rows(x)
+        # A torch function mode may be paging the weight in and out.
+        if not fits or has_torch_function_unary(x) or torch.is_autocast_enabled("cpu"):
             return super()._qop(x)
         addresses = [tensor.data_ptr() for tensor in self._buffers.values() if tensor is not None]
         known, kernel = self._few_rows

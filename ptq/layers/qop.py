@@ -55,9 +55,8 @@ def _block_product(parts: Parts, x: Tensor, kernel: str) -> Tensor:
     scale = inputs.group_scales(rows)
     codes = rows / inputs.scheme.spread(scale, rows.shape)
     stored = Quantized.from_codes(inputs.scheme, codes, scale, None, inputs.global_scale)
-    y = (block_scaled if kernel == table.BLOCK_MM else optional.triton()).block_product(
-        stored, weight
-    )
+    home = block_scaled if kernel == table.BLOCK_MM else optional.triton()
+    y = home.block_product(stored, weight)
     if inputs.global_scale is not None and weight.global_scale is not None:
         y *= inputs.global_scale * weight.global_scale
     return y.reshape(*x.shape[:-1], y.shape[1])

@@ -9,15 +9,15 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from typing import Any, Self
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ptq.errors import PtqError
 from ptq.execution.batches import Batch, call, named_inputs
-from ptq.layers.base import moved_only
+from ptq.layers.base import FixedDtypeBuffers
 from ptq.layers.records import QuantizedCache, amend_record, record_of, scheme_of
+from ptq.numerics.activation_ranges import ActivationRanges
 from ptq.numerics.quantizer import Quantizer
 from ptq.recipe.settings import CacheSpec
 
@@ -29,7 +29,7 @@ Pair = tuple[Tensor, Tensor]
 """Something for the keys, and something for the values."""
 
 
-class CacheQuantizer(nn.Module):
+class CacheQuantizer(FixedDtypeBuffers):
     """The scales of one attention module's cache."""
 
     k_scale: Tensor
@@ -51,9 +51,6 @@ class CacheQuantizer(nn.Module):
     def _rounded(self, x: Tensor, scale: Tensor) -> Tensor:
         rounded = Quantizer(self.scheme, scale).fake_quantize(x.detach()).to(x.dtype)
         return rounded + (x - x.detach()) if x.requires_grad else rounded
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        return super()._apply(partial(moved_only, fn), recurse)
 
 
 def quantize_caches(model: nn.Module, spec: CacheSpec, scales: Mapping[str, Pair]) -> ExitStack:
@@ -109,45 +106,42 @@ def require_attentions(model: nn.Module) -> None:
         raise PtqError(f"cannot scale the KV cache: {type(model).__name__} has none")
 
 
-def cache_maxima(model: nn.Module, batches: Iterable[Batch]) -> dict[str, Tensor]:
-    """For each attention module, the largest magnitude of its keys and that of its values.
+def calibrated_scales(
+    model: nn.Module,
+    spec: CacheSpec,
+    batches: Iterable[Batch],
+    gather: Callable[[Any], list[Any]] = lambda own: [own],
+) -> dict[str, Pair]:
+    """Each attention module's scales. `gather` returns its argument from every process.
 
     What is cached is measured, because that comes after the rotary embedding. Padding is left out.
     """
-    largest: dict[str, Tensor] = {}
+    require_attentions(model)
+    ranges = ActivationRanges()
 
     def observe(name: str, keys: Tensor, values: Tensor) -> Pair:
         padded = mask is not None and mask.shape == (len(keys), keys.shape[-2])
-        real = [t.movedim(-2, 1)[mask.to(t.device) != 0] if padded else t for t in (keys, values)]
-        if real[0].numel():
-            found = torch.stack([t.abs().max().float() for t in real])
-            largest[name] = largest.get(name, found).maximum(found)
+        for side, x in enumerate((keys, values)):
+            real = x.movedim(-2, 1)[mask.to(x.device) != 0] if padded else x
+            ranges.update((name, side), real.reshape(-1, 1))
         return keys, values
 
-    with _caches_watched(model, observe):
+    def scale(name: str, side: int) -> Tensor:
+        if not (amax := ranges.ends[name, side].abs().max()).isfinite():
+            raise PtqError(f"cannot scale the KV cache: {name} caches NaN or infinity")
+        return scheme_of(spec).scale_for(amax)
+
+    with ExitStack() as hooks:
+        for name, module in attentions(model).items():
+            hook = partial(_with_cache_watched, partial(observe, name), False)
+            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         for batch in batches:
             mask: Any = named_inputs(model, batch).get("attention_mask")
             call(model, Batch(batch.args, {**batch.kwargs, "use_cache": True}))
-    return largest
-
-
-def scales_for(spec: CacheSpec, maxima: Mapping[str, Tensor]) -> dict[str, Pair]:
-    if not maxima:
+    ranges.merge(gather)
+    if not ranges.ends:
         raise PtqError("cannot scale the KV cache: the model cached no keys and values")
-    if broken := [name for name, amax in maxima.items() if not amax.isfinite().all()]:
-        raise PtqError(f"cannot scale the KV cache: {broken[0]} caches NaN or infinity")
-    scale_for = scheme_of(spec).scale_for
-    return {name: (scale_for(amax[0]), scale_for(amax[1])) for name, amax in maxima.items()}
-
-
-@contextmanager
-def _caches_watched(model: nn.Module, watch: Callable[..., Pair]) -> Iterator[None]:
-    require_attentions(model)
-    with ExitStack() as hooks:
-        for name, module in attentions(model).items():
-            hook = partial(_with_cache_watched, partial(watch, name), False)
-            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-        yield
+    return {name: (scale(name, 0), scale(name, 1)) for name, _ in ranges.ends}
 
 
 @cache

@@ -6,14 +6,11 @@ use of a layer in a step has one scale, whether the layer is shared or its forwa
 Nothing here reads a value back from the device.
 """
 
-from collections.abc import Callable
-from typing import Self
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ptq import kernels
-from ptq.layers.base import moved_only
+from ptq.layers.base import FixedDtypeBuffers
 from ptq.layers.records import scheme_of
 from ptq.numerics.codes import encode, round_stochastically
 from ptq.numerics.formats import FORMATS
@@ -23,7 +20,7 @@ from ptq.recipe.settings import GradientSpec, InputSpec, Training, WeightSpec
 _FNUZ = {"e4m3fn": "e4m3fnuz", "e5m2": "e5m2fnuz"}
 
 
-class Scaler(nn.Module):
+class Scaler(FixedDtypeBuffers):
     """Scales and rounds one operand of a layer: its input, its weight or its output's gradient."""
 
     scale: Tensor
@@ -100,10 +97,6 @@ class Scaler(nn.Module):
     def _encoded(self, values: Tensor, noise: torch.Generator | None) -> Tensor:
         fmt = self.scheme.format
         return encode(values if noise is None else round_stochastically(values, fmt, noise), fmt)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Let `.to()` and `.half()` move the state, but never convert it."""
-        return super()._apply(lambda tensor: moved_only(fn, tensor), recurse)
 
 
 def _advanced(history: Tensor) -> Tensor:

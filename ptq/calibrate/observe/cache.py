@@ -4,7 +4,7 @@ from ptq.calibrate.transform.folded import Folded
 from ptq.calibrate.walk.calls import Calls
 from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.execution.patching import left_as_it_was
-from ptq.models.kv_cache import Pair, cache_maxima, scales_for
+from ptq.models.kv_cache import Pair, calibrated_scales
 from ptq.progress import bar
 from ptq.recipe.settings import CacheSpec
 
@@ -14,8 +14,5 @@ def calibrate_cache(
 ) -> dict[str, Pair]:
     """Each attention module's scales. The folds are in effect, since they rescale the values."""
     with folded.simulated(calls.model), left_as_it_was(calls.model):
-        own = cache_maxima(calls.model, bar("Calibrating the cache", calls.spool))
-    largest = dict(own)
-    for name, amax in (item for part in ranks.gather(own) for item in part.items()):
-        largest[name] = largest.get(name, amax).maximum(amax)
-    return scales_for(spec, largest)
+        batches = bar("Calibrating the cache", calls.spool)
+        return calibrated_scales(calls.model, spec, batches, ranks.gather)

@@ -12,6 +12,7 @@ from ptq.calibrate.walk.replay import Block
 from ptq.execution.hooks import outputs_hooked
 from ptq.execution.padding import real_rows, stretched
 from ptq.layers.records import scheme_of
+from ptq.numerics.activation_ranges import ActivationRanges
 
 # A channel's range gets headroom, because its maximum comes from few values. It also has a floor,
 # as a share of the widest channel's, because a quiet channel may be larger on other data.
@@ -27,13 +28,13 @@ def quantize_outputs(block: Block, layers: Sequence[LayerProgress], ranks: Proce
     }
     if not wanted:
         return
-    own = _extremes(block, wanted)
-    parts = ranks.gather([own.get(module) for module in wanted])
+    observed = _ranges(block, wanted)
+    observed.merge(ranks.gather)
     if ranks.rank:
         return
     expected = block.probe()
-    for module, *ends in zip(wanted, *parts, strict=True):
-        low, high = torch.stack([end for pair in ends if pair for end in pair]).aminmax(dim=0)
+    for module in wanted:
+        low, high = observed.ends[wanted[module].candidate.name]
         # If adding a ReLU here changes nothing, the negative values may be clipped at no cost.
         with outputs_hooked([module], lambda _, y: y.relu()):
             amax = high if unchanged(block.probe(), expected) else torch.maximum(high, -low)
@@ -47,10 +48,8 @@ def quantize_outputs(block: Block, layers: Sequence[LayerProgress], ranks: Proce
             layer.record = layer.record.model_copy(update={"output_format": spec.format})
 
 
-def _extremes(
-    block: Block, layers: Mapping[nn.Module, LayerProgress]
-) -> dict[nn.Module, tuple[Tensor, Tensor]]:
-    found: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+def _ranges(block: Block, layers: Mapping[nn.Module, LayerProgress]) -> ActivationRanges:
+    found = ActivationRanges()
     masks: dict[nn.Module, list[Tensor]] = {}  # of each layer's latest input
 
     def observe(module: nn.Module, y: Tensor) -> None:
@@ -58,12 +57,7 @@ def _extremes(
             geometry, factors = layers[module].candidate.geometry, layers[module].output_mul
             y = y.float() if factors is None else y.float() * geometry.on_channels(factors)
             own = [stretched(mask, y.shape[2:]) for mask in masks.get(module, ())]
-            channels = real_rows(geometry.channels_last(y), own)
-            if not len(channels):
-                return
-            low, high = channels.amin(dim=0), channels.amax(dim=0)
-            before = found.get(module, (low, high))
-            found[module] = torch.minimum(low, before[0]), torch.maximum(high, before[1])
+            found.update(layers[module].candidate.name, real_rows(geometry.channels_last(y), own))
 
     with outputs_hooked(layers, observe):
         block.replay(lambda layer, _, origin: masks.update({layer.module: origin.masks}))

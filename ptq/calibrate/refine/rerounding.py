@@ -15,7 +15,7 @@ from ptq.calibrate.layer_progress import LayerProgress
 from ptq.calibrate.observe.observing import observe_inputs, observe_transformed
 from ptq.calibrate.refine.learner import original_weight
 from ptq.calibrate.solve.rounding import gptq
-from ptq.calibrate.solve.solving import floored, response, rotated
+from ptq.calibrate.solve.solving import floored_hessian, mean_output, rotated_hessian
 from ptq.calibrate.transform.smoothing import InputPlan
 from ptq.calibrate.walk.blocks import over_blocks
 from ptq.calibrate.walk.calls import Calls
@@ -64,11 +64,11 @@ def _reround(progress: LayerProgress, original: nn.Module) -> QuantLayer:
     weight, bias = parts_of(layer).weight, parts_of(layer).bias
     exact = original_weight(layer, original)
     assert exact is not None and progress.hessian is not None
-    hessian = rotated(floored(progress.hessian, stats, transform), transform)
+    hessian = rotated_hessian(floored_hessian(progress.hessian, stats, transform), transform)
     progress.hessian = None  # it is large
     options = _DAMPING, weight.zero_point, layer.record.limits_pairs
     codes = gptq(exact, hessian, weight.scheme, weight.scale, *options)
     if bias is not None:  # correct the bias, so that the mean output does not move
         change = (codes - weight.float_codes()) * weight.scales()
-        bias = bias - response(stats, change, transform(stats.mean))
+        bias = bias - mean_output(stats, change, transform(stats.mean))
     return with_codes(layer, codes, bias)

@@ -54,7 +54,7 @@ def gptq(
     return torch.empty_like(columns).scatter_(1, index, columns).mT.reshape(weight.shape)
 
 
-def corrected(weight: Tensor, hessian: Tensor, missing: Tensor, damping: float) -> Tensor:
+def drift_corrected(weight: Tensor, hessian: Tensor, missing: Tensor, damping: float) -> Tensor:
     """The weight that, on the quantized model's inputs x, comes nearest to the float output.
 
     `hessian` is Σ x xᵀ. `missing` is Σ (y_float - y_quant) xᵀ, summed apart for each of two halves

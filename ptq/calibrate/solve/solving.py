@@ -9,7 +9,7 @@ from torch import Tensor
 from ptq.calibrate.observe.observers import Hessian, Histogram
 from ptq.calibrate.observe.statistics import InputStats
 from ptq.calibrate.solve.ranges import global_weight_scale, input_scale, weight_scales
-from ptq.calibrate.solve.rounding import DAMPING, corrected, gptq
+from ptq.calibrate.solve.rounding import DAMPING, drift_corrected, gptq
 from ptq.calibrate.transform.smoothing import InputPlan
 from ptq.errors import warn
 from ptq.kernels import fake_quantized
@@ -36,7 +36,7 @@ class FusedScales(NamedTuple):
 
 
 def own_scales(
-    seen: InputStats, plan: InputPlan, histogram: Histogram | None, output_mul: Tensor | None
+    seen: InputStats, plan: InputPlan, histogram: Histogram | None, output_factors: Tensor | None
 ) -> FusedScales:
     """What the layer would choose alone, for each scale that it has to share."""
     layer, spec, found = seen.layer, seen.layer.settings.weights, FusedScales()
@@ -44,7 +44,7 @@ def own_scales(
     if layer.input_group:
         found = FusedScales(inputs.global_scale if inputs.scale is None else inputs.scale)
     if layer.weight_group and (spec.granularity == "tensor" or scheme_of(spec).has_global_scale):
-        exact, bias = _float_parameters(seen, inputs, output_mul)
+        exact, bias = _float_parameters(seen, inputs, output_factors)
         scale = global_weight_scale(exact, spec)
         if scale is None:
             scale = _fitted_scales(seen, exact, bias, inputs, None).scale
@@ -57,17 +57,17 @@ def solve(
     plan: InputPlan,
     inputs: Quantizer,
     hessian: Hessian | None,
-    output_mul: Tensor | None,
+    output_factors: Tensor | None,
     shared_scale: Tensor | None,
 ) -> QuantLayer:
     """Build one quantized layer from its input statistics and its plan.
 
-    `output_mul` is a later layer's multiplier, if it is folded into this layer's outputs.
+    `output_factors` is a later layer's multiplier, if it is folded into this layer's outputs.
     `shared_scale` is `FusedScales.weight`.
     """
     module, geometry, spec = seen.layer.module, seen.layer.geometry, _input_spec(seen, plan)
     shift, mul, _ = transform = inputs.transform
-    exact, bias = _float_parameters(seen, inputs, output_mul)
+    exact, bias = _float_parameters(seen, inputs, output_factors)
     weight = _rounded(seen, exact, bias, inputs, hessian, shared_scale)
     rounded = weight.dequantize()
     offset = _bias_offset(seen, inputs, exact, rounded)
@@ -77,7 +77,7 @@ def solve(
             offset = on_grid(stored + offset, step) - stored
         elif bias is not None and seen.layer.served_in in (None, module.weight.dtype):
             bias = on_grid(bias, step)
-    if bias is not None and output_mul is not None and seen.layer.served_in:
+    if bias is not None and output_factors is not None and seen.layer.served_in:
         bias = bias.to(seen.layer.served_in)  # the fold was chosen so that this loses nothing
 
     # A folded multiplier has been applied by the time that the input reaches the layer.
@@ -115,39 +115,38 @@ def _rounded(
     """Correct the weight for its input's drift, choose its scales, and round it."""
     spec, transform = seen.layer.settings.weights, inputs.transform
     scheme = scheme_of(spec)
-    total = None if hessian is None else floored(hessian, seen, transform)
-    if hessian and total is not None:
-        plain = transform.rotated(weight)
-        if (missing := hessian.missing(plain)) is not None:
-            weight = transform.rotated(corrected(plain, total[0], missing, _SEQUENTIAL_DAMPING))
-    scale, zero_point, _ = found = _fitted_scales(seen, weight, bias, inputs, shared_scale)
-    if total is None:
-        codes = scheme.round_weight(weight, found)
-    else:
-        damping = _SEQUENTIAL_DAMPING if spec.sequential else DAMPING
-        pairs = spec.limit_pairs and weight.dim() == 2
-        codes = gptq(weight, rotated(total, transform), scheme, scale, damping, zero_point, pairs)
-    return Quantized.from_codes(scheme, codes, *found)
+    if hessian is None:
+        fitted = _fitted_scales(seen, weight, bias, inputs, shared_scale)
+        return Quantized.from_codes(scheme, scheme.round_weight(weight, fitted), *fitted)
+    total, plain = floored_hessian(hessian, seen, transform), transform.rotated(weight)
+    if (missing := hessian.missing(plain)) is not None:
+        weight = transform.rotated(drift_corrected(plain, total[0], missing, _SEQUENTIAL_DAMPING))
+    fitted = _fitted_scales(seen, weight, bias, inputs, shared_scale)
+    damping = _SEQUENTIAL_DAMPING if spec.sequential else DAMPING
+    total, pairs = rotated_hessian(total, transform), spec.limit_pairs and weight.dim() == 2
+    codes = gptq(weight, total, scheme, fitted.scale, damping, fitted.zero_point, pairs)
+    return Quantized.from_codes(scheme, codes, *fitted)
 
 
-def rotated(hessian: Tensor, transform: InputTransform) -> Tensor:
+def rotated_hessian(hessian: Tensor, transform: InputTransform) -> Tensor:
     """A Hessian is summed before the input's rotation. This is the one after it."""
     return transform.rotated(transform.rotated(hessian).mT).mT
 
 
 def _float_parameters(
-    seen: InputStats, inputs: Quantizer, output_mul: Tensor | None
+    seen: InputStats, inputs: Quantizer, output_factors: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """The float weight and bias that the quantized layer has to stand for."""
     module, geometry = seen.layer.module, seen.layer.geometry
     weight = inputs.transform.into_weight(float_weight(module, geometry))
     bias = None if module.bias is None else module.bias.detach().float().clone()
-    if output_mul is None:
+    if output_factors is None:
         return weight, bias
-    return weight * geometry.on_rows(output_mul), None if bias is None else bias * output_mul
+    weight = weight * geometry.on_rows(output_factors)
+    return weight, None if bias is None else bias * output_factors
 
 
-def floored(hessian: Hessian, seen: InputStats, transform: InputTransform) -> Tensor:
+def floored_hessian(hessian: Hessian, seen: InputStats, transform: InputTransform) -> Tensor:
     """The Hessian's sum, with its diagonal raised in place to at least `InputStats.peak_power`."""
     geometry, peaks = seen.layer.geometry, transform.unrotated().on_power(seen.peak_power())
     floor = peaks.repeat_interleave(prod(geometry.shape[2:])) * hessian.rows
@@ -155,7 +154,7 @@ def floored(hessian: Hessian, seen: InputStats, transform: InputTransform) -> Te
     return hessian.sum
 
 
-def response(seen: InputStats, weight: Tensor, x: Tensor) -> Tensor:
+def mean_output(seen: InputStats, weight: Tensor, x: Tensor) -> Tensor:
     """Each output channel's mean, without bias, when `weight` gets `x` at every position."""
     return (weight * (on_columns(x, weight.shape) * seen.coverage())).flatten(1).sum(dim=1)
 
@@ -217,11 +216,11 @@ def _bias_offset(
     """What to add to the bias to undo the shift and, with bias correction, the mean error."""
     shift, multiplied = inputs.transform.shift, inputs.transform._replace(shift=None)
     if not seen.layer.settings.bias_correction:
-        return None if shift is None else response(seen, exact, multiplied(shift))
+        return None if shift is None else mean_output(seen, exact, multiplied(shift))
     is_static = inputs.scale is not None
     sample = fake_quantized(inputs, seen.sample) if is_static else inputs.transform(seen.sample)
-    wanted = response(seen, exact, multiplied(seen.mean))
-    return wanted - response(seen, rounded, seen.shares @ sample)
+    wanted = mean_output(seen, exact, multiplied(seen.mean))
+    return wanted - mean_output(seen, rounded, seen.shares @ sample)
 
 
 def _statistics(seen: InputStats, plan: InputPlan, transform: InputTransform) -> Statistics:

@@ -83,7 +83,7 @@ def _with_cache_scales(model: nn.Module, batches: Batches | None) -> Iterator[No
             undo.enter_context(caches.without_quantized_caches(model))
             with inference(model):
                 data = bar("Calibrating the cache", collected(model, batches))
-                scales = caches.scales_for(CacheSpec(), caches.cache_maxima(model, data))
+                scales = caches.calibrated_scales(model, CacheSpec(), data)
             undo.push(caches.quantize_caches(model, CacheSpec(), scales))
         yield
 
