@@ -29,7 +29,6 @@ from ptq.errors import PtqError, warnings_kept
 from ptq.execution import paging
 from ptq.execution.batches import device_of
 from ptq.execution.patching import left_as_it_was
-from ptq.layers import QuantLayer
 from ptq.measure.diagnosis import note
 
 
@@ -59,7 +58,7 @@ def calibrate_block(block: Block, ranks: ProcessGroup, tuning_steps: int) -> Blo
             if sequential := [*filter(_is_sequential, stage)]:
                 with standing_in(layer.stand_in for layer in solved):
                     observe_drifted(fitting, sequential, floats, ranks)
-            own = {layer.name: _solve(layer) for layer in stage if layer.owner == ranks.rank}
+            own = {layer.name: solve(layer) for layer in stage if layer.owner == ranks.rank}
             results = BlockResult(own, Folded(), messages).layers_of_all(block.model, ranks)
             for layer in stage:
                 layer.result, layer.hessian = results[layer.name], None
@@ -117,21 +116,12 @@ def _choose_input_quantizers(layers: Sequence[LayerProgress], ranks: ProcessGrou
     """
     own = [layer for layer in layers if layer.owner == ranks.rank]
     alone = ranks.joined(
-        {
-            layer.name: own_scales(layer.stats, layer.plan, layer.histogram, layer.output_mul)
-            for layer in own
-            if layer.candidate.input_group
-        }
+        {layer.name: own_scales(layer) for layer in own if layer.candidate.input_group}
     )
     fused = [(layer.candidate, alone[layer.name]) for layer in layers if layer.name in alone]
     input_scales = _largest_by_group({c.name: (c.input_group, s.inputs) for c, s in fused})
     weight_scales = _largest_by_group({c.name: (c.weight_group, s.weight) for c, s in fused})
-    quantizers = ranks.joined(
-        {
-            p.name: input_quantizer(p.stats, p.plan, p.histogram, input_scales.get(p.name))
-            for p in own
-        }
-    )
+    quantizers = ranks.joined({p.name: input_quantizer(p, input_scales.get(p.name)) for p in own})
     for layer in layers:
         layer.inputs = quantizers[layer.name]
         layer.shared_weight_scale = weight_scales.get(layer.name)
@@ -144,12 +134,6 @@ def _largest_by_group(scales: Mapping[str, tuple[str | None, Tensor | None]]) ->
         if scale is not None:
             largest[group] = largest.get(group, scale).maximum(scale)
     return {name: largest[group].clone() for name, (group, s) in scales.items() if s is not None}
-
-
-def _solve(layer: LayerProgress) -> QuantLayer:
-    hessian, layer.hessian = layer.hessian, None  # Hessians are large, so each is freed at once
-    scaling = layer.output_mul, layer.shared_weight_scale
-    return solve(layer.stats, layer.plan, layer.inputs, hessian, *scaling)
 
 
 def _is_sequential(layer: LayerProgress) -> bool:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ptq.calibrate.observe.observers import Hessian, Histogram
+from ptq.calibrate.layer_progress import LayerProgress
+from ptq.calibrate.observe.observers import Hessian
 from ptq.calibrate.observe.statistics import InputStats
 from ptq.calibrate.solve.ranges import global_weight_scale, input_scale, weight_scales
 from ptq.calibrate.solve.rounding import DAMPING, drift_corrected, gptq
@@ -35,40 +36,28 @@ class FusedScales(NamedTuple):
     weight: Tensor | None = None
 
 
-def own_scales(
-    seen: InputStats, plan: InputPlan, histogram: Histogram | None, output_factors: Tensor | None
-) -> FusedScales:
+def own_scales(progress: LayerProgress) -> FusedScales:
     """What the layer would choose alone, for each scale that it has to share."""
-    layer, spec, found = seen.layer, seen.layer.settings.weights, FusedScales()
-    inputs = input_quantizer(seen, plan, histogram, None)
+    layer, spec, found = progress.candidate, progress.candidate.settings.weights, FusedScales()
+    inputs = input_quantizer(progress, None)
     if layer.input_group:
         found = FusedScales(inputs.global_scale if inputs.scale is None else inputs.scale)
     if layer.weight_group and (spec.granularity == "tensor" or scheme_of(spec).has_global_scale):
-        exact, bias = _float_parameters(seen, inputs, output_factors)
+        exact, bias = _float_parameters(progress, inputs)
         scale = global_weight_scale(exact, spec)
         if scale is None:
-            scale = _fitted_scales(seen, exact, bias, inputs, None).scale
+            scale = _fitted_scales(progress.stats, exact, bias, inputs, None).scale
         found = found._replace(weight=scale)
     return found
 
 
-def solve(
-    seen: InputStats,
-    plan: InputPlan,
-    inputs: Quantizer,
-    hessian: Hessian | None,
-    output_factors: Tensor | None,
-    shared_scale: Tensor | None,
-) -> QuantLayer:
-    """Build one quantized layer from its input statistics and its plan.
-
-    `output_factors` is a later layer's multiplier, if it is folded into this layer's outputs.
-    `shared_scale` is `FusedScales.weight`.
-    """
+def solve(progress: LayerProgress) -> QuantLayer:
+    """Build one quantized layer from its statistics, its plan and its input quantizer."""
+    seen, plan, inputs = progress.stats, progress.plan, progress.inputs
     module, geometry, spec = seen.layer.module, seen.layer.geometry, _input_spec(seen, plan)
     shift, mul, _ = transform = inputs.transform
-    exact, bias = _float_parameters(seen, inputs, output_factors)
-    weight = _rounded(seen, exact, bias, inputs, hessian, shared_scale)
+    exact, bias = _float_parameters(progress, inputs)
+    weight = _rounded(progress, exact, bias)
     rounded = weight.dequantize()
     offset = _bias_offset(seen, inputs, exact, rounded)
     if (step := bias_step(weight.scheme, weight.scale, inputs)) is not None:
@@ -77,7 +66,7 @@ def solve(
             offset = on_grid(stored + offset, step) - stored
         elif bias is not None and seen.layer.served_in in (None, module.weight.dtype):
             bias = on_grid(bias, step)
-    if bias is not None and output_factors is not None and seen.layer.served_in:
+    if bias is not None and progress.output_mul is not None and seen.layer.served_in:
         bias = bias.to(seen.layer.served_in)  # the fold was chosen so that this loses nothing
 
     # A folded multiplier has been applied by the time that the input reaches the layer.
@@ -104,16 +93,11 @@ def solve(
     return layer
 
 
-def _rounded(
-    seen: InputStats,
-    weight: Tensor,
-    bias: Tensor | None,
-    inputs: Quantizer,
-    hessian: Hessian | None,
-    shared_scale: Tensor | None,
-) -> Quantized:
+def _rounded(progress: LayerProgress, weight: Tensor, bias: Tensor | None) -> Quantized:
     """Correct the weight for its input's drift, choose its scales, and round it."""
+    seen, inputs, shared_scale = progress.stats, progress.inputs, progress.shared_weight_scale
     spec, transform = seen.layer.settings.weights, inputs.transform
+    hessian, progress.hessian = progress.hessian, None  # they are large, so each is freed at once
     scheme = scheme_of(spec)
     if hessian is None:
         fitted = _fitted_scales(seen, weight, bias, inputs, shared_scale)
@@ -133,17 +117,14 @@ def rotated_hessian(hessian: Tensor, transform: InputTransform) -> Tensor:
     return transform.rotated(transform.rotated(hessian).mT).mT
 
 
-def _float_parameters(
-    seen: InputStats, inputs: Quantizer, output_factors: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
+def _float_parameters(progress: LayerProgress, inputs: Quantizer) -> tuple[Tensor, Tensor | None]:
     """The float weight and bias that the quantized layer has to stand for."""
-    module, geometry = seen.layer.module, seen.layer.geometry
+    module, geometry = progress.candidate.module, progress.candidate.geometry
     weight = inputs.transform.into_weight(float_weight(module, geometry))
     bias = None if module.bias is None else module.bias.detach().float().clone()
-    if output_factors is None:
+    if (mul := progress.output_mul) is None:
         return weight, bias
-    weight = weight * geometry.on_rows(output_factors)
-    return weight, None if bias is None else bias * output_factors
+    return weight * geometry.on_rows(mul), None if bias is None else bias * mul
 
 
 def floored_hessian(hessian: Hessian, seen: InputStats, transform: InputTransform) -> Tensor:
@@ -169,10 +150,9 @@ def _input_spec(seen: InputStats, plan: InputPlan) -> InputSpec:
     return spec.model_copy(update={"scaling": "dynamic", "range": "max"})
 
 
-def input_quantizer(
-    seen: InputStats, plan: InputPlan, histogram: Histogram | None, scale: Tensor | None
-) -> Quantizer:
+def input_quantizer(progress: LayerProgress, scale: Tensor | None) -> Quantizer:
     """The layer's input quantizer. `scale` is `FusedScales.inputs`."""
+    seen, plan = progress.stats, progress.plan
     spec = _input_spec(seen, plan)
     scheme, (shift, mul, _) = scheme_of(spec), plan.transform
     if spec.scaling == "dynamic":
@@ -181,7 +161,7 @@ def input_quantizer(
         return Quantizer(scheme, None, plan.transform, global_scale=scale)
     if scale is None:
         amax = seen.extremes.after(plan.transform).max()
-        scale = input_scale(amax * plan.headroom, histogram, spec)
+        scale = input_scale(amax * plan.headroom, progress.histogram, spec)
     if shift is not None:
         # After a ReLU or a gate, most values are at or near zero. Unless zero lands on a code,
         # they all get the same error, and those errors add up instead of cancelling.
