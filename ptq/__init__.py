@@ -1,4 +1,4 @@
-"""Post-training FP8 and INT8 quantization for PyTorch.
+"""Post-training FP8, INT8 and 4-bit quantization for PyTorch.
 
 The names in `__all__` are the public API. They are imported on first use, so that the command
 line answers `--help` without loading torch.

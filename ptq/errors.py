@@ -25,7 +25,7 @@ class PtqWarning(UserWarning):
     """The work went on, but its result may not be what the user expects."""
 
 
-_COLLECTORS: ContextVar[tuple[list[str], ...]] = ContextVar("keepers", default=())
+_COLLECTORS: ContextVar[tuple[list[str], ...]] = ContextVar("collectors", default=())
 
 
 @contextmanager
@@ -66,6 +66,16 @@ def explained(what: str, kind: type[Exception] = Exception) -> Iterator[None]:
         raise
     except kind as error:
         raise PtqError(f"{what}: {cause(error)}") from error
+
+
+@contextmanager
+def needing(extra: str, job: str) -> Iterator[None]:
+    """Wrap the import of a library that only one of ptq's extras installs."""
+    try:
+        yield
+    except ImportError as error:
+        advice = f"pip install 'ptq-toolkit[{extra}]'"
+        raise PtqError(f"{job} needs the extra {extra}: {advice} ({cause(error)})") from error
 
 
 def nearest(name: str, choices: Iterable[str], count: int = 3) -> list[str]:

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
@@ -16,16 +17,27 @@ from ptq.equivalence.verdict import Compilation, Record, Skip, Verdict
 from ptq.measure.evaluation import Evaluation
 from ptq.recipe import builtin_descriptions, json_schema
 
-PINNED = (Path(__file__).parent / "fixtures" / "public-api.txt").read_text().splitlines()
-INTERNAL = ("_", "model_", "conflict", "overridden", "settings_for", "extra_repr")
-INTERNAL += ("is_fine_grained", "settled")
+ROOT = Path(__file__).parents[1]
+PINNED = (ROOT / "tests" / "fixtures" / "public-api.txt").read_text().splitlines()
+RESULT_TYPES = (Verdict, Record, Skip, Compilation, Evaluation, Tuning, Finetuning)
+RESULTS = {result.__name__ for result in RESULT_TYPES}
+PAGES = [page for page in ROOT.glob("docs/*.md") if page.name != "architecture.md"]
+MANUAL = "\n".join(page.read_text() for page in (ROOT / "README.md", *PAGES))
+WORDS_IN_CODE = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", MANUAL, re.S))))
+
+
+def is_shown(line):
+    """`--help` and the schema show every flag and recipe key. Other names need the manual."""
+    kind, name = line.split(" ", 1)
+    words = re.findall(r"[A-Za-z_]\w*", name.partition("=")[0])
+    return kind in ("flag", "recipe") or set(words[kind == "json" :]) - RESULTS <= WORDS_IN_CODE
 
 
 def assert_pinned(kind, lines):
     found = {f"{kind} {line}" for line in lines}
     pinned = {line for line in PINNED if line.startswith(f"{kind} ")}
     assert not pinned - found, "these were public, and are gone"
-    assert not found - pinned, f"pin these, or make them private: {sorted(found - pinned)}"
+    assert not sorted(filter(is_shown, found - pinned)), "the manual shows these, so pin them"
 
 
 def arguments(name, function):
@@ -45,10 +57,10 @@ def python_names():
             continue
         yield name
         own = [cls for cls in thing.__mro__ if cls.__module__.startswith("ptq.")]
-        for key in {key for cls in own for key in vars(cls) if not key.startswith(INTERNAL)}:
+        for key in {key for cls in own for key in vars(cls) if not key.startswith("_")}:
             member = getattr(thing, key)
             yield from arguments(f"{name}.{key}", member) if callable(member) else [f"{name}.{key}"]
-    for result in (Verdict, Record, Skip, Compilation, Evaluation, Tuning, Finetuning):
+    for result in RESULT_TYPES:
         yield from (f"{result.__name__}.{field.name}" for field in dataclasses.fields(result))
 
 

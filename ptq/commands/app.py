@@ -1,17 +1,38 @@
 """The program, and the list of its commands. Each command's file imports torch only as it runs."""
 
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from ptq.version import __version__
 
 _FILES = "calibrate export verify import_ eval tune finetune bench report inspect recipes"
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+def _with_bare_flags(base: type) -> Any:
+    """`base`, with a help page that shows no `<bool>` after a flag, which takes no value."""
+
+    def get_params(self: Any, context: Any) -> Any:
+        parameters = base.get_params(self, context)  # type: ignore[attr-defined]
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+        return parameters
+
+    return type(base.__name__, (base,), {"get_params": get_params})
+
+
+app = typer.Typer(
+    cls=_with_bare_flags(TyperGroup),
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
 for _file in _FILES.split():
-    app.command(_file.rstrip("_"))(import_module(f"ptq.commands.{_file}").main)
+    _main = import_module(f"ptq.commands.{_file}").main
+    app.command(_file.rstrip("_"), cls=_with_bare_flags(TyperCommand))(_main)
 
 
 def _version(asked: bool) -> None:
@@ -26,4 +47,4 @@ def _root(
         bool, typer.Option("--version", help="Print the version", callback=_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Quantize a trained PyTorch model to FP8 or INT8, and export it with proof of equivalence."""
+    """Quantize a trained PyTorch model to FP8, INT8 or 4 bits, and export it with proof."""

@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Option
 
-import ptq
 from ptq.commands import options as o
 from ptq.commands import tables
 from ptq.commands.harness import Result
@@ -54,6 +53,7 @@ def main(
     from ptq.execution.batches import named_inputs
     from ptq.execution.limits import require_within_limits
     from ptq.execution.patching import inference
+    from ptq.layers import set_mode
     from ptq.measure.benchmark import against_float, with_tokens
 
     model, sizes = opening.open_checkpoint(folder, shared.model), batch_size or (1, 8)
@@ -72,6 +72,6 @@ def main(
         return (
             head | {"kernels": []} | against_float_export(model, onnx.expanduser(), example, sizes)
         )
-    ptq.set_mode(model, "qop", fast_accum=fast_accum)
+    set_mode(model, "qop", fast_accum=fast_accum)
     found = against_float(model, example, sizes, compiles=not no_compile)
     return head | {"kernels": results.kernels_of(model)} | found

@@ -3,7 +3,6 @@
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import ptq
 from ptq.commands import options as o
 from ptq.commands import tables
 from ptq.commands.harness import Result
@@ -38,7 +37,7 @@ def main(
     from ptq.data.inputs import Inputs
     from ptq.data.samples import check_data, read_samples
     from ptq.data.speech import word_error_rate
-    from ptq.measure.evaluation import require_finite
+    from ptq.measure.evaluation import evaluate, require_finite
     from ptq.models.decoding import writes_text
     from ptq.models.processors import input_kind
 
@@ -58,7 +57,7 @@ def main(
         model = reader.load(model, exported)
     processor = opening.processor_loader(reference, str(folder), options)
     samples = read_samples(reference, processor, data, data.samples)
-    evaluation = ptq.evaluate(model, reference, samples.scored_batches(reference), logits=logits)
+    evaluation = evaluate(model, reference, samples.scored_batches(reference), logits=logits)
     require_finite(evaluation)
     where = {"checkpoint": str(folder), "onnx": onnx and str(onnx), "tokens": samples.tokens()}
     where["exported"] = exported and str(exported)

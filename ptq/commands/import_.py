@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-import ptq
 from ptq.commands import options as o
 from ptq.commands import tables
 from ptq.commands.harness import Result
@@ -36,6 +35,7 @@ def main(
     from ptq.commands import opening, results
     from ptq.data import samples, sampling
     from ptq.execution import batches, signature
+    from ptq.export.quant_params.importing import import_quant_params
     from ptq.layers.records import amend_record
 
     options = shared.model
@@ -44,7 +44,7 @@ def main(
     inputs = (*opening.input_files(options, given), *imported)
     output = Output(out, CHECKPOINT, overwrite).checked(inputs)
     model = opening.open_float_model(options, given)
-    ptq.import_quant_params(source, model, skip_unsupported=skip_unsupported)
+    import_quant_params(source, model, skip_unsupported=skip_unsupported)
     example = getattr(model, "dummy_inputs", None)
     if given is not None:
         processor = opening.processor_loader(model, getattr(model, "name_or_path", None), options)

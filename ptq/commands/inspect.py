@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-import ptq
 from ptq.commands import options as o
 from ptq.commands import tables
 from ptq.commands.harness import Result
@@ -63,7 +62,7 @@ def main(
         raise PtqError("inspect takes either a checkpoint folder, or --model with a recipe")
     if folder is not None:
         return _of_checkpoint(folder, shared)
-    return _of_plan(shared, ptq.Recipe.load(recipe or o.DEFAULT_RECIPE, changes or ()))
+    return _of_plan(shared, recipe or o.DEFAULT_RECIPE, changes or ())
 
 
 def _of_checkpoint(folder: Path, shared: o.Shared) -> Result:
@@ -89,14 +88,16 @@ def _of_checkpoint(folder: Path, shared: o.Shared) -> Result:
     }
 
 
-def _of_plan(shared: o.Shared, recipe: "ptq.Recipe") -> Result:
+def _of_plan(shared: o.Shared, source: str, changes: Sequence[str]) -> Result:
     """What the recipe would do to the model."""
     from ptq.calibrate.selection import select_layers
     from ptq.commands.results import coverage
     from ptq.layers import experts, swap_layers
     from ptq.layers.records import LayerRecord
     from ptq.models.loading import load_float_model
+    from ptq.recipe import Recipe
 
+    recipe = Recipe.load(source, changes)
     model = load_float_model(shared.model)
     swap_layers(model, experts.unstacked(model))
     layers, found, skipped = select_layers(model, recipe)

@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-import ptq
 from ptq.commands import options as o
 from ptq.commands import tables
 from ptq.commands.harness import Result, present
@@ -26,7 +25,7 @@ def main(
     as_json: o.Json = False,
 ) -> None:
     """List the built-in recipes, or print one with every key resolved."""
-    from ptq.recipe import builtin_descriptions, json_schema
+    from ptq.recipe import Recipe, builtin_descriptions, json_schema
 
     if schema:
         print(json.dumps(json_schema(), indent=2))
@@ -34,5 +33,5 @@ def main(
         listed = [{"name": n, "description": d} for n, d in builtin_descriptions().items()]
         present(lambda: {"recipes": listed}, text, as_json)
     else:
-        resolved = ptq.Recipe.load(name or o.DEFAULT_RECIPE, changes or ())
+        resolved = Recipe.load(name or o.DEFAULT_RECIPE, changes or ())
         present(lambda: {"recipe": resolved.model_dump(mode="json")}, text, as_json)

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 from typer import Option
 
-import ptq
 from ptq.commands import feeding, tables
 from ptq.commands import options as o
 from ptq.commands.harness import Result
@@ -79,13 +78,14 @@ def _measured(model: Any, reference: Any, samples: Any, counts: str) -> Any:
     from ptq.execution.patching import inference
     from ptq.layers import quant_layers
     from ptq.measure.diagnosis import inputs_measured, note
+    from ptq.measure.evaluation import evaluate
     from ptq.report.page import OnData
 
     for layer in quant_layers(model).values():  # a layer that the data does not reach shows nothing
         note(layer, input_error=None, clipped=None, flushed=None)
     with inputs_measured(model):
         if reference is not None:
-            found = ptq.evaluate(model, reference, list(samples.scored_batches(reference)))
+            found = evaluate(model, reference, list(samples.scored_batches(reference)))
             return OnData(counts, found.figures())
         with inference(model):
             for batch in samples.batches(model):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ptq.errors import PtqError, explained
+from ptq.errors import PtqError, explained, needing
 
 SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
 _MOST_SECONDS = 30
@@ -44,7 +44,8 @@ def clips_of(recording: Any, seconds: float, origin: str) -> list[Clip]:
 
 def waveform(clip: Clip, rate: int, origin: str) -> Any:
     """The clip as a NumPy array: mono, and resampled to `rate`."""
-    import soxr
+    with needing("speech", "reading sound"):
+        import soxr
 
     with _opened(clip.recording, origin) as file:
         file.seek(clip.start)
@@ -64,7 +65,8 @@ def features(clip: Clip, extractor: Any, origin: str) -> dict[str, Tensor]:
 
 @contextmanager
 def _opened(recording: Any, origin: str) -> Iterator[Any]:
-    import soundfile
+    with needing("speech", "reading sound"):
+        import soundfile
 
     with explained(f"cannot read {_name(recording, origin)}"):
         source = io.BytesIO(recording["bytes"]) if isinstance(recording, Mapping) else recording

@@ -14,7 +14,7 @@ from ptq.data.delimited import delimited_rows
 from ptq.data.json_rows import json_rows
 from ptq.data.portions import Portion
 from ptq.data.sampling import DataOptions, spread
-from ptq.errors import PtqError, explained, listing, warn
+from ptq.errors import PtqError, explained, listing, needing, warn
 
 Row = Mapping[str, Any]
 POOL_ROWS = 10_000
@@ -40,7 +40,8 @@ def file_rows(portion: Portion, options: DataOptions) -> Iterable[Row]:
 
 
 def _parquet_rows(portion: Portion, options: DataOptions) -> Iterator[Row]:
-    from pyarrow.parquet import ParquetFile
+    with needing("datasets", f"reading {portion.path}"):
+        from pyarrow.parquet import ParquetFile
 
     with (
         explained(f"cannot read {portion.path} as Parquet"),
@@ -60,11 +61,12 @@ def dataset_rows(options: DataOptions, count: int) -> Iterator[Row]:
     """Rows of `name[:config][:split]`, or of a folder that `save_to_disk` wrote."""
     name, config, split = (*options.data.split(":", 2), "", "")[:3]
     name = os.path.expanduser(name)
+    with needing("datasets", f"{options.data!r} is not a file. To read it as a data set, ptq"):
+        import datasets
+
     with explained(
         f"{options.data!r} is not a file or a folder, and it did not load as a data set"
     ):
-        import datasets
-
         if streams.is_saved_dataset(Path(name)):
             splits, split = datasets.load_from_disk(name), split or config
             splits = splits if isinstance(splits, dict) else {split or "train": splits}

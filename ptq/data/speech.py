@@ -4,14 +4,15 @@ import re
 from typing import Any
 
 from ptq.data.inputs import Inputs
-from ptq.errors import warn
+from ptq.errors import needing, warn
 from ptq.models.decoding import transcript
 from ptq.progress import bar
 
 
 def word_error_rate(model: Any, samples: Inputs) -> float | None:
     """Over the samples that have a transcript, with case and punctuation ignored."""
-    import jiwer
+    with needing("speech", "a word error rate"):
+        import jiwer
 
     known = zip(samples.items, map(_words, samples.transcripts), strict=True)
     if not (pairs := [(item, said) for item, said in known if said]):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ptq.errors import PtqError, explained, listing
+from ptq.errors import PtqError, explained, listing, needing
 from ptq.models import hub, hugging_face
 from ptq.models.stored_files import find_file, find_weights, read_json
 from ptq.progress import log
@@ -87,13 +87,8 @@ def base_of(source: str) -> str:
 
 def load_merged(source: str, dtype: torch.dtype | str, trust_remote_code: bool) -> nn.Module:
     """Load an adapter's base as a float model, and merge the adapter into its weights."""
-    try:
+    with needing("lora", f"{source} holds an adapter ({CONFIG}), and merging it"):
         import peft
-    except ImportError:
-        raise PtqError(
-            f"{source} holds an adapter ({CONFIG}), and merging it needs peft. Install the "
-            "extra: pip install 'ptq-toolkit[lora]'"
-        ) from None
     base = base_of(source)
     if base != source and (find_file(base, CONFIG) or find_file(base, "ptq.json")):
         raise PtqError(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ptq.errors import PtqError, explained, listing
+from ptq.errors import PtqError, explained, listing, needing
 from ptq.execution.batches import device_of, float_dtype_of
 from ptq.models import hub
 from ptq.models.adapters import refuse_adapter_files
@@ -25,10 +25,8 @@ _DENOISERS = ("unet", "transformer")
 @contextmanager
 def _library() -> Iterator[Any]:
     """Import diffusers, and keep its logging quiet inside the `with` block."""
-    try:
+    with needing("diffusion", "a diffusers model"):
         import diffusers
-    except ImportError:
-        raise PtqError("this is a diffusers model. Install it: pip install diffusers") from None
     logging: Any = diffusers.utils.logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity(logging.CRITICAL)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ptq.errors import PtqError, explained, listing
+from ptq.errors import PtqError, explained, listing, needing
 from ptq.models import hub
 from ptq.models.prequantized import refuse_dropped_tensors, refuse_quantized
 from ptq.models.stored_files import find_file, not_supplied
@@ -37,7 +37,14 @@ def quiet() -> Iterator[None]:
 def from_pretrained(cls: Any, source: str, **options: Any) -> Any:
     """`cls.from_pretrained`, for a source that may name a revision."""
     repository, revision = hub.split(source)
-    return cls.from_pretrained(repository, **options, **{"revision": revision} if revision else {})
+    options |= {"revision": revision} if revision else {}
+    try:
+        return cls.from_pretrained(repository, **options)
+    except ImportError as error:
+        if "torchvision" not in str(error).lower():
+            raise
+        with needing("vision", f"{source} uses torchvision, so it"):
+            raise
 
 
 def load_pretrained(source: str, dtype: torch.dtype | str, trust_remote_code: bool) -> nn.Module:

@@ -214,3 +214,4 @@ def test_help_and_recipes_do_not_load_torch(arguments):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "numpy", "transformers", "onnx"}
+    assert "<bool>" not in result.stdout

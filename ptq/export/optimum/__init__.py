@@ -1,4 +1,4 @@
-"""Folders of ONNX graphs that Optimum's ORTModel classes load. docs/optimum.md describes them."""
+"""Folders of ONNX graphs that Optimum's ORTModel classes load. See docs/onnxruntime.md."""
 
 from ptq.export.optimum.checking import verify_folder
 from ptq.export.optimum.folder import is_export
