@@ -10,13 +10,11 @@ from torch import Tensor, nn
 
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.layer_progress import LayerProgress
-from ptq.calibrate.observe.float_inputs import FloatInputs
 from ptq.calibrate.observe.observing import observe_inputs, observe_transformed
 from ptq.calibrate.observe.outputs import quantize_outputs
-from ptq.calibrate.observe.sequential import observe_drifted, stages
+from ptq.calibrate.observe.sequential import FloatInputs, observe_drifted, stages
 from ptq.calibrate.refine.block_reconstruction import fitted_batches, tune_block
 from ptq.calibrate.solve.solving import input_quantizer, own_scales, solve
-from ptq.calibrate.transform.folded import Folded
 from ptq.calibrate.transform.planning import plan_inputs
 from ptq.calibrate.transform.proof import edited
 from ptq.calibrate.transform.rotating import proven_rotations
@@ -25,7 +23,7 @@ from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.calibrate.walk.replay import Block
 from ptq.calibrate.walk.results import BlockResult, tensor_name
 from ptq.calibrate.walk.stand_ins import StandIn, standing_in
-from ptq.errors import PtqError, warnings_kept
+from ptq.errors import PtqError, warn, warnings_kept
 from ptq.execution import paging
 from ptq.execution.batches import device_of
 from ptq.execution.patching import left_as_it_was
@@ -58,8 +56,7 @@ def calibrate_block(block: Block, ranks: ProcessGroup, tuning_steps: int) -> Blo
             if sequential := [*filter(_is_sequential, stage)]:
                 with standing_in(layer.stand_in for layer in solved):
                     observe_drifted(fitting, sequential, floats, ranks)
-            own = {layer.name: solve(layer) for layer in stage if layer.owner == ranks.rank}
-            results = BlockResult(own, Folded(), messages).layers_of_all(block.model, ranks)
+            results = ranks.joined({p.name: solve(p) for p in stage if p.owner == ranks.rank})
             for layer in stage:
                 layer.result, layer.hessian = results[layer.name], None
                 if in_stages or tuning_steps:
@@ -69,6 +66,9 @@ def calibrate_block(block: Block, ranks: ProcessGroup, tuning_steps: int) -> Blo
         if tuning_steps and solved:
             tune_block(block, solved, floats.masks, tuning_steps, ranks)
         quantize_outputs(block, solved, ranks)
+        for message in (m for theirs in ranks.gather(messages) for m in theirs):
+            if message not in messages:  # only rank 0's warnings reach the user
+                warn(message)
     results = {layer.name: layer.result for layer in solved}
     for name in (name for each in rotations for name in (each.producer, *each.consumers)):
         note(results[name], folded_rotation=True)

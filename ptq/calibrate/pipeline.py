@@ -113,28 +113,29 @@ def run_pipeline(
     All ranks have to pass the same batches, and only rank 0 has the journal.
     """
     # 1. Split. A budget cannot do without held-out data, so it takes some if none is given.
+    judge, measure = None, None
     if budget:
         batches, held = split_batches(model, batches, held_out, share=2, fewest=2, labels=labels)
-    reference = twin_of(model) if budget or held_out is not None else None
+        judge = Judge(twin_of(model), held, budget, logits)
+    elif held_out is not None:
+        measure = partial(_measure, model, twin_of(model), held_out, ranks)
 
     # 2. Repair: change the recipe until it is good enough. Every kind of repair belongs here. Its
     # trials calibrate and measure copies, since the model itself can be quantized only once.
-    judge, moves = None, dict[str, Any]()
-    if budget and reference is not None:
-        judge = Judge(reference, held, budget, logits)
-        recipe, moves = within_budget(recipe, judge, partial(_calibrated_copy, reference, batches))
+    moves: dict[str, Any] = {}
+    if judge:
+        trial = partial(_calibrated_copy, judge.reference, batches)
+        recipe, moves = within_budget(recipe, judge, trial)
 
     # 3. Calibrate.
     calibrate(model, batches, recipe, ranks, journal)
 
     # 4. Measure.
-    distance = None
     if judge:
         distance = judge.compare(model)
         amend_record(model, distance=distance.figures())
-    elif held_out is not None and reference is not None:
-        distance = _measure(model, reference, held_out, ranks)
-    return Outcome(recipe, distance, moves)
+        return Outcome(recipe, distance, moves)
+    return Outcome(recipe, measure() if measure else None, moves)
 
 
 def calibrate(

@@ -2,9 +2,9 @@
 
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import torch
@@ -89,10 +89,14 @@ def finetune(
 
     was_rerounded = kept("Rounded again", rerounded(model, originals, data))
     rate = learning_rate or _RATE * min(10, max(1, _distance(best) / _NEAR) ** 0.5)
-    for step, new in _trained(
-        best_model, reference, originals, _epochs(data, seed), steps, rate, logits, seed
-    ):
-        best_step = step if kept(f"Step {step}", new) else best_step
+    generator = torch.Generator().manual_seed(seed)
+    student, starts = best_model, quant_layers(best_model)
+    learners = {name: Learner(q, originals.get(name), generator) for name, q in starts.items()}
+    loss = partial(_loss, student, Sequences(reference), logits=logits)
+    for step in _train(student, learners.values(), loss, _epochs(data, seed), steps, rate):
+        if step * _CHECKS // steps > (step - 1) * _CHECKS // steps:
+            trained = {name: learner.quantized() for name, learner in learners.items()}
+            best_step = step if kept(f"Step {step}", trained) else best_step
     if best is before:
         warn("fine-tuning found nothing better on the held-out data, so the model is as it was")
     swap_layers(model, {layer: best_model.get_submodule(name) for name, layer in layers.items()})
@@ -100,38 +104,32 @@ def finetune(
     return Finetuning(before, best, was_rerounded, best_step)
 
 
-def _trained(
+def _train(
     model: nn.Module,
-    reference: nn.Module,
-    originals: Mapping[str, nn.Module],
+    learners: Collection[Learner],
+    loss: Callable[[Batch], Tensor],
     batches: Iterator[Batch],
     steps: int,
     rate: float,
-    logits: str | None,
-    seed: int,
-) -> Iterator[tuple[int, dict[str, QuantLayer]]]:
-    """Train, and yield (step, quantized layers) at a few evenly spaced steps.
-
-    `model` itself does not change: the learners hold the trained values. `originals` has the float
-    layers by name.
-    """
-    generator = torch.Generator().manual_seed(seed)
-    learners = {n: Learner(q, originals.get(n), generator) for n, q in quant_layers(model).items()}
-    groups = [group for learner in learners.values() for group in learner.groups(rate)]
+) -> Iterator[int]:
+    """Take the steps, and yield each one's number. Only the learners change, not the model."""
+    groups = [group for learner in learners for group in learner.groups(rate)]
     take_step = adam(groups, (0.9, 0.99), steps, warm_up=max(1, steps // 10))
     parameters = [parameter for group in groups for parameter in group["params"]]
-    sequences = Sequences(reference)
+    forwards = [(learner.layer, learner.forward) for learner in learners]
     for step, batch in enumerate(bar("Fine-tuning", islice(batches, steps), steps), 1):
-        with _learning(model, learners), explained("fine-tuning needs a gradient", RuntimeError):
-            loss = _loss(model, sequences, batch, logits)
-            loss.backward(inputs=parameters)
-        if not torch.nn.utils.get_total_norm(
-            [p.grad for p in parameters if p.grad is not None], math.inf
-        ).isfinite():
+        with (
+            inference(model),
+            patched("forward", forwards),
+            torch.enable_grad(),
+            explained("fine-tuning needs a gradient", RuntimeError),
+        ):
+            loss(batch).backward(inputs=parameters)
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        if not torch.nn.utils.get_total_norm(gradients, math.inf).isfinite():
             raise PtqError(f"the gradient holds NaN or infinity at step {step}. Check the data.")
         take_step()
-        if step * _CHECKS // steps > (step - 1) * _CHECKS // steps:
-            yield step, {name: learner.quantized() for name, learner in learners.items()}
+        yield step
 
 
 def check_schedule(steps: int, learning_rate: float | None) -> None:
@@ -145,14 +143,6 @@ def _epochs(data: Sequence[Batch], seed: int) -> Iterator[Batch]:
     generator = random.Random(seed)
     while True:
         yield from generator.sample(data, len(data))
-
-
-@contextmanager
-def _learning(model: nn.Module, learners: Mapping[str, Learner]) -> Iterator[None]:
-    """Run each quantized layer through its learner, in eval mode but with gradients."""
-    forwards = [(learner.layer, learner.forward) for learner in learners.values()]
-    with inference(model), patched("forward", forwards), torch.enable_grad():
-        yield
 
 
 def _loss(model: nn.Module, sequences: Sequences, batch: Batch, logits: str | None) -> Tensor:

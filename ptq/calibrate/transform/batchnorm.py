@@ -1,15 +1,16 @@
 """Merging a BatchNorm2d into the convolution that feeds it and nothing else."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ptq.calibrate.candidate import Candidate
-from ptq.calibrate.transform.proof import Edits, edited, keeps_output, tied_modules
+from ptq.calibrate.transform.proof import Edits, edited, keeps_output, proven, tied_modules
 from ptq.calibrate.walk.calls import Calls, Run
 from ptq.execution.hooks import inputs_hooked, outputs_hooked
 from ptq.execution.paging import own_tensors, resident
@@ -31,12 +32,15 @@ def norms_merged(layers: Sequence[Candidate], calls: Calls) -> Iterator[set[nn.M
     asked = [c for c in layers if c.settings.fold_batchnorm or c.settings.smoothing.fold]
     tied = tied_modules(calls.model) if asked else set()
     convs = [c.module for c in asked if c.geometry.op == "conv2d" and c.module not in tied]
-    pairs = _find_pairs(calls.model, convs, calls.run_first)
-    if pairs:
-        sound = calls.ranks.gather(_sound_on_all(pairs, calls.runs()))
-        pairs = {
-            conv: norm for i, (conv, norm) in enumerate(pairs.items()) if all(s[i] for s in sound)
-        }
+    found = _find_pairs(calls.model, convs, calls.run_first).items()
+    sound = proven(
+        list(found),
+        lambda some: partial(_merging, dict(some)),
+        lambda: ((run, run()) for run in calls.runs()),
+        calls.ranks,
+        _SLACK,
+    )
+    pairs = dict(sound)
     with _merging(pairs):
         yield set(pairs.values())
 
@@ -49,23 +53,7 @@ def _merging(pairs: Pairs) -> Iterator[None]:
         yield
 
 
-def _sound_on_all(pairs: Pairs, runs: Iterable[Run]) -> list[bool]:
-    """For each pair, whether merging it keeps the model's output on every batch.
-
-    The pairs were found on the first batch, and a later one may take another branch.
-    """
-    kept = dict(pairs)
-    for run in runs:
-        expected = run()
-        if kept and not keeps_output(run, _merging(kept), expected, _SLACK):
-            candidates, kept = kept, {}
-            for conv, norm in candidates.items():
-                if keeps_output(run, _merging(kept | {conv: norm}), expected, _SLACK):
-                    kept[conv] = norm
-    return [conv in kept for conv in pairs]
-
-
-def _find_pairs(model: nn.Module, convs: Sequence[nn.Module], run: Callable[[], Any]) -> Pairs:
+def _find_pairs(model: nn.Module, convs: Sequence[nn.Module], run: Run) -> Pairs:
     """The convolutions whose output goes to one BatchNorm2d and nowhere else, with those norms."""
     norms = [m for m in model.modules() if type(m) is nn.BatchNorm2d and _is_plain(m)]
     if not convs or not norms:
@@ -111,7 +99,7 @@ def _is_plain(norm: nn.BatchNorm2d) -> bool:
     return norm.running_var is not None and not hooked
 
 
-def _exclusive(pairs: Pairs, run: Callable[[], Any], expected: Any) -> bool:
+def _exclusive(pairs: Pairs, run: Run, expected: Any) -> bool:
     """Whether each convolution's output is used by its norm alone.
 
     The output is replaced by NaN, and only the norm gets the real values. Any other use of it then

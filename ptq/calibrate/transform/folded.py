@@ -37,7 +37,7 @@ class Folded:
             self.output_muls[fold.producer.module] = fold.producer.output_mul(mul)
 
     def named(self, model: nn.Module) -> dict[str, Tensor]:
-        """The changes as a flat dict of tensors, for a file or another rank."""
+        """The changes as a flat dict of tensors, for the journal."""
         names = {module: name for name, module in model.named_modules()}
         tensors = {f"edit:{names[m]}:{key}": t for (m, key), t in self.edits.items()}
         tensors |= {f"output_muls:{names[m]}:": t for m, t in self.output_muls.items()}

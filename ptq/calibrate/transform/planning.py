@@ -1,7 +1,8 @@
 """Deciding what is done to each layer's input, and which module applies its multiplier."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from ptq.calibrate.layer_progress import LayerProgress
 from ptq.calibrate.observe.statistics import InputStats
 from ptq.calibrate.transform.folded import Folded
 from ptq.calibrate.transform.folding import Fold, Producer, Prover
-from ptq.calibrate.transform.proof import Edits, edited, keeps_output
+from ptq.calibrate.transform.proof import Edits, edited, proven
 from ptq.calibrate.transform.search import LayerErrorModel, choose
 from ptq.calibrate.transform.smoothing import InputPlan
 from ptq.calibrate.walk.ranks import ProcessGroup
@@ -41,7 +42,8 @@ def plan_inputs(block: Block, layers: Sequence[LayerProgress], ranks: ProcessGro
     if any(smoothing.fold and smoothing.alpha != "none" for smoothing in smoothings):
         quantized = {layer.candidate.module: layer.stats for layer in layers}
         proposals = ranks.from_first(lambda: list(_proposals(block, quantized)))
-        for proposal in _proven(block, proposals, ranks):
+        applier = partial(_applier, block.model)
+        for proposal in proven(proposals, applier, block.runs_with_outputs, ranks):
             folded.add(proposal.fold(block.model), proposal.mul, quantized)
             plans |= proposal.plans
         dtype = block.layers[0].served_in
@@ -72,7 +74,7 @@ def _unfolded_plans(layers: Sequence[LayerProgress], ranks: ProcessGroup) -> dic
 def _proposals(block: Block, quantized: Mapping[nn.Module, InputStats]) -> Iterator[_Proposal]:
     """Choose a multiplier for each of the block's folds, and yield those that hold on one batch."""
     names = {module: name for name, module in block.model.named_modules()}
-    prover, proven = Prover(block), Edits()
+    prover, earlier = Prover(block), Edits()
     for fold in prover.folds():
         group = [
             LayerErrorModel(quantized[m], i) for m, i in fold.consumers.items() if m in quantized
@@ -86,11 +88,11 @@ def _proposals(block: Block, quantized: Mapping[nn.Module, InputStats]) -> Itera
         mul = first.new_ones(len(fold.producer.channels))
         mul[group[0].index] = first * _normaliser(first, group[0].seen.extremes.amax)
         if (dtype := group[0].seen.layer.served_in) in _HALF:
-            mul = fold.exact_in(dtype, mul, proven, quantized)
-        edits = proven | fold.edits(mul, proven)
+            mul = fold.exact_in(dtype, mul, earlier, quantized)
+        edits = earlier | fold.edits(mul, earlier)
         if not prover.holds(edits):
             continue
-        proven, producer, name = edits, fold.producer, names[fold.producer.module]
+        earlier, producer, name = edits, fold.producer, names[fold.producer.module]
         plans = {
             consumer.seen.layer.name: own._replace(
                 transform=own.transform._replace(mul=mul[consumer.index]), folded_into=name
@@ -101,26 +103,11 @@ def _proposals(block: Block, quantized: Mapping[nn.Module, InputStats]) -> Itera
         yield _Proposal(name, producer.channels, producer.adds_one, consumers, mul, plans)
 
 
-def _proven(block: Block, proposals: list[_Proposal], ranks: ProcessGroup) -> list[_Proposal]:
-    """The proposals that together keep the block's output on every batch of every rank."""
-    while proposals:
-        culprits = ranks.gather(_first_unsound(block, proposals))
-        if all(index is None for index in culprits):
-            break
-        proposals = [proposal for index, proposal in enumerate(proposals) if index not in culprits]
-    return proposals
-
-
-def _first_unsound(block: Block, proposals: Sequence[_Proposal]) -> int | None:
-    """The index of the first proposal that changes the block's output on a batch, or None."""
-    steps = [Edits()]  # steps[i] has the edits of the first i proposals together
+def _applier(model: nn.Module, proposals: list[_Proposal]) -> Callable[[], Any]:
+    edits = Edits()
     for proposal in proposals:
-        steps.append(steps[-1] | proposal.fold(block.model).edits(proposal.mul, steps[-1]))
-    for run, expected in block.runs_with_outputs():
-        if not keeps_output(run, edited(steps[-1]), expected):
-            holds = (keeps_output(run, edited(edits), expected) for edits in steps[1:])
-            return next((index for index, held in enumerate(holds) if not held), 0)
-    return None
+        edits |= proposal.fold(model).edits(proposal.mul, edits)
+    return partial(edited, edits)
 
 
 def _normaliser(mul: Tensor, amax: Tensor) -> Tensor:

@@ -1,19 +1,22 @@
 """Changing a float model's parameters, and checking that its outputs stay as they were."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from ptq.calibrate.walk.calls import Run
+from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.errors import PtqError
 from ptq.execution.batches import named_tensors
 
 Edits = dict[tuple[nn.Module, str], Tensor]
 """New values of parameters, by module and name."""
+Change = TypeVar("Change")
 
 
 def apply(edits: Edits) -> None:
@@ -49,7 +52,7 @@ def tolerance(dtype: torch.dtype) -> float:
 
 
 def keeps_output(
-    run: Callable[[], Any], change: AbstractContextManager[Any], expected: Any, slack: float = 1.0
+    run: Run, change: AbstractContextManager[Any], expected: Any, slack: float = 1.0
 ) -> bool:
     """Whether `run()` still gives `expected` inside the context `change`. False if it fails."""
     try:
@@ -57,6 +60,35 @@ def keeps_output(
             return unchanged(run(), expected, slack)
     except PtqError:
         return False
+
+
+def proven(
+    changes: Sequence[Change],
+    applier: Callable[[list[Change]], Callable[[], AbstractContextManager[Any]]],
+    runs_with_outputs: Callable[[], Iterable[tuple[Run, Any]]],
+    ranks: ProcessGroup,
+    slack: float = 1.0,
+) -> list[Change]:
+    """Those of the changes that together keep the output, on every batch of every rank.
+
+    Changes are found on the first batch, and a later one may take another branch. `applier` takes
+    some changes, and returns a function that applies them for one `with` block.
+    """
+    if not changes:
+        return []
+    kept, applied = list(range(len(changes))), applier(list(changes))
+    for run, expected in runs_with_outputs():
+        if kept and not keeps_output(run, applied(), expected, slack):
+            suspects, kept = kept, []
+            for index in suspects:
+                trial = applier([changes[i] for i in (*kept, index)])
+                if keeps_output(run, trial(), expected, slack):
+                    kept.append(index)
+            applied = applier([changes[i] for i in kept])
+    parts = ranks.gather(kept)
+    sound = [change for i, change in enumerate(changes) if all(i in part for part in parts)]
+    is_whole = len(sound) == len(changes)
+    return sound if is_whole else proven(sound, applier, runs_with_outputs, ranks, slack)
 
 
 def unchanged(found: Any, expected: Any, slack: float = 1.0) -> bool:

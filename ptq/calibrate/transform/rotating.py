@@ -6,13 +6,14 @@ spreads outliers. The pairs come from the search for folds, and each is proven l
 """
 
 from collections.abc import Iterator, Mapping
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ptq.calibrate.transform.folding import Prover
-from ptq.calibrate.transform.proof import Edits, edited, keeps_output
+from ptq.calibrate.transform.proof import Edits, edited, proven
 from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.calibrate.walk.replay import Block
 from ptq.layers.geometry import geometry_of
@@ -56,16 +57,15 @@ class Rotation(NamedTuple):
 def proven_rotations(block: Block, ranks: ProcessGroup) -> tuple[list[Rotation], Edits]:
     """The block's rotations that keep its output on every batch, and the weights with them."""
     wanted = {c.module: c for c in block.layers if c.settings.smoothing.fold_rotation}
-    rotations, edits = list[Rotation](), Edits()
     proposals = ranks.from_first(lambda: [*_proposals(block, wanted)]) if wanted else []
     if proposals:  # the next block gets the unrotated block's outputs, as it does after resuming
         block.pass_on()
-    for rotation in proposals:
-        both = edits | rotation.edits(block.model, edits)
-        kept = (keeps_output(run, edited(both), y) for run, y in block.runs_with_outputs())
-        if all(ranks.gather(all(kept))):
-            rotations, edits = [*rotations, rotation], both
-    return rotations, edits
+
+    def edits(rotations: list[Rotation]) -> Edits:
+        return reduce(lambda done, each: done | each.edits(block.model, done), rotations, Edits())
+
+    sound = proven(proposals, lambda r: partial(edited, edits(r)), block.runs_with_outputs, ranks)
+    return sound, edits(sound)
 
 
 def _proposals(block: Block, wanted: Mapping[nn.Module, Any]) -> Iterator[Rotation]:

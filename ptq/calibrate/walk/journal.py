@@ -31,7 +31,7 @@ _WORTH_RESUMING = 60  # seconds
 
 
 class Packed(NamedTuple):
-    """A block's result, in a form that can go into a file or to another rank."""
+    """A block's result, in a form that can go into a file."""
 
     tensors: dict[str, Tensor]
     json: str

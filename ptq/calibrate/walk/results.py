@@ -1,4 +1,4 @@
-"""What calibrating one block gives, and its form as plain tensors for a file or another rank."""
+"""What calibrating one block gives, and its form as plain tensors for the journal."""
 
 import json
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ from torch import nn
 from ptq.calibrate.transform.folded import Folded
 from ptq.calibrate.transform.rotating import Rotation
 from ptq.calibrate.walk.journal import Packed
-from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.errors import warn
 from ptq.execution.signature import dtype_name, dtype_named
 from ptq.layers import QuantLayer, build_layer
@@ -35,7 +34,7 @@ class BlockResult:
 
     @classmethod
     def unpacked(cls, model: nn.Module, packed: Packed) -> "BlockResult":
-        """Rebuild a result from another run or rank, and issue its warnings again here."""
+        """Rebuild a result from an interrupted run, and issue its warnings again here."""
         tensors, rest = packed.tensors, json.loads(packed.json)
         for message in rest["warnings"]:
             warn(message)
@@ -46,14 +45,6 @@ class BlockResult:
         folded = Folded.from_named(model, tensors)
         folded.rotations = [Rotation(*fields) for fields in rest.get("rotations", ())]
         return cls(layers, folded, rest["warnings"])
-
-    def layers_of_all(self, model: nn.Module, ranks: ProcessGroup) -> dict[str, QuantLayer]:
-        """These layers, and those that the other ranks have solved. Their warnings are issued."""
-        layers = dict(self.layers)
-        for rank, packed in enumerate(ranks.gather(self.packed(model)) if ranks.size > 1 else []):
-            if rank != ranks.rank:
-                layers |= self.unpacked(model, packed).layers
-        return layers
 
 
 def tensor_name(layer: str, key: str) -> str:
