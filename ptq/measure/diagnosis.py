@@ -43,8 +43,8 @@ def excerpt(layer_input: Tensor, spatial: int, masks: list[Tensor]) -> Tensor:
     for mask in masks:
         layer_input = layer_input.where(mask.to(layer_input.device)[:, None], 0)
     image = layer_input.reshape(-1, *layer_input.shape[-1 - spatial :])[:1]
-    side = round(_MOST_PIXELS ** (1 / spatial))
-    return image[(..., *[slice(side)] * spatial)].clone()
+    corner: Any = (..., *[slice(round(_MOST_PIXELS ** (1 / spatial)))] * spatial)
+    return image[corner].clone()
 
 
 def can_take(layer: QuantLayer, x: Tensor) -> bool:
