@@ -8,6 +8,7 @@ reads. Other code that reads a float weight without paging it in gets NaN, not a
 import ctypes
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -20,12 +21,11 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ptq.errors import PtqError, explained
 
 _CHUNK_BYTES = 2**26
-_SOURCES: Any = WeakIdKeyDictionary()  # for each paged tensor, the `Rows` that reads it
+_SOURCES: dict[int, "Rows"] = {}  # what reads each paged tensor, by the tensor's id
 _PRESENT: set[int] = set()  # the ids of the paged tensors that are in memory now
 # Tensor methods that do not read the values, and the few attributes that do.
 _BLIND_METHODS = re.compile(
@@ -33,6 +33,7 @@ _BLIND_METHODS = re.compile(
     r"|requires_grad_|is_\w+|new_\w+|(empty|zeros|ones|full)_like"
 )
 _VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "real")
+_SEQUENCES = (list, tuple)
 
 Rows = Callable[[Any], Tensor]
 """Reads a stored tensor at an index, a slice or a tensor of indices along its first axis."""
@@ -60,15 +61,20 @@ def placeholder(like: Tensor, device: torch.device | None = None) -> Tensor:
 def page_out(tensor: Tensor, source: Rows) -> None:
     """Drop the tensor's data. `source` will read the values whenever they are needed."""
     tensor.data = placeholder(tensor)
-    _SOURCES[tensor] = source
+    _set_source(tensor, source)
+
+
+def _set_source(tensor: Tensor, source: Rows) -> None:
+    _SOURCES[id(tensor)] = source
+    weakref.finalize(tensor, _SOURCES.pop, id(tensor), None)
 
 
 def source_of(tensor: Tensor) -> Rows | None:
-    return _SOURCES.get(tensor)
+    return _SOURCES.get(id(tensor))
 
 
 def is_paged(model: nn.Module) -> bool:
-    return bool(_SOURCES) and any(tensor in _SOURCES for tensor in own_tensors(model.modules()))
+    return bool(_SOURCES) and any(id(t) in _SOURCES for t in own_tensors(model.modules()))
 
 
 def own_tensors(modules: Iterable[nn.Module]) -> list[Tensor]:
@@ -77,8 +83,8 @@ def own_tensors(modules: Iterable[nn.Module]) -> list[Tensor]:
     return [tensor for tensor in held if tensor is not None]
 
 
-def _is_out(tensor: Tensor) -> bool:
-    return tensor in _SOURCES and id(tensor) not in _PRESENT
+def _is_out(tensor: object) -> bool:
+    return id(tensor) in _SOURCES and id(tensor) not in _PRESENT
 
 
 def _chunks(tensor: Tensor) -> list[slice]:
@@ -89,7 +95,7 @@ def _chunks(tensor: Tensor) -> list[slice]:
 def _read_whole(tensor: Tensor) -> Tensor:
     values = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     for rows in _chunks(tensor):
-        chunk = _SOURCES[tensor](rows)
+        chunk = _SOURCES[id(tensor)](rows)
         # Keep the layout of a weight that is stored transposed: a matmul's rounding depends on it.
         if rows.start == 0 and chunk.dim() == 2 and chunk.stride(0) < chunk.stride(1):
             values = values.view(tensor.shape[::-1]).T
@@ -130,7 +136,7 @@ class _ByRows(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in (F.embedding, F.linear) or not _is_out(args[1]):
             return func(*args, **(kwargs or {}))
-        x, weight, read = args[0], args[1], _SOURCES[args[1]]
+        x, weight, read = args[0], args[1], _SOURCES[id(args[1])]
         kind = weight.device, weight.dtype
         if func is F.embedding:
             ids, places = x.unique(return_inverse=True)
@@ -153,13 +159,13 @@ class _PagingOperands(TorchFunctionMode):
         attribute = getattr(func.__self__, "__name__", "") if name == "__get__" else None
         if name == "detach" or attribute == "data":
             alias = func(*args, **kwargs)
-            _SOURCES[alias] = _SOURCES[out[0]]
+            _set_source(alias, _SOURCES[id(out[0])])
             return alias
         if _BLIND_METHODS.fullmatch(name) or attribute not in (None, *_VIEW_ATTRIBUTES):
             return func(*args, **kwargs)
         if args and args[0] is out[0]:
             if name == "__getitem__" and type(args[1]) is int:  # one expert of a stack
-                return _SOURCES[out[0]](args[1]).to(out[0].device, out[0].dtype, copy=True)
+                return _SOURCES[id(out[0])](args[1]).to(out[0].device, out[0].dtype, copy=True)
             if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
                 raise PtqError("cannot stream this model: it changes its own weights as it runs")
         with resident(out):
@@ -169,10 +175,10 @@ class _PagingOperands(TorchFunctionMode):
 def _paged_out_among(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
-        if isinstance(value, list | tuple):
-            found += _paged_out_among(value)
-        elif isinstance(value, Tensor) and _is_out(value):
+        if _is_out(value):
             found.append(value)
+        elif isinstance(value, _SEQUENCES):
+            found += _paged_out_among(value)
     return found
 
 
