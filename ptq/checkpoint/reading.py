@@ -1,12 +1,11 @@
 """`load`. Everything is read and checked before the model is touched."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from ptq.checkpoint.buffer_state import restore_buffer_state
@@ -33,6 +32,7 @@ from ptq.models.architecture import rebuild
 from ptq.models.hugging_face import needs_trust
 from ptq.models.kv_cache import quantize_caches
 from ptq.models.provenance import LOADED_FROM
+from ptq.models.stored_files import mapped_tensors
 from ptq.models.streaming import large_weights
 
 
@@ -141,7 +141,7 @@ def _embeddings(
     for name, stored in sorted(manifest.embeddings.items(), key=lambda e: bool(e[1].tied_to)):
         old: Any = _module(model, name, lambda m: isinstance(m, nn.Embedding), "embedding", folder)
         if (found := list(old.weight.shape)) != (expected := list(stored.geometry.shape)):
-            raise PtqError(f"the model does not match {folder}: {name} is {found}, not {expected}")
+            raise _mismatch(folder, f"{name} is {found}, not {expected}")
         own = {key: tensors.get(f"{name}.{key}") for key in WEIGHT_TENSORS}
         record = EmbeddingRecord(**{k: getattr(stored, k) for k in EmbeddingRecord.model_fields})
         try:
@@ -155,13 +155,8 @@ def _embeddings(
 
 def tensor_names(folder: Path, manifest: Manifest) -> set[str]:
     """The names of all the checkpoint's tensors, including the aliases of tied ones."""
-    return {*manifest.tied, *(key for _, key, _ in _mapped(folder, manifest))}
-
-
-def _mapped(folder: Path, manifest: Manifest) -> Iterator[tuple[Path, str, Tensor]]:
-    for name in manifest.tensor_files:
-        with explained(f"cannot read {folder / name}"), safe_open(folder / name, "pt") as file:
-            yield from ((folder / name, key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
+    stored = (key for name in manifest.tensor_files for key, _ in mapped_tensors(folder / name))
+    return {*manifest.tied, *stored}
 
 
 def _large_weights(model: nn.Module, manifest: Manifest) -> set[str]:
@@ -192,12 +187,13 @@ def _read_tensors(
     Also returns where each placeholder's values are stored, by the placeholder's id.
     """
     tensors, sources = {}, {}
-    for path, key, mapped in _mapped(folder, manifest):
-        if key in on_disk:
-            tensors[key] = paging.placeholder(mapped, device)
-            sources[id(tensors[key])] = paging.Stored(path, key)
-        else:  # a copy, since someone may overwrite the file while the model runs
-            tensors[key] = mapped.to(device, copy=True)
+    for name in manifest.tensor_files:
+        for key, mapped in mapped_tensors(folder / name):
+            if key in on_disk:
+                tensors[key] = paging.placeholder(mapped, device)
+                sources[id(tensors[key])] = paging.Stored(folder / name, key)
+            else:  # a copy, since someone may overwrite the file while the model runs
+                tensors[key] = mapped.to(device, copy=True)
     if lost := [name for name in manifest.tied.values() if name not in tensors]:
         raise PtqError(f"{folder} is damaged: it lacks {listing(lost)}")
     return tensors | {alias: tensors[name] for alias, name in manifest.tied.items()}, sources
@@ -207,9 +203,7 @@ def _float_layer(model: nn.Module, name: str, stored: StoredLayer, folder: Path)
     module = _module(model, name, stock_class, "linear or convolution layer", folder)
     for key, found in geometry_of(module):
         if found != (expected := getattr(stored.geometry, key)):
-            raise PtqError(
-                f"the model does not match {folder}: {name} has {key} {found}, not {expected}"
-            )
+            raise _mismatch(folder, f"{name} has {key} {found}, not {expected}")
     return module
 
 
@@ -222,7 +216,7 @@ def _module(
         raise PtqError("the model is already quantized. Load into a float model.")
     if not name or not fits(module):
         found = type(module).__name__
-        raise PtqError(f"the model does not match {folder}: {name!r} is a {found}, and no {what}")
+        raise _mismatch(folder, f"{name!r} is a {found}, and no {what}")
     return module
 
 
@@ -251,5 +245,9 @@ def _match_float_tensors(
                 problems.append(f"{dotted}{key} is not of shape {list(stored.shape)}")
     problems += [f"the model has no {name}" for name in unused]
     if problems:
-        raise PtqError(f"the model does not match {folder}: {listing(problems, 3)}")
+        raise _mismatch(folder, listing(problems, 3))
     return assignments
+
+
+def _mismatch(folder: Path, difference: str) -> PtqError:
+    return PtqError(f"the model does not match {folder}: {difference}")

@@ -39,9 +39,8 @@ def as_batch(item: Any) -> Batch:
 def as_batches(batches: Any) -> Iterator[Batch]:
     if isinstance(batches, Tensor | Mapping):
         raise PtqError("batches is a single batch. Put it in a list: [batch]")
-    if isinstance(batches, str) or not hasattr(batches, "__iter__") | hasattr(
-        batches, "__getitem__"
-    ):
+    is_iterable = hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")
+    if isinstance(batches, str) or not is_iterable:
         raise PtqError(
             f"batches is an iterable of batches or a function of the model, "
             f"not {type(batches).__name__}"

@@ -54,9 +54,8 @@ def marks_scored_tokens(labels: Any) -> bool:
 
 def with_scored_tokens(batch: Batch, labels: Any) -> Batch:
     """The batch with its labels put back, if they are of that kind."""
-    return (
-        Batch(batch.args, batch.kwargs | {LABELS: labels}) if marks_scored_tokens(labels) else batch
-    )
+    kept = {LABELS: labels} if marks_scored_tokens(labels) else {}
+    return Batch(batch.args, batch.kwargs | kept)
 
 
 def inputs_only(model: nn.Module, batches: Iterable[Batch]) -> Iterator[Batch]:

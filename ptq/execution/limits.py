@@ -56,9 +56,8 @@ def require_within_limits(model: nn.Module, batch: Batch, sizes: Mapping[Axis, i
     if isinstance(heads, int) and inputs[name].dim() == 2:
         length = max((y.shape[1] for y in outputs[-3:] if y.dim() == 3), default=0)
         length = length * shapes[name][1] // inputs[name].shape[1]
-        needed = max(
-            needed, 2 * 4 * shapes[name][0] * heads * length**2
-        )  # before and after softmax
+        scores = shapes[name][0] * heads * length**2
+        needed = max(needed, 2 * 4 * scores)  # in float32, before and after softmax
     if needed > (memory := psutil.virtual_memory().total) / 2:
         raise PtqError(
             f"{name} at {shapes[name]} would take at least {needed / 1e9:,.0f} GB, and this "

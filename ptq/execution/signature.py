@@ -67,9 +67,8 @@ class ShapeWatch:
         for name, tensor in named_inputs(model, batch).items():
             first = self._first.setdefault(name, tensor.shape)
             if len(first) == tensor.dim():
-                self.varied |= {
-                    (name, i) for i, size in enumerate(first) if size != tensor.shape[i]
-                }
+                axes = (axis for axis, size in enumerate(first) if size != tensor.shape[axis])
+                self.varied.update((name, axis) for axis in axes)
 
 
 def record_signature(model: nn.Module, batch: Batch, varied: Container[Axis] = ()) -> Argument:
@@ -153,12 +152,8 @@ def _words_in_code(model: nn.Module) -> set[str]:
             yield value
 
     classes = {cls for m in model.modules() for cls in type(m).__mro__ if "forward" in vars(cls)}
-    methods = (
-        inspect.unwrap(f)
-        for c in classes - {nn.Module}
-        for f in vars(c).values()
-        if inspect.isfunction(f)
-    )
+    members = (member for cls in classes - {nn.Module} for member in vars(cls).values())
+    methods = map(inspect.unwrap, filter(inspect.isfunction, members))
     code = tuple((f.__code__, f.__defaults__) for f in methods if inspect.isfunction(f))
     return {*strings(code), *(name for module in model.modules() for name in module._modules)}
 

@@ -145,9 +145,8 @@ def _fit_vocabulary(model: Any, tensors: Mapping[str, Tensor]) -> None:
     """Resize the embeddings to the adapter's copy of them, if it was trained with added tokens."""
     for name, module in model.named_modules():
         for ending in ("weight", "base_layer.weight") if isinstance(module, nn.Embedding) else ():
-            saved = tensors.get(f"base_model.model.{name}.{ending}")
-            differs = saved is not None and len(saved) != len(module.weight)
-            if saved is not None and differs and module is model.get_input_embeddings():
+            saved = tensors.get(f"base_model.model.{name}.{ending}", module.weight)
+            if len(saved) != len(module.weight) and module is model.get_input_embeddings():
                 model.resize_token_embeddings(len(saved), mean_resizing=False)
                 return
 

@@ -69,9 +69,8 @@ def save_companions(model: Any, processor: Any, folder: Path) -> None:
                 from transformers.dynamic_module_utils import custom_object_save
 
                 custom_object_save(model, folder, config=model.config)
-            (config := copy.copy(model.config)).dtype = float_dtype_of(
-                model
-            )  # it may have been cast
+            config = copy.copy(model.config)
+            config.dtype = float_dtype_of(model)  # it may have been cast
             config.save_pretrained(folder)
             save_pooling(model, folder)
             if model.can_generate():
@@ -135,9 +134,8 @@ def _save_generation_config(model: Any, path: Path) -> None:
     from transformers import GenerationConfig
 
     model.generation_config.to_json_file(path)
-    if (home := hub.local_folder(next(iter(sources_of(model)), None))) and (
-        own := home / path.name
-    ).is_file():
+    home = hub.local_folder(next(iter(sources_of(model)), None))
+    if home and (own := home / path.name).is_file():
         with suppress(OSError, ValueError):  # a file that was not loaded either
             if GenerationConfig.from_pretrained(home) == model.generation_config:
                 path.write_bytes(own.read_bytes())
@@ -180,12 +178,9 @@ def _vocabulary_files(class_name: str | None, config: Any) -> Iterable[str]:
 
     name = class_name or getattr(config, "tokenizer_class", None)
     try:
-        if name:
-            cls = getattr(transformers, name, None) or getattr(
-                transformers, name.removesuffix("Fast")
-            )
-        else:
-            cls = transformers.TOKENIZER_MAPPING[type(config)]
+        if not name:
+            return transformers.TOKENIZER_MAPPING[type(config)].vocab_files_names.values()
+        cls = getattr(transformers, name, None) or getattr(transformers, name.removesuffix("Fast"))
         return cls.vocab_files_names.values()
     except (AttributeError, KeyError, ImportError):  # the class is remote code, or needs a library
         return _USUAL_VOCABULARIES
@@ -210,11 +205,8 @@ def _own_code(home: Path, config: dict[str, Any]) -> Iterator[str]:
 
 def _vocabularies_named_in(code: ast.AST) -> Iterator[str]:
     """The values of a tokenizer's `vocab_files_names`, found without running its code."""
-    for node in ast.walk(code):
-        if (
-            isinstance(node, ast.Assign)
-            and "vocab_files_names" in ast.dump(node.targets[0]).lower()
-        ):
+    for node in (node for node in ast.walk(code) if isinstance(node, ast.Assign)):
+        if "vocab_files_names" in ast.dump(node.targets[0]).lower():
             texts = (each.value for each in ast.walk(node.value) if isinstance(each, ast.Constant))
             yield from (text for text in texts if isinstance(text, str) and Path(text).name == text)
 

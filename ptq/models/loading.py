@@ -13,8 +13,7 @@ import torch
 from torch import nn
 
 from ptq.errors import PtqError, explained, nearest, warn
-from ptq.models import adapters, diffusion, hub, hugging_face
-from ptq.models import streaming as shards
+from ptq.models import adapters, diffusion, hub, hugging_face, streaming
 from ptq.models.prequantized import refuse_quantized
 from ptq.models.stored_files import find_file
 from ptq.progress import log
@@ -41,9 +40,8 @@ class ModelOptions:
 
     def torch_device(self) -> torch.device:
         name = self.device or ("cuda" if torch.cuda.is_available() else "cpu")
-        name += (
-            f":{os.environ['LOCAL_RANK']}" if name == "cuda" and "LOCAL_RANK" in os.environ else ""
-        )
+        if name == "cuda" and "LOCAL_RANK" in os.environ:
+            name += f":{os.environ['LOCAL_RANK']}"
         with explained(f"cannot use the device {name!r}"):
             torch.zeros(1, device=name).item()
         return torch.device(name)
@@ -80,7 +78,7 @@ def load_float_model(options: ModelOptions) -> nn.Module:
         raise PtqError(f"the folder {spec} has no config.json, so it is not a transformers model")
     if options.low_memory or (options.low_memory is None and _is_too_large(source, device, wanted)):
         log.info("Streaming the weights from disk")
-        return shards.load_paged(source, wanted, device, options.trust_remote_code)
+        return streaming.load_paged(source, wanted, device, options.trust_remote_code)
     try:
         model = hugging_face.load_pretrained(source, wanted or "auto", options.trust_remote_code)
     except PtqError:
@@ -104,10 +102,10 @@ def _load_adapted(source: str, options: ModelOptions, dtype: torch.dtype | None)
 def _is_too_large(source: str, device: torch.device, dtype: torch.dtype | None) -> bool:
     try:
         refuse_quantized(source)  # before its weights are downloaded
-        files = shards.weight_files(source)
+        files = streaming.weight_files(source)
     except PtqError:  # the ordinary load, which comes next, reports the problem
         return False
-    return not shards.fits(shards.bytes_when_loaded(files, dtype), device)
+    return not streaming.fits(streaming.bytes_when_loaded(files, dtype), device)
 
 
 def _call_function(spec: str) -> nn.Module:

@@ -15,9 +15,13 @@ from torch import Tensor
 from ptq.layers.experts import Experts
 from ptq.targets.vllm import EXPERTS_WITH_BIAS
 
-# The steps by which transformers stacks experts that were published one by one.
-_STACKINGS = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 _USUAL_PROJECTIONS = {"gate_up_proj": ["gate_proj", "up_proj"]}
+
+
+def stacks_experts(converter: Any) -> bool:
+    """Whether this rule of transformers' stacks experts that were published one by one."""
+    steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
+    return steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 
 
 class Naming:
@@ -55,11 +59,9 @@ class Naming:
         name, pattern = rename_source_key(
             key, self._renamings, self._converters, self._model.base_model_prefix, self._state
         )
-        return (
-            (key, False)
-            if key in self._state and name not in self._state
-            else (name, bool(pattern))
-        )
+        if key in self._state and name not in self._state:
+            return key, False
+        return name, bool(pattern)
 
     def publish(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Convert tensors of the state dict. Those that are published fused must come together."""
@@ -131,8 +133,7 @@ class Naming:
 
     def _stacked_from(self, stack: str) -> list[str]:
         for converter in self._converters:
-            steps = [(type(op).__name__, getattr(op, "dim", None)) for op in converter.operations]
             parts = [re.search(r"\*\.(\w+)\.weight", p) for p in converter.source_patterns]
-            if steps in _STACKINGS and converter.target_patterns[0].endswith(f".{stack}"):
+            if stacks_experts(converter) and converter.target_patterns[0].endswith(f".{stack}"):
                 return [part[1] for part in parts if part]
         return []

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from ptq.errors import PtqError, explained
@@ -20,7 +19,7 @@ from ptq.layers.records import Published, record_of
 from ptq.models import adapters, hub
 from ptq.models.hub import local_folder
 from ptq.models.hugging_face import is_transformers_model
-from ptq.models.stored_files import find_weights
+from ptq.models.stored_files import find_weights, mapped_tensors
 
 _FLOATS = ("float32", "bfloat16", "float16")
 
@@ -36,11 +35,8 @@ def sources_of(model: nn.Module) -> list[str]:
     """Where the model's other files may be: its checkpoint, and then its float model."""
     own, source = getattr(model, "name_or_path", None), source_name(model)
     is_unpinned = source is not None and hub.split(source)[0] == own
-    return [
-        each
-        for each in dict.fromkeys((not is_unpinned and own, source))
-        if each and isinstance(each, str)
-    ]
+    sources = dict.fromkeys([source] if is_unpinned else [own, source])
+    return [each for each in sources if each and isinstance(each, str)]
 
 
 def with_loaded_revision(model: nn.Module, source: str) -> str:
@@ -50,16 +46,14 @@ def with_loaded_revision(model: nn.Module, source: str) -> str:
         return source
     state = model.state_dict()
 
+    def starts_alike(stored: Tensor, own: Tensor) -> bool:
+        return torch.equal(stored.flatten()[:16].to(own.dtype), own.flatten()[:16].cpu())
+
     def holds_the_model(folder: Path) -> bool:
         with suppress(PtqError):
-            pairs = [
-                (t, state[k]) for k, t in stored_tensors(find_weights(str(folder))) if k in state
-            ]
-            starts = (
-                [t.flatten()[:16].cpu().to(own.dtype) for t in (stored, own)]
-                for stored, own in pairs
-            )
-            return bool(pairs) and all(torch.equal(*pair) for pair in starts)
+            tensors = stored_tensors(find_weights(str(folder)))
+            pairs = [(tensor, state[name]) for name, tensor in tensors if name in state]
+            return bool(pairs) and all(starts_alike(*pair) for pair in pairs)
         return False
 
     matching = list(filter(holds_the_model, snapshots))
@@ -79,11 +73,10 @@ def weight_files(model: nn.Module, source: str | None = None) -> list[Path]:
 def stored_tensors(files: Collection[Path]) -> Iterator[tuple[str, Tensor]]:
     """Each tensor of the files with its name. It is mapped into memory, and read only when used."""
     for path in files:
-        with explained(f"cannot read {path}"):
-            if path.suffix == ".safetensors":
-                with safe_open(path, "pt") as file:
-                    yield from ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
-            else:
+        if path.suffix == ".safetensors":
+            yield from mapped_tensors(path)
+        else:
+            with explained(f"cannot read {path}"):
                 state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
                 yield from ((k, t) for k, t in state.items() if isinstance(t, Tensor))
 

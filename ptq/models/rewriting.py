@@ -16,7 +16,7 @@ from ptq.execution.paging import source_of
 from ptq.models.architecture import skeleton_of
 from ptq.models.hugging_face import is_transformers_model, quiet
 
-_THEIRS = ("_is_hf", "_hf", "_output_capturing")  # transformers' own bookkeeping
+_BOOKKEEPING = ("_is_hf", "_hf", "_output_capturing")  # the attributes of transformers' own
 
 
 def watch_weights(
@@ -47,10 +47,10 @@ def watch_weights(
 
 
 def _flags(model: nn.Module) -> set[str]:
+    """The dotted names of the attributes that are True."""
     own = ((n, k, v) for n, module in model.named_modules() for k, v in vars(module).items())
-    return {
-        f"{n}.{k}" for n, k, v in own if v is True and k != "training" and not k.startswith(_THEIRS)
-    }
+    flags = ((name, key) for name, key, value in own if value is True and key != "training")
+    return {f"{name}.{key}" for name, key in flags if not key.startswith(_BOOKKEEPING)}
 
 
 def _checksum(weight: nn.Parameter) -> int:
@@ -78,9 +78,7 @@ def _refuse_if_already_rewritten(model: Any) -> None:
     versions = {name: weight._version for name, weight in fresh.named_parameters()}
     with quiet(), torch.no_grad(), suppress(Exception):  # with no values, it may not get far
         fresh(**{name: tensor.to("meta") for name, tensor in fresh.dummy_inputs.items()})
-    if changed := [
-        n for n, weight in fresh.named_parameters() if weight._version != versions.get(n)
-    ]:
+    if changed := [n for n, p in fresh.named_parameters() if p._version != versions.get(n)]:
         raise _refusal(changed)
 
 

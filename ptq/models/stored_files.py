@@ -1,10 +1,13 @@
 """Finding a model's files, in a folder or on the hub."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
 
 from ptq.errors import PtqError, cause, explained, listing
 from ptq.models import hub
@@ -71,6 +74,12 @@ def read_json(source: str, name: str, subfolder: str = "") -> dict[str, Any] | N
         return None
     with explained(f"cannot read {path}"):
         return dict(json.loads(path.read_bytes()))
+
+
+def mapped_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """A safetensors file's tensors by name. They are mapped into memory, and read only if used."""
+    with explained(f"cannot read {path}"), safe_open(path, "pt") as file:
+        yield from ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
 
 
 def find_weights(

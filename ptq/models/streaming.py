@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from ptq.errors import PtqError, explained, listing
@@ -18,8 +17,9 @@ from ptq.layers.experts import is_stacked
 from ptq.layers.geometry import stock_class
 from ptq.models.architecture import Architecture, rebuild
 from ptq.models.hugging_face import config_of, quiet
+from ptq.models.naming import stacks_experts
 from ptq.models.prequantized import refuse_dropped_tensors, refuse_quantized
-from ptq.models.stored_files import find_weights
+from ptq.models.stored_files import find_weights, mapped_tensors
 
 _LARGE_EMBEDDING = 2**22  # in elements
 # Memory needed, as a multiple of the float weights: the codes and a block's work come on top.
@@ -33,12 +33,8 @@ def weight_files(source: str) -> list[Path]:
 
 
 def bytes_when_loaded(files: Sequence[Path], dtype: torch.dtype | None) -> int:
-    total = 0
-    for path in files:
-        with explained(f"cannot read {path}"), safe_open(path, "pt") as file:
-            for tensor in map(file.get_tensor, file.keys()):
-                total += tensor.nbytes if dtype is None else tensor.numel() * dtype.itemsize
-    return total
+    tensors = (tensor for path in files for _, tensor in mapped_tensors(path))
+    return sum(tensor.numel() * (dtype or tensor.dtype).itemsize for tensor in tensors)
 
 
 def fits(size: int, device: torch.device) -> bool:
@@ -102,9 +98,8 @@ def load_paged(
 
 def _stored_dtype(path: Path) -> torch.dtype:
     """The dtype of a file's first float tensor, which transformers uses if the config has none."""
-    with explained(f"cannot read {path}"), safe_open(path, "pt") as file:
-        dtypes = (tensor.dtype for tensor in map(file.get_tensor, file.keys()))
-        return next((dtype for dtype in dtypes if dtype.is_floating_point), torch.float32)
+    floats = (tensor.dtype for _, tensor in mapped_tensors(path) if tensor.is_floating_point())
+    return next(floats, torch.float32)
 
 
 def _widen_as_transformers_does(model: Any, dtype: torch.dtype) -> None:
@@ -164,9 +159,7 @@ def _sources(model: Any, files: Sequence[Path]) -> tuple[dict[str, Rows], list[s
     unused = []
     pieces: dict[str, dict[str, list[Stored]]] = defaultdict(lambda: defaultdict(list))
     for path in files:
-        with explained(f"cannot read {path}"), safe_open(path, "pt") as file:
-            keys = list(file.keys())
-        for key in keys:
+        for key, _ in mapped_tensors(path):
             name, pattern = loading.rename_source_key(
                 key, renamings, converters, model.base_model_prefix, state
             )
@@ -179,8 +172,7 @@ def _sources(model: Any, files: Sequence[Path]) -> tuple[dict[str, Rows], list[s
                 unused.append(key)
     for name, parts in pieces.items():
         converter = next(c for c in converters if parts.keys() <= set(c.source_patterns))
-        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
-        if steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
+        if stacks_experts(converter):
             columns = [sorted(parts[pattern], key=_number) for pattern in converter.source_patterns]
             if all(len(column) == len(state[name]) for column in columns):
                 sources[name] = partial(_experts, list(zip(*columns, strict=True)))
