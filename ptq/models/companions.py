@@ -179,7 +179,8 @@ def _vocabulary_files(class_name: str | None, config: Any) -> Iterable[str]:
     name = class_name or getattr(config, "tokenizer_class", None)
     try:
         if not name:
-            return transformers.TOKENIZER_MAPPING[type(config)].vocab_files_names.values()
+            mapping: Any = transformers.TOKENIZER_MAPPING
+            return mapping[type(config)].vocab_files_names.values()
         cls = getattr(transformers, name, None) or getattr(transformers, name.removesuffix("Fast"))
         return cls.vocab_files_names.values()
     except (AttributeError, KeyError, ImportError):  # the class is remote code, or needs a library
