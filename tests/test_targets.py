@@ -113,3 +113,11 @@ def test_no_refusal_advises_the_recipe_in_use(tmp_path):
     assert "fp8-mi300" not in str(refusal.value)
     with pytest.raises(ptq.PtqError, match="Use the recipe fp8-comfyui"):
         ptq.export_comfyui(model, tmp_path / "m.safetensors")
+
+
+def test_no_refusal_advises_the_server_in_use(tmp_path):
+    recipe = {"extends": "fp8-vllm-dynamic", "quantize_head": True, "include": "lm_head"}
+    model = ptq.quantize(models.llama(tie_word_embeddings=False), models.token_batches(1), recipe)
+    with pytest.raises(ptq.PtqError, match=r"a head in float.*`exclude`") as refusal:
+        ptq.export_compressed_tensors(model, tmp_path / "out")
+    assert "server" not in str(refusal.value)

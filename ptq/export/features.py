@@ -1,7 +1,7 @@
 """Finding the features that a quantized model uses, and refusing those that a target lacks."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 from torch import nn
@@ -27,7 +27,7 @@ _TENSORS = {
 # counts as an unknown feature.
 _KNOWN_FIELDS = {"format", "block_rows", "block_columns", "power_of_two", "margin", "shift", "mul"}
 _KNOWN_FIELDS |= {"scale_format", "rotation"}
-# Two recipes that differ only in these keys count as the same advice.
+# A built-in recipe counts as the one in use even if these keys were changed.
 _CHOICE_OF_LAYERS = {"include", "exclude", "kv_cache", "embeddings"}
 
 
@@ -40,17 +40,20 @@ def require(
     """
     refused = {f: names for f, names in features_of(model).items() if f not in target.accepts}
     refused |= {problem: names for problem, names in (problems or {}).items() if names}
-    if not refused:
-        return
-    if refused.keys() <= TURNED_OFF_BY.keys():
-        lines = " and ".join(dict.fromkeys(f"`{TURNED_OFF_BY[feature]}`" for feature in refused))
-        advice = f"Calibrate with {lines} in the recipe"
-    elif recipe := recipe_to_advise(model, target):
-        advice = f"Use the recipe {recipe}"
-    else:
-        advice = "Leave those layers in float, with `exclude` in the recipe"
-    faults = "; ".join(f"{feature} ({listing(names, 3)})" for feature, names in refused.items())
-    raise PtqError(f"{target.title} cannot represent {faults}. {advice}.")
+    if refused:
+        faults = "; ".join(f"{feature} ({listing(names, 3)})" for feature, names in refused.items())
+        advice = _advice(model, target, refused.keys())
+        raise PtqError(f"{target.title} cannot represent {faults}. {advice}.")
+
+
+def _advice(model: nn.Module, target: Target, refused: Set[str]) -> str:
+    """Lines that turn the features off; or else another recipe; or else fewer layers."""
+    lines = dict.fromkeys(f"`{line}`" for key, line in TURNED_OFF_BY.items() if key in refused)
+    if not refused <= TURNED_OFF_BY.keys():
+        if recipe := recipe_to_advise(model, target):
+            return f"Use the recipe {recipe}"
+        lines["`exclude` for those layers"] = None
+    return f"Calibrate with {' and '.join(lines)} in the recipe"
 
 
 def recipe_to_advise(model: nn.Module, target: Target) -> str | None:

@@ -48,7 +48,7 @@ class Layout:
             for name, place in expert_places(experts).items()
         }
         """Where each layer of those modules stands."""
-        self.wider: dict[str, None] = {}
+        self.kept_in_float32: dict[str, None] = {}
         """The float tensors met so far that the published dtype cannot hold."""
 
     def stack_of(self, layer: str) -> str | None:
@@ -143,7 +143,7 @@ class Layout:
         dtype = dtype_named(self.published.tensors.get(key, dtype_name(self.dtype)))
         if torch.equal((narrow := tensor.to(dtype)).float(), tensor):
             return narrow
-        self.wider[key] = None
+        self.kept_in_float32[key] = None
         return tensor
 
 

@@ -24,7 +24,7 @@ from ptq.targets.repairs import PER_TOKEN
 _SERVER = "server: vllm"
 _DYNAMIC = "inputs: {granularity: token, scaling: dynamic}"
 
-Broken = Iterator[tuple[str, str | None, Sequence[str]]]
+BrokenRules = Iterator[tuple[str, str | None, Sequence[str]]]
 """For each broken rule: what is wrong, the recipe line that mends it if any, and the layers."""
 
 
@@ -47,7 +47,9 @@ def require_servable(layout: Layout) -> None:
         found["its KV cache is e4m3fn", "kv_cache: {format: e4m3fn}"] += kv.attentions
     texts = []
     for (problem, line), names in found.items():
-        if line is None or (line == _SERVER and _keeps_rules(layout)):  # the recipe has it already
+        if line is None or (
+            line == _SERVER and _calibrated_for_vllm(layout)
+        ):  # the recipe has it already
             advice = "leave those layers in float, with `exclude`"
         else:
             advice = f"calibrate with `{line}`"
@@ -78,7 +80,7 @@ def warn_of_limits(layout: Layout) -> None:
         )
 
 
-def _in_float(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
+def _in_float(layout: Layout, layers: Mapping[str, QuantLayer]) -> BrokenRules:
     reasons = {name: reason for name in layers if (reason := VLLM.why_float(name))}
     for name, reason in (reasons | layout.naming.obstacles(layers, layout.stacks)).items():
         yield reason, _SERVER, [name]
@@ -87,7 +89,7 @@ def _in_float(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
         yield "vLLM runs a head in float", "quantize_head: false", [name]
 
 
-def _unknown_schemes(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
+def _unknown_schemes(layout: Layout, layers: Mapping[str, QuantLayer]) -> BrokenRules:
     advised = cache(lambda: features.recipe_to_advise(layout.model, VLLM))
     for name, layer in layers.items():
         weights, inputs, expert = layer.record.weights, layer.record.inputs, layout.stack_of(name)
@@ -95,12 +97,16 @@ def _unknown_schemes(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken
             keys = f"{vllm.scheme_key(weights)} and inputs in {vllm.scheme_key(inputs)}"
             problem = f"it has no kernel for {'experts with ' * bool(expert)}weights in {keys}"
             if vllm.scheme_for(weights, inputs.model_copy(update=PER_TOKEN), bool(expert)):
-                yield problem, _SERVER if expert and not _keeps_rules(layout) else _DYNAMIC, [name]
+                yield (
+                    problem,
+                    _SERVER if expert and not _calibrated_for_vllm(layout) else _DYNAMIC,
+                    [name],
+                )
             else:
                 yield problem, (recipe := advised()) and f"extends: {recipe}", [name]
 
 
-def _misfits(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
+def _misfits(layout: Layout, layers: Mapping[str, QuantLayer]) -> BrokenRules:
     parts = {name for group in VLLM.fused_groups(layers) for name in group}
     for name, layer in layers.items():
         weights, inputs, expert = layer.record.weights, layer.record.inputs, layout.stack_of(name)
@@ -111,7 +117,7 @@ def _misfits(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
             yield vllm.CANNOT_ROTATE, _SERVER, [name]
 
 
-def _unlike_groups(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
+def _unlike_groups(layout: Layout, layers: Mapping[str, QuantLayer]) -> BrokenRules:
     """Find the layers that vLLM runs as one, and that differ in their scheme or a shared scale."""
     modules = dict(layout.model.named_modules())
     linear = [name for name, m in modules.items() if name in layers or stock_class(m)]
@@ -130,7 +136,7 @@ def _unlike_groups(layout: Layout, layers: Mapping[str, QuantLayer]) -> Broken:
         if len(kinds) > 1:
             escaped = [pattern if "*" in pattern else glob.escape(pattern) for pattern in patterns]
             line = f"exclude: {json.dumps(escaped)}"
-            if None in kinds and not _keeps_rules(layout):
+            if None in kinds and not _calibrated_for_vllm(layout):
                 line = _SERVER
             yield f"{what} are not quantized alike", line, group
         elif any(len(values) > 1 for values in scales.values()):
@@ -141,5 +147,5 @@ def _kind(layer: QuantLayer, is_expert: bool) -> str:
     return json.dumps([schemes.entry(layer, is_expert), layer.record.inputs.rotation])
 
 
-def _keeps_rules(layout: Layout) -> bool:
+def _calibrated_for_vllm(layout: Layout) -> bool:
     return features.recipe_of(layout.model).server == VLLM.name

@@ -66,11 +66,11 @@ def export_verified(
             _write_weights(layout, new)
             verdict = state.require_ok(check_folder(layout, new), output.path)
     rules.warn_of_limits(layout)
-    if layout.wider:
+    if names := list(layout.kept_in_float32):
         warn(
-            f"{listing([*layout.wider], 3)} stay in float32, since {dtype_name(layout.dtype)} "
-            "cannot hold them, and a server will round them. If smoothing changed them, calibrate "
-            "with `server: vllm` in the recipe, which folds exactly."
+            f"{listing(names, 3)} stay in float32, since {dtype_name(layout.dtype)} cannot hold "
+            "them, and a server will round them. If smoothing changed them, calibrate with "
+            "`server: vllm` in the recipe, which folds exactly."
         )
     return verdict
 

@@ -59,8 +59,11 @@ def mark(model: ir.Model, target: OnnxTarget, unused: Iterable[Call]) -> None:
 
 
 def output_units(layer: QuantLayer) -> Tensor | float:
-    """A Q node has one scale. So with one for each channel, the operator computes in codes: its
-    weight and bias are divided by these, and a Mul after the DQ restores them."""
+    """What a layer's weight and bias are divided by in the graph.
+
+    A Q node has one scale. So a layer with an output scale for each channel computes its output
+    divided by those scales, and a Mul after the DQ restores them. Any other layer gets 1.
+    """
     scale = layer.output_scale
     return scale if scale is not None and scale.dim() else 1.0
 

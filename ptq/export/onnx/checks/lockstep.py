@@ -32,9 +32,9 @@ from ptq.operators.conv import padded
 
 Distance = Callable[[Tensor, Tensor], float]
 
-# Three runs measure the floor of a large output. For a classifier's two logits they are three
-# draws of one random number, which now and then all fall short by chance, so a graph fails only
-# once the floor has been measured properly.
+# The noise floor is how far PyTorch's own output moves when roundings flip. Three runs measure it
+# for a large output, but for a classifier's two logits all three may fall short by chance. So a
+# graph fails only after this many runs.
 _MOST_FLOOR_RUNS = 30
 
 
@@ -119,7 +119,7 @@ class Lockstep:
             self.findings.add(name, check, error, allowed[name], self._detail("model output"))
 
     def _check(self, check: str, follow: Callable[[Call, Site, Tensor], Tensor]) -> None:
-        """On made-up inputs, such as loud ones before a softmax, the operators between two layers
+        """On made-up inputs, such as huge ones before a softmax, the operators between two layers
         may magnify the last bit. The error there may be as large as what a small shake adds."""
         errors = shaken = self._run(check, follow, 0.0)
         if self.probe.label and not all(error <= self.tolerance for error in errors.values()):
@@ -167,7 +167,7 @@ class Lockstep:
             return graph_outputs(call(self.model, batch), self.inputs)
 
     def _shaken(self, x: Tensor, share: float) -> Tensor:
-        """Masks and other tensors of whole numbers are exact in any runtime, and stay so."""
+        """`x` with relative noise of this size. Whole numbers, as in a mask, stay exact."""
         if not share or not x.is_floating_point() or torch.equal(x, x.round()):
             return x
         return x * (1 + share * torch.randn(x.shape, generator=self._generator)).to(x)
@@ -270,6 +270,7 @@ def compared_output(
 
 
 def _adopted(theirs: Tensor, own: Tensor) -> Tensor:
+    """The graph's value, for PyTorch to go on from. If its shape is wrong, PyTorch's own."""
     return theirs.to(own, copy=True) if theirs.shape == own.shape else own
 
 

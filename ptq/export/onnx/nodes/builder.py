@@ -25,10 +25,10 @@ class Nodes:
         self.graph, self.call, self.target = graph, call, target
         self.owner, self.tags = table or call.layer, call.lookup_tags() if table else call.tags()
         self.made: list[ir.Node] = []
-        self.narrow = False
-        """Input codes are 0 to 127 as they are."""
-        self.signed = False
-        """Weight codes stay int8."""
+        self.unsigned_input = False
+        """Whether the input is never negative, so that its codes, 0 to 127, fit uint8 as is."""
+        self.signed_weights = False
+        """Whether the weight's codes stay int8, and are not stored as uint8 with 128 added."""
 
     def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         name = f"{self.call.prefix}/{op_type}_{len(self.made)}"
@@ -58,9 +58,9 @@ class Nodes:
 
     def stored(self, codes: Tensor, format: str, side: str) -> tuple[Tensor, int]:
         """The codes in the target's type, and what their scale is multiplied by to match."""
-        if self.narrow and side == "input":
+        if self.unsigned_input and side == "input":
             return codes.view(torch.uint8), 1
-        if self.signed and side == "weight":
+        if self.signed_weights and side == "weight":
             return codes, 1
         if self.target.stored_as(format) == "uint8":
             return codes.view(torch.uint8) ^ 0x80, 1

@@ -53,7 +53,7 @@ def expand_placeholders(
             y = integer_layer(nodes, layer, x, one())
         else:
             # A layer's calls share its constants, so their storage cannot differ.
-            choose_storage(nodes, layer, x, may_narrow=may_fuse and uses[call.layer] == 1)
+            choose_storage(nodes, layer, x, may_be_unsigned=may_fuse and uses[call.layer] == 1)
             next_to_q = any(user.op_type not in ("Relu", "Add") for user in old.consumers())
             y = qdq_layer(nodes, layer, x, attribute["rank"], may_fuse, next_to_q)
         _replace(node, nodes, y)

@@ -55,9 +55,9 @@ def fuses_exactly(layer: QuantLayer) -> bool:
     return bool((on_grid & (steps.abs() < 2**31)).all())
 
 
-def choose_storage(nodes: Nodes, layer: QuantLayer, x: ir.Value, may_narrow: bool) -> None:
-    nodes.narrow = may_narrow and _is_narrow(nodes, layer, x)
-    nodes.signed = nodes.narrow or has_small_weights(layer)
+def choose_storage(nodes: Nodes, layer: QuantLayer, x: ir.Value, may_be_unsigned: bool) -> None:
+    nodes.unsigned_input = may_be_unsigned and _has_unsigned_input(nodes, layer, x)
+    nodes.signed_weights = nodes.unsigned_input or has_small_weights(layer)
 
 
 def qdq_layer(
@@ -101,7 +101,7 @@ def has_small_weights(layer: QuantLayer) -> bool:
     return bool(reach.max() <= PAIR_LIMIT)
 
 
-def _is_narrow(nodes: Nodes, layer: QuantLayer, x: Any) -> bool:
+def _has_unsigned_input(nodes: Nodes, layer: QuantLayer, x: Any) -> bool:
     """Whether the graph itself shows that a fusable layer's input is never negative."""
     fusable = "uint8" in nodes.target.types and layer.output_scale is not None
     plain = layer.input_shift is None and layer.weight_zero_point is None
@@ -116,7 +116,7 @@ def _quantize_dequantize(
     zero_code, factor = nodes.stored(torch.zeros((), dtype=fmt.dtype), fmt.name, side)
     if factor != 1:  # e4m3fnuz reaches 240, and e4m3fn's largest code is its 224
         x = clipped(nodes, side, x, scale, fmt.name)
-    elif nodes.narrow and side == "input":
+    elif nodes.unsigned_input and side == "input":
         x = nodes.op("Clip", x, None, nodes.constant("input_largest", scale * fmt.largest))
     step = nodes.constant(f"{side}_scale", scale * factor)
     zero = nodes.constant(f"{side}_zero_point", zero_code)

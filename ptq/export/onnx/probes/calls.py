@@ -62,10 +62,10 @@ class Probes:
         self.batch_axes = {shape[0] for shape in self.interface.shapes.values() if shape}
         self.usual = self.interface.nearest({w: self._usual(w) for w in self.base})
         example = self._at(self.usual, data[0])
-        if not self._suits(example):
+        if not self._model_accepts(example):
             self.usual, example = self.base, self._at(self.base, data[0])
         self.tiny = self.interface.nearest(dict.fromkeys(self.base, 2))
-        if not self._suits(self._at(self.tiny, data[0])):
+        if not self._model_accepts(self._at(self.tiny, data[0])):
             self.tiny = self._few_samples(2)
         self.embedded = embedded_inputs(model, example)
         self.values = Values(self.embedded, [*self.numbers, *thresholds.special_tokens(model)])
@@ -73,11 +73,11 @@ class Probes:
     def all(self, findings: Findings) -> list[Probe]:
         """Every probe. Those that cannot be made are noted in `findings` as skipped."""
         small = (probe for _, probe in self.small(self.tiny))
-        admitted = (*self._ordinary(), *small, *self._long(findings), *self._loud())
+        admitted = (*self._ordinary(), *small, *self._long(findings), *self._far_past_the_range())
         reason = "on these made-up inputs, the model itself fails or overflows"
         findings.skip("lockstep", reason, sum(probe is None for probe in admitted))
         # Outside the file's conditions, a size that the model rejects too needs no check.
-        return [*self.given(), *filter(None, (*admitted, *self._outside()))]
+        return [*self.given(), *filter(None, (*admitted, *self._breaking_conditions()))]
 
     def small(self, others: Sizes) -> Iterator[tuple[Sizes, Probe | None]]:
         """Each axis at its smallest, then pairs of them, then all. The tracer never looks there."""
@@ -105,7 +105,7 @@ class Probes:
                 batch = self._at(sizes, self.data[0], padding, gain if fresh else None)
             except PtqError:  # working out its past failed
                 continue
-            if self._suits(batch):
+            if self._model_accepts(batch):
                 label = ", ".join(features) or "made-up inputs"
                 return Probe(batch, depth, label, self.interface.admits(sizes))
         return None
@@ -168,14 +168,14 @@ class Probes:
                 findings.skip("lockstep", reason)
                 warn(reason)
 
-    def _loud(self) -> Iterator[Probe | None]:
+    def _far_past_the_range(self) -> Iterator[Probe | None]:
         """Floats far past what calibration saw, where a clamp or its absence shows."""
         inputs = named_inputs(self.model, self.data[0]).items()
         if any(t.is_floating_point() and not name.endswith("mask") for name, t in inputs):
             for gain in _GAINS:
                 yield self.made_up(self._few_samples(2), Depth.DEPLOYED, gain=gain)
 
-    def _outside(self) -> Iterator[Probe | None]:
+    def _breaking_conditions(self) -> Iterator[Probe | None]:
         """For each condition, the nearest sizes that break it."""
         few, found = self._few_samples(1), list[Sizes]()
         for condition in self.interface.conditions:
@@ -249,7 +249,7 @@ class Probes:
         with left_as_it_was(self.model):
             return past.step(ids, mask, start, ids.shape[1], past.present_of(self.model, ids, mask))
 
-    def _suits(self, batch: Batch) -> bool:
+    def _model_accepts(self, batch: Batch) -> bool:
         """Whether the model has an answer for the batch, with no overflow on the way."""
         finite = True
 

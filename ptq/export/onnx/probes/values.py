@@ -1,4 +1,4 @@
-"""Made-up values for a model's inputs: token ids from all over a table, masks, and loud floats."""
+"""Made-up values for a model's inputs: token ids from all over a table, masks, and huge floats."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal

@@ -77,26 +77,30 @@ def examples_to_trace(
     vary. With `static`, every axis is fixed.
     """
     inputs = named_inputs(model, batch)
-    wishes = _by_axis(inputs, asked)
-    require_within_limits(model, batch, {a: n for a, n in wishes.items() if isinstance(n, int)})
+    requested = _by_axis(inputs, asked)
+    require_within_limits(model, batch, {a: n for a, n in requested.items() if isinstance(n, int)})
     varied = set() if static else varied & _sizes(inputs).keys()
     dynamic = set() if static else varied | _usually_dynamic(inputs)
-    changed = {a: w for a, w in wishes.items() if w != inputs[a[0]].shape[a[1]]}
-    roomy = _without_ones(model, batch, dynamic | changed.keys())
-    groups = _groups(model, roomy, dynamic, wishes, varied | changed.keys())
+    changed = {a: w for a, w in requested.items() if w != inputs[a[0]].shape[a[1]]}
+    enlarged = _without_ones(model, batch, dynamic | changed.keys())
+    groups = _groups(model, enlarged, dynamic, requested, varied | changed.keys())
 
     # A label is the number that fixes an axis, or the word that names it.
     labels: dict[Axis, int | str] = dict(_sizes(inputs))
     for index, group in enumerate(groups):
         unnamed = f"{UNNAMED}{index}" if dynamic.intersection(group) else labels[group[0]]
-        shared = next((wishes[axis] for axis in group if axis in wishes), unnamed)
-        labels |= {axis: wishes.get(axis, shared) for axis in group}
+        shared = next((requested[axis] for axis in group if axis in requested), unnamed)
+        labels |= {axis: requested.get(axis, shared) for axis in group}
     if _has_past(inputs):
-        labels = _with_mask_over_past(labels, wishes)
+        labels = _with_mask_over_past(labels, requested)
     shapes = {n: tuple(labels[n, axis] for axis in range(t.dim())) for n, t in inputs.items()}
 
-    roomy_sizes = _first_sizes(labels, named_inputs(model, roomy))
-    choices = [_apart(model, batch, labels, roomy_sizes), roomy_sizes, _first_sizes(labels, inputs)]
+    enlarged_sizes = _first_sizes(labels, named_inputs(model, enlarged))
+    choices = [
+        _made_distinct(model, batch, labels, enlarged_sizes),
+        enlarged_sizes,
+        _first_sizes(labels, inputs),
+    ]
     distinct = [sizes for index, sizes in enumerate(choices) if sizes not in choices[:index]]
     examples = [Example(_resized(model, batch, labels, sizes), shapes) for sizes in distinct]
     if changed:
@@ -127,7 +131,9 @@ def _by_axis(inputs: Mapping[str, Tensor], asked: Mapping[str, Shape]) -> dict[A
                 f"the shape of {name} has {len(shape)} axes, and the input has "
                 f"{inputs[name].dim()}: {list(inputs[name].shape)}"
             )
-    return {(name, axis): wish for name, shape in asked.items() for axis, wish in enumerate(shape)}
+    return {
+        (name, axis): request for name, shape in asked.items() for axis, request in enumerate(shape)
+    }
 
 
 def _sizes(inputs: Mapping[str, Tensor]) -> dict[Axis, int]:
@@ -166,7 +172,7 @@ def _groups(
     model: nn.Module,
     batch: Batch,
     dynamic: set[Axis],
-    wishes: Mapping[Axis, int | str],
+    requested: Mapping[Axis, int | str],
     leading: set[Axis],
 ) -> list[Group]:
     """A mask goes with its input. Other axes of one size are tied if the model fails otherwise.
@@ -185,13 +191,15 @@ def _groups(
     groups = []
     for size, pool in pools.items():
         members = list(pool.values())
-        settled = all(wishes.keys() & set(group) for group in members)
+        settled = all(requested.keys() & set(group) for group in members)
         if len(members) == 1 or settled:
             groups += members
         else:
-            asked = [wishes.get(axis) for group in members for axis in group]
+            asked = [requested.get(axis) for group in members for axis in group]
             others = [_prime_above(size + 1), 2 * size]
-            others += [wish for wish in asked if isinstance(wish, int) and wish != size][:1]
+            others += [
+                request for request in asked if isinstance(request, int) and request != size
+            ][:1]
             groups += _tied_by_trial(model, batch, members, others)
     return groups
 
@@ -242,7 +250,7 @@ def _first_sizes(labels: Mapping[Axis, int | str], inputs: Mapping[str, Tensor])
     return sizes
 
 
-def _apart(
+def _made_distinct(
     model: nn.Module, batch: Batch, labels: Mapping[Axis, int | str], sizes: dict[str, int]
 ) -> dict[str, int]:
     """The sizes with no two words equal, where the model allows that."""
@@ -268,12 +276,12 @@ def _resized(
 
 
 def _with_mask_over_past(
-    labels: dict[Axis, int | str], wishes: Mapping[Axis, int | str]
+    labels: dict[Axis, int | str], requested: Mapping[Axis, int | str]
 ) -> dict[Axis, int | str]:
     """A decoder's mask covers the past and the new tokens, so two of them fix the third."""
     earlier = past_axes([name for name, axis in labels if axis == 2])
-    new, past, total = labels["input_ids", 1], labels[earlier[0]], wishes.get(MASK_AXIS)
-    if isinstance(total, int) and isinstance(new, int) and not wishes.keys() & set(earlier):
+    new, past, total = labels["input_ids", 1], labels[earlier[0]], requested.get(MASK_AXIS)
+    if isinstance(total, int) and isinstance(new, int) and not requested.keys() & set(earlier):
         past = total - new
     if isinstance(new, int) and isinstance(past, int) and past >= 0 and total in (None, new + past):
         return labels | dict.fromkeys(earlier, past) | {MASK_AXIS: new + past}

@@ -158,7 +158,7 @@ def _conditions(
     for guard in dict.fromkeys(guards):
         # Other symbols stand for values inside the model, where PyTorch itself would fail.
         on_sizes = guard.free_symbols and guard.free_symbols <= words.keys()
-        if on_sizes and not _says_nothing_more(guard, ranges):
+        if on_sizes and not _is_redundant(guard, ranges):
             yield from _translated(guard, shape_env, words)
 
 
@@ -171,10 +171,10 @@ def _as_upper_limit(guard: Any) -> tuple[Any, Any] | None:
     return None
 
 
-def _says_nothing_more(guard: Any, ranges: Mapping[Any, Any]) -> bool:
+def _is_redundant(guard: Any, ranges: Mapping[Any, Any]) -> bool:
     """Whether it holds all over the axes' ranges, or only keeps an axis from being 0 or 1."""
     if isinstance(guard, sympy.Or):
-        return any(_says_nothing_more(part, ranges) for part in guard.args)
+        return any(_is_redundant(part, ranges) for part in guard.args)
     if not isinstance(guard, sympy.Rel):
         return False
     if limit := _as_upper_limit(guard):
