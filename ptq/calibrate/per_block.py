@@ -35,12 +35,14 @@ def calibrate_block(block: Block, ranks: ProcessGroup, tuning_steps: int) -> Blo
     rotations, rotated_weights = proven_rotations(block, ranks)
     floats = FloatInputs(block.is_repeatable)
     with edited(rotated_weights), warnings_kept() as messages, closing(floats.spool):
+        # Observe each layer's input, and choose its transform.
         with floats.sums_watched(block.layers):
             layers = observe_inputs(block, ranks, floats)
         for layer, owner in zip(layers, ranks.owners([*map(_solving_cost, layers)]), strict=True):
             layer.owner = owner
         folded = plan_inputs(block, layers, ranks)
 
+        # Observe the transformed inputs, and choose their scales.
         fitting = block
         if tuning_steps:  # the last batches are kept to judge the tuning by
             count = fitted_batches(max(floats.masks, default=0) + 1)
@@ -49,6 +51,7 @@ def calibrate_block(block: Block, ranks: ProcessGroup, tuning_steps: int) -> Blo
         observe_transformed(fitting, layers, ranks)
         _choose_input_quantizers(layers, ranks)
 
+        # Solve each layer on one rank. Sequential layers see the earlier stages quantized.
         solved: list[LayerProgress] = []
         in_stages = any(map(_is_sequential, layers))
         order = ranks.from_first(lambda: list(floats.calls))
@@ -63,6 +66,7 @@ def calibrate_block(block: Block, ranks: ProcessGroup, tuning_steps: int) -> Blo
                     layer.stand_in = StandIn(layer.result, layer.candidate.module, folded)
             solved += stage
 
+        # Tune the layers together.
         if tuning_steps and solved:
             tune_block(block, solved, floats.masks, tuning_steps, ranks)
         quantize_outputs(block, solved, ranks)
@@ -78,7 +82,10 @@ def calibrate_block(block: Block, ranks: ProcessGroup, tuning_steps: int) -> Blo
 def calibrate_or_resume(
     block: Block, ranks: ProcessGroup, journal: Journal | None, tuning_steps: int
 ) -> BlockResult:
-    """`calibrate_block`, unless an interrupted run's journal has the result. This also streams."""
+    """`calibrate_block`, unless an interrupted run's journal has the result.
+
+    A streamed model has the block's weights in memory only during this call.
+    """
     model, names = block.model, [layer.name for layer in block.layers]
     paged = paging.is_paged(model)
     if packed := ranks.from_first(lambda: journal and journal.read_result(names, device_of(model))):
