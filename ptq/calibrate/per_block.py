@@ -99,7 +99,7 @@ def calibrate_or_resume(
     if block.quantized_outputs is not None:
         layers = result.layers.items()
         with standing_in(StandIn(q, model.get_submodule(n), result.folded) for n, q in layers):
-            block.pass_on_quantized()
+            block.pass_on(quantized=True)
     if paged and journal:
         for name, layer in result.layers.items():
             stored = paging.Stored(journal.result_file(names), tensor_name(name, "weight_codes"))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ptq.calibrate.held_out import split_batches
-from ptq.calibrate.observe.cache import calibrate_cache
+from ptq.calibrate.observe.outputs import calibrate_cache
 from ptq.calibrate.per_block import calibrate_or_resume, check_weights
 from ptq.calibrate.refine.mixed_precision import Budget, Judge, Tuning, within_budget
 from ptq.calibrate.selection import Selection, refuse_unfit, select_layers, without_unreached

@@ -39,8 +39,12 @@ def select_layers(
     caller will preserve the tie.
     """
     refuse_unfit(model)
-    if not keeps_ties:  # training keeps the float parameters, so an adapter goes on working
-        _refuse_unmerged_adapter(model)
+    has_adapter = any(type(module).__module__.startswith("peft.") for module in model.modules())
+    if has_adapter and not keeps_ties:  # training keeps the float parameters, so it goes on working
+        raise PtqError(
+            "the model has a peft adapter that is not merged into its weights. Merge it first "
+            "(model = model.merge_and_unload()), or pass the adapter's folder as --model."
+        )
     names: dict[Any, list[str]] = defaultdict(list)
     # A parametrization, such as weight norm, keeps a layer's weight in a module inside it.
     inner = {m for layer in model.modules() if stock_class(layer) for m in [*layer.modules()][1:]}
@@ -49,7 +53,10 @@ def select_layers(
             names[module].append(name)
     if not names:
         raise PtqError("nothing to quantize: the model has no linear or convolution layer")
-    _check_patterns(recipe, [name for aliases in names.values() for name in aliases])
+    patterns = [("include", p) for p in recipe.include] + [("exclude", p) for p in recipe.exclude]
+    every_name = [name for aliases in names.values() for name in aliases]
+    for key, pattern in patterns + [("override", each.match) for each in recipe.overrides]:
+        require_match(key, pattern, every_name)
 
     holders: dict[int, list[Any]] = defaultdict(list)
     for module in names:
@@ -151,7 +158,9 @@ def without_unreached(selection: Selection, reached: Container[str], recipe: Rec
         warn(f"calibration gave no input to these layers, so they stay in float: {names}")
     for table in selection.tables:
         if (head := table.head) and head.name not in reached:
-            skipped += table.skipped(f"its weight is tied to {head.name}, which stays in float")
+            why = f"its weight is tied to {head.name}, which stays in float"
+            # The head has counted the weights already.
+            skipped += [Skipped(name=name, reason=why, weights=0) for name in table.embeddings]
         else:
             tables.append(table)
     layers = [layer for layer in selection.layers if layer.name in reached]
@@ -207,23 +216,6 @@ def _holds_integer_weights(module: nn.Module) -> bool:
     weight = module._parameters.get("weight") if stock_class(module) else None
     is_integer = weight is not None and not (weight.is_floating_point() or weight.is_complex())
     return is_integer or "qweight" in (*module._parameters, *module._buffers)
-
-
-def _refuse_unmerged_adapter(model: nn.Module) -> None:
-    if any(type(module).__module__.startswith("peft.") for module in model.modules()):
-        raise PtqError(
-            "the model has a peft adapter that is not merged into its weights. Merge it first "
-            "(model = model.merge_and_unload()), or pass the adapter's folder as --model."
-        )
-
-
-def _check_patterns(recipe: Recipe, names: list[str]) -> None:
-    for pattern in recipe.include:
-        require_match("include", pattern, names)
-    for pattern in recipe.exclude:
-        require_match("exclude", pattern, names)
-    for override in recipe.overrides:
-        require_match("override", override.match, names)
 
 
 def _output_heads(model: nn.Module) -> set[nn.Module]:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ptq.numerics.codes import round_with_gradient
-from ptq.numerics.hadamard import rotate
 from ptq.numerics.schemes import Scheme
 
 
@@ -24,6 +24,18 @@ def on_columns(values: Tensor, shape: Sequence[int]) -> Tensor:
     columns = values.reshape(-1, shape[1], *[1] * (len(shape) - 2))
     groups = len(columns)
     return columns if groups == 1 else columns.repeat_interleave(shape[0] // groups, dim=0)
+
+
+def rotate(x: Tensor, size: int) -> Tensor:
+    """Multiply each run of `size` values on the last axis by an orthonormal Hadamard matrix.
+
+    That spreads an outlier over its run. `size` is a power of two. The matrix is Sylvester's, which
+    is symmetric, so rotating twice gives `x` back.
+    """
+    matrix = pair = x.new_tensor([[1, 1], [1, -1]])
+    while len(matrix) < size:
+        matrix = torch.kron(matrix, pair)
+    return (x.unflatten(-1, (x.shape[-1] // size, size)) @ matrix / size**0.5).flatten(-2)
 
 
 class InputTransform(NamedTuple):
@@ -52,13 +64,6 @@ class InputTransform(NamedTuple):
         if self.rotation is None:
             return power
         return power.reshape(-1, self.rotation).mean(dim=1).repeat_interleave(self.rotation)
-
-    def on_patches(self, rows: Tensor, taps: int) -> Tensor:
-        """Apply the multiplier alone to the input rows that a Hessian is built from.
-
-        A row has `taps` consecutive values for each channel, one for each position in the kernel.
-        """
-        return rows if self.mul is None else rows * self.mul.repeat_interleave(taps)
 
     def into_weight(self, weight: Tensor) -> Tensor:
         """The weight that gives the same product from the transformed input."""

@@ -86,9 +86,8 @@ def recipe_files(name: str, children: tuple[Path, ...] = ()) -> list[Path]:
 
 def _file_of(name: str, children: tuple[Path, ...]) -> Path:
     builtins = builtin_recipes()
-    path = builtins.get(name) or Path(
-        children[-1].parent if children else "", os.path.expanduser(name)
-    )
+    folder = children[-1].parent if children else ""
+    path = builtins.get(name) or Path(folder, os.path.expanduser(name))
     path = path if os.path.isfile(path) else builtins.get(name.lower(), path)
     if not os.path.isfile(path):
         raise PtqError(

@@ -20,6 +20,7 @@ from ptq.numerics.formats import FORMATS, NATIVE_FORMATS, UNQUANTIZED
 from ptq.operators import OPERATORS
 from ptq.recipe.patterns import valid_pattern
 
+_ON = ("true", "yes", "on")
 _OFF = ("none", "no", "off", "false", "null")
 
 
@@ -44,13 +45,9 @@ def _alpha(value: Any) -> Any:
 
 
 def _fold(value: Any) -> Any:
-    words: dict[str, Any] = {"only": "only"}
-    words |= dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(
-        ("false", "no", "off"), False
-    )
-    if str(value).lower() not in words:
+    if (word := str(value).lower()) not in (*_ON, "false", "no", "off", "only"):
         raise ValueError(f"expected false, true or only; got {value!r}")
-    return words[str(value).lower()]
+    return word if word == "only" else word in _ON
 
 
 def _none_in_words(value: Any) -> Any:
@@ -69,7 +66,7 @@ def _power_of_two(size: int | None) -> int | None:
 
 def _optional_section(value: Any) -> Any:
     """Such a section may also be written as a switch, or as just its format."""
-    if str(value).lower() in ("true", "yes", "on"):
+    if str(value).lower() in _ON:
         return {}
     value = _none_in_words(value)
     return {"format": value} if isinstance(value, str) else value
@@ -256,7 +253,7 @@ class LayerSettings(Strict):
 
     def conflict(self) -> str | None:
         """Why these settings cannot be used together, if they cannot."""
-        weights, inputs = self.weights, self.inputs
+        weights, inputs, training = self.weights, self.inputs, self.training
         rounds, static = inputs.format != UNQUANTIZED.name, inputs.scaling == "static"
         needs = {
             "inputs.granularity: token needs inputs.scaling: dynamic": (
@@ -295,21 +292,20 @@ class LayerSettings(Strict):
                 self.quantize_conv_outputs
                 and (inputs.format not in NATIVE_FORMATS or inputs.group_size)
             ),
-            "training needs 8-bit formats, with no groups and no rotation": self.training
+            "training needs 8-bit formats, with no groups and no rotation": training
             and (
                 not {weights.format, inputs.format} <= NATIVE_FORMATS.keys()
                 or weights.group_size
                 or inputs.group_size
                 or inputs.rotation
             ),
+            "training.scaling: delayed needs granularity: tensor for all three operands": (
+                training
+                and training.scaling == "delayed"
+                and any(s.granularity != "tensor" for s in (weights, inputs, training.gradients))
+            ),
         }
-        if broken := next((rule for rule, is_broken in needs.items() if is_broken), None):
-            return broken
-        if self.training and self.training.scaling == "delayed":
-            specs = self.weights, self.inputs, self.training.gradients
-            if any(spec.granularity != "tensor" for spec in specs):
-                return "training.scaling: delayed needs granularity: tensor for all three operands"
-        return None
+        return next((rule for rule, is_broken in needs.items() if is_broken), None)
 
     def is_fine_grained(self) -> bool:
         """Whether no scale spans a whole input or token, so that a range needs no searching."""

@@ -8,8 +8,8 @@ import torch
 from ptq.numerics import scales
 from ptq.numerics.codes import decode, encode, round_
 from ptq.numerics.formats import FORMATS
-from ptq.numerics.hadamard import rotate
 from ptq.numerics.packing import pack, unpack
+from ptq.numerics.quantizer import rotate
 
 NIBBLES = np.arange(16, dtype=np.uint8)
 VALUES = {

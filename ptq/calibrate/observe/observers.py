@@ -24,10 +24,8 @@ class Extremes:
     FOLDS = 8
 
     def __init__(self, channels: int, device: torch.device) -> None:
-        self.high = torch.full(
-            (self.FOLDS, channels), -torch.inf, dtype=torch.float32, device=device
-        )
-        self.low = -self.high
+        self.low = torch.full((self.FOLDS, channels), torch.inf, dtype=torch.float32, device=device)
+        self.high = -self.low
         self.rows = 0
 
     def update(self, rows: Tensor, start: int) -> None:

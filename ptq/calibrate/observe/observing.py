@@ -9,14 +9,20 @@ from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.layer_progress import LayerProgress
 from ptq.calibrate.observe.observers import Hessian, Histogram
 from ptq.calibrate.observe.statistics import InputStats
-from ptq.calibrate.walk.ranks import ALONE, ProcessGroup
+from ptq.calibrate.walk.ranks import ALONE, ProcessGroup, RowNumbers
 from ptq.calibrate.walk.replay import Block, Observe, Origin
-from ptq.calibrate.walk.row_numbers import RowNumbers
 from ptq.errors import warn
 from ptq.execution.spool import raw_bytes
-from ptq.recipe.settings import Override
+from ptq.recipe.settings import InputSpec, Override, Smoothing, WeightSpec
 
-_FEWEST_ROUTED_ROWS = 32  # an expert that saw fewer tokens gets dynamic scales
+_FEWEST_ROUTED_ROWS = 32  # an expert that saw fewer tokens gets these settings, which need no data
+_UNFITTED = Override(
+    match="*",
+    inputs=InputSpec(granularity="token", scaling="dynamic", range="max", shift=False),
+    weights=WeightSpec(rounding="nearest", range="max", sequential=False),
+    smoothing=Smoothing(alpha="none"),
+    bias_correction=False,
+)
 
 
 def observe_inputs(
@@ -42,20 +48,11 @@ def observe_inputs(
         # in every channel and every fold of the rows.
         stats.first_sibling = by_input.setdefault(bytes(raw_bytes(stats.extremes.high)), name)
         if stats.layer.routed and 0 < stats.extremes.rows < _FEWEST_ROUTED_ROWS:
-            stats.layer = _made_dynamic(stats.layer)
+            few = f"under {_FEWEST_ROUTED_ROWS} tokens"
+            warn(f"experts that got {few} in calibration have dynamic scales")
+            settings = stats.layer.settings.overridden(_UNFITTED).settled()
+            stats.layer = replace(stats.layer, settings=settings)
     return [LayerProgress(stats) for stats in seen.values() if stats.extremes.rows]
-
-
-def _made_dynamic(layer: Candidate) -> Candidate:
-    """The layer with settings that need no calibration data, for an expert that got too little."""
-    warn(f"experts that got under {_FEWEST_ROUTED_ROWS} tokens in calibration have dynamic scales")
-    inputs = {"granularity": "token", "scaling": "dynamic", "range": "max", "shift": False}
-    keys = {
-        "inputs": inputs,
-        "weights": {"rounding": "nearest", "range": "max", "sequential": False},
-    }
-    unfitted = Override(match="*", smoothing={"alpha": "none"}, bias_correction=False, **keys)  # type: ignore[arg-type]
-    return replace(layer, settings=layer.settings.overridden(unfitted).settled())
 
 
 def observe_transformed(

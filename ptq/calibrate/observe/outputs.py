@@ -1,4 +1,7 @@
-"""Scales for the outputs of convolutions, which integer runtimes need in order to fuse them."""
+"""Scales for the activations that are not a layer's input: convolutions' outputs, and a KV cache.
+
+Integer runtimes need an output's scale in order to fuse a convolution.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,13 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from ptq.calibrate.layer_progress import LayerProgress
+from ptq.calibrate.transform.folded import Folded
 from ptq.calibrate.transform.proof import unchanged
+from ptq.calibrate.walk.calls import Calls
 from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.calibrate.walk.replay import Block
 from ptq.execution.hooks import outputs_hooked
 from ptq.execution.padding import real_rows, stretched
+from ptq.execution.patching import left_as_it_was
 from ptq.layers.records import scheme_of
+from ptq.models.kv_cache import Pair, calibrated_scales
 from ptq.numerics.activation_ranges import ActivationRanges
+from ptq.progress import bar
+from ptq.recipe.settings import CacheSpec
 
 # A channel's range gets headroom, because its maximum comes from few values. It also has a floor,
 # as a share of the widest channel's, because a quiet channel may be larger on other data.
@@ -33,18 +42,17 @@ def quantize_outputs(block: Block, layers: Sequence[LayerProgress], ranks: Proce
     if ranks.rank:
         return
     expected = block.probe()
-    for module in wanted:
-        low, high = observed.ends[wanted[module].candidate.name]
+    for module, progress in wanted.items():
+        low, high = observed.ends[progress.name]
         # If adding a ReLU here changes nothing, the negative values may be clipped at no cost.
         with outputs_hooked([module], lambda _, y: y.relu()):
             amax = high if unchanged(block.probe(), expected) else torch.maximum(high, -low)
-        layer, spec = wanted[module].result, wanted[module].result.record.inputs
+        layer, spec = progress.result, progress.result.record.inputs
         if amax.max() > 0:
             shared = _next_input_scale(amax.max(), spec.format, layers)
             ranges = _HEADROOM * amax.clamp(min=_NARROWEST * amax.max())
-            layer.output_scale = (
-                scheme_of(spec).scale_for(ranges) if shared is None else shared.clone()
-            )
+            own = scheme_of(spec).scale_for(ranges)
+            layer.output_scale = own if shared is None else shared.clone()
             layer.record = layer.record.model_copy(update={"output_format": spec.format})
 
 
@@ -77,3 +85,12 @@ def _next_input_scale(amax: Tensor, format: str, layers: Sequence[LayerProgress]
         if plain and same and layer.record.inputs.format == format:
             return layer.input_scale
     return None
+
+
+def calibrate_cache(
+    spec: CacheSpec, calls: Calls, folded: Folded, ranks: ProcessGroup
+) -> dict[str, Pair]:
+    """Each attention module's scales. The folds are in effect, since they rescale the values."""
+    with folded.simulated(calls.model), left_as_it_was(calls.model):
+        batches = bar("Calibrating the cache", calls.spool)
+        return calibrated_scales(calls.model, spec, batches, ranks.gather)

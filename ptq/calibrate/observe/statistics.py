@@ -157,4 +157,6 @@ class InputStats:
         damping = self.damping(rows, taps)
         if (centre := self.centre(transform.shift)) is not None:
             rows = rows - (centre[:, None] * self.coverage().flatten()).flatten()
-        return transform.on_patches(rows, taps) * damping[:, None]
+        if transform.mul is not None:  # a row has `taps` consecutive values for each channel
+            rows = rows * transform.mul.repeat_interleave(taps)
+        return rows * damping[:, None]

@@ -103,7 +103,7 @@ def _train(
                     loss.backward(inputs=weights)
         for learner, weight in zip(learners, weights, strict=True):
             gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            learner.take_gradient(ranks.total(gradient.contiguous()).nan_to_num_(0, 0, 0))
+            learner.take_gradient(ranks.add_up(gradient.contiguous()).nan_to_num_(0, 0, 0))
         take_step()
 
 

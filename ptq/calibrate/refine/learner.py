@@ -16,7 +16,6 @@ from ptq.layers.base import with_codes
 from ptq.layers.geometry import float_weight, geometry_of, stock_class
 from ptq.numerics import scales
 from ptq.numerics.codes import round_, round_with_gradient, step_at
-from ptq.numerics.formats import Format
 
 # The unit of a bias's change, as a share of the median output: about the noise that rounding adds.
 _NOISE = 0.01
@@ -102,7 +101,7 @@ class Learner:
     ) -> None:
         self.layer, self.parts = layer, parts_of(layer)
         self.format = self.parts.weight.scheme.format
-        self.weights = _unrounded(layer, original, self.format, generator).requires_grad_()
+        self.weights = _unrounded(layer, original, generator).requires_grad_()
         self.nudges = self.weights.new_zeros(len(self.weights), requires_grad=True)
         self._unit: Tensor | None = None
 
@@ -158,9 +157,7 @@ def original_weight(layer: QuantLayer, original: nn.Module | None) -> Tensor | N
     return exact if (exact / parts.weight.scales() - codes).norm() <= most * codes.norm() else None
 
 
-def _unrounded(
-    layer: QuantLayer, original: nn.Module | None, fmt: Format, generator: torch.Generator
-) -> Tensor:
+def _unrounded(layer: QuantLayer, original: nn.Module | None, generator: torch.Generator) -> Tensor:
     """Starting values for the trainable weights, each of which rounds to its current code.
 
     They come from the float weight where that rounds to the code, and are random elsewhere.
@@ -168,11 +165,11 @@ def _unrounded(
     Starting at a rounding boundary, gradient noise would flip the code and undo what GPTQ has
     balanced. So the values are pulled a little towards the codes.
     """
-    codes = parts_of(layer).weight.float_codes()
+    weight = parts_of(layer).weight
+    codes, fmt = weight.float_codes(), weight.scheme.format
     offsets = torch.rand(codes.shape, generator=generator).to(codes.device) - 0.5
     choices = [codes + offsets * step_at(codes, fmt)]
     if (exact := original_weight(layer, original)) is not None:
-        weight = parts_of(layer).weight
         choices.append(exact / weight.scales() + (codes - weight.centered(codes)))
     values = codes
     for choice in choices:

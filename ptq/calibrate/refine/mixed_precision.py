@@ -193,10 +193,9 @@ def _variants(
     plain = Recipe.load(keys | {"overrides": [*keys["overrides"], alone], "block_tuning_steps": 0})
     first = quant_layers(whole := calibrated_copy(plain))
     records = {name: layer.record for name, layer in first.items()}
-    where = halfway_places(records, recipe)
-    second = (
-        quant_layers(calibrated_copy(moved(plain, where, records, experts))) if where else first
-    )
+    second = first
+    if where := halfway_places(records, recipe):
+        second = quant_layers(calibrated_copy(moved(plain, where, records, experts)))
     return {name: [layer, second[name]] for name, layer in first.items()}, quant_embeddings(whole)
 
 
@@ -212,10 +211,9 @@ def _mixed(
     Apart from folding, this is the model that the recipe from `moved` gives.
     """
     twin, where = twin_of(model), places(moves)
-    kept = [name for name in variants if where.get(name) != "float"]
-    swap_layers(twin, {twin.get_submodule(name): variants[name][name in where] for name in kept})
-    with_table = {
-        name: e for name, e in tables.items() if where.get(e.record.tied_to or "") != "float"
+    kept: dict[str, nn.Module] = {
+        name: both[name in where] for name, both in variants.items() if where.get(name) != "float"
     }
-    swap_layers(twin, {twin.get_submodule(name): each for name, each in with_table.items()})
+    kept |= {n: e for n, e in tables.items() if where.get(e.record.tied_to or "") != "float"}
+    swap_layers(twin, {twin.get_submodule(name): layer for name, layer in kept.items()})
     return twin

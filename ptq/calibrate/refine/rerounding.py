@@ -40,9 +40,8 @@ def rerounded(
     candidates, weights = [], WeightSpec(rounding="gptq")
     for name, layer in quant_layers(model).items():
         if original_weight(layer, originals.get(name)) is not None:
-            settings = LayerSettings(
-                weights=weights, bias_correction=parts_of(layer).bias is not None
-            )
+            has_bias = parts_of(layer).bias is not None
+            settings = LayerSettings(weights=weights, bias_correction=has_bias)
             candidates.append(Candidate(name, layer, layer.geometry, settings))
     sequences = RoutedSequences(model, (candidate.module for candidate in candidates))
     with closing(Calls(data, sequences)) as calls, inference(model):

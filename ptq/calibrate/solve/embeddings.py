@@ -18,7 +18,7 @@ from ptq.execution.paging import source_of
 from ptq.layers import QuantEmbedding
 from ptq.layers.embedding import row_multiplier
 from ptq.layers.geometry import Geometry
-from ptq.layers.records import EmbeddingRecord, Skipped, scheme_of
+from ptq.layers.records import EmbeddingRecord, scheme_of
 from ptq.numerics.quantized import Quantized
 from ptq.recipe import Recipe, WeightSpec
 from ptq.targets import TARGETS, Feature
@@ -47,10 +47,6 @@ class Table(NamedTuple):
             )
             for name, module in self.embeddings.items()
         }
-
-    def skipped(self, reason: str) -> list[Skipped]:
-        """For a table whose head stays in float, and has the weights counted already."""
-        return [Skipped(name=name, reason=reason, weights=0) for name in self.embeddings]
 
 
 def as_table(head: Candidate) -> Candidate:
@@ -97,10 +93,8 @@ def quantized_embeddings(
 def _rounded(name: str, weight: Tensor, spec: WeightSpec) -> dict[str, Tensor | None]:
     """The table's codes and scales. It goes some rows at a time, since it may be streamed."""
     scheme, parts = scheme_of(spec), []
-    read, step = (
-        source_of(weight) or weight.__getitem__,
-        max(1, _WEIGHTS_AT_ONCE // weight.shape[1]),
-    )
+    read = source_of(weight) or weight.__getitem__
+    step = max(1, _WEIGHTS_AT_ONCE // weight.shape[1])
     for start in range(0, len(weight), step):
         rows = read(slice(start, start + step)).detach().to(weight.device, weight.dtype).float()
         if not rows.isfinite().all():

@@ -38,17 +38,13 @@ class FusedScales(NamedTuple):
 
 def own_scales(progress: LayerProgress) -> FusedScales:
     """What the layer would choose alone, for each scale that it has to share."""
-    layer, spec, found = progress.candidate, progress.candidate.settings.weights, FusedScales()
+    layer, spec, scale = progress.candidate, progress.candidate.settings.weights, None
     inputs = input_quantizer(progress, None)
-    if layer.input_group:
-        found = FusedScales(inputs.global_scale if inputs.scale is None else inputs.scale)
     if layer.weight_group and (spec.granularity == "tensor" or scheme_of(spec).has_global_scale):
         exact, bias = _float_parameters(progress, inputs)
-        scale = global_weight_scale(exact, spec)
-        if scale is None:
+        if (scale := global_weight_scale(exact, spec)) is None:
             scale = _fitted_scales(progress.stats, exact, bias, inputs, None).scale
-        found = found._replace(weight=scale)
-    return found
+    return FusedScales(inputs.global_scale if inputs.scale is None else inputs.scale, scale)
 
 
 def solve(progress: LayerProgress) -> QuantLayer:
@@ -155,12 +151,11 @@ def input_quantizer(progress: LayerProgress, scale: Tensor | None) -> Quantizer:
     seen, plan = progress.stats, progress.plan
     spec = _input_spec(seen, plan)
     scheme, (shift, mul, _) = scheme_of(spec), plan.transform
+    amax = seen.extremes.after(plan.transform).max()
     if spec.scaling == "dynamic":
-        if scale is None:
-            scale = scheme.global_scale_for(seen.extremes.after(plan.transform).max())
+        scale = scheme.global_scale_for(amax) if scale is None else scale
         return Quantizer(scheme, None, plan.transform, global_scale=scale)
     if scale is None:
-        amax = seen.extremes.after(plan.transform).max()
         scale = input_scale(amax * plan.headroom, progress.histogram, spec)
     if shift is not None:
         # After a ReLU or a gate, most values are at or near zero. Unless zero lands on a code,

@@ -19,16 +19,13 @@ from ptq.execution.patching import patched
 # The tolerance is widened by this factor: merged weights' rounding grows through a deep model.
 _SLACK = 10
 
-Pairs = Mapping[nn.Module, nn.BatchNorm2d]
-"""Convolutions, each with its norm."""
+Pairs = Mapping[Any, Any]
+"""Convolutions, each with its BatchNorm2d."""
 
 
 @contextmanager
 def norms_merged(layers: Sequence[Candidate], calls: Calls) -> Iterator[set[nn.Module]]:
-    """Merge norms into their convolutions while this is open, and yield the merged norms.
-
-    Meanwhile those norms pass their input through, and the convolutions have the merged weights.
-    """
+    """Merge norms into their convolutions while this is open, and yield the merged norms."""
     asked = [c for c in layers if c.settings.fold_batchnorm or c.settings.smoothing.fold]
     tied = tied_modules(calls.model) if asked else set()
     convs = [c.module for c in asked if c.geometry.op == "conv2d" and c.module not in tied]
@@ -47,9 +44,16 @@ def norms_merged(layers: Sequence[Candidate], calls: Calls) -> Iterator[set[nn.M
 
 @contextmanager
 def _merging(pairs: Pairs) -> Iterator[None]:
+    """Give each convolution its norm's scale and shift, and let the norm pass its input through."""
+    edits: Edits = {}
     with resident(own_tensors(pairs)):
-        merged = _merged(pairs)
-    with edited(merged), patched("forward", [(norm, lambda x: x) for norm in pairs.values()]):
+        for conv, norm in pairs.items():
+            scale = (norm.running_var.double() + norm.eps).rsqrt()
+            scale = scale * norm.weight if norm.affine else scale
+            bias = ((0 if conv.bias is None else conv.bias) - norm.running_mean.double()) * scale
+            edits[conv, "weight"] = conv.weight * scale.reshape(-1, 1, 1, 1)
+            edits[conv, "bias"] = bias if norm.bias is None else bias + norm.bias
+    with edited(edits), patched("forward", [(norm, lambda x: x) for norm in pairs.values()]):
         yield
 
 
@@ -78,20 +82,6 @@ def _find_pairs(model: nn.Module, convs: Sequence[nn.Module], run: Run) -> Pairs
     if _exclusive(pairs, run, expected):
         return pairs
     return {conv: norm for conv, norm in pairs.items() if _exclusive({conv: norm}, run, expected)}
-
-
-def _merged(pairs: Pairs) -> Edits:
-    """The convolutions' parameters with their norms applied."""
-    edits: Edits = {}
-    module: Any
-    norm: Any
-    for module, norm in pairs.items():
-        scale = (norm.running_var.double() + norm.eps).rsqrt()
-        scale = scale * norm.weight if norm.affine else scale
-        bias = ((0 if module.bias is None else module.bias) - norm.running_mean.double()) * scale
-        edits[module, "weight"] = module.weight * scale.reshape(-1, 1, 1, 1)
-        edits[module, "bias"] = bias if norm.bias is None else bias + norm.bias
-    return edits
 
 
 def _is_plain(norm: nn.BatchNorm2d) -> bool:

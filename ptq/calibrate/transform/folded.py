@@ -1,6 +1,6 @@
 """What folding has decided, held apart from the model until calibration succeeds."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -29,8 +29,7 @@ class Folded:
     rotations: list[Rotation] = field(default_factory=list)
     """Those that are already in the quantized layers' weights. They come before any multiplier."""
 
-    def add(self, fold: Fold, mul: Tensor, quantized: Iterable[nn.Module]) -> None:
-        quantized = set(quantized)
+    def add(self, fold: Fold, mul: Tensor, quantized: Container[nn.Module]) -> None:
         self.edits |= fold.edits(mul, self.edits, skip=quantized)
         self.input_muls |= {m: mul[index] for m, index in fold.consumers.items() if m in quantized}
         if fold.producer.module in quantized:

@@ -14,7 +14,7 @@ ReLU6, is detected even if the data never drives it that far.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -165,11 +165,13 @@ class Prover:
         sound, scaled = False, producer.scaled(factors, {})
         with suppress(Stop), inputs_hooked(self.layers, restore):
             sound = self.holds(scaled)
-        consumers = {m: calls for m, calls in found.items() if any(i is not None for i in calls)}
-        agreed = {
-            m: index for m, calls in consumers.items() if (index := _agreed(calls)) is not None
-        }
-        return agreed if sound and len(agreed) == len(consumers) else {}
+        if not sound:
+            return {}
+        consumers = {m: i for m, calls in found.items() for i in calls if i is not None}
+        for module, index in consumers.items():  # all of a layer's calls have to agree
+            if not all(i is not None and torch.equal(i, index) for i in found[module]):
+                return {}
+        return consumers
 
 
 def _outputs(module: Any) -> int:
@@ -203,10 +205,3 @@ def _source_channels(
         if (error <= tolerance(x.dtype) * before.float().norm(dim=0)).all():
             return index
     raise Stop
-
-
-def _agreed(calls: Sequence[Tensor | None]) -> Tensor | None:
-    """The channel mapping that every call of a layer gave, or None if they differ."""
-    first = calls[0]
-    same = first is not None and all(i is not None and torch.equal(i, first) for i in calls)
-    return first if same else None

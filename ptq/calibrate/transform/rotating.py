@@ -17,7 +17,7 @@ from ptq.calibrate.transform.proof import Edits, edited, proven
 from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.calibrate.walk.replay import Block
 from ptq.layers.geometry import geometry_of
-from ptq.numerics.hadamard import rotate
+from ptq.numerics.quantizer import rotate
 
 _SIZES = (128, 64, 32, 16, 8, 4)  # the largest that stays within a head is the first to hold
 

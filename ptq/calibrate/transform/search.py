@@ -9,7 +9,7 @@ range are never clipped by it, so scoring on those would always favour the tight
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property, reduce
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -58,9 +58,8 @@ class LayerErrorModel:
         # never shifted.
         shifts = inputs.shift and not self.geometry.pads_with_zeros
         if seen.layer.shares_input:  # see `Target.shares_inputs`. Only a fold has an `index`
-            shifts = (
-                shifts and not self.geometry.spatial and (index is not None or seen.layer.is_table)
-            )
+            can_shift = index is not None or seen.layer.is_table
+            shifts = shifts and can_shift and not self.geometry.spatial
         if shifts:
             # Integer steps are even, so centre on the midpoint, for the narrowest range. Otherwise
             # centre on the mean, for the smallest values: FP8's error is relative.
@@ -124,10 +123,8 @@ class LayerErrorModel:
 
         `mul` has a row for each row of `amax`.
         """
-        mul = mul[:, self.index]
-        inputs = (
-            self._static_error if self.settings.inputs.scaling == "static" else self._dynamic_error
-        )
+        mul, is_static = mul[:, self.index], self.settings.inputs.scaling == "static"
+        inputs = self._static_error if is_static else self._dynamic_error
         return inputs(mul, headroom) + self._weight_error(mul[-1]) + self._relative_error
 
     def _static_error(self, mul: Tensor, headroom: Tensor) -> Tensor:
@@ -160,19 +157,16 @@ class LayerErrorModel:
         if spec.granularity == "tensor":
             limits = limits.max().expand(groups, rows)
         noise = _even_noise(limits, FORMATS[spec.format]).mean(dim=1)
+        power = (self.power * mul.square()).reshape(groups, -1).sum(dim=1)
         weights_per_column = prod(self.geometry.shape) / self.geometry.in_channels
-        return (
-            noise @ (self.power * mul.square()).reshape(groups, -1).sum(dim=1) * weights_per_column
-        )
+        return noise @ power * weights_per_column
 
     @cached_property
     def _relative_error(self) -> Tensor:
         """FP8's error on normal values. No candidate changes it, but it widens the near ties."""
         inputs, weights = (FORMATS[s.format] for s in (self.settings.inputs, self.settings.weights))
-        power = self.seen.power_about(self.shift)
-        return (
-            _relative_noise(inputs) * power + _relative_noise(weights) * self.power
-        ) @ self.energy
+        of_inputs = _relative_noise(inputs) * self.seen.power_about(self.shift)
+        return (of_inputs + _relative_noise(weights) * self.power) @ self.energy
 
     def _centred(self, rows: Tensor) -> Tensor:
         return InputTransform(self.shift)(rows).abs()
@@ -210,9 +204,9 @@ def choose(layers: Sequence[LayerErrorModel], smooth: bool = True) -> list[Input
     best = _Option(torch.ones_like(amax))
 
     def limited(option: _Option) -> _Option:
-        return option._replace(
-            mul=reduce(lambda m, c: c.limit_for_tied_embedding(m), layers, option.mul)
-        )
+        for layer in layers:
+            option = option._replace(mul=layer.limit_for_tied_embedding(option.mul))
+        return option
 
     if any(c.settings.is_fine_grained() for c in layers):
         best = limited(_balanced(layers, alpha)) if alpha != "none" and smooth else best
@@ -224,16 +218,12 @@ def choose(layers: Sequence[LayerErrorModel], smooth: bool = True) -> list[Input
     elif alpha != "none" and smooth:
         columns = _combined(layers, [c.geometry.column_max(c.weight) for c in layers], "amax")
         best = limited(_Option(multiplier(amax[-1], columns, alpha)[None], alpha))
-    muls = (None if best.alpha is None else best.mul[-1][c.index] for c in layers)
-    return [
-        InputPlan(
-            InputTransform(layer.shift, mul, layer.settings.inputs.rotation),
-            best.alpha,
-            best.cap,
-            best.headroom,
-        )
-        for layer, mul in zip(layers, muls, strict=True)
-    ]
+    plans = []
+    for layer in layers:
+        mul = None if best.alpha is None else best.mul[-1][layer.index]
+        transform = InputTransform(layer.shift, mul, layer.settings.inputs.rotation)
+        plans.append(InputPlan(transform, best.alpha, best.cap, best.headroom))
+    return plans
 
 
 def _balanced(layers: Sequence[LayerErrorModel], alpha: float | str) -> _Option:

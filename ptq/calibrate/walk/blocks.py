@@ -98,7 +98,7 @@ def _walk(
                 block.pass_on()
                 if journal and not journal.write_outputs(index, block.outputs, [*chain.values()]):
                     journal = None
-            block.pass_on_quantized()  # `work` has done this, if the block has layers
+            block.pass_on(quantized=True)  # `work` has done this, if the block has layers
             runner.finish(block, chain[module])
     return results
 
@@ -122,9 +122,8 @@ def _proven_chain(model: nn.Module, batch: Batch, layers: list[Candidate], holde
                 expected = _input_ranges(model, probe, layers, {})
         except PtqError:  # the loop itself reports a batch that the model cannot take
             continue
-        if is_paged(model) and not all(
-            t.isfinite().all() for each in expected.values() for t in each
-        ):
+        ranges = (tensor for each in expected.values() for tensor in each)
+        if is_paged(model) and not all(tensor.isfinite().all() for tensor in ranges):
             raise PtqError(
                 "cannot stream this model: it gives NaN or infinity. Either its weights hold NaN, "
                 "it overflows its dtype, or it passes a weight to a kernel outside torch."

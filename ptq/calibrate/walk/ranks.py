@@ -1,6 +1,7 @@
 """The processes that calibrate one model together. One process alone is a group of size 1."""
 
 import io
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,9 +43,7 @@ class ProcessGroup:
             ]
             for rank, part in enumerate(parts):
                 dist.broadcast(part, rank)
-        return [
-            item if rank == self.rank else self._loaded(part) for rank, part in enumerate(parts)
-        ]
+        return [item if r == self.rank else self._loaded(part) for r, part in enumerate(parts)]
 
     def _loaded(self, part: Tensor) -> Any:
         def place(storage: Any, where: str) -> Any:
@@ -70,17 +69,11 @@ class ProcessGroup:
             loads[owners[index]] += costs[index]
         return owners
 
-    def add_up(self, tensor: Tensor, owner: int) -> None:
-        """Sum the tensor over all ranks, in place. Only rank `owner` gets the sum."""
+    def add_up(self, tensor: Tensor, owner: int | None = None) -> Tensor:
+        """Sum the tensor over all ranks, in place. With an `owner`, only that rank gets the sum."""
         if self.size > 1:
             with explained(_LOST, RuntimeError):
-                dist.reduce(tensor, owner)
-
-    def total(self, tensor: Tensor) -> Tensor:
-        """Sum the tensor over all ranks, in place, and return it."""
-        if self.size > 1:
-            with explained(_LOST, RuntimeError):
-                dist.all_reduce(tensor)
+                dist.all_reduce(tensor) if owner is None else dist.reduce(tensor, owner)
         return tensor
 
 
@@ -102,3 +95,49 @@ def launched_ranks(device: torch.device) -> Iterator[ProcessGroup]:
         yield ProcessGroup(dist.get_rank(), dist.get_world_size(), device)
     finally:
         dist.destroy_process_group()
+
+
+class RowNumbers:
+    """Numbers each layer's input rows across the ranks, so that they sample as one process does.
+
+    The ranks take the batches in turns. Padding and routing decide how many rows a batch gives a
+    layer, so each rank holds one batch's rows until all have said how many theirs had.
+    """
+
+    def __init__(self, ranks: ProcessGroup, take: Callable[[str, Tensor, int, int], None]) -> None:
+        """`take` gets a layer's name, some rows, the count of its rows before, and their batch."""
+        self.ranks, self.take = ranks, take
+        self.held: list[tuple[str, Tensor]] = []
+        self.counts, self.turn = Counter[str](), 0
+
+    def add(self, name: str, rows: Tensor, batch: int) -> None:
+        """`batch` counts this rank's own batches."""
+        while self.ranks.size > 1 and self.turn < batch:
+            self._end_turn(is_last=False)
+        if len(rows) and self.ranks.size > 1:
+            self.held.append((name, rows.clone()))  # the model may go on to overwrite its input
+        elif len(rows):
+            self._pass_on(name, rows, batch)
+
+    def finish(self) -> None:
+        while self.ranks.size > 1 and not self._end_turn(is_last=True):
+            pass  # another rank has more batches
+
+    def _end_turn(self, is_last: bool) -> bool:
+        """Returns whether it was the last turn of every rank."""
+        own = Counter[str]()
+        for name, rows in self.held:
+            own[name] += len(rows)
+        told = self.ranks.gather((dict(own), is_last))
+        for rank, (counts, _) in enumerate(told):
+            if rank != self.ranks.rank:
+                self.counts.update(counts)
+                continue
+            for name, rows in self.held:
+                self._pass_on(name, rows, self.turn * self.ranks.size + rank)
+        self.held, self.turn = [], self.turn + 1
+        return all(last for _, last in told)
+
+    def _pass_on(self, name: str, rows: Tensor, batch: int) -> None:
+        self.take(name, rows, self.counts[name], batch)
+        self.counts[name] += len(rows)

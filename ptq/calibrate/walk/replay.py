@@ -113,7 +113,7 @@ class Block:
     outputs: Spool | None = None
     """Where the first replay leaves the block's outputs, if a later block needs them."""
     quantized_outputs: Spool | None = None
-    """Likewise for `pass_on_quantized`."""
+    """Likewise for `pass_on(quantized=True)`."""
     batch_limit: int | None = None
     """If set, a replay shows only this many batches."""
 
@@ -144,13 +144,16 @@ class Block:
                         outputs.append(output)
                 self.runner.count_done(0)  # this keeps the bar's clock running
 
-    def pass_on(self) -> None:
-        """Store the block's outputs for the next block, unless a replay has done that."""
-        self._fill(self.outputs, quantized=False)
+    def pass_on(self, quantized: bool = False) -> None:
+        """Store the block's outputs for the next block, unless a replay has done that.
 
-    def pass_on_quantized(self) -> None:
-        """Likewise from the quantized blocks' outputs. Call it with this block quantized too."""
-        self._fill(self.quantized_outputs, quantized=True)
+        With `quantized`, this block's own layers have to stand in quantized too.
+        """
+        outputs = self.quantized_outputs if quantized else self.outputs
+        if outputs is not None and len(outputs) < len(self.runner.data):
+            with left_as_it_was(self.model):
+                for index in range(len(outputs), len(self.runner.data)):
+                    outputs.append(self.runner.run(self.module, index, quantized))
 
     def probe(self) -> Any:
         """The block's output on the first batch."""
@@ -171,12 +174,6 @@ class Block:
         if self.module is None:
             return quick_call(self.model, self.runner.data[index])
         return self.runner.run(self.module, index, quantized)
-
-    def _fill(self, outputs: Spool | None, quantized: bool) -> None:
-        if outputs is not None and len(outputs) < len(self.runner.data):
-            with left_as_it_was(self.model):
-                for index in range(len(outputs), len(self.runner.data)):
-                    outputs.append(self.runner.run(self.module, index, quantized))
 
     @contextmanager
     def _observed(self, observe: Observe, batch: Callable[[], int]) -> Iterator[None]:

@@ -21,13 +21,10 @@ class BlockResult:
     warnings: list[str]
 
     def packed(self, model: nn.Module) -> Packed:
-        tensors = self.folded.named(model)
+        tensors, layers = self.folded.named(model), {}
         for name, layer in self.layers.items():
             tensors |= {tensor_name(name, key): t for key, t in layer.state_dict().items()}
-        layers = {
-            name: [layer.record.model_dump(mode="json"), dtype_name(layer.float_dtype)]
-            for name, layer in self.layers.items()
-        }
+            layers[name] = [layer.record.model_dump(mode="json"), dtype_name(layer.float_dtype)]
         tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
         rest = {"layers": layers, "warnings": self.warnings, "rotations": self.folded.rotations}
         return Packed(tensors, json.dumps(rest))

@@ -29,9 +29,8 @@ class StandIn:
     def exact_weight(self) -> Tensor:
         """The float layer's weight in the quantized layer's terms."""
         geometry, weight = self.parts.geometry, float_weight(self.module, self.parts.geometry)
-        weight = self.parts.inputs.transform.into_weight(
-            InputTransform(mul=self._mul).into_weight(weight)
-        )
+        weight = InputTransform(mul=self._mul).into_weight(weight)
+        weight = self.parts.inputs.transform.into_weight(weight)
         factors = self._output_mul
         return weight if factors is None else weight * geometry.on_rows(factors)
 
