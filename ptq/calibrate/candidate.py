@@ -27,7 +27,7 @@ class Candidate:
     """Likewise for a scale that covers a whole weight."""
     shares_input: bool = False
     """Whether layers with the same input get the same multiplier, even if it cannot fold."""
-    is_table: bool = False
+    tied_to_embedding: bool = False
     """Whether embeddings read its weight too. To them, every column matters alike."""
     served_in: torch.dtype | None = None
     """The dtype that a server will hold float tensors in. Folds have to be exact in it."""

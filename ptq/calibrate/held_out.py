@@ -96,20 +96,22 @@ def split_samples(
     for extra in (held_out, 8 * held_out):  # read on if some of them turn out to be repeats
         samples = read(data.samples + extra)
         identities = samples.identities()
-        firsts = sorted({each: i for i, each in reversed(list(enumerate(identities)))}.values())
-        held = [index for index in firsts if index >= data.samples][:held_out]
+        unique = sorted({each: i for i, each in reversed(list(enumerate(identities)))}.values())
+        held = [index for index in unique if index >= data.samples][:held_out]
         if len(held) == held_out or len(samples) < data.samples + extra:
             break
     used: Sequence[int] = range(data.samples)
-    # A sample that repeats stands for much of the data, so one of only a few is not given up.
-    repeats = len(firsts) < len(samples)
-    spare = min(held_out, len(firsts) // share if repeats else math.ceil((len(firsts) - 1) / share))
-    if not held or ((insist or repeats) and len(held) < spare):
-        held = firsts[len(firsts) - spare :]
+    # With repeats, round down: holding out a sample takes all its copies from calibration.
+    repeats = len(unique) < len(samples)
+    fallback = min(
+        held_out, len(unique) // share if repeats else math.ceil((len(unique) - 1) / share)
+    )
+    if not held or ((insist or repeats) and len(held) < fallback):
+        held = unique[len(unique) - fallback :]
         taken = {identities[index] for index in held}
         used = [i for i, each in enumerate(identities) if each not in taken][: data.samples]
         tokens = samples.select(used).tokens()
-        distinct = f", of which {len(firsts)} differ" * repeats
+        distinct = f", of which {len(unique)} differ" * repeats
         warn(
             f"{data.data} {'gave' if repeats else 'has'} {len(samples)} samples{distinct}, "
             f"and --samples is {data.samples}: "

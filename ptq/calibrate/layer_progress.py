@@ -35,11 +35,11 @@ class LayerProgress:
 
     @property
     def candidate(self) -> Candidate:
-        return self.stats.layer
+        return self.stats.candidate
 
     @property
     def name(self) -> str:
-        return self.stats.layer.name
+        return self.stats.candidate.name
 
     def siblings(self, layers: Iterable["LayerProgress"]) -> list["LayerProgress"]:
         """Those of `layers` that get this layer's input, as q, k and v do, itself included."""

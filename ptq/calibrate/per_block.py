@@ -31,13 +31,16 @@ from ptq.measure.diagnosis import note
 
 
 def calibrate_block(block: Block, ranks: ProcessGroup, tuning_steps: int) -> BlockResult:
-    """Quantize the block's layers. The model itself stays in float."""
+    """Quantize the block's layers. The model itself stays in float.
+
+    Rotations, stages, tuning and output scales do nothing unless the recipe asks for them.
+    """
     rotations, rotated_weights = proven_rotations(block, ranks)
-    floats = FloatInputs(block.is_repeatable)
+    floats = FloatInputs(block.is_repeatable)  # call order, masks, and inputs for sequential layers
     with edited(rotated_weights), warnings_kept() as messages, closing(floats.spool):
         # Observe each layer's input, and choose its transform.
         with floats.sums_watched(block.layers):
-            layers = observe_inputs(block, ranks, floats)
+            layers = observe_inputs(block, ranks, on_input=floats)
         for layer, owner in zip(layers, ranks.owners([*map(_solving_cost, layers)]), strict=True):
             layer.owner = owner
         folded = plan_inputs(block, layers, ranks)

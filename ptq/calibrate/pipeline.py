@@ -1,8 +1,9 @@
 """The way from a float model to a quantized one, for Python and for every command.
 
 run_pipeline         split the data, repair the recipe, calibrate, measure
-  calibrate          select the layers, go over the blocks, swap the results in
-    calibrate_block  observe, transform, solve, tune (in per_block.py)
+  calibrate          select the layers, calibrate them, swap the results in
+    over_blocks      the loop over the model's blocks (in walk/blocks.py)
+      calibrate_block  observe, transform, solve, tune (in per_block.py)
 """
 
 from collections.abc import Iterable
@@ -16,7 +17,7 @@ from ptq.calibrate.held_out import split_batches
 from ptq.calibrate.observe.outputs import calibrate_cache
 from ptq.calibrate.per_block import calibrate_or_resume, check_weights
 from ptq.calibrate.refine.mixed_precision import Budget, Judge, Tuning, within_budget
-from ptq.calibrate.selection import Selection, refuse_unfit, select_layers, without_unreached
+from ptq.calibrate.selection import Selection, require_float_model, select_layers, without_unreached
 from ptq.calibrate.solve.embeddings import quantized_embeddings
 from ptq.calibrate.transform.batchnorm import norms_merged
 from ptq.calibrate.transform.folded import Folded
@@ -120,8 +121,8 @@ def run_pipeline(
     elif held_out is not None:
         measure = partial(_measure, model, twin_of(model), held_out, ranks)
 
-    # 2. Repair: change the recipe until it is good enough. Every kind of repair belongs here. Its
-    # trials calibrate and measure copies, since the model itself can be quantized only once.
+    # 2. Repair: with a budget, search for a recipe that meets it. Every kind of repair belongs
+    # here. Trials calibrate and measure copies, since the model itself can be quantized only once.
     moves: dict[str, Any] = {}
     if judge:
         trial = partial(_calibrated_copy, judge.reference, batches)
@@ -152,7 +153,7 @@ def calibrate(
     """
     experts = unstacked(model)
     with swapped(model, float_originals(model)), warnings_kept() as messages:
-        refuse_unfit(model)
+        require_float_model(model)
         provenance, weights = provenance_of(model), list(model.parameters())
         with swapped(model, experts):
             selection = select_layers(model, recipe)
@@ -180,22 +181,23 @@ def _calibrate_selection(
         kv_cache.require_attentions(model)
     settings, modules = [c.settings for c in candidates], [c.module for c in candidates]
     folds = any(s.smoothing.fold or s.smoothing.fold_rotation or s.fold_batchnorm for s in settings)
-    drift = steps > 0 or any(each.weights.sequential for each in settings)
-    keep, is_compared = bool(folds or cache or steps), journal is not None or ranks.size > 1
+    follows_drift = steps > 0 or any(each.weights.sequential for each in settings)
+    keeps_calls = bool(folds or cache or steps)  # these run the whole model again
+    needs_identity = journal is not None or ranks.size > 1  # to tell that two runs are the same
     sequences = RoutedSequences(model, modules, recipe.expert_tokens == "all")
     refuse_if_rewritten = watch_weights(model, modules)
 
     with (
         inference(model),
         full_precision(),
-        closing(Calls(batches, sequences, ranks, keep, hashed=is_compared)) as calls,
+        closing(Calls(batches, sequences, ranks, keeps_calls, hashed=needs_identity)) as calls,
     ):
-        run = calls.identity(record) if is_compared else {}
+        run = calls.identity(record) if needs_identity else {}
         if journal:
             journal.begin(run)
         with norms_merged(candidates, calls) as norms:
             work = partial(calibrate_or_resume, ranks=ranks, journal=journal, tuning_steps=steps)
-            results = over_blocks(work, calls, candidates, journal, drift)
+            results = over_blocks(work, calls, candidates, journal, follows_drift)
             folded = Folded.merged(result.folded for result in results)
             folded.check(calls)
             cache_scales = calibrate_cache(cache, calls, folded, ranks) if cache else {}

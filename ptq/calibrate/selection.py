@@ -38,7 +38,7 @@ def select_layers(
     float, unless it is a head whose embeddings are quantized with it, or `keeps_ties` says that the
     caller will preserve the tie.
     """
-    refuse_unfit(model)
+    require_float_model(model)
     has_adapter = any(type(module).__module__.startswith("peft.") for module in model.modules())
     if has_adapter and not keeps_ties:  # training keeps the float parameters, so it goes on working
         raise PtqError(
@@ -65,7 +65,7 @@ def select_layers(
     heads = set() if recipe.quantize_head else _output_heads(model)
     reasons = {m: _unselected(m, own, recipe, heads, select) for m, own in names.items()}
     selected = [module for module, reason in reasons.items() if not reason]
-    reasons |= {module: _unfit(module, recipe, names[module]) for module in selected}
+    reasons |= {module: _why_unsupported(module, recipe, names[module]) for module in selected}
     for group in () if keeps_ties else holders.values():
         reasons |= _broken_ties(group, reasons, names)
     for module in filter(stock_class, selected):
@@ -175,7 +175,7 @@ def nothing_to_quantize(skipped: list[Skipped]) -> PtqError:
     return PtqError(f"nothing to quantize. Left in float: {reasons}")
 
 
-def _unfit(module: Any, recipe: Recipe, names: list[str]) -> str:
+def _why_unsupported(module: Any, recipe: Recipe, names: list[str]) -> str:
     if isinstance(module, nn.Embedding):
         return why_float(module, recipe)
     if reason := obstacle(module) or ("" if module.weight.numel() else "its weight is empty"):
@@ -192,7 +192,7 @@ def _matrices(module: nn.Module) -> list[nn.Parameter]:
     return [p for p in module.parameters(recurse=False) if p.dim() >= 2]
 
 
-def refuse_unfit(model: nn.Module) -> None:
+def require_float_model(model: nn.Module) -> None:
     """Raise if the model is already quantized, is one bare layer, or has no weight values."""
     eight_bit = {fmt.dtype for fmt in FORMATS.values() if fmt.bits == 8}
     if (

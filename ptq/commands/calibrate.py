@@ -52,7 +52,7 @@ def main(
     with ExitStack() as stack:
         with launched_ranks(options.torch_device()) as ranks:
             journal = None if ranks.rank else stack.enter_context(journal_for(path))
-            with warnings_kept() as about_files:
+            with warnings_kept() as loading_warnings:
                 model = opening.open_float_model(options, data)
                 if out is None:
                     opening.refuse_another_models(output, model)
@@ -67,8 +67,8 @@ def main(
             outcome = run_pipeline(model, batches, resolved, held, ranks=ranks, journal=journal)
         if ranks.rank:
             return {}
-        stored = (*record_of(model).warnings, *[FILE_WARNING] * bool(about_files))
-        amend_record(model, warnings=tuple(dict.fromkeys(stored)))
+        if loading_warnings:  # these may name private paths, so store only that there were some
+            amend_record(model, warnings=(*record_of(model).warnings, FILE_WARNING))
         return (
             results.saved(model, options, output)
             | split.counts()

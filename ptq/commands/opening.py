@@ -96,7 +96,7 @@ def new_checkpoint(
 
 
 def refuse_another_models(default: Output, model: nn.Module) -> None:
-    """runA/final and runB/final get one default --out, which must not cost the first its result."""
+    """Keep another model's checkpoint: runA/final and runB/final have the same default --out."""
     if default.overwrite or not record_in(default.path):
         return
     old, new = read_manifest(default.path).provenance, provenance_of(model)

@@ -68,7 +68,7 @@ def read_samples(
         tokenizer = tokenizer_of(processor())
         length = text.sequence_length(model, tokenizer, options.seq_len)
         windows = text.windows(source.lines(), tokenizer, length, count, options)
-        samples = _batched([_fitted(window, model) for window in windows], model, options)
+        samples = _batched([_as_inputs(window, model) for window in windows], model, options)
     else:
         examples = _with_clips(source.examples(count), processor(), count, options)
         with_media = takes == "multimodal" and (
@@ -111,7 +111,7 @@ def _plain_text(example: Example) -> str:
     return " ".join(example.texts) or chats.rendered(example.turns, example.tools, None)[0]
 
 
-def _fitted(item: Sample, model: nn.Module, answer: list[int] | None = None) -> Sample:
+def _as_inputs(item: Sample, model: nn.Module, answer: list[int] | None = None) -> Sample:
     """Drop the inputs that the model does not take, such as token types, and add decoder inputs."""
     names = inspect.signature(model.forward).parameters
     own = {
@@ -155,7 +155,7 @@ def _text_samples(model: Any, processor: Any, examples: list[Example], source: S
     rows = text.encoded_rows(examples, tokenizer, length, room)
     for example, (encoded, _), answer in zip(examples, rows, answers, strict=True):
         item = {name: torch.tensor(values, dtype=torch.int64) for name, values in encoded.items()}
-        items.append(_fitted(item, model, answer) if encoded["input_ids"] else item)
+        items.append(_as_inputs(item, model, answer) if encoded["input_ids"] else item)
         if options.labelled and source.wanted.tags_tokens and any(e.label for e in examples):
             items[-1][LABELS] = labels.token_labels(example, encoded, model, options.data)
     if is_causal_language_model(model) and any(row.preamble for row in rows):
@@ -178,10 +178,10 @@ def _multimodal_samples(
     length = text.sequence_length(model, tokenizer, options.seq_len)
     if is_causal_language_model(model):
         items = [multimodal.conversed(e, model, processor, length, options.data) for e in examples]
-        return Inputs([_fitted(item, model) for item in items], 1, already_batched=True)
+        return Inputs([_as_inputs(item, model) for item in items], 1, already_batched=True)
     items = [multimodal.contrasted(e, processor, length, options.data) for e in examples]
     return Inputs(
-        [_fitted(i, model) for i in items], options.batch_size or 8, tokenizer.pad_token_id or 0
+        [_as_inputs(i, model) for i in items], options.batch_size or 8, tokenizer.pad_token_id or 0
     )
 
 
@@ -220,7 +220,7 @@ def _media_samples(model: Any, processor: Any, source: Source, count: int) -> In
         answer = (
             tokenizer.encode(f" {said}", add_special_tokens=False) if said and tokenizer else None
         )
-        items.append(_fitted(item, model, answer))
+        items.append(_as_inputs(item, model, answer))
         transcripts.append(said)
     given = [example.label for example in examples]
     if options.labelled and source.kind != "tables" and all(label is None for label in given):

@@ -56,7 +56,7 @@ def windows(
     before, after = _special_ids(tokenizer)
     length = max(1, length - len(before) - len(after))
     generator = random.Random(options.seed) if options.shuffle else None
-    cuts = [_cut(_within(ids, before, []), length, generator) for ids in encoded]
+    cuts = [_cut(_without_special_ids(ids, before, []), length, generator) for ids in encoded]
     # Take one window from each passage before a second from any. The short ends of the passages are
     # joined into windows, which come last.
     pieces = [piece for turn in zip_longest(*cuts) for piece in turn if piece is not None]
@@ -64,7 +64,8 @@ def windows(
     whole = [piece for piece in pieces if len(piece) == length]
     chosen = [*whole, *(torch.cat(ends).split(length) if ends else ())][:count]
     framed = (
-        torch.tensor([*before, *_within(ids.tolist(), before, after), *after]) for ids in chosen
+        torch.tensor([*before, *_without_special_ids(ids.tolist(), before, after), *after])
+        for ids in chosen
     )
     return [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in framed]
 
@@ -90,7 +91,7 @@ def _special_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
     ]
 
 
-def _within(ids: list[int], before: list[int], after: list[int]) -> list[int]:
+def _without_special_ids(ids: list[int], before: list[int], after: list[int]) -> list[int]:
     """The ids without these special tokens at their ends, where the text has them already."""
     ids = ids[len(before) :] if ids[: len(before)] == before else ids
     return ids[: -len(after)] if after and ids[-len(after) :] == after else ids

@@ -214,6 +214,13 @@ def test_it_does_not_resume_another_run_or_join_a_running_one(cli, command, monk
     assert_refused(cli(*command), "its model changed")
 
 
+def test_a_run_that_was_killed_before_its_first_block_binds_no_later_one(tmp_path):
+    journal.Journal(tmp_path).begin({"data": 1})
+    later = journal.Journal(tmp_path)
+    later.begin({"data": 2})
+    assert not later.resumed
+
+
 ROUTED = """
 import os, torch
 class Routed(torch.nn.Module):

@@ -26,33 +26,33 @@ _UNFITTED = Override(
 
 
 def observe_inputs(
-    block: Block, ranks: ProcessGroup = ALONE, also: Observe = lambda *_: None
+    block: Block, ranks: ProcessGroup = ALONE, on_input: Observe = lambda *_: None
 ) -> list[LayerProgress]:
     """The first pass: gather each layer's input statistics. Layers with no input are left out."""
 
     def observe(layer: Candidate, x: Tensor, origin: Origin) -> None:
-        if len(rows := seen[layer.name].rows_of(x, origin.masks)):
-            seen[layer.name].take_example(x, origin.masks)
+        if len(rows := by_name[layer.name].rows_of(x, origin.masks)):
+            by_name[layer.name].take_example(x, origin.masks)
         numbered.add(layer.name, rows, origin.batch)
-        also(layer, x, origin)
+        on_input(layer, x, origin)
 
-    seen = {layer.name: InputStats(layer) for layer in block.layers}
-    numbered = RowNumbers(ranks, lambda name, *given: seen[name].update(*given))
+    by_name = {layer.name: InputStats(layer) for layer in block.layers}
+    numbered = RowNumbers(ranks, lambda name, *given: by_name[name].update(*given))
     block.replay(observe)
     numbered.finish()
-    parts = ranks.gather({name: stats.state() for name, stats in seen.items()})
+    parts = ranks.gather({name: stats.state() for name, stats in by_name.items()})
     by_input: dict[bytes, str] = {}
-    for name, stats in seen.items():
+    for name, stats in by_name.items():
         stats.merge([part[name] for part in parts])
         # Identify siblings by their maxima: only layers with the same input have the same maximum
         # in every channel and every fold of the rows.
         stats.first_sibling = by_input.setdefault(bytes(raw_bytes(stats.extremes.high)), name)
-        if stats.layer.routed and 0 < stats.extremes.rows < _FEWEST_ROUTED_ROWS:
+        if stats.candidate.routed and 0 < stats.extremes.rows < _FEWEST_ROUTED_ROWS:
             few = f"under {_FEWEST_ROUTED_ROWS} tokens"
             warn(f"experts that got {few} in calibration have dynamic scales")
-            settings = stats.layer.settings.overridden(_UNFITTED).settled()
-            stats.layer = replace(stats.layer, settings=settings)
-    return [LayerProgress(stats) for stats in seen.values() if stats.extremes.rows]
+            settings = stats.candidate.settings.overridden(_UNFITTED).settled()
+            stats.candidate = replace(stats.candidate, settings=settings)
+    return [LayerProgress(stats) for stats in by_name.values() if stats.extremes.rows]
 
 
 def observe_transformed(

@@ -148,51 +148,53 @@ class _HessianAccumulator:
         self, layer: LayerProgress, floats: FloatInputs, corrects: bool, is_added: bool
     ) -> None:
         """`is_added` says that the layer's output goes into a residual stream."""
-        seen, inputs = layer.stats, layer.inputs
+        stats, inputs = layer.stats, layer.inputs
         self.layer, self.floats, self.name = layer, floats, layer.name
-        geometry, like = seen.layer.geometry, seen.sample
+        geometry, like = stats.candidate.geometry, stats.sample
         self.hessian = Hessian(geometry.groups, geometry.reduction, like.device)
         if is_added:
             self.hessian.residual_error = like.new_zeros(2, *geometry.shape)
-        if corrects and floats.is_kept(seen.layer) and (inputs.rounds or not is_added):
+        if corrects and floats.is_kept(stats.candidate) and (inputs.rounds or not is_added):
             self.hessian.drift = like.new_zeros(2, geometry.reduction, geometry.reduction)
-        self.runs_once = not seen.layer.routed and set(floats.batches[self.name].values()) == {1}
+        self.runs_once = not stats.candidate.routed and set(floats.batches[self.name].values()) == {
+            1
+        }
         self.done_with: int | None = None
         """The latest batch in which the layer's call has been seen to its end."""
         self._calls = self._paired = 0
         self._awaiting: tuple[Origin, Tensor, Tensor] | None = None
 
     def on_input(self, x: Tensor, origin: Origin) -> None:
-        seen, hessian, transform = self.layer.stats, self.hessian, self.layer.inputs.transform
+        stats, hessian, transform = self.layer.stats, self.hessian, self.layer.inputs.transform
         self._calls += 1
         if hessian.residual_error is None:
             self.done_with = origin.batch
-        if seen.layer.geometry.spatial:
+        if stats.candidate.geometry.spatial:
             if x.numel():
-                hessian.update(seen.hessian_rows(transform, x, origin.masks))
+                hessian.update(stats.hessian_rows(transform, x, origin.masks))
             return
         rows, plain = real_rows(x, origin.masks).float(), transform.unrotated()
-        damping, centre = seen.damping(rows)[:, None], seen.centre(transform.shift)
+        factors, centre = stats.outlier_factors(rows)[:, None], stats.centre(transform.shift)
         drifted = transform.rotated(self.layer.inputs.fake_quantize(rows))
-        centred = (drifted if centre is None else drifted - plain(centre)) * damping
+        centred = (drifted if centre is None else drifted - plain(centre)) * factors
         hessian.update(centred)
         before: Tensor | None = rows  # in a sum, the drift of the input shows by itself
         if hessian.residual_error is None:
             before = self._in_float(self.floats.calls[self.name], rows)
         else:
-            self._awaiting = origin, centred, damping
+            self._awaiting = origin, centred, factors
         if hessian.drift is not None and before is not None:
-            drift = (plain(before) - drifted).mul_(damping)
+            drift = (plain(before) - drifted).mul_(factors)
             self._add_by_halves(hessian.drift, drift, centred)
 
     def on_sum(self, total: Tensor) -> Origin | None:
         """Take the sum that the latest call's output went into, and return that call's origin."""
         if self._awaiting is None or self.hessian.residual_error is None:
             return None
-        (origin, centred, damping), self._awaiting = self._awaiting, None
+        (origin, centred, factors), self._awaiting = self._awaiting, None
         rows, self.done_with = real_rows(total, origin.masks).float(), origin.batch
         if (before := self._in_float(self.floats.sums[self.name], rows)) is not None:
-            error = (before - rows).mul_(damping)
+            error = (before - rows).mul_(factors)
             sizes = error.norm(dim=1, keepdim=True)  # a stream's first token can be huge
             error *= (_LOUDEST * sizes.median() / sizes).nan_to_num_(1.0).clamp_(max=1)
             self._add_by_halves(self.hessian.residual_error, error, centred)

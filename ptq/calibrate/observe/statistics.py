@@ -24,7 +24,7 @@ class InputStats:
     """What the first pass saw of one layer's input."""
 
     def __init__(self, layer: Candidate) -> None:
-        self.layer, settings = layer, layer.settings
+        self.candidate, settings = layer, layer.settings
         size = layer.geometry.in_channels, layer.module.weight.device
         self.extremes, self.reservoir = Extremes(*size), Reservoir()
         self.image_size: tuple[int, ...] = ()
@@ -42,11 +42,11 @@ class InputStats:
 
     def rows_of(self, x: Tensor, masks: list[Tensor]) -> Tensor:
         """An input as [tokens or pixels, channels], without the padding."""
-        return real_rows(self.layer.geometry.channels_last(x), masks)
+        return real_rows(self.candidate.geometry.channels_last(x), masks)
 
     def take_example(self, x: Tensor, masks: list[Tensor]) -> None:
         """Note the input's size, and keep a part of the first input to measure errors on."""
-        spatial = self.layer.geometry.spatial
+        spatial = self.candidate.geometry.spatial
         if self.example is None:
             self.example = excerpt(x, spatial, masks)
         self.image_size = tuple(x.shape[x.dim() - spatial :])
@@ -58,7 +58,7 @@ class InputStats:
             self.reservoir.update(rows, start)
         if not self.extremes.is_finite():
             raise PtqError(
-                f"the input of {self.layer.name} holds NaN or infinity in batch {batch} "
+                f"the input of {self.candidate.name} holds NaN or infinity in batch {batch} "
                 f"(counting from 0). Check that data"
                 + (", or calibrate in bfloat16 or float32." if rows.dtype == torch.float16 else ".")
             )
@@ -80,7 +80,7 @@ class InputStats:
         """The reservoir's rows. Any prefix of them is an even sample too."""
         return self.reservoir.sample()
 
-    def damping(self, rows: Tensor, taps: int = 1) -> Tensor:
+    def outlier_factors(self, rows: Tensor, taps: int = 1) -> Tensor:
         """A factor for each row that scales outliers down to a few times the typical norm.
 
         A sequence's first token can have a million times the energy of the other tokens, and would
@@ -95,22 +95,24 @@ class InputStats:
         return _LOUDEST * norms.where(norms > 0, torch.nan).nanmedian()
 
     @cached_property
-    def shares(self) -> Tensor:
+    def row_weights(self) -> Tensor:
         """The weight of each row of the sample in an average. They sum to 1; outliers get less."""
-        weights = self.damping(self.sample).square()
+        weights = self.outlier_factors(self.sample).square()
         return weights / weights.sum()
 
     @cached_property
     def mean(self) -> Tensor:
-        return self.shares @ self.sample
+        return self.row_weights @ self.sample
 
     def power(self, shift: Tensor | None) -> Tensor:
         """Each channel's mean square about `centre`: how much it amplifies a weight's error."""
-        return self._variance if self.layer.settings.bias_correction else self.power_about(shift)
+        return (
+            self._variance if self.candidate.settings.bias_correction else self.power_about(shift)
+        )
 
     def power_about(self, centre: Tensor | None) -> Tensor:
         squares = self.sample.square() if centre is None else (self.sample - centre).square_()
-        return self.shares @ squares
+        return self.row_weights @ squares
 
     @cached_property
     def _variance(self) -> Tensor:
@@ -127,11 +129,11 @@ class InputStats:
 
     def centre(self, shift: Tensor | None) -> Tensor | None:
         """The input for which the bias cancels the weight's rounding error. None means zero."""
-        return self.mean if self.layer.settings.bias_correction else shift
+        return self.mean if self.candidate.settings.bias_correction else shift
 
     def coverage(self) -> Tensor:
         """For each kernel position, the share of outputs for which it reads data, not padding."""
-        geometry = self.layer.geometry
+        geometry = self.candidate.geometry
         if not geometry.pads_with_zeros:
             return self.mean.new_ones(geometry.shape[2:])
         patches = geometry.patches(self.mean.new_ones(1, *self.image_size))
@@ -139,7 +141,7 @@ class InputStats:
 
     def hessian_rows(self, transform: InputTransform, x: Tensor, masks: list[Tensor]) -> Tensor:
         """The rows for a Hessian: tokens or convolution patches, centred, smoothed and damped."""
-        geometry = self.layer.geometry
+        geometry = self.candidate.geometry
         taps = prod(geometry.shape[2:])
         if geometry.spatial:
             images = x.reshape(-1, *x.shape[-1 - geometry.spatial :])
@@ -154,9 +156,9 @@ class InputStats:
                 rows = rows[touched.flatten(0, 1).flatten(1).amax(dim=1) == 0]
         else:
             rows = self.rows_of(x, masks).float()
-        damping = self.damping(rows, taps)
+        factors = self.outlier_factors(rows, taps)
         if (centre := self.centre(transform.shift)) is not None:
             rows = rows - (centre[:, None] * self.coverage().flatten()).flatten()
         if transform.mul is not None:  # a row has `taps` consecutive values for each channel
             rows = rows * transform.mul.repeat_interleave(taps)
-        return rows * damping[:, None]
+        return rows * factors[:, None]

@@ -55,7 +55,7 @@ def as_table(head: Candidate) -> Candidate:
     changes = {"rounding": "nearest", "sequential": False}
     changes["range"] = "mse" if spec.range == "weighted" else spec.range
     settings = head.settings.model_copy(update={"weights": spec.model_copy(update=changes)})
-    return replace(head, settings=settings, is_table=True)
+    return replace(head, settings=settings, tied_to_embedding=True)
 
 
 def why_float(module: nn.Embedding, recipe: Recipe) -> str:

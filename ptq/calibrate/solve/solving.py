@@ -49,21 +49,25 @@ def own_scales(progress: LayerProgress) -> FusedScales:
 
 def solve(progress: LayerProgress) -> QuantLayer:
     """Build one quantized layer from its statistics, its plan and its input quantizer."""
-    seen, plan, inputs = progress.stats, progress.plan, progress.inputs
-    module, geometry, spec = seen.layer.module, seen.layer.geometry, _input_spec(seen, plan)
+    stats, plan, inputs = progress.stats, progress.plan, progress.inputs
+    module, geometry, spec = (
+        stats.candidate.module,
+        stats.candidate.geometry,
+        _input_spec(stats, plan),
+    )
     shift, mul, _ = transform = inputs.transform
     exact, bias = _float_parameters(progress, inputs)
     weight = _rounded(progress, exact, bias)
     rounded = weight.dequantize()
-    offset = _bias_offset(seen, inputs, exact, rounded)
+    offset = _bias_offset(stats, inputs, exact, rounded)
     if (step := bias_step(weight.scheme, weight.scale, inputs)) is not None:
         if offset is not None:  # bias + offset has to lie on the grid
             stored = 0.0 if bias is None else bias.to(module.weight.dtype).float()
             offset = on_grid(stored + offset, step) - stored
-        elif bias is not None and seen.layer.served_in in (None, module.weight.dtype):
+        elif bias is not None and stats.candidate.served_in in (None, module.weight.dtype):
             bias = on_grid(bias, step)
-    if bias is not None and progress.output_mul is not None and seen.layer.served_in:
-        bias = bias.to(seen.layer.served_in)  # the fold was chosen so that this loses nothing
+    if bias is not None and progress.output_mul is not None and stats.candidate.served_in:
+        bias = bias.to(stats.candidate.served_in)  # the fold was chosen so that this loses nothing
 
     # A folded multiplier has been applied by the time that the input reaches the layer.
     arrives = InputTransform(mul=mul if plan.folded_into else None)
@@ -78,30 +82,30 @@ def solve(progress: LayerProgress) -> QuantLayer:
     }
     record = LayerRecord(
         geometry=geometry,
-        weights=seen.layer.settings.weights,
+        weights=stats.candidate.settings.weights,
         inputs=spec,
-        statistics=_statistics(seen, plan, transform),
+        statistics=_statistics(stats, plan, transform),
     )
     layer = build_layer(record, tensors, module.weight.dtype)
-    if seen.example is not None and can_take(layer, seen.example):
-        centre = None if (raw := seen.centre(shift)) is None else transform(raw)
-        _diagnose(layer, arrives(seen.example, geometry.spatial), rounded.sub_(exact), centre)
+    if stats.example is not None and can_take(layer, stats.example):
+        centre = None if (raw := stats.centre(shift)) is None else transform(raw)
+        _diagnose(layer, arrives(stats.example, geometry.spatial), rounded.sub_(exact), centre)
     return layer
 
 
 def _rounded(progress: LayerProgress, weight: Tensor, bias: Tensor | None) -> Quantized:
     """Correct the weight for its input's drift, choose its scales, and round it."""
-    seen, inputs, shared_scale = progress.stats, progress.inputs, progress.shared_weight_scale
-    spec, transform = seen.layer.settings.weights, inputs.transform
+    stats, inputs, shared_scale = progress.stats, progress.inputs, progress.shared_weight_scale
+    spec, transform = stats.candidate.settings.weights, inputs.transform
     hessian, progress.hessian = progress.hessian, None  # they are large, so each is freed at once
     scheme = scheme_of(spec)
     if hessian is None:
-        fitted = _fitted_scales(seen, weight, bias, inputs, shared_scale)
+        fitted = _fitted_scales(stats, weight, bias, inputs, shared_scale)
         return Quantized.from_codes(scheme, scheme.round_weight(weight, fitted), *fitted)
-    total, plain = floored_hessian(hessian, seen, transform), transform.rotated(weight)
+    total, plain = floored_hessian(hessian, stats, transform), transform.rotated(weight)
     if (missing := hessian.missing(plain)) is not None:
         weight = transform.rotated(drift_corrected(plain, total[0], missing, _SEQUENTIAL_DAMPING))
-    fitted = _fitted_scales(seen, weight, bias, inputs, shared_scale)
+    fitted = _fitted_scales(stats, weight, bias, inputs, shared_scale)
     damping = _SEQUENTIAL_DAMPING if spec.sequential else DAMPING
     total, pairs = rotated_hessian(total, transform), spec.limit_pairs and weight.dim() == 2
     codes = gptq(weight, total, scheme, fitted.scale, damping, fitted.zero_point, pairs)
@@ -123,35 +127,35 @@ def _float_parameters(progress: LayerProgress, inputs: Quantizer) -> tuple[Tenso
     return weight * geometry.on_rows(mul), None if bias is None else bias * mul
 
 
-def floored_hessian(hessian: Hessian, seen: InputStats, transform: InputTransform) -> Tensor:
+def floored_hessian(hessian: Hessian, stats: InputStats, transform: InputTransform) -> Tensor:
     """The Hessian's sum, with its diagonal raised in place to at least `InputStats.peak_power`."""
-    geometry, peaks = seen.layer.geometry, transform.unrotated().on_power(seen.peak_power())
+    geometry, peaks = stats.candidate.geometry, transform.unrotated().on_power(stats.peak_power())
     floor = peaks.repeat_interleave(prod(geometry.shape[2:])) * hessian.rows
     hessian.sum.diagonal(dim1=1, dim2=2).clamp_(min=floor.reshape(geometry.groups, -1))
     return hessian.sum
 
 
-def mean_output(seen: InputStats, weight: Tensor, x: Tensor) -> Tensor:
+def mean_output(stats: InputStats, weight: Tensor, x: Tensor) -> Tensor:
     """Each output channel's mean, without bias, when `weight` gets `x` at every position."""
-    return (weight * (on_columns(x, weight.shape) * seen.coverage())).flatten(1).sum(dim=1)
+    return (weight * (on_columns(x, weight.shape) * stats.coverage())).flatten(1).sum(dim=1)
 
 
-def _input_spec(seen: InputStats, plan: InputPlan) -> InputSpec:
+def _input_spec(stats: InputStats, plan: InputPlan) -> InputSpec:
     """The recipe's input settings, made dynamic if the transformed input was always zero."""
-    spec = seen.layer.settings.inputs
-    if spec.scaling == "dynamic" or seen.extremes.after(plan.transform).any():
+    spec = stats.candidate.settings.inputs
+    if spec.scaling == "dynamic" or stats.extremes.after(plan.transform).any():
         return spec
-    saw = "one and the same input" if seen.extremes.amax.any() else "zeros"
-    warn(f"{seen.layer.name} saw only {saw} in calibration, so it gets a dynamic input scale")
+    saw = "one and the same input" if stats.extremes.amax.any() else "zeros"
+    warn(f"{stats.candidate.name} saw only {saw} in calibration, so it gets a dynamic input scale")
     return spec.model_copy(update={"scaling": "dynamic", "range": "max"})
 
 
 def input_quantizer(progress: LayerProgress, scale: Tensor | None) -> Quantizer:
     """The layer's input quantizer. `scale` is `FusedScales.inputs`."""
-    seen, plan = progress.stats, progress.plan
-    spec = _input_spec(seen, plan)
+    stats, plan = progress.stats, progress.plan
+    spec = _input_spec(stats, plan)
     scheme, (shift, mul, _) = scheme_of(spec), plan.transform
-    amax = seen.extremes.after(plan.transform).max()
+    amax = stats.extremes.after(plan.transform).max()
     if spec.scaling == "dynamic":
         scale = scheme.global_scale_for(amax) if scale is None else scale
         return Quantizer(scheme, None, plan.transform, global_scale=scale)
@@ -160,22 +164,22 @@ def input_quantizer(progress: LayerProgress, scale: Tensor | None) -> Quantizer:
     if shift is not None:
         # After a ReLU or a gate, most values are at or near zero. Unless zero lands on a code,
         # they all get the same error, and those errors add up instead of cancelling.
-        step, ends = scale if mul is None else scale / mul, seen.extremes
+        step, ends = scale if mul is None else scale / mul, stats.extremes
         has_zero = (ends.low.amin(dim=0) <= step) & (ends.high.amax(dim=0) >= -step)
         shift = scheme.fake_quantize(shift, step).where(has_zero, shift)
     return Quantizer(scheme, scale, InputTransform(shift, mul))
 
 
 def _fitted_scales(
-    seen: InputStats, exact: Tensor, bias: Tensor | None, inputs: Quantizer, shared: Tensor | None
+    stats: InputStats, exact: Tensor, bias: Tensor | None, inputs: Quantizer, shared: Tensor | None
 ) -> Scales:
-    spec, power = seen.layer.settings.weights, None
+    spec, power = stats.candidate.settings.weights, None
     if (scheme := scheme_of(spec)).has_global_scale:
         shared = global_weight_scale(exact, spec) if shared is None else shared
     elif shared is not None:
         return Scales(shared)
     if spec.range == "weighted":
-        power = seen.power(inputs.transform.shift).maximum(seen.peak_power())
+        power = stats.power(inputs.transform.shift).maximum(stats.peak_power())
         power = on_columns(inputs.transform.on_power(power), exact.shape)
     scale, *_ = found = weight_scales(exact, spec, power, shared)
     if bias is not None and (unit := bias_step(scheme, scale.new_ones(()), inputs)) is not None:
@@ -186,27 +190,27 @@ def _fitted_scales(
 
 
 def _bias_offset(
-    seen: InputStats, inputs: Quantizer, exact: Tensor, rounded: Tensor
+    stats: InputStats, inputs: Quantizer, exact: Tensor, rounded: Tensor
 ) -> Tensor | None:
     """What to add to the bias to undo the shift and, with bias correction, the mean error."""
     shift, multiplied = inputs.transform.shift, inputs.transform._replace(shift=None)
-    if not seen.layer.settings.bias_correction:
-        return None if shift is None else mean_output(seen, exact, multiplied(shift))
+    if not stats.candidate.settings.bias_correction:
+        return None if shift is None else mean_output(stats, exact, multiplied(shift))
     is_static = inputs.scale is not None
-    sample = fake_quantized(inputs, seen.sample) if is_static else inputs.transform(seen.sample)
-    wanted = mean_output(seen, exact, multiplied(seen.mean))
-    return wanted - mean_output(seen, rounded, seen.shares @ sample)
+    sample = fake_quantized(inputs, stats.sample) if is_static else inputs.transform(stats.sample)
+    wanted = mean_output(stats, exact, multiplied(stats.mean))
+    return wanted - mean_output(stats, rounded, stats.row_weights @ sample)
 
 
-def _statistics(seen: InputStats, plan: InputPlan, transform: InputTransform) -> Statistics:
-    before, after = seen.extremes.amax, seen.extremes.after(transform)
+def _statistics(stats: InputStats, plan: InputPlan, transform: InputTransform) -> Statistics:
+    before, after = stats.extremes.amax, stats.extremes.after(transform)
     return Statistics(
-        rows=seen.extremes.rows,
+        rows=stats.extremes.rows,
         input_max=before.max().item(),
         smoothed_max=after.max().item(),
         ranges_before=_quantiles(before),
         ranges_after=_quantiles(after),
-        first_sibling=seen.first_sibling,
+        first_sibling=stats.first_sibling,
         **{key: getattr(plan, key) for key in ("alpha", "cap", "headroom", "folded_into")},
     )
 

@@ -86,15 +86,15 @@ def _proposals(block: Block, quantized: Mapping[nn.Module, InputStats]) -> Itera
         if first is None:
             continue
         mul = first.new_ones(len(fold.producer.channels))
-        mul[group[0].index] = first * _normaliser(first, group[0].seen.extremes.amax)
-        if (dtype := group[0].seen.layer.served_in) in _HALF:
+        mul[group[0].index] = first * _normaliser(first, group[0].stats.extremes.amax)
+        if (dtype := group[0].stats.candidate.served_in) in _HALF:
             mul = fold.exact_in(dtype, mul, earlier, quantized)
         edits = earlier | fold.edits(mul, earlier)
         if not prover.holds(edits):
             continue
         earlier, producer, name = edits, fold.producer, names[fold.producer.module]
         plans = {
-            consumer.seen.layer.name: own._replace(
+            consumer.stats.candidate.name: own._replace(
                 transform=own.transform._replace(mul=mul[consumer.index]), folded_into=name
             )
             for consumer, own in zip(group, chosen, strict=True)

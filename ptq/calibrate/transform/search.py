@@ -44,12 +44,17 @@ class LayerErrorModel:
     """A layer that a multiplier is chosen for, with estimates of its quantization error.
 
     Layers may share a multiplier. This layer's input channel c uses element `index[c]` of it.
+    `index` is given only when the multiplier is folded into an earlier module.
     """
 
-    def __init__(self, seen: InputStats, index: Tensor | None = None) -> None:
-        self.seen, self.geometry, self.settings = seen, seen.layer.geometry, seen.layer.settings
+    def __init__(self, stats: InputStats, index: Tensor | None = None) -> None:
+        self.stats, self.geometry, self.settings = (
+            stats,
+            stats.candidate.geometry,
+            stats.candidate.settings,
+        )
         self.format = format_named(self.settings.inputs.format)
-        high, low = seen.extremes.high, seen.extremes.low
+        high, low = stats.extremes.high, stats.extremes.low
         self.index = torch.arange(high.shape[1], device=high.device) if index is None else index
         # In `top`, `bottom` and `self.amax`, row f leaves fold f out. The last row covers all data.
         top, bottom = _leave_one_out_max(high), -_leave_one_out_max(-low)
@@ -57,21 +62,21 @@ class LayerErrorModel:
         # No shift with zero padding: the bias would undo it at padded positions too, which were
         # never shifted.
         shifts = inputs.shift and not self.geometry.pads_with_zeros
-        if seen.layer.shares_input:  # see `Target.shares_inputs`. Only a fold has an `index`
-            can_shift = index is not None or seen.layer.is_table
+        if stats.candidate.shares_input:  # see `Target.shares_inputs`
+            can_shift = index is not None or stats.candidate.tied_to_embedding
             shifts = shifts and can_shift and not self.geometry.spatial
         if shifts:
             # Integer steps are even, so centre on the midpoint, for the narrowest range. Otherwise
             # centre on the mean, for the smallest values: FP8's error is relative.
             even = self.format.is_integer and inputs.scaling == "static" and inputs.range == "max"
-            centres = (top + bottom) / 2 if even else seen.mean.expand_as(top)
+            centres = (top + bottom) / 2 if even else stats.mean.expand_as(top)
         self.shift = centres[-1].clone() if shifts else None
         self.amax = torch.maximum(top - centres, centres - bottom)
         self.held_out = torch.stack([high - centres[:-1], centres[:-1] - low])
 
     @cached_property
     def weight(self) -> Tensor:
-        return float_weight(self.seen.layer.module, self.geometry)
+        return float_weight(self.stats.candidate.module, self.geometry)
 
     @cached_property
     def energy(self) -> Tensor:
@@ -79,7 +84,7 @@ class LayerErrorModel:
 
     @cached_property
     def power(self) -> Tensor:
-        return self.seen.power(self.shift)
+        return self.stats.power(self.shift)
 
     @property
     def headrooms(self) -> tuple[float, ...]:
@@ -102,7 +107,7 @@ class LayerErrorModel:
         A row's step is set by its largest smoothed weight, and the embedding multiplies each
         column's error by `mul` again.
         """
-        if not self.seen.layer.is_table:
+        if not self.stats.candidate.tied_to_embedding:
             return mul
         mul, sizes = mul.clamp(max=_TABLE_NOISE * mul[-1].median()), self._magnitudes[0]
         for power in (1.0, 0.8, 0.6, 0.4, 0.2):
@@ -114,9 +119,9 @@ class LayerErrorModel:
 
     def measured_error(self, mul: Tensor, scale: Tensor) -> Tensor:
         """Each channel's part of the output's error, from really rounding the sample."""
-        x, steps = InputTransform(self.shift)(self.seen.sample), scale / mul[self.index]
+        x, steps = InputTransform(self.shift)(self.stats.sample), scale / mul[self.index]
         lost = round_(x / steps, self.format).mul_(steps).sub_(x)
-        return self.seen.shares @ lost.square_() * self.energy
+        return self.stats.row_weights @ lost.square_() * self.energy
 
     def error(self, mul: Tensor, headroom: Tensor) -> Tensor:
         """The output's estimated squared error under `mul`, for each value in `headroom`.
@@ -133,11 +138,13 @@ class LayerErrorModel:
         held_out = (self.held_out - limits[:, None, :-1]).clamp_(min=0).square_().sum(dim=(1, 2))
         # A fold shows only its most extreme value, which understates what a narrow range clips.
         sampled = (self._tails - limits[:, -1:]).clamp_(min=0).square_().sum(dim=1)
-        clipped = torch.maximum(held_out / self.seen.extremes.rows, sampled / len(self.seen.sample))
+        clipped = torch.maximum(
+            held_out / self.stats.extremes.rows, sampled / len(self.stats.sample)
+        )
         return (self._rounding(limits[:, -1:]) + _CLIPPING_WEIGHT * clipped) @ self.energy
 
     def _dynamic_error(self, mul: Tensor, headroom: Tensor) -> Tensor:
-        rows = self._centred(self.seen.sample[:_TYPICAL_ROWS])
+        rows = self._centred(self.stats.sample[:_TYPICAL_ROWS])
         if self.settings.inputs.granularity == "tensor" or self.geometry.spatial:
             rows = self.amax[-1:]
         limits = (rows * mul[-1]).amax(dim=1, keepdim=True) / mul[-1]
@@ -165,7 +172,7 @@ class LayerErrorModel:
     def _relative_error(self) -> Tensor:
         """FP8's error on normal values. No candidate changes it, but it widens the near ties."""
         inputs, weights = (FORMATS[s.format] for s in (self.settings.inputs, self.settings.weights))
-        of_inputs = _relative_noise(inputs) * self.seen.power_about(self.shift)
+        of_inputs = _relative_noise(inputs) * self.stats.power_about(self.shift)
         return (of_inputs + _relative_noise(weights) * self.power) @ self.energy
 
     def _centred(self, rows: Tensor) -> Tensor:
@@ -173,11 +180,13 @@ class LayerErrorModel:
 
     @cached_property
     def _tails(self) -> Tensor:
-        return torch.stack([self._centred(part).amax(dim=0) for part in self.seen.sample.chunk(16)])
+        return torch.stack(
+            [self._centred(part).amax(dim=0) for part in self.stats.sample.chunk(16)]
+        )
 
     @cached_property
     def _typical_squares(self) -> Tensor:
-        return self.seen.sample[:_TYPICAL_ROWS].square()
+        return self.stats.sample[:_TYPICAL_ROWS].square()
 
     @cached_property
     def _magnitudes(self) -> Tensor:
@@ -213,7 +222,7 @@ def choose(layers: Sequence[LayerErrorModel], smooth: bool = True) -> list[Input
     elif alpha == "auto":
         options = map(limited, _smoothed(layers, amax)) if smooth else ()
         best = _search(layers, [best, *options])
-        if smooth and all(c.can_align and not c.seen.layer.is_table for c in layers):
+        if smooth and all(c.can_align and not c.stats.candidate.tied_to_embedding for c in layers):
             best = _align_to_fp8_grid(layers, best, amax[-1])
     elif alpha != "none" and smooth:
         columns = _combined(layers, [c.geometry.column_max(c.weight) for c in layers], "amax")
@@ -233,7 +242,7 @@ def _balanced(layers: Sequence[LayerErrorModel], alpha: float | str) -> _Option:
     group. That is least when the two are in proportion, which is alpha 0.5 on root mean squares.
     GPTQ already spares the strong inputs, so for weights alone `auto` goes only part of the way.
     """
-    powers = _combined(layers, [c.power.maximum(c.seen.peak_power()) for c in layers], "amax")
+    powers = _combined(layers, [c.power.maximum(c.stats.peak_power()) for c in layers], "amax")
     columns = _combined(layers, [c.energy for c in layers], "sum")
     fixed = 0.5 if isinstance(alpha, str) else alpha
     mul = multiplier(powers.sqrt(), columns.sqrt(), fixed)

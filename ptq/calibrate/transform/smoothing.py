@@ -14,7 +14,9 @@ class InputPlan(NamedTuple):
     transform: InputTransform
     alpha: float | None = None
     cap: float = 1.0
+    """A quantile of the smoothed channels' maxima. Channels above it are scaled down to it."""
     headroom: float = 1.0
+    """The input's range, as a multiple of its smoothed maximum."""
     folded_into: str | None = None
     """The module that applies the multiplier, if the layer itself does not."""
 

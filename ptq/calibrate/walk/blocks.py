@@ -57,7 +57,11 @@ def over_blocks(
             return _walk(work, runner, layers, chain, journal, drift)
         if ranks.size > 1:
             raise PtqError("the blocks that run depend on the data, so use one process")
-    if chain or is_paged(model) or any(_repeated(model, {c.module for c in layers}, mixes=True)):
+    if (
+        chain
+        or is_paged(model)
+        or any(_candidate_blocks(model, {c.module for c in layers}, mixed_types=True))
+    ):
         why = "depend on the data" if chain else "cannot be run one at a time"
         warn(
             f"the model's blocks {why}, so it is calibrated as one block. That holds all its "
@@ -106,7 +110,9 @@ def _walk(
 def find_chain(model: nn.Module, batch: Batch, layers: list[Candidate]) -> Chain:
     """The model's blocks in running order, or {} if stubbing them changes any layer's input."""
     modules = {layer.module for layer in layers}
-    mixed, alike = (dict(_repeated(model, modules, mixes)) for mixes in (True, False))
+    mixed, alike = (
+        dict(_candidate_blocks(model, modules, mixed_types)) for mixed_types in (True, False)
+    )
     chain = _proven_chain(model, batch, layers, mixed)
     return chain if chain or alike == mixed else _proven_chain(model, batch, layers, alike)
 
@@ -119,7 +125,7 @@ def _proven_chain(model: nn.Module, batch: Batch, layers: list[Candidate], holde
         order: list[nn.Module] = []
         try:
             with inputs_hooked(holders, lambda block, _: order.append(block)):  # noqa: B023
-                expected = _input_ranges(model, probe, layers, {})
+                expected = _input_checksums(model, probe, layers, {})
         except PtqError:  # the loop itself reports a batch that the model cannot take
             continue
         ranges = (tensor for each in expected.values() for tensor in each)
@@ -130,7 +136,7 @@ def _proven_chain(model: nn.Module, batch: Batch, layers: list[Candidate], holde
             )
         chain = {block: holders[block] for block in order}
         try:
-            found = _input_ranges(model, probe, layers, chain)
+            found = _input_checksums(model, probe, layers, chain)
             torch.testing.assert_close(found, expected, rtol=1e-4, atol=0, equal_nan=True)
         except (ChainBroken, AssertionError):
             return {}
@@ -138,30 +144,34 @@ def _proven_chain(model: nn.Module, batch: Batch, layers: list[Candidate], holde
     return {}
 
 
-def _repeated(
-    module: nn.Module, layers: set[nn.Module], mixes: bool
+def _candidate_blocks(
+    module: nn.Module, layers: set[nn.Module], mixed_types: bool
 ) -> Iterator[tuple[nn.Module, nn.Module]]:
     """Yield (block, its list) for each candidate block.
 
     Blocks are the children of an outermost ModuleList or Sequential whose children are all of one
-    type, and contain some of `layers` without being such layers themselves. With `mixes`, those of
-    a ModuleList may be of several types, as a hybrid model's attention and state-space blocks are.
+    type, and contain some of `layers` without being such layers themselves. With `mixed_types`,
+    those of a ModuleList may be of several types, as a hybrid model's attention and state-space
+    blocks are.
     """
     children = list(module.children())
     if (
         isinstance(module, nn.ModuleList | nn.Sequential)
         and len(children) > 1
-        and (len(set(map(type, children))) == 1 or (mixes and isinstance(module, nn.ModuleList)))
+        and (
+            len(set(map(type, children))) == 1
+            or (mixed_types and isinstance(module, nn.ModuleList))
+        )
         and not layers.intersection(children)
         and layers.intersection(module.modules())
     ):
         yield from ((child, module) for child in children)
     else:
         for child in children:
-            yield from _repeated(child, layers, mixes)
+            yield from _candidate_blocks(child, layers, mixed_types)
 
 
-def _input_ranges(
+def _input_checksums(
     model: nn.Module, probe: Batch, layers: list[Candidate], chain: Chain
 ) -> dict[str, list[Tensor]]:
     """A fingerprint of every input that each layer gets from the probe."""

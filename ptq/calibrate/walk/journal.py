@@ -49,7 +49,7 @@ class Journal:
 
         `run` is everything that the result depends on. Resuming is refused if any of it changed.
         """
-        if not (self.folder / _RUN).is_file():
+        if not ((self.folder / _RUN).is_file() and self._has_results()):
             self.clear()
             with staged(self.folder / _RUN) as new:
                 new.write_text(json.dumps(run))
@@ -82,12 +82,15 @@ class Journal:
             yield
         except BaseException:
             worth_it = streamed or self.resumed or time.monotonic() - start > _WORTH_RESUMING
-            if not (worth_it and any(self.folder.glob("block-*"))):
+            if not (worth_it and self._has_results()):
                 self.clear()
             else:
                 log.info(f"The finished blocks are kept in {self.folder}")
             raise
         self.clear()
+
+    def _has_results(self) -> bool:
+        return any(self.folder.glob("block-*"))
 
     def result_file(self, layers: Sequence[str]) -> Path:
         return self.folder / f"block-{hashlib.sha256(json.dumps(layers).encode()).hexdigest()[:16]}"
