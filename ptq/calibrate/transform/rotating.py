@@ -6,7 +6,7 @@ spreads outliers. The pairs come from the search for folds, and each is proven l
 """
 
 from collections.abc import Iterator, Mapping
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -61,11 +61,12 @@ def proven_rotations(block: Block, ranks: ProcessGroup) -> tuple[list[Rotation],
     if proposals:  # the next block gets the unrotated block's outputs, as it does after resuming
         block.pass_on()
 
-    def edits(rotations: list[Rotation]) -> Edits:
+    @lru_cache(maxsize=1)  # the last set to be tried is the one that is kept
+    def edits(*rotations: Rotation) -> Edits:
         return reduce(lambda done, each: done | each.edits(block.model, done), rotations, Edits())
 
-    sound = proven(proposals, lambda r: partial(edited, edits(r)), block.runs_with_outputs, ranks)
-    return sound, edits(sound)
+    sound = proven(proposals, lambda r: partial(edited, edits(*r)), block.runs_with_outputs, ranks)
+    return sound, edits(*sound)
 
 
 def _proposals(block: Block, wanted: Mapping[nn.Module, Any]) -> Iterator[Rotation]:
