@@ -1,6 +1,6 @@
 """What the exporters of tensor files share: the model's tensors, and the final verdict."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -13,25 +13,19 @@ from ptq.layers import QuantLayer, parts_of
 LayerTensors = Callable[[QuantLayer], Mapping[str, Tensor | None]]
 
 
-def tensors_by_module(
-    model: nn.Module, of_layer: LayerTensors, repeat_tied: bool
-) -> Iterator[dict[str, Tensor]]:
-    """Yield the state dict one module at a time. `of_layer` gives a quantized layer's tensors.
+def tensors_by_module(model: nn.Module, of_layer: LayerTensors) -> dict[str, dict[str, Tensor]]:
+    """Each module's own tensors, on the CPU. `of_layer` gives those of a quantized layer.
 
-    With `repeat_tied`, a tied tensor appears under each of its names, and otherwise under the
-    first.
+    A tied tensor appears under each of its names.
     """
-    seen: set[int] = set()
-    for prefix, module in model.named_modules(remove_duplicate=False):
+    found = {}
+    for name, module in model.named_modules(remove_duplicate=False):
         derived = module._non_persistent_buffers_set
         own = {k: t for k, t in (module._parameters | module._buffers).items() if k not in derived}
-        if not repeat_tied and not isinstance(module, QuantLayer):
-            own = {key: tensor for key, tensor in own.items() if id(tensor) not in seen}
-            seen.update(map(id, own.values()))
         with resident(tensor for tensor in own.values() if tensor is not None):
             tensors = of_layer(module) if isinstance(module, QuantLayer) else own
-            copies = {key: t.detach().cpu() for key, t in tensors.items() if t is not None}
-        yield {f"{prefix}.{key}".lstrip("."): tensor for key, tensor in copies.items()}
+            found[name] = {key: t.detach().cpu() for key, t in tensors.items() if t is not None}
+    return found
 
 
 def stock_bias(layer: QuantLayer) -> Tensor | None:

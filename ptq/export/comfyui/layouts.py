@@ -21,8 +21,8 @@ class Source(NamedTuple):
 class Layout(NamedTuple):
     """ComfyUI reads no config. It infers some of one from the tensors, and assumes the rest."""
 
-    modules: Mapping[str, Source] | None
-    """By ComfyUI's names; a model may lack some. None if the model's own names are ComfyUI's."""
+    modules: Mapping[str, Source] = _NOTHING
+    """By ComfyUI's names; a model may lack some. Empty if the model's own names are ComfyUI's."""
     sizes: Config = _NOTHING
     """Assumed values that show in the tensors' shapes, so ComfyUI fails to load any other."""
     settings: Config = _NOTHING

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -27,18 +27,12 @@ _UNET = "UNet2DConditionModel"
 _KNOWN = (*_TRANSFORMERS, _UNET)
 
 
-class Plan(NamedTuple):
-    modules: dict[str, Source]
-    """Every module of the file that has tensors, by its name there."""
-    markers: tuple[str, ...]
-
-
-def plan_of(model: nn.Module) -> Plan:
-    """Give each of the model's modules its place, and refuse what ComfyUI would misread."""
-    layout = _layout(model)
+def layout_of(model: nn.Module) -> Layout:
+    """The layout with just the modules that this model has. Refuses what ComfyUI would misread."""
+    layout = _architecture_layout(model)
     owners = dict.fromkeys(key.rpartition(".")[0] for key in model.state_dict())
-    if layout.modules is None:
-        return Plan({name: Source((name,)) for name in owners}, layout.markers)
+    if not layout.modules:
+        return layout._replace(modules={name: Source((name,)) for name in owners})
     modules = {k: v for k, v in layout.modules.items() if all(part in owners for part in v.parts)}
     placed = {part for source in modules.values() for part in source.parts}
     if extra := [name for name in owners if name not in placed]:
@@ -47,14 +41,14 @@ def plan_of(model: nn.Module) -> Plan:
             "Quantize the model as it is published, with adapters merged and projections unfused."
         )
     _require_shared_scales(modules, quant_layers(model))
-    return Plan(modules, layout.markers)
+    return layout._replace(modules=modules)
 
 
-def _layout(model: Any) -> Layout:
+def _architecture_layout(model: Any) -> Layout:
     name = diffusion.architecture_name(model, _KNOWN)
     if name is None:
         _refuse_wrapped(model)
-        return Layout(None)
+        return Layout()
     config, layout = dict(model.config), None
     config["out_channels"] = config.get("out_channels") or config.get("in_channels")
     with explained(f"the config of this {name} lacks one of diffusers' keys", KeyError):

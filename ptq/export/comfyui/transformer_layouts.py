@@ -13,11 +13,7 @@ _FINAL_LAYER: Names = {
 
 
 def flux(config: Config) -> Layout:
-    embedders = {
-        f"{theirs}_in.{layer}": f"time_text_embed.{ours}_embedder.{linear}"
-        for theirs, ours in (("time", "timestep"), ("vector", "text"), ("guidance", "guidance"))
-        for layer, linear in (("in_layer", "linear_1"), ("out_layer", "linear_2"))
-    }
+    embedders = _embedders("time_text_embed", time="timestep", vector="text", guidance="guidance")
     double = {
         "img_mod.lin": "norm1.linear",
         "img_mlp.0": "ff.net.0.proj",
@@ -39,11 +35,7 @@ def flux(config: Config) -> Layout:
 
 
 def flux2(config: Config) -> Layout:
-    top = {
-        f"{theirs}_in.{layer}": f"time_guidance_embed.{ours}_embedder.{linear}"
-        for theirs, ours in (("time", "timestep"), ("guidance", "guidance"))
-        for layer, linear in (("in_layer", "linear_1"), ("out_layer", "linear_2"))
-    } | {
+    top = _embedders("time_guidance_embed", time="timestep", guidance="guidance") | {
         "double_stream_modulation_img.lin": "double_stream_modulation_img.linear",
         "double_stream_modulation_txt.lin": "double_stream_modulation_txt.linear",
         "single_stream_modulation.lin": "single_stream_modulation.linear",
@@ -86,6 +78,15 @@ def _flux_family(config: Config, top: Names, double: Names, single: Names) -> di
         | blocks("double_blocks", "transformer_blocks", config["num_layers"], double)
         | blocks("single_blocks", "single_transformer_blocks", config["num_single_layers"], single)
     )
+
+
+def _embedders(parent: str, **names: str) -> dict[str, str]:
+    """The two layers of each embedder. `names` has diffusers' name for each of ComfyUI's."""
+    return {
+        f"{theirs}_in.{layer}": f"{parent}.{ours}_embedder.{linear}"
+        for theirs, ours in names.items()
+        for layer, linear in (("in_layer", "linear_1"), ("out_layer", "linear_2"))
+    }
 
 
 def _flux_norms(theirs: str, ours: str) -> dict[str, Source]:
@@ -144,7 +145,6 @@ def sd3(config: Config) -> Layout:
 
 def qwen_image(config: Config) -> Layout:
     return Layout(
-        None,
         sizes={"attention_head_dim": 128, "num_attention_heads": 24, "joint_attention_dim": 3584},
         settings={
             "axes_dims_rope": [16, 56, 56],
@@ -156,7 +156,6 @@ def qwen_image(config: Config) -> Layout:
 
 def hidream(config: Config) -> Layout:
     return Layout(
-        None,
         sizes={"attention_head_dim": 128, "num_attention_heads": 20, "patch_size": 2},
         settings={
             "num_layers": 16,
@@ -171,7 +170,6 @@ def hidream(config: Config) -> Layout:
 
 def ernie_image(config: Config) -> Layout:
     return Layout(
-        None,
         sizes={"hidden_size": 4096, "num_attention_heads": 32, "patch_size": 1},
         settings={
             "num_layers": 36,
@@ -185,6 +183,5 @@ def ernie_image(config: Config) -> Layout:
 
 def kandinsky5(config: Config) -> Layout:
     axes = [32, 48, 48] if config["model_dim"] in (2560, 4096) else [16, 24, 24]
-    return Layout(
-        None, sizes={"out_visual_dim": 16}, settings={"axes_dims": axes, "patch_size": [1, 2, 2]}
-    )
+    settings = {"axes_dims": axes, "patch_size": [1, 2, 2]}
+    return Layout(sizes={"out_visual_dim": 16}, settings=settings)

@@ -1,7 +1,6 @@
 """Writing the file for ComfyUI, and checking it by reading it back."""
 
 import json
-from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from importlib.util import find_spec
@@ -17,8 +16,8 @@ from ptq.equivalence.readback import check_consumer, check_equal
 from ptq.errors import warn
 from ptq.execution.precision import without_autocast
 from ptq.export import features, state
-from ptq.export.comfyui.layouts import Source
-from ptq.export.comfyui.planning import Plan, plan_of
+from ptq.export.comfyui.layouts import Layout
+from ptq.export.comfyui.planning import layout_of
 from ptq.files import PathLike
 from ptq.layers import QuantLayer, parts_of, quant_layers
 from ptq.models.provenance import source_files
@@ -27,6 +26,7 @@ from ptq.targets import comfyui
 
 # These have a row for each output. A layer's other tensors are the same in all its fused parts.
 _BY_ROW = ("weight", "bias")
+_KEYS = (*_BY_ROW, "weight_scale", "input_scale", "comfy_quant")
 
 
 def export_comfyui(model: nn.Module, path: PathLike, *, overwrite: bool = False) -> Verdict:
@@ -40,21 +40,17 @@ def export_comfyui(model: nn.Module, path: PathLike, *, overwrite: bool = False)
 @without_autocast()
 def export_verified(model: nn.Module, output: Output) -> Verdict:
     features.require(model, comfyui.COMFYUI)
-    plan = plan_of(model)
+    layout = layout_of(model)
     with output.checked(source_files(model)).written() as new:
-        write_tensors(_file_tensors(model, plan), new, {"ptq": SEAL})
-        return state.require_ok(_check(quant_layers(model), plan, load_file(new)), output.path)
+        write_tensors(_file_tensors(model, layout), new, {"ptq": SEAL})
+        return state.require_ok(_check(model, layout, load_file(new)), output.path)
 
 
-def _file_tensors(model: nn.Module, plan: Plan) -> dict[str, Tensor]:
-    own: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for tensors in state.tensors_by_module(model, _layer_tensors, repeat_tied=True):
-        for name, tensor in tensors.items():
-            module, _, key = name.rpartition(".")
-            own[module][key] = tensor
-    stored = {marker: torch.empty(0) for marker in plan.markers}
-    for name, source in plan.modules.items():
-        for key, tensor in own[source.parts[0]].items():
+def _file_tensors(model: nn.Module, layout: Layout) -> dict[str, Tensor]:
+    own = state.tensors_by_module(model, _layer_tensors)
+    stored = {marker: torch.empty(0) for marker in layout.markers}
+    for name, source in layout.modules.items():
+        for key, tensor in own.get(source.parts[0], {}).items():
             if key in _BY_ROW and len(source.parts) > 1:
                 tensor = torch.cat([own[part][key] for part in source.parts])
             if key in _BY_ROW and source.swapped:
@@ -78,36 +74,24 @@ def _swap_halves(rows: Tensor) -> Tensor:
     return torch.cat(rows.chunk(2)[::-1])
 
 
-def _check(layers: Mapping[str, QuantLayer], plan: Plan, stored: Mapping[str, Tensor]) -> Verdict:
-    findings, installed = Findings(), find_spec("comfy_kitchen")
+def _check(model: nn.Module, layout: Layout, stored: Mapping[str, Tensor]) -> Verdict:
+    layers, findings, installed = quant_layers(model), Findings(), find_spec("comfy_kitchen")
     if not installed:
         findings.skip("consumer", reason := "comfy-kitchen is not installed", len(layers))
         warn(f"{reason}, so its arithmetic did not check the export")
-    for theirs, source in plan.modules.items():
+    for theirs, source in layout.modules.items():
         for name in (part for part in source.parts if part in layers):
-            found = _read_part(stored, theirs, source, name, layers)
+            # Cut this layer's rows out of the stored module, which may fuse several layers.
+            found = {key: stored[f"{theirs}.{key}"] for key in _KEYS if f"{theirs}.{key}" in stored}
+            heights = [layers[part].geometry.shape[0] for part in source.parts]
+            for key in found.keys() & _BY_ROW:
+                rows = _swap_halves(found[key]) if source.swapped else found[key]
+                found[key] = rows.split(heights)[source.parts.index(name)]
             for key, expected in _layer_tensors(layers[name]).items():
                 check_equal(findings, name, found.get(key), expected, key)
             if installed:
                 check_consumer(findings, name, layers[name], partial(_comfy_linear, found))
     return findings.verdict()
-
-
-def _read_part(
-    stored: Mapping[str, Tensor],
-    theirs: str,
-    source: Source,
-    name: str,
-    layers: Mapping[str, QuantLayer],
-) -> dict[str, Tensor]:
-    """The tensors of our layer `name`, cut out of the stored module `theirs`."""
-    keys = (*_BY_ROW, "weight_scale", "input_scale", "comfy_quant")
-    found = {key: stored[f"{theirs}.{key}"] for key in keys if f"{theirs}.{key}" in stored}
-    heights = [layers[part].geometry.shape[0] for part in source.parts]
-    for key in found.keys() & _BY_ROW:
-        rows = _swap_halves(found[key]) if source.swapped else found[key]
-        found[key] = rows.split(heights)[source.parts.index(name)]
-    return found
 
 
 def _comfy_linear(tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:

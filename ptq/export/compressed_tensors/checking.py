@@ -22,7 +22,7 @@ from ptq.export.compressed_tensors import rules
 from ptq.export.compressed_tensors.config import quantization_config
 from ptq.export.compressed_tensors.layout import Layout
 from ptq.export.compressed_tensors.reading import Export
-from ptq.layers import QuantLayer, parts_of
+from ptq.layers import parts_of
 from ptq.models import compressed, kv_cache
 from ptq.recipe.settings import CacheSpec
 
@@ -106,22 +106,19 @@ def _check_by_consumers(export: Export, batches: Sequence[Batch], findings: Find
         alone = loaded is None or layout.stack_of(name) in export.stacked_on_loading
         theirs = [
             export.layer(name, piece) if alone else loaded.get_submodule(piece.loaded_as)
-            for piece in layout.pieces(name, layer)
+            for piece in layout.pieces(name)
         ]
         with resident(own_tensors([layer])):
-            _check_layer(name, layer, theirs, findings)
+            # For a dynamic INT8 scale, compressed-tensors divides by 127.5, where vLLM and ptq
+            # divide by 127. So those layers get some slack.
+            own_scale = layer.input_scale is None and layer.record.inputs.format == "int8"
+            check_consumer(findings, name, layer, partial(_run_pieces, theirs), 0.02 * own_scale)
     for batch in batches if loaded is not None else ():
         _check_lockstep(export, loaded, batch, findings)
 
 
-def _check_layer(name: str, layer: QuantLayer, pieces: list[Any], findings: Findings) -> None:
-    def run(x: Tensor) -> Tensor:
-        return torch.cat([piece(x.to(piece.weight.dtype)) for piece in pieces], dim=-1)
-
-    # For a dynamic INT8 scale, compressed-tensors divides by 127.5, where vLLM and ptq divide by
-    # 127. So those layers get some slack.
-    own_scale = layer.input_scale is None and layer.record.inputs.format == "int8"
-    check_consumer(findings, name, layer, run, 0.02 * own_scale)
+def _run_pieces(pieces: list[Any], x: Tensor) -> Tensor:
+    return torch.cat([piece(x.to(piece.weight.dtype)) for piece in pieces], dim=-1)
 
 
 def _check_loaded_tensors(export: Export, loaded: nn.Module, findings: Findings) -> None:

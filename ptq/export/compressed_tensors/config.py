@@ -14,7 +14,6 @@ from torch import nn
 
 from ptq.export.compressed_tensors import schemes
 from ptq.export.compressed_tensors.layout import Layout
-from ptq.layers import quant_layers
 from ptq.layers.experts import is_stacked
 from ptq.layers.records import record_of
 from ptq.recipe import WeightSpec
@@ -23,11 +22,11 @@ from ptq.recipe import WeightSpec
 def quantization_config(layout: Layout) -> dict[str, Any]:
     dense: dict[str, dict[str, None]] = defaultdict(dict)
     experts: dict[str, dict[str, None]] = defaultdict(dict)
-    for name, layer in quant_layers(layout.model).items():
+    for name, layer in layout.layers.items():
         stack = layout.stack_of(name)
         scheme = json.dumps(schemes.entry(layer, stack is not None))
         if stack is None:
-            dense[scheme] |= dict.fromkeys((name, layout.pieces(name, layer)[0].name))
+            dense[scheme] |= dict.fromkeys((name, layout.pieces(name)[0].name))
         elif layout.places[name].index == 0:
             experts[scheme] |= dict.fromkeys(_experts_patterns(layout, stack))
     # A name beats a class in both loaders, so the largest group can go by its class.
@@ -35,7 +34,8 @@ def quantization_config(layout: Layout) -> dict[str, Any]:
     ordered[:1] = [(scheme, {"Linear": None}) for scheme, _ in ordered[:1]]
     groups = [{"targets": [*names]} | json.loads(s) for s, names in (*ordered, *experts.items())]
     formats = {group["format"] for group in groups}
-    in_float = dict.fromkeys(_float_experts(layout))
+    stacked = (name for name, module in layout.model.named_modules() if is_stacked(module))
+    in_float = dict.fromkeys(p for stack in stacked for p in _experts_patterns(layout, stack))
     if in_float and not experts and groups[0]["format"] != "float-quantized":
         # transformers loads float experts only if the scheme that it finds for them is FP8. They
         # are in `ignore` too, which both loaders put first, so this group quantizes nothing.
@@ -56,9 +56,9 @@ def quantization_config(layout: Layout) -> dict[str, Any]:
 def _rotations(layout: Layout) -> dict[str, Any] | None:
     """Each size of rotation is applied to the inputs at run time, and is already in the weights."""
     by_size: dict[int, dict[str, None]] = defaultdict(dict)
-    for name, layer in quant_layers(layout.model).items():
+    for name, layer in layout.layers.items():
         if size := layer.record.inputs.rotation:
-            by_size[size] |= dict.fromkeys((name, layout.pieces(name, layer)[0].name))
+            by_size[size] |= dict.fromkeys((name, layout.pieces(name)[0].name))
     halves = ({"location": "input"}, {"location": "weight_input", "inverse": True})
     groups = {
         f"hadamard_{size}": {
@@ -83,12 +83,6 @@ def _float_layers(layout: Layout) -> Iterator[str]:
             yield key.removesuffix(".weight")
         elif found := re.match(r"(.*\.experts)\.\w+$", key):  # a draft head's stacked experts
             yield _inside(found[1])
-
-
-def _float_experts(layout: Layout) -> Iterator[str]:
-    for name, module in layout.model.named_modules():
-        if is_stacked(module):
-            yield from _experts_patterns(layout, name)
 
 
 def _experts_patterns(layout: Layout, stack: str) -> Iterator[str]:

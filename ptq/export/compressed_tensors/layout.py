@@ -1,6 +1,6 @@
 """Which tensors an export holds, under which names: the source's, with the checkpoint's values."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from ptq.execution.batches import float_dtype_of
 from ptq.execution.paging import own_tensors, paged_in, resident
 from ptq.execution.signature import dtype_name, dtype_named
 from ptq.export.compressed_tensors import schemes
-from ptq.layers import QuantLayer
+from ptq.layers import QuantLayer, quant_layers
 from ptq.layers.experts import Experts, expert_places, is_stacked
 from ptq.models import compressed, kv_cache, published
 from ptq.models.architecture import skeleton_of
@@ -31,7 +31,7 @@ class Piece(NamedTuple):
 
 class Layout:
     def __init__(self, model: Any, own_dtype: bool = False) -> None:
-        self.model, self.skeleton = model, skeleton_of(model)
+        self.model, self.layers, self.skeleton = model, quant_layers(model), skeleton_of(model)
         self.published, self.own_dtype = published.published_of(model), own_dtype
         self.dtype = float_dtype_of(model) if own_dtype else published.published_dtype(model)
         self.naming = Naming(self.skeleton, self.published.tensors if self.published else ())
@@ -55,13 +55,14 @@ class Layout:
         """The module of experts that a layer belongs to, if any."""
         return self.places[layer].stack if layer in self.places else None
 
-    def pieces(self, name: str, layer: Any) -> list[Piece]:
+    def pieces(self, name: str, layer: Any = None) -> list[Piece]:
+        """The published pieces of a quantized layer, or of `layer` if one is given."""
         if name not in self.places:
             return [Piece(self.naming.layer(name) or name, name)]
         stack, index, projection = self.places[name]
         parent = self.naming.experts(stack, self.stacks[stack].num_experts)
         parts = self.naming.projections(projection)
-        size = layer.out_features // len(parts)
+        size = (layer or self.layers[name]).out_features // len(parts)
         return [
             Piece(f"{parent}.{index}.{p}", f"{stack}.{index}.{p}", slice(i * size, (i + 1) * size))
             for i, p in enumerate(parts)
@@ -75,9 +76,8 @@ class Layout:
             ours: dict[str, Tensor] = {}
             floats: dict[str, Tensor] = {}
             for name, module in modules:
-                if isinstance(module, QuantLayer) or (
-                    self.stack_of(name) and own_tensors([module])
-                ):
+                is_expert = self.stack_of(name) and own_tensors([module])
+                if is_expert or isinstance(module, QuantLayer):
                     ours |= self._of_layer(name, module)
                 elif isinstance(module, kv_cache.CacheQuantizer):
                     attention = self.naming.module(name.rpartition(".")[0])
@@ -112,7 +112,7 @@ class Layout:
         with resident(own_tensors([layer])):
             for piece in self.pieces(name, layer):
                 if isinstance(layer, QuantLayer):
-                    own = schemes.tensors(layer, piece.rows, self.stack_of(name) is not None)
+                    own = schemes.tensors(layer, piece.rows, name in self.places)
                 else:
                     own = {key: t[piece.rows] for key, t in layer.named_parameters()}
                 for key, tensor in own.items():
@@ -121,9 +121,7 @@ class Layout:
                     tensors[full] = self._narrowed(full, tensor) if is_plain else tensor
         return tensors
 
-    def _of_float_module(
-        self, name: str, module: nn.Module, seen: set[int]
-    ) -> Mapping[str, Tensor]:
+    def _of_float_module(self, name: str, module: nn.Module, seen: set[int]) -> dict[str, Tensor]:
         """Its own tensors. A tied one is written once, or under each name that the source used."""
         tensors = {}
         for key, tensor in (module._parameters | module._buffers).items():

@@ -14,7 +14,7 @@ from ptq.execution.batches import device_of, float_dtype_of
 from ptq.execution.paging import Stored
 from ptq.export.compressed_tensors import rules, schemes
 from ptq.export.compressed_tensors.layout import Layout, Piece
-from ptq.layers import parts_of, quant_layers
+from ptq.layers import parts_of
 from ptq.models import compressed
 from ptq.models.stored_files import find_weights, read_json
 
@@ -41,11 +41,17 @@ def load_folder(model: nn.Module, folder: Path) -> nn.Module:
     return export.loaded().to(device_of(model))
 
 
+def _is_for_vllm(key: str) -> bool:
+    """Whether a tensor is there for vLLM alone."""
+    of_experts = ".experts." in key and key.endswith(("input_scale", "input_global_scale"))
+    return of_experts or key.endswith((".k_scale", ".v_scale"))
+
+
 class Export:
     """A folder, together with the layout of the model that it should hold."""
 
     def __init__(self, layout: Layout, folder: Path) -> None:
-        self.layout, self.folder, self.layers = layout, folder, quant_layers(layout.model)
+        self.layout, self.folder, self.layers = layout, folder, layout.layers
         self.config: Any = (read_json(str(folder), "config.json") or {}).get("quantization_config")
         files = find_weights(str(folder), ["model.safetensors"])
         if not files or not isinstance(self.config, dict):
@@ -102,11 +108,10 @@ class Export:
         missing = {k for k in report["missing_keys"] if has_pooler or not k.startswith("pooler.")}
         if not has_pooler:
             loaded.pooler = None
+        unexpected = {key for key in report["unexpected_keys"] if not _is_for_vllm(key)}
         problems = {
             "finds no": missing,
-            "has no use for": {
-                k for k in report["unexpected_keys"] if not self._is_spare(k, spare)
-            },
+            "has no use for": unexpected - spare,
             "expects another shape of": {name for name, *_ in report["mismatched_keys"]},
         }
         for problem, names in problems.items():
@@ -114,24 +119,18 @@ class Export:
                 raise PtqError(f"transformers {problem} {listing(sorted(names), 3)}")
         return loaded
 
-    def _is_spare(self, key: str, unloaded: set[str]) -> bool:
-        """Whether a tensor is there for vLLM alone."""
-        of_experts = ".experts." in key and key.endswith(("input_scale", "input_global_scale"))
-        return key in unloaded or of_experts or key.endswith((".k_scale", ".v_scale"))
-
     def expert_weights(self, stack: str, projection: str) -> Tensor:
         """One projection of all a module's experts, unpacked and stacked as transformers has it."""
         experts, weights = self.layout.stacks[stack], []
         for name in (f"{stack}.{index}.{projection}" for index in range(experts.num_experts)):
-            pieces = self.layout.pieces(name, self.layers[name])
-            weight = torch.cat([self.layer(name, piece).weight.data for piece in pieces])
+            weight = torch.cat([self.layer(name, p).weight.data for p in self.layout.pieces(name)])
             weights.append(weight.T if experts.transposed else weight)
         return torch.stack(weights)
 
     def _with_float_experts(self) -> Iterator[tuple[str, Tensor]]:
         layout, stacks = self.layout, self.stacked_on_loading
         own = [name for name in self.layers if layout.stack_of(name) in stacks]
-        pieces = {piece.name for name in own for piece in layout.pieces(name, self.layers[name])}
+        pieces = {piece.name for name in own for piece in layout.pieces(name)}
         for key, read in self.stored.items():
             if key.rpartition(".")[0] not in pieces:
                 yield key, read()

@@ -2,8 +2,8 @@
 
 import glob
 import json
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,7 +13,6 @@ from ptq.errors import PtqError, listing, warn
 from ptq.export import features
 from ptq.export.compressed_tensors import schemes
 from ptq.export.compressed_tensors.layout import Layout
-from ptq.layers import QuantLayer, quant_layers
 from ptq.layers.geometry import stock_class
 from ptq.layers.records import record_of
 from ptq.models.architecture import describe
@@ -39,17 +38,16 @@ def require_representable(model: nn.Module) -> None:
 
 def require_servable(layout: Layout) -> None:
     """Refuse a model that breaks one of vLLM's rules, with the recipe lines that mend it."""
-    layers, found = quant_layers(layout.model), defaultdict[tuple[str, str | None], list[str]](list)
+    found = defaultdict[tuple[str, str | None], list[str]](list)
     for check in (_in_float, _unknown_schemes, _misfits, _unlike_groups):
-        for problem, line, names in check(layout, layers):
+        for problem, line, names in check(layout):
             found[problem, line] += names
     if (kv := record_of(layout.model).kv_cache) and kv.spec.format != "e4m3fn":
         found["its KV cache is e4m3fn", "kv_cache: {format: e4m3fn}"] += kv.attentions
     texts = []
     for (problem, line), names in found.items():
-        if line is None or (
-            line == _SERVER and _calibrated_for_vllm(layout)
-        ):  # the recipe has it already
+        in_recipe_already = line == _SERVER and _calibrated_for_vllm(layout)
+        if line is None or in_recipe_already:
             advice = "leave those layers in float, with `exclude`"
         else:
             advice = f"calibrate with `{line}`"
@@ -60,16 +58,16 @@ def require_servable(layout: Layout) -> None:
 
 def warn_of_limits(layout: Layout) -> None:
     """Say where the export is slow, or does not run."""
-    if rotated := [n for n, m in quant_layers(layout.model).items() if m.record.inputs.rotation]:
+    if rotated := [n for n, m in layout.layers.items() if m.record.inputs.rotation]:
         warn(
             f"{len(rotated)} layers rotate their inputs. vLLM does that on "
             f"{vllm.ROTATION_RUNS_ON}. transformers ignores it and computes garbage, so use "
             "ptq eval --exported, which applies it, or calibrate with inputs.rotation: none."
         )
-    counts = defaultdict[vllm.Scheme, int](int)
-    for name, layer in quant_layers(layout.model).items():
+    counts = Counter[vllm.Scheme]()
+    for name, layer in layout.layers.items():
         weights, inputs = layer.record.weights, layer.record.inputs
-        scheme = vllm.scheme_for(weights, inputs, layout.stack_of(name) is not None)
+        scheme = vllm.scheme_for(weights, inputs, name in layout.places)
         if scheme and scheme.caveat and not (weights.format == "int8" and weights.margin):
             counts[scheme] += 1
     for scheme, count in counts.items():
@@ -80,7 +78,8 @@ def warn_of_limits(layout: Layout) -> None:
         )
 
 
-def _in_float(layout: Layout, layers: Mapping[str, QuantLayer]) -> BrokenRules:
+def _in_float(layout: Layout) -> BrokenRules:
+    layers = layout.layers
     reasons = {name: reason for name in layers if (reason := VLLM.why_float(name))}
     for name, reason in (reasons | layout.naming.obstacles(layers, layout.stacks)).items():
         yield reason, _SERVER, [name]
@@ -89,37 +88,34 @@ def _in_float(layout: Layout, layers: Mapping[str, QuantLayer]) -> BrokenRules:
         yield "vLLM runs a head in float", "quantize_head: false", [name]
 
 
-def _unknown_schemes(layout: Layout, layers: Mapping[str, QuantLayer]) -> BrokenRules:
+def _unknown_schemes(layout: Layout) -> BrokenRules:
     advised = cache(lambda: features.recipe_to_advise(layout.model, VLLM))
-    for name, layer in layers.items():
-        weights, inputs, expert = layer.record.weights, layer.record.inputs, layout.stack_of(name)
-        if vllm.scheme_for(weights, inputs, expert is not None) is None:
+    for name, layer in layout.layers.items():
+        weights, inputs, expert = layer.record.weights, layer.record.inputs, name in layout.places
+        if vllm.scheme_for(weights, inputs, expert) is None:
             keys = f"{vllm.scheme_key(weights)} and inputs in {vllm.scheme_key(inputs)}"
-            problem = f"it has no kernel for {'experts with ' * bool(expert)}weights in {keys}"
-            if vllm.scheme_for(weights, inputs.model_copy(update=PER_TOKEN), bool(expert)):
-                yield (
-                    problem,
-                    _SERVER if expert and not _calibrated_for_vllm(layout) else _DYNAMIC,
-                    [name],
-                )
+            problem = f"it has no kernel for {'experts with ' * expert}weights in {keys}"
+            if vllm.scheme_for(weights, inputs.model_copy(update=PER_TOKEN), expert):
+                line = _SERVER if expert and not _calibrated_for_vllm(layout) else _DYNAMIC
+                yield problem, line, [name]
             else:
                 yield problem, (recipe := advised()) and f"extends: {recipe}", [name]
 
 
-def _misfits(layout: Layout, layers: Mapping[str, QuantLayer]) -> BrokenRules:
-    parts = {name for group in VLLM.fused_groups(layers) for name in group}
-    for name, layer in layers.items():
-        weights, inputs, expert = layer.record.weights, layer.record.inputs, layout.stack_of(name)
-        is_part = name in parts or expert is not None
+def _misfits(layout: Layout) -> BrokenRules:
+    parts = {name for group in VLLM.fused_groups(layout.layers) for name in group}
+    for name, layer in layout.layers.items():
+        weights, inputs, expert = layer.record.weights, layer.record.inputs, name in layout.places
+        is_part = name in parts or expert
         if reason := vllm.misfit(weights, inputs, layer.geometry.shape, name, is_part):
             yield reason, _SERVER, [name]
         if inputs.rotation and (expert or layer.bias is not None):
             yield vllm.CANNOT_ROTATE, _SERVER, [name]
 
 
-def _unlike_groups(layout: Layout, layers: Mapping[str, QuantLayer]) -> BrokenRules:
+def _unlike_groups(layout: Layout) -> BrokenRules:
     """Find the layers that vLLM runs as one, and that differ in their scheme or a shared scale."""
-    modules = dict(layout.model.named_modules())
+    layers, modules = layout.layers, dict(layout.model.named_modules())
     linear = [name for name, m in modules.items() if name in layers or stock_class(m)]
     groups = [(group, "fused siblings", group) for group in VLLM.fused_groups(linear)]
     for stack in layout.stacks:
@@ -128,11 +124,13 @@ def _unlike_groups(layout: Layout, layers: Mapping[str, QuantLayer]) -> BrokenRu
     for group, what, patterns in groups:
         kinds, scales = set[str | None](), defaultdict[Any, set[Any]](set)
         for name in group:
-            expert = layout.stack_of(name) is not None
-            kinds.add(_kind(layers[name], expert) if name in layers else None)
-            if name in layers:
-                shared = schemes.shared_scales(layers[name], expert)
-                scales[expert and layout.places[name].projection].add(shared)
+            if (layer := layers.get(name)) is None:
+                kinds.add(None)
+                continue
+            expert = name in layout.places
+            kinds.add(json.dumps([schemes.entry(layer, expert), layer.record.inputs.rotation]))
+            projection = expert and layout.places[name].projection
+            scales[projection].add(schemes.shared_scales(layer, expert))
         if len(kinds) > 1:
             escaped = [pattern if "*" in pattern else glob.escape(pattern) for pattern in patterns]
             line = f"exclude: {json.dumps(escaped)}"
@@ -141,10 +139,6 @@ def _unlike_groups(layout: Layout, layers: Mapping[str, QuantLayer]) -> BrokenRu
             yield f"{what} are not quantized alike", line, group
         elif any(len(values) > 1 for values in scales.values()):
             yield f"{what} do not share their scales", _SERVER, group
-
-
-def _kind(layer: QuantLayer, is_expert: bool) -> str:
-    return json.dumps([schemes.entry(layer, is_expert), layer.record.inputs.rotation])
 
 
 def _calibrated_for_vllm(layout: Layout) -> bool:

@@ -60,9 +60,8 @@ def import_quant_params(folder: PathLike, model: Model, *, skip_unsupported: boo
     floats = {s.name: s for s in (*skipped, *(c.skipped("it has no entry") for c in candidates))}
     for name, reason in refused.items():
         weights = floats[name].weights if name in floats else 0
-        floats[name] = Skipped(
-            name=name, reason=f"its entry was skipped: {reason}", weights=weights
-        )
+        reason = f"its entry was skipped: {reason}"
+        floats[name] = Skipped(name=name, reason=reason, weights=weights)
     left = tuple(layer for name, layer in floats.items() if name not in layers)
     attach_record(model, ModelRecord(skipped=left, provenance=provenance))
     return model
@@ -156,6 +155,5 @@ def _unsmooth(model: nn.Module, name: str, entry: Any, stored: dict[str, Tensor]
 def _like(value: Tensor, current: Tensor) -> Tensor:
     """Copy `value` with the device and dtype of `current`, as a Parameter if `current` is one."""
     value = value.to(current.device, current.dtype, copy=True)
-    return (
-        nn.Parameter(value, current.requires_grad) if isinstance(current, nn.Parameter) else value
-    )
+    is_parameter = isinstance(current, nn.Parameter)
+    return nn.Parameter(value, current.requires_grad) if is_parameter else value

@@ -42,8 +42,8 @@ def export_verified(model: nn.Module, output: Output) -> Verdict:
         (new / "config.json").write_text(config_json(model) or "{}", encoding="utf-8")
         remove_local_paths(new)
         copy_licence(model, new)
-        modules = state.tensors_by_module(model, _layer_tensors, repeat_tied=True)
-        tensors = {name: tensor for own in modules for name, tensor in own.items()}
+        modules = state.tensors_by_module(model, _layer_tensors).items()
+        tensors = {f"{name}.{k}".lstrip("."): t for name, own in modules for k, t in own.items()}
         if is_denoiser(model):  # sharktank's UNet fails if its tensors differ in dtype
             tensors = {k: t.float() if t.is_floating_point() else t for k, t in tensors.items()}
         write_tensors(tensors, new / WEIGHTS_FILE)
