@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ptq.equivalence import Findings, relative_l2
-from ptq.equivalence.tables import all_ids
+from ptq.equivalence.checks import all_ids
 from ptq.errors import PtqError
 from ptq.execution.batches import Batch, call, device_of, named_inputs, with_tensors
 from ptq.execution.hooks import Stop, inputs_hooked
