@@ -53,10 +53,8 @@ def round_rows(x: Any, rows: Any, inputs: Any, grid: Any, times_scale: Any, out:
     width, shift, mul, scales, scale_step = inputs
     shifts, muls = pointer(shift, float32), pointer(mul, float32)
     for row in range(rows):
-        values, codes = (
-            pointer(x + 4 * row * width, float32),
-            pointer(out + 4 * row * width, float32),
-        )
+        values = pointer(x + 4 * row * width, float32)
+        codes = pointer(out + 4 * row * width, float32)
         scale = pointer(scales, float32)[row * scale_step] if scales else float32(1)
         factor = scale if times_scale else float32(1)
         for k in range(width):
@@ -153,10 +151,8 @@ def _dot_rows(x: Any, inputs: Any, weight: Any, result: Any, first: Any, last: A
     for start in range(first, last, _CACHED_ROWS):
         stop = min(start + _CACHED_ROWS, last)
         for row in range(len(x)):
-            a, y = (
-                np.int64(x.ctypes.data) + row * x.strides[0],
-                pointer(out + 4 * row * count, float32),
-            )
+            a = np.int64(x.ctypes.data) + row * x.strides[0]
+            y = pointer(out + 4 * row * count, float32)
             if kind == INT8:
                 for n in range(start, stop):
                     y[n] = simd.dot_int8(a, codes + n * size, size)

@@ -56,10 +56,8 @@ def decode_int4(_: Any, weights: Any, zero: Any, scale: Any, out: Any) -> Any:
 
     def build(context: Any, b: Any, _: Any, given: Any) -> None:
         packed = _load(b, given[0], _I64(0), pairs)
-        low, high = (
-            b.and_(packed, pairs([15] * pairs.count)),
-            b.lshr(packed, pairs([4] * pairs.count)),
-        )
+        low = b.and_(packed, pairs([15] * pairs.count))
+        high = b.lshr(packed, pairs([4] * pairs.count))
         nibbles = b.uitofp(b.shuffle_vector(low, high, order), reals)
         values = b.fmul(b.fsub(nibbles, _repeated(b, given[1], STEP)), _repeated(b, given[2], STEP))
         b.store(values, b.inttoptr(given[3], reals.as_pointer()), align=1)
@@ -73,11 +71,9 @@ def dot_int8(_: Any, inputs: Any, weights: Any, size: Any) -> Any:
 
     def build(context: Any, b: Any, _: Any, given: Any) -> Any:
         def step(index: Any, codes: Any) -> Any:
-            x, w = (
-                b.sext(each, ir.VectorType(_I32, STEP))
-                for each in (_load(b, given[0], index, ir.VectorType(_I16, STEP)), codes)
-            )
-            products = b.mul(x, w)
+            x = _load(b, given[0], index, ir.VectorType(_I16, STEP))
+            wide = ir.VectorType(_I32, STEP)
+            products = b.mul(b.sext(x, wide), b.sext(codes, wide))
             return b.add(*(_lanes(b, products, range(odd, STEP, 2)) for odd in (0, 1)))
 
         return b.sitofp(_summed(b, given, ir.VectorType(_I32, STEP // 2), step), _F32)

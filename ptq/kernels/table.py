@@ -69,10 +69,8 @@ class Kernel(NamedTuple):
     """For a Triton kernel, which is opt-in: whether it computes a layer with these needs."""
 
     def takes(self, arch: str, inputs: str, weights: str) -> bool:
-        rows = self.formats.items()
-        return any(
-            re.fullmatch(archs, arch) and (inputs, weights) in pairs for archs, pairs in rows
-        )
+        patterns = (archs for archs, pairs in self.formats.items() if (inputs, weights) in pairs)
+        return any(re.fullmatch(archs, arch) for archs in patterns)
 
 
 def _pairs(*formats: str) -> set[tuple[str, str]]:
@@ -160,10 +158,8 @@ def choose(device: torch.device, needs: Requirements) -> Choice:
     if encodes_in_triton(device, needs.inputs, needs.weights) and kernel != FLOAT:
         reason += "; Triton quantizes inputs with a static scale or one for each token"
     if arch.startswith("cpu") and needs.fits_vector:
-        few = f"up to {FEW_ROWS} rows take ptq's vector kernel"
-        reason += (
-            f"; {few}" if devices.has_vector_kernel() else "; no vector kernel, as numba is off"
-        )
+        few = f"; up to {FEW_ROWS} rows take ptq's vector kernel"
+        reason += few if devices.has_vector_kernel() else "; no vector kernel, as numba is off"
     return Choice(kernel, reason)
 
 

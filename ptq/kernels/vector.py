@@ -116,10 +116,8 @@ class FewRows(NamedTuple):
         """The layer's output in float32. With a scale for each row, `x` has just those rows."""
         inputs, grid, rounds, weight, count = self
         x = x if x.dtype is torch.float32 and x.is_contiguous() else x.float().contiguous()
-        out, rows = (
-            torch.empty(*x.shape[:-1], count, dtype=torch.float32, device=_CPU),
-            x.numel() // inputs[0],
-        )
+        out = torch.empty(*x.shape[:-1], count, dtype=torch.float32, device=_CPU)
+        rows = x.numel() // inputs[0]
         result = out.data_ptr(), count, _address(bias, 4 * count)
         if (threads := torch.get_num_threads()) == 1 or os.getpid() != _PROCESS:
             loops.multiply(x.data_ptr(), rows, inputs, grid, rounds, weight, result)

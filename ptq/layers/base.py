@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from ptq.errors import PtqError
 from ptq.kernels import fake_quantized
+from ptq.layers.geometry import float_weight, geometry_of, obstacle
 from ptq.layers.gradient import StraightThrough, needs_gradient
 from ptq.layers.guards import refuse_if_in_save_pretrained
 from ptq.layers.parts import Parts
 from ptq.layers.qop import code_product
-from ptq.layers.quant_params import read_layer
+from ptq.layers.quant_params import read_entry
 from ptq.layers.read_only import READ_ONLY, read_only
 from ptq.layers.records import TENSORS, WEIGHT_TENSORS, LayerRecord, check_tensors, scheme_of
 from ptq.numerics.codes import without_negative_zero
@@ -139,9 +140,16 @@ class QuantLayer(QuantModule):
         )
 
     @classmethod
-    def from_quant_param(cls, layer: nn.Module, entry: Mapping[str, Any]) -> Self:
+    def from_quant_param(cls, layer: Any, entry: Mapping[str, Any]) -> Self:
         """Build from a float layer with smoothed weights and its entry in quant_params.json."""
-        return cls(*read_layer(layer, entry, cls._op))
+        if reason := obstacle(layer):
+            raise PtqError(f"cannot quantize this layer: {reason}")
+        geometry = geometry_of(layer)
+        if geometry.op != cls._op:
+            raise PtqError(f"expected a {cls._op} layer, not {type(layer).__name__}")
+        record, tensors = read_entry(geometry, float_weight(layer, geometry), entry)
+        tensors["bias"] = None if layer.bias is None else layer.bias.detach().clone()
+        return cls(record, tensors, layer.weight.dtype)
 
     def forward(self, input: Tensor, qop: bool | None = None) -> Tensor:
         """QOp if `qop` is true, QDQ if it is false, and the layer's mode if it is None."""

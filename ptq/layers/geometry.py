@@ -141,10 +141,8 @@ def _behaves_as_linear(module: Any) -> bool:
     """Whether a subclass of nn.Linear adds no state and gives the same results, like Falcon's."""
     stock = nn.Linear(3, 2, module.bias is not None, device="meta")
     alike = all(vars(module)[k].keys() == vars(stock)[k].keys() for k in _HOLDERS)
-    extra = {
-        key for key in vars(module).keys() - vars(stock).keys() if not key.startswith("_is_hf")
-    }
-    if not (isinstance(module, nn.Linear) and alike) or extra:
+    added = vars(module).keys() - vars(stock).keys()
+    if not (isinstance(module, nn.Linear) and alike and all(k.startswith("_is_hf") for k in added)):
         return False
     generator, probe = torch.Generator().manual_seed(0), copy.copy(module)
     weight, bias, x = (torch.randn(s, generator=generator) for s in ((2, 3), (2,), (4, 5, 3)))
@@ -152,8 +150,7 @@ def _behaves_as_linear(module: Any) -> bool:
     x = x * torch.logspace(-3, 6, 5)[:, None]
     try:
         one_argument = len(inspect.signature(probe.forward).parameters) == 1
-        return one_argument and torch.allclose(
-            probe.forward(x), F.linear(x, weight, probe.bias), 1e-4
-        )
+        expected = F.linear(x, weight, probe.bias)
+        return one_argument and torch.allclose(probe.forward(x), expected, 1e-4)
     except Exception:
         return False

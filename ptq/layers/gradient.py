@@ -47,10 +47,9 @@ class StraightThrough(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             weight = parts.inputs.transform.out_of_weight(parts.weight.dequantize())
             if geometry.spatial:  # the operator is linear, so its gradient is the same at any input
-                anywhere = weight.new_zeros(ctx.input_shape)
-                (of_input,) = torch.func.vjp(lambda x: geometry.apply(x, weight), anywhere)[1](
-                    gradient
-                )
+                zeros = weight.new_zeros(ctx.input_shape)
+                pull_back = torch.func.vjp(lambda x: geometry.apply(x, weight), zeros)[1]
+                (of_input,) = pull_back(gradient)
             else:
                 of_input = gradient @ weight
         if ctx.needs_input_grad[1]:

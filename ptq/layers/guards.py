@@ -1,25 +1,11 @@
 """Refusing the methods of transformers and diffusers that would go wrong on quantized layers."""
 
 import sys
-from collections.abc import Callable
 from typing import Any, NoReturn
-
-from torch import nn
 
 from ptq.errors import PtqError
 
 _SAVING_LIBRARIES = ("transformers", "diffusers", "huggingface_hub")
-
-
-def replace_method(module: nn.Module, name: str, method: Callable[..., Any], wanted: bool) -> None:
-    """Put `method` on this one instance, or take it off again.
-
-    It is a plain function, and not a bound one, so that copying and pickling still work.
-    """
-    if wanted and hasattr(type(module), name):
-        vars(module)[name] = method
-    elif vars(module).get(name) is method:
-        del vars(module)[name]
 
 
 def already_tied(*args: Any, **kwargs: Any) -> None:

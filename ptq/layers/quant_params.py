@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ptq.errors import PtqError, explained, listing
-from ptq.layers.geometry import Geometry, float_weight, geometry_of, obstacle
+from ptq.layers.geometry import Geometry
 from ptq.layers.records import LayerRecord
 from ptq.numerics.codes import FORMAT_OF_DTYPE, encode
 from ptq.numerics.formats import FORMATS
@@ -27,20 +27,6 @@ _VALUES = (
 _KEYS = {*_VALUES, *(f"{key}_shape" for key in _VALUES)} | {
     f"{side}_zp_dtype" for side in ("input", "weight", "output")
 }
-
-
-def read_layer(
-    layer: Any, entry: Mapping[str, Any], op: str
-) -> tuple[LayerRecord, dict[str, Tensor | None], torch.dtype]:
-    """The record, tensors and float dtype of the quantized layer that the entry describes."""
-    if reason := obstacle(layer):
-        raise PtqError(f"cannot quantize this layer: {reason}")
-    geometry = geometry_of(layer)
-    if geometry.op != op:
-        raise PtqError(f"expected a {op} layer, not {type(layer).__name__}")
-    record, tensors = read_entry(geometry, float_weight(layer, geometry), entry)
-    tensors["bias"] = None if layer.bias is None else layer.bias.detach().clone()
-    return record, tensors, layer.weight.dtype
 
 
 def read_multiplier(geometry: Geometry, entry: Mapping[str, Any]) -> Tensor:

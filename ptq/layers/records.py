@@ -215,7 +215,7 @@ def check_tensors(record: LayerRecord, tensors: Mapping[str, Tensor | None]) -> 
         raise PtqError("a convolution's input has neither a rotation nor groups")
     if geometry.in_channels % (record.inputs.rotation or 1):
         raise PtqError("the rotation's size does not divide the input's")
-    by_channel = getattr(tensors.get("output_scale"), "ndim", 0) > 0
+    output_shape = out if getattr(tensors.get("output_scale"), "ndim", 0) else ()
     expected = {  # shape, dtype, and whether it is required (True), forbidden (False) or optional
         "weight_codes": (*stored["codes"], True),
         "weight_scale": (*stored["scale"], True),
@@ -225,11 +225,7 @@ def check_tensors(record: LayerRecord, tensors: Mapping[str, Tensor | None]) -> 
         "input_shift": (channels, torch.float32, None),
         "input_mul": (channels, torch.float32, None),
         "input_scale": ((), torch.float32, static),
-        "output_scale": (
-            out if by_channel else (),
-            torch.float32,
-            record.output_format is not None,
-        ),
+        "output_scale": (output_shape, torch.float32, record.output_format is not None),
         "bias_offset": (out, torch.float32, None),
         "bias": (out, None, None),
     }

@@ -14,7 +14,7 @@ from ptq.execution.patching import patched
 from ptq.layers.base import QuantLayer, QuantModule
 from ptq.layers.conv import QuantConv, QuantConv1d, QuantConv2d
 from ptq.layers.embedding import QuantEmbedding
-from ptq.layers.guards import already_tied, refuse_resizing, refuse_save_pretrained, replace_method
+from ptq.layers.guards import already_tied, refuse_resizing, refuse_save_pretrained
 from ptq.layers.linear import QuantLinear
 from ptq.layers.records import LayerRecord
 
@@ -51,11 +51,16 @@ def _guard(model: nn.Module) -> None:
     quantized = [module for module in model.modules() if isinstance(module, QuantModule)]
     tables = [module for module in quantized if isinstance(module, QuantEmbedding)]
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    replace_method(model, "save_pretrained", refuse_save_pretrained, bool(quantized))
-    replace_method(model, "tie_weights", already_tied, any(table.holder for table in tables))
-    replace_method(
-        model, "resize_token_embeddings", refuse_resizing, bool(tables) or head in quantized
-    )
+    # Plain functions on this one instance, and not bound ones, so that copying and pickling work.
+    for name, method, wanted in (
+        ("save_pretrained", refuse_save_pretrained, quantized),
+        ("tie_weights", already_tied, any(table.holder for table in tables)),
+        ("resize_token_embeddings", refuse_resizing, tables or head in quantized),
+    ):
+        if wanted and hasattr(type(model), name):
+            vars(model)[name] = method
+        elif vars(model).get(name) is method:
+            del vars(model)[name]
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from ptq.export.verification import verify
 from ptq.files import PathLike
 from ptq.layers import quant_layers
 from ptq.layers.embedding import embedding_records
-from ptq.layers.records import LayerRecord, mean_bits, record_of
+from ptq.layers.records import mean_bits, record_of
 from ptq.measure.evaluation import far_from_float
 from ptq.models.provenance import public_name, size_in_bytes, source_files
 from ptq.outputs import REPORT, SEAL, Output
@@ -66,12 +66,13 @@ def write_page(
     worst = sorted((row for row in rows if row.error), key=lambda row: -row.error)[:_WORST]
     embeddings = embedding_records(model)
     records = [*(row.record for row in rows), *embeddings.values()]
+    quantized = sum(each.own_weights for each in records)
     page = _template().render(
         version=__version__,
         record=record,
         size=size_in_bytes(model),
         bits=mean_bits(records),
-        share=_share(records, record),
+        share=quantized / max(1, quantized + sum(layer.weights for layer in record.skipped)),
         embeddings=embeddings,
         seal=SEAL,
         name=public_name(record.provenance),
@@ -87,12 +88,6 @@ def write_page(
     with output.written() as new:
         new.write_text(page, encoding="utf-8", errors="backslashreplace")
     return verdict
-
-
-def _share(quantized: list[LayerRecord], record: Any) -> float:
-    """The share of the weights that is quantized."""
-    weights = sum(each.own_weights for each in quantized)
-    return weights / max(1, weights + sum(layer.weights for layer in record.skipped))
 
 
 def _template() -> Any:

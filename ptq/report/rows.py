@@ -23,7 +23,6 @@ class Row:
     number: int
     name: str
     record: LayerRecord
-    weights: int
     input_error: float
     weight_error: float
 
@@ -58,9 +57,9 @@ class Row:
 def rows_of(layers: Mapping[str, QuantLayer]) -> list[Row]:
     rows = []
     for number, (name, layer) in enumerate(layers.items()):
-        seen, weights = layer.record.statistics, math.prod(layer.geometry.shape)
+        seen = layer.record.statistics
         errors = (seen.input_error or 0, seen.weight_error or 0) if seen else (0, 0)
-        rows.append(Row(number, name, layer.record, weights, *errors))
+        rows.append(Row(number, name, layer.record, *errors))
     return rows
 
 

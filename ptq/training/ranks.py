@@ -5,7 +5,6 @@ that those ranks saw. So the histories are merged first, in one all-reduce at th
 backward pass.
 """
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -18,8 +17,8 @@ from ptq.training.scaling import Scaler
 class Histories:
     """The amax histories of all of a model's layers, which are merged across ranks together."""
 
-    def __init__(self, scalers: Iterable[Scaler] = ()) -> None:
-        self.scalers = list(scalers)
+    def __init__(self) -> None:
+        self.scalers: list[Scaler] = []
         self._group: Any = None
         self._queued = -1
 
