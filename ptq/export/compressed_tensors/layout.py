@@ -55,14 +55,14 @@ class Layout:
         """The module of experts that a layer belongs to, if any."""
         return self.places[layer].stack if layer in self.places else None
 
-    def pieces(self, name: str, layer: Any = None) -> list[Piece]:
-        """The published pieces of a quantized layer, or of `layer` if one is given."""
+    def pieces(self, name: str) -> list[Piece]:
         if name not in self.places:
             return [Piece(self.naming.layer(name) or name, name)]
         stack, index, projection = self.places[name]
         parent = self.naming.experts(stack, self.stacks[stack].num_experts)
         parts = self.naming.projections(projection)
-        size = (layer or self.layers[name]).out_features // len(parts)
+        layer: Any = self.stacks[stack].get_submodule(f"{index}.{projection}")
+        size = layer.out_features // len(parts)
         return [
             Piece(f"{parent}.{index}.{p}", f"{stack}.{index}.{p}", slice(i * size, (i + 1) * size))
             for i, p in enumerate(parts)
@@ -110,7 +110,7 @@ class Layout:
     def _of_layer(self, name: str, layer: Any) -> dict[str, Tensor]:
         tensors = {}
         with resident(own_tensors([layer])):
-            for piece in self.pieces(name, layer):
+            for piece in self.pieces(name):
                 if isinstance(layer, QuantLayer):
                     own = schemes.tensors(layer, piece.rows, name in self.places)
                 else:
