@@ -42,13 +42,8 @@ def run_fitted(
     if not isinstance(group, int) or group == count:
         return run(inputs)
     batched = [name for name, tensor in inputs.items() if tensor.shape[:1] == (count,)]
-    parts = [
-        run(
-            inputs
-            | {name: resized(inputs[name][start : start + group], 0, group) for name in batched}
-        )
-        for start in range(0, count, group)
-    ]
-    return {
-        name: torch.cat([torch.atleast_1d(p[name]) for p in parts])[:count] for name in parts[0]
-    }
+    parts = []
+    for start in range(0, count, group):
+        samples = {name: resized(inputs[name][start : start + group], 0, group) for name in batched}
+        parts.append(run(inputs | samples))
+    return {n: torch.cat([torch.atleast_1d(part[n]) for part in parts])[:count] for n in parts[0]}

@@ -27,10 +27,8 @@ def provider_named(name: str | None) -> str:
     """An installed execution provider, by its full name or by one like `cuda`."""
     available = onnxruntime.get_available_providers()
     for provider in available:
-        if (name or CPU).lower() in (
-            provider.lower(),
-            provider.lower().removesuffix("executionprovider"),
-        ):
+        spellings = provider.lower(), provider.lower().removesuffix("executionprovider")
+        if (name or CPU).lower() in spellings:
             return provider
     raise PtqError(f"this ONNX Runtime has no provider {name!r}. It has: {', '.join(available)}")
 

@@ -80,10 +80,6 @@ def is_never_negative(value: Any) -> bool:
     return source is not None and source.op_type == "Relu"
 
 
-def layer_of(node: ir.Node) -> str:
-    return node.metadata_props.get(LAYER_TAG, str(node.name))
-
-
 def graph_outputs(result: Any, input_names: Container[str]) -> dict[str, Tensor]:
     """A model's outputs under their ONNX names, which cannot repeat an input's."""
     outputs = named_outputs(result).items()
@@ -121,7 +117,6 @@ class Graph:
                 Call(*call) for call in json.loads(model.metadata_props.get(_UNUSED, "[]"))
             }
             self.interface = Interface.of(model)
-            self.inputs = [value for value in model.graph.inputs if not value.is_initializer()]
             self.outputs = [str(value.name) for value in model.graph.outputs]
             passes.RemoveUnusedNodesPass()(model)  # a bypassed node must not stand for its layer
             tagged = defaultdict(list)

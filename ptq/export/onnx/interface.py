@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -28,28 +28,39 @@ UNLESS_EMPTY = "_unless_empty"
 
 _METADATA_KEY = "ptq.admits"
 _FARTHEST_STEP = 256
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    "+": operator.add,
-    "*": operator.mul,
-    "/": operator.truediv,
-    "//": operator.floordiv,
-    "%": operator.mod,
-    "**": math.pow,
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "and": operator.and_,
-    "or": operator.or_,
-    "not": operator.not_,
-    "min": min,
-    "max": max,
-    "floor": math.floor,
-    "ceil": math.ceil,
-    "int": int,
+
+
+class Operator(NamedTuple):
+    compute: Callable[..., Any]
+    onnx_type: str
+    """Empty if the graph builds it from other operators."""
+    sympy_classes: tuple[str, ...]
+    """The tracer's classes for it: those of sympy, and those that torch adds."""
+
+
+OPERATORS = {
+    "+": Operator(operator.add, "Add", ("Add",)),
+    "*": Operator(operator.mul, "Mul", ("Mul",)),
+    "/": Operator(operator.truediv, "Div", ("IntTrueDiv", "FloatTrueDiv")),
+    "//": Operator(operator.floordiv, "", ("FloorDiv", "CleanDiv")),
+    "%": Operator(operator.mod, "Mod", ("Mod", "PythonMod")),
+    "**": Operator(math.pow, "Pow", ("Pow", "PowByNatural", "FloatPow")),
+    "==": Operator(operator.eq, "Equal", ("Equality",)),
+    "!=": Operator(operator.ne, "", ("Unequality",)),
+    "<": Operator(operator.lt, "Less", ("StrictLessThan",)),
+    "<=": Operator(operator.le, "LessOrEqual", ("LessThan",)),
+    ">": Operator(operator.gt, "Greater", ("StrictGreaterThan",)),
+    ">=": Operator(operator.ge, "GreaterOrEqual", ("GreaterThan",)),
+    "and": Operator(operator.and_, "And", ("And",)),
+    "or": Operator(operator.or_, "Or", ("Or",)),
+    "not": Operator(operator.not_, "Not", ("Not",)),
+    "min": Operator(min, "Min", ("Min",)),
+    "max": Operator(max, "Max", ("Max",)),
+    "floor": Operator(math.floor, "Floor", ("floor", "FloorToInt")),
+    "ceil": Operator(math.ceil, "Ceil", ("ceiling", "CeilToInt")),
+    "int": Operator(int, "", ("TruncToInt", "TruncToFloat")),
 }
+COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
 
 @dataclass(frozen=True)
@@ -168,14 +179,13 @@ def as_text(expression: Expression, nested: bool = False) -> str:
     name, *operands = expression
     if name.isalpha() and name not in ("and", "or"):
         return f"{name}({', '.join(map(as_text, operands))})"
-    compares = name in ("==", "!=", "<", "<=", ">", ">=")
-    text = f" {name} ".join(as_text(operand, nested=not compares) for operand in operands)
+    text = f" {name} ".join(as_text(each, nested=name not in COMPARISONS) for each in operands)
     return f"({text})" if nested else text
 
 
 def _value(expression: Expression, sizes: Sizes) -> Any:
     if isinstance(expression, list):
-        return _OPERATORS[expression[0]](*(_value(each, sizes) for each in expression[1:]))
+        return OPERATORS[expression[0]].compute(*(_value(each, sizes) for each in expression[1:]))
     return sizes[expression] if isinstance(expression, str) else expression
 
 

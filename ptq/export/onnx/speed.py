@@ -43,7 +43,7 @@ def against_float_export(
     with tempfile.TemporaryDirectory(prefix="ptq-") as folder:
         with inference(model), past.with_past(model, graph.has_past):
             probes = Probes(model, graph, [with_samples(example, size) for size in batch_sizes])
-            traced_on, work = probes.plain(), dict(_workloads(model, probes))
+            traced_on, work = probes.plain(), dict(_workloads(probes))
         files = {"float": Path(folder, "float.onnx"), "onnx": file}
         fused = graph.nodes.opset_imports[""] >= FUSED_OPSET
         write_float(timing.float_twin(model), traced_on, graph, fused, files["float"])
@@ -52,9 +52,8 @@ def against_float_export(
         for (kind, size), inputs in work.items():
             log.info(f"Timing {kind} at batch size {size}")
             runs = {name: partial(session.run, inputs) for name, session in sessions.items()}
-            seconds = timing.medians(
-                {n: timing.timer_of(r, torch.device("cpu")) for n, r in runs.items()}
-            )
+            timers = {name: timing.timer_of(run, torch.device("cpu")) for name, run in runs.items()}
+            seconds = timing.medians(timers)
             row = {"work": kind, "batch_size": size, "compiled": False}
             row |= {"float_ms": 1000 * seconds["float"], "qop_ms": 1000 * seconds["onnx"]}
             rows.append(row | {"speedup": seconds["float"] / seconds["onnx"]})
@@ -84,12 +83,10 @@ def write_float(model: nn.Module, batch: Batch, like: Graph, fused: bool, path: 
     ir.save(traced, path, external_data=data_file(path).name)
 
 
-def _workloads(
-    model: nn.Module, probes: Probes
-) -> Iterator[tuple[tuple[str, int], dict[str, Tensor]]]:
+def _workloads(probes: Probes) -> Iterator[tuple[tuple[str, int], dict[str, Tensor]]]:
     """The inputs of each kind of work, at each batch size."""
     for probe in probes.given():
-        inputs, kind = named_inputs(model, probe.batch), "forward"
+        inputs, kind = named_inputs(probes.model, probe.batch), "forward"
         if probes.has_past:
             kind = "generation" if inputs["input_ids"].shape[1] == 1 else "prompt"
         yield (kind, next((len(t) for t in inputs.values() if t.dim()), 1)), inputs

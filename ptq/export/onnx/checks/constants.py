@@ -34,8 +34,7 @@ def check_weights(layers: Mapping[str, QuantLayer], graph: Graph, findings: Find
             expected = expected * layer.geometry.on_rows(layer.weight_scale / output_units(layer))
         elif graph.target.stored_as(layer.record.weights.format) != layer.record.weights.format:
             expected = expected / 2  # e4m3fn's bits, read as e4m3fnuz
-        read = _weight_of if graph.target.multiplies_codes else _scaled_weight_of
-        parts = [read(product) for product in site.products]
+        parts = [_weight_of(p, scaled=not graph.target.multiplies_codes) for p in site.products]
         found = [part for part in parts if part is not None]
         if len(found) < len(parts) or len({part.shape for part in found}) > 1:
             findings.fail(call.layer, "weights", "its weight is not a constant of the right form")
@@ -63,14 +62,10 @@ def compare_exactly(findings: Findings, name: str, found: Tensor, expected: Tens
     findings.add(name, "weights", 0.0 if same else relative_l2(found, expected), 0.0)
 
 
-def _weight_of(product: ir.Node) -> Tensor | None:
-    return _stored_weight(product.inputs[1])
-
-
-def _scaled_weight_of(product: ir.Node) -> Tensor | None:
-    """Like `_weight_of`, but a MatMulInteger's codes get the scales that its result is given."""
-    weight = _weight_of(product)
-    if weight is None or product.op_type != "MatMulInteger":
+def _weight_of(product: ir.Node, scaled: bool) -> Tensor | None:
+    """With `scaled`, a MatMulInteger's codes are multiplied by the scales that its result gets."""
+    weight = _stored_weight(product.inputs[1])
+    if weight is None or not scaled or product.op_type != "MatMulInteger":
         return weight
     try:
         node: Any = product

@@ -5,40 +5,36 @@ No input of the whole model is sure to do that, since its router may all but ign
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ptq.equivalence import Findings
-from ptq.execution.batches import Batch, call, named_inputs
+from ptq.execution.batches import Batch, call, calls_watched, named_inputs
 from ptq.execution.onnx_session import Runtime, Session
 from ptq.execution.patching import left_as_it_was
 from ptq.export.onnx.checks.lockstep import Lockstep, followed_values
 from ptq.export.onnx.graph import Graph, graph_outputs
 from ptq.export.onnx.probes.calls import Depth, Probe
-from ptq.layers import QuantLayer
+from ptq.layers import quant_layers
 from ptq.layers.experts import Experts, is_stacked
 
 _GAINS = (1.0, 30.0)  # the second reaches a clamp in the activation
 
 
 def check_experts(
-    model: nn.Module,
-    layers: Mapping[str, QuantLayer],
-    graph: Graph,
-    batch: Batch,
-    runtime: Runtime,
-    findings: Findings,
+    model: nn.Module, graph: Graph, batch: Batch, runtime: Runtime, findings: Findings
 ) -> None:
     """Lockstep through each module, with optimization off and then on. `batch` gives the sizes."""
     if not graph.mixtures:
         return
-    examples, inputs = _arguments_in(model, batch), named_inputs(model, batch)
+    layers, calls, inputs = quant_layers(model), _calls_in(model, batch), named_inputs(model, batch)
     for this, marks in graph.mixtures.items():
-        example = examples[this.layer][this.number :][:1]
+        example = calls[this.layer][this.number :][:1]
         roles = [f"argument_{i}" for arguments in example for i in range(len(arguments))]
         if not example or marks.keys() != {*roles, "chosen", "output"}:
             findings.fail(this.layer, "experts", "its nodes do not match a call of the model's")
@@ -66,19 +62,17 @@ def check_experts(
                 findings.add(name, "experts", record.error, record.tolerance, detail)
 
 
-def _arguments_in(model: nn.Module, batch: Batch) -> dict[str, list[tuple[Tensor, ...]]]:
+def _calls_in(model: nn.Module, batch: Batch) -> dict[str, list[tuple[Tensor, ...]]]:
     """What each module of experts is called with, call by call."""
-    names = {
-        m: name for name, m in model.named_modules() if isinstance(m, Experts) or is_stacked(m)
-    }
     found = defaultdict(list)
 
-    def on_call(module: nn.Module, args: Any, kwargs: Any) -> None:
-        found[names[module]].append(Experts.arguments(*args, **kwargs))
+    def on_call(name: str, given: Batch) -> None:
+        found[name].append(Experts.arguments(*given.args, **given.kwargs))
 
     with ExitStack() as hooks:
-        for module in names:
-            hooks.enter_context(module.register_forward_pre_hook(on_call, with_kwargs=True))
+        for name, module in model.named_modules():
+            if isinstance(module, Experts) or is_stacked(module):
+                hooks.enter_context(calls_watched(module, partial(on_call, name)))
         with left_as_it_was(model):
             call(model, batch)
     return found

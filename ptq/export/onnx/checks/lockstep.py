@@ -31,6 +31,7 @@ from ptq.numerics.schemes import Scheme
 from ptq.operators.conv import padded
 
 Distance = Callable[[Tensor, Tensor], float]
+_Follow = Callable[[Call, Site, Tensor], Tensor]
 
 # The noise floor is how far PyTorch's own output moves when roundings flip. Three runs measure it
 # for a large output, but for a classifier's two logits all three may fall short by chance. So a
@@ -118,7 +119,7 @@ class Lockstep:
         for name, error in errors.items():
             self.findings.add(name, check, error, allowed[name], self._detail("model output"))
 
-    def _check(self, check: str, follow: Callable[[Call, Site, Tensor], Tensor]) -> None:
+    def _check(self, check: str, follow: _Follow) -> None:
         """On made-up inputs, such as huge ones before a softmax, the operators between two layers
         may magnify the last bit. The error there may be as large as what a small shake adds."""
         errors = shaken = self._run(check, follow, 0.0)
@@ -129,9 +130,7 @@ class Lockstep:
             allowed = max(self.tolerance, added if math.isfinite(added) else 0)
             self.findings.add(point.name, check, error, allowed, self._detail(point.where))
 
-    def _run(
-        self, check: str, follow: Callable[[Call, Site, Tensor], Tensor], shake: float
-    ) -> dict[_Point, float]:
+    def _run(self, check: str, follow: _Follow, shake: float) -> dict[_Point, float]:
         counts: Counter[str] = Counter()
         made, self._errors = set(), {}
         routing = Routing(self.graph, self.values, self.masks, self.tolerance)

@@ -22,7 +22,7 @@ from ptq.export.onnx.checks.experts import check_experts
 from ptq.export.onnx.checks.lockstep import Lockstep, followed_values
 from ptq.export.onnx.checks.subgraphs import check_embeddings, check_lookups, check_ranges
 from ptq.export.onnx.checks.target_rules import broken_rules
-from ptq.export.onnx.graph import Graph, graph_outputs, layer_of
+from ptq.export.onnx.graph import LAYER_TAG, Graph, graph_outputs
 from ptq.export.onnx.interface import Sizes
 from ptq.export.onnx.iree import tools as iree_tools
 from ptq.export.onnx.iree.checks import Run, judged_by_iree
@@ -78,9 +78,8 @@ class _GraphChecker:
         self.model, self.layers, self.graph = model, quant_layers(model), graph
         self.maker, self.findings = Probes(model, graph, data), findings
         self.probes: list[Probe] = []
-        self.runtime = Runtime(
-            graph.path, provider, provider != CPU or "uint8" in graph.target.types
-        )
+        integer_kernels = provider != CPU or "uint8" in graph.target.types
+        self.runtime = Runtime(graph.path, provider, integer_kernels)
 
     def check(self) -> None:
         self.probes = self.maker.all(self.findings)
@@ -141,7 +140,8 @@ class _GraphChecker:
             findings.fail(GRAPH, "onnx", f"the ONNX checker rejects it: {cause(error)}")
         findings.add(GRAPH, "target", 0.0, 0.0, graph.target.name)
         for node, problem in broken_rules(graph.nodes, graph.target):
-            findings.fail(layer_of(node), "target", f"{node.op_type}: {problem}")
+            layer = node.metadata_props.get(LAYER_TAG, str(node.name))
+            findings.fail(layer, "target", f"{node.op_type}: {problem}")
         check_weights(self.layers, graph, findings)
         check_float_tensors(self.model, graph, findings)
         return True
@@ -160,8 +160,8 @@ class _GraphChecker:
         common = self.runtime, self.findings
         check_ranges(self.layers, self.graph, *common)
         check_lookups(self.model, self.graph, *common)
-        check_embeddings(self.model, self.layers, self.graph, self.maker, *common)
-        check_experts(self.model, self.layers, self.graph, self.probes[0].batch, *common)
+        check_embeddings(self.model, self.graph, self.maker, *common)
+        check_experts(self.model, self.graph, self.probes[0].batch, *common)
 
     def _check_deployed(self) -> None:
         """With the runtime's default options: first with the codes exposed, then untouched."""
@@ -211,8 +211,7 @@ class _GraphChecker:
 def _check_operators(exposed: Counter[str], untouched: Counter[str], findings: Findings) -> None:
     """Exposing the codes could have switched off the very fusion that breaks the real file."""
     names = sorted((exposed | untouched).keys() - _MAY_DIFFER)
-    differing = [
-        f"{n}: {untouched[n]}, or {exposed[n]}" for n in names if exposed[n] != untouched[n]
-    ]
+    counts = ((name, untouched[name], exposed[name]) for name in names)
+    differing = [f"{name}: {one}, or {other}" for name, one, other in counts if one != other]
     detail = f"the runtime optimizes it differently with codes exposed ({listing(differing)})"
     findings.add(GRAPH, "operators", len(differing), 0.0, detail if differing else "")

@@ -20,7 +20,7 @@ from ptq.export.onnx.checks.constants import compare_exactly
 from ptq.export.onnx.checks.lockstep import compared_output, tolerance_for
 from ptq.export.onnx.graph import Call, Graph, is_never_negative
 from ptq.export.onnx.probes.calls import Probes
-from ptq.layers import QuantLayer, parts_of, quant_embeddings
+from ptq.layers import QuantLayer, parts_of, quant_embeddings, quant_layers
 
 _ROWS = 4
 
@@ -30,23 +30,20 @@ def check_ranges(
 ) -> None:
     """Each layer on inputs from a hundredth of its range to a thousand times it."""
     sites = {call: site for call, site in graph.sites.items() if call.layer in layers}
+    names = {call: f"{call.prefix}/probe" for call in sites}
     generator, feeds = torch.Generator().manual_seed(0), {}
     for this, site in sites.items():
         layer = layers[this.layer]
         x = _across_the_range(layer, _shape_for(layer, site.input), generator)
-        feeds[_feed(this)] = x.abs() if is_never_negative(site.input) else x
-    pieces = ((s.output, {str(s.input.name): _feed(this)}) for this, s in sites.items())
+        feeds[names[this]] = x.abs() if is_never_negative(site.input) else x
+    pieces = ((s.output, {str(s.input.name): names[this]}) for this, s in sites.items())
     outputs = Session(runtime, graph.part(pieces), optimize=False).run(feeds)
     tolerance = tolerance_for(layers)
     for this, site in sites.items():
         layer = layers[this.layer]
-        x = parts_of(layer).inputs.fake_quantize(feeds[_feed(this)])
+        x = parts_of(layer).inputs.fake_quantize(feeds[names[this]])
         error, _ = compared_output(layer, x, outputs[site.output], relative_l2)
         findings.add(this.layer, "range", error, tolerance, "on inputs past its range")
-
-
-def _feed(this: Call) -> str:
-    return f"{this.prefix}/probe"
 
 
 def _shape_for(layer: QuantLayer, x: ir.Value) -> list[int]:
@@ -61,9 +58,8 @@ def _shape_for(layer: QuantLayer, x: ir.Value) -> list[int]:
 
 def _across_the_range(layer: QuantLayer, shape: list[int], generator: torch.Generator) -> Tensor:
     inputs, x = parts_of(layer).inputs, torch.randn(shape, generator=generator)
-    x = (x * 10 ** (5 * torch.rand(shape, generator=generator).square() - 2)).to(
-        layer.weight_codes.device
-    )
+    exponents = 5 * torch.rand(shape, generator=generator).square() - 2
+    x = (x * 10**exponents).to(layer.weight_codes.device)
     if inputs.scale is not None:
         x *= inputs.scheme.format.largest * inputs.scale
     x /= inputs.transform._replace(shift=None)(torch.ones_like(x), inputs.spatial)
@@ -72,14 +68,10 @@ def _across_the_range(layer: QuantLayer, shape: list[int], generator: torch.Gene
 
 
 def check_embeddings(
-    model: nn.Module,
-    layers: Mapping[str, QuantLayer],
-    graph: Graph,
-    probes: Probes,
-    runtime: Runtime,
-    findings: Findings,
+    model: nn.Module, graph: Graph, probes: Probes, runtime: Runtime, findings: Findings
 ) -> None:
     """Every row of each table that an input indexes, as far as the first layer that it reaches."""
+    layers = quant_layers(model)
     for name, rows in probes.embedded.items():
         batch, first = probes.with_many(name, rows), _first_call_after(graph, name)
         if first is None or first.layer not in layers:
@@ -103,7 +95,7 @@ def _first_call_after(graph: Graph, input_name: str) -> Call | None:
     Nor may they pass a router, where a tie can send a token either way.
     """
     outputs = {site.output for site in graph.sites.values()} | set(graph.routing)
-    reached = {value for value in graph.inputs if value.name == input_name}
+    reached = {value for value in graph.nodes.inputs if value.name == input_name}
     quantized: set[ir.Value] = set()
     for node in graph.nodes:
         if node.op_type != "Shape" and reached.intersection(node.inputs):

@@ -69,9 +69,7 @@ def _input_problem(node: ir.Node, target: OnnxTarget) -> str | None:
     source = x.producer()
     if source and source.op_type == "Clip" and _type_of(node) not in ("int8", "uint8"):
         return "ONNX Runtime cannot load a Clip right in front of an FP8 quantizer"
-    if target.rounds_shared_inputs and {reader.op_type for reader in x.consumers()} != {
-        node.op_type
-    }:
+    if target.rounds_shared_inputs and any(n.op_type != node.op_type for n in x.consumers()):
         return f"{target.name} may hand its input's other readers the rounded value"
     if target.multiplies_codes and not _is_in_range(node):
         return f"it does not saturate in {target.name}, so it needs a Clip to its range"

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import takewhile
 from pathlib import Path
 
 from ptq.equivalence.verdict import Compilation
@@ -61,14 +62,9 @@ def compile_for_gpu(layers: Mapping[str, QuantLayer], graph: Graph, mlir: Path) 
 
 def _product_lines(mlir: Path) -> list[int]:
     """The line of each matmul and convolution. The importer keeps the order of the nodes."""
-    with mlir.open(encoding="utf-8") as file:
-        found = []
-        for number, line in enumerate(file, start=1):
-            if line.startswith("{-#"):  # the weights follow
-                break
-            if line.startswith("    %") and _PRODUCT.search(line):
-                found.append(number)
-        return found
+    with mlir.open(encoding="utf-8") as file:  # after the code, "{-#" starts the weights
+        code = enumerate(takewhile(lambda line: not line.startswith("{-#"), file), start=1)
+        return [n for n, line in code if line.startswith("    %") and _PRODUCT.search(line)]
 
 
 def _launches(flow: Path) -> dict[int, set[str]]:

@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
-import onnx
 import onnx_ir as ir
 import torch
 from torch import Tensor
@@ -52,8 +51,9 @@ def judged_by_iree(
 
         def run(feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
             values = session.run(feeds)
-            for name, format in formats.items():
-                values[name] = _as_stored(values[name], str(graph.target.stored_as(format)))
+            for name, format in formats.items():  # as the bytes that ONNX Runtime returns
+                stored = FORMATS[str(graph.target.stored_as(format))]
+                values[name] = encode(values[name], stored).view(torch.uint8)
             return values
 
         for step in steps(run, Depth.DEPLOYED, "Checking IREE in lockstep"):
@@ -68,7 +68,7 @@ def _with_outputs(
     model = ir.load(graph.path, format="protobuf")
     values = ir.convenience.create_value_mapping(model.graph)
     for name in names:
-        cast = ir.node("Cast", [values[name]], {"to": onnx.TensorProto.FLOAT})
+        cast = ir.node("Cast", [values[name]], {"to": ir.DataType.FLOAT})
         output = cast.outputs[0]
         output.name, output.dtype = f"{name}/exposed", ir.DataType.FLOAT
         output.shape = ir.Shape(examples[name].shape) if name in examples else values[name].shape
@@ -77,8 +77,3 @@ def _with_outputs(
     folder.mkdir()
     ir.save(model, folder / "exposed.onnx", external_data="exposed.data")
     return folder / "exposed.onnx"
-
-
-def _as_stored(values: Tensor, format: str) -> Tensor:
-    """The bytes of the codes with these values, as ONNX Runtime returns them."""
-    return encode(values, FORMATS[format]).view(torch.uint8)

@@ -56,6 +56,20 @@ class Nodes:
         """A shape or a list of indices, which may differ from call to call."""
         return self.constant(f"integers_{'_'.join(map(str, values))}", list(values))
 
+    def cast(self, x: ir.Value, dtype: torch.dtype = torch.float32) -> ir.Value:
+        return self.op("Cast", x, to=from_torch_dtype(dtype))
+
+    def barrier(self, x: ir.Value) -> ir.Value:
+        """A Max that changes nothing, but hides a Q from an optimizer's patterns."""
+        return self.op("Max", x, self.constant("lowest_float", torch.finfo(torch.float32).min))
+
+    def clipped(self, side: str, x: ir.Value, scale: Tensor, format: str) -> ir.Value:
+        """`x` within the format's range, and ready for a Q."""
+        ends = {"lowest": FORMATS[format].lowest, "largest": FORMATS[format].largest}
+        bounds = (self.constant(f"{side}_{end}", scale * code) for end, code in ends.items())
+        # ONNX Runtime refuses a Clip right in front of an FP8 Q.
+        return self.barrier(self.op("Clip", x, *bounds))
+
     def stored(self, codes: Tensor, format: str, side: str) -> tuple[Tensor, int]:
         """The codes in the target's type, and what their scale is multiplied by to match."""
         if self.unsigned_input and side == "input":
@@ -74,7 +88,7 @@ def transformed_input(
     that scale, which is returned beside it."""
     geometry = layer.geometry
     if x.dtype != ir.DataType.FLOAT:
-        x = nodes.op("Cast", x, to=ir.DataType.FLOAT)
+        x = nodes.cast(x)
     if unbatched:
         x = nodes.op("Unsqueeze", x, nodes.integers(0))
     if layer.input_shift is not None:
@@ -93,9 +107,7 @@ def finished_output(nodes: Nodes, layer: QuantLayer, y: ir.Value, unbatched: boo
     """The float32 result in the rank and the dtype of the float layer."""
     if unbatched:
         y = nodes.op("Squeeze", y, nodes.integers(0))
-    if layer.float_dtype != torch.float32:
-        y = nodes.op("Cast", y, to=from_torch_dtype(layer.float_dtype))
-    return y
+    return y if layer.float_dtype == torch.float32 else nodes.cast(y, layer.float_dtype)
 
 
 def padded(nodes: Nodes, layer: QuantLayer, x: ir.Value) -> ir.Value:
@@ -125,19 +137,6 @@ def _border(nodes: Nodes, x: ir.Value, axis: int, mode: str, end: int, size: int
     return [nodes.op("Slice", x, *map(nodes.integers, (a, b or last, axis))) for a, b in spans]
 
 
-def barrier(nodes: Nodes, x: ir.Value) -> ir.Value:
-    """A Max that changes nothing, but hides a Q from an optimizer's patterns."""
-    return nodes.op("Max", x, nodes.constant("lowest_float", torch.finfo(torch.float32).min))
-
-
-def clipped(nodes: Nodes, side: str, x: ir.Value, scale: Tensor, format: str) -> ir.Value:
-    """`x` within the format's range, and ready for a Q."""
-    fmt = FORMATS[format]
-    ends = {"lowest": fmt.lowest, "largest": fmt.largest}
-    x = nodes.op("Clip", x, *(nodes.constant(f"{side}_{k}", scale * n) for k, n in ends.items()))
-    return barrier(nodes, x)  # ONNX Runtime refuses a Clip right in front of an FP8 Q
-
-
 def _dynamic_scale(nodes: Nodes, layer: QuantLayer, x: ir.Value) -> ir.Value:
     """`Scheme.scale_for` of the input's maximum, bit for bit."""
     spec, magnitudes = layer.record.inputs, nodes.op("Abs", x)
@@ -150,9 +149,8 @@ def _dynamic_scale(nodes: Nodes, layer: QuantLayer, x: ir.Value) -> ir.Value:
     scale = nodes.op("Max", scale, nodes.constant("smallest_scale", SMALLEST_SCALE))
     if spec.power_of_two:
         # The logarithm is inexact, so take the nearest power and then step up if it is too low.
-        log2 = nodes.op(
-            "Div", nodes.op("Log", scale), nodes.constant("log_2", torch.tensor(2.0).log())
-        )
+        log, log_of_2 = nodes.op("Log", scale), nodes.constant("log_2", torch.tensor(2.0).log())
+        log2 = nodes.op("Div", log, log_of_2)
         near = nodes.op("Pow", nodes.constant("two", 2.0), nodes.op("Round", log2))
         scale = nodes.op("Where", nodes.op("Less", near, scale), nodes.op("Add", near, near), near)
     if spec.margin:

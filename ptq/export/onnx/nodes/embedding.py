@@ -6,7 +6,6 @@ looks each byte's value up. An int8 table that is tied to a head reads the head'
 
 import onnx_ir as ir
 import torch
-from onnx_ir.tensor_adapters import from_torch_dtype
 from torch import Tensor
 
 from ptq.export.onnx.nodes.builder import Nodes
@@ -15,8 +14,6 @@ from ptq.layers.embedding import table_of
 from ptq.numerics.codes import decode
 from ptq.numerics.packing import nibble_values
 from ptq.numerics.quantized import Quantized
-
-_FLOAT = ir.DataType.FLOAT
 
 
 def embedding_nodes(nodes: Nodes, embedding: QuantEmbedding, ids: ir.Value, rank: int) -> ir.Value:
@@ -30,9 +27,7 @@ def embedding_nodes(nodes: Nodes, embedding: QuantEmbedding, ids: ir.Value, rank
         y = nodes.op("Mul", y, nodes.constant("input_mul", transform.mul))
     if (gain := embedding.record.gain) != 1:
         y = nodes.op("Mul", y, nodes.constant(f"gain_{gain}", gain))
-    if embedding.float_dtype != torch.float32:
-        y = nodes.op("Cast", y, to=from_torch_dtype(embedding.float_dtype))
-    return y
+    return y if embedding.float_dtype == torch.float32 else nodes.cast(y, embedding.float_dtype)
 
 
 def _codes(nodes: Nodes, table: Quantized, ids: ir.Value, rank: int) -> ir.Value:
@@ -40,17 +35,13 @@ def _codes(nodes: Nodes, table: Quantized, ids: ir.Value, rank: int) -> ir.Value
     fmt, of_head = table.scheme.format, nodes.existing("weight_codes")
     if fmt.name == "int8" and of_head is not None:  # the head has them as [in, out]
         chosen = nodes.op("Gather", of_head, ids, axis=1)
-        y = nodes.op(
-            "Cast", nodes.op("Transpose", chosen, perm=[*range(1, rank + 1), 0]), to=_FLOAT
-        )
+        y = nodes.cast(nodes.op("Transpose", chosen, perm=[*range(1, rank + 1), 0]))
         has_offset = of_head.dtype == ir.DataType.UINT8
         return nodes.op("Sub", y, nodes.constant("offset", 128.0)) if has_offset else y
     if fmt.name == "int8":
-        return nodes.op(
-            "Cast", nodes.op("Gather", nodes.constant("rows", table.codes), ids), to=_FLOAT
-        )
+        return nodes.cast(nodes.op("Gather", nodes.constant("rows", table.codes), ids))
     stored = nodes.op("Gather", nodes.constant("rows", table.codes.view(torch.uint8)), ids)
-    index, every_byte = nodes.op("Cast", stored, to=ir.DataType.INT32), torch.arange(256)
+    index, every_byte = nodes.cast(stored, torch.int32), torch.arange(256)
     if fmt.bits == 8:
         values = decode(every_byte.to(torch.uint8).view(fmt.dtype)).nan_to_num(0, 0, 0)
     else:  # the values of a byte's low half, and then of its high half

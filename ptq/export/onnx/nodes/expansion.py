@@ -33,9 +33,7 @@ def expand_placeholders(
     graph, calls = model.graph, set()
     one = cache(partial(runtime_one, graph))
     expand_marks(graph)
-    placeholders = [
-        node for node in graph if node.op_identifier()[:2] == (PLACEHOLDER_DOMAIN, "Layer")
-    ]
+    placeholders = [n for n in graph if (n.domain, n.op_type) == (PLACEHOLDER_DOMAIN, "Layer")]
     uses = Counter(node.attributes["layer"].value for node in placeholders)
     for node in placeholders:
         attribute = {name: value.value for name, value in node.attributes.items()}

@@ -8,28 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ptq.export.onnx.graph import GUARD_TAG
-from ptq.export.onnx.interface import UNLESS_EMPTY, Expression, Interface
+from ptq.export.onnx.interface import COMPARISONS, OPERATORS, UNLESS_EMPTY, Expression, Interface
 from ptq.models.past import PAST
 
-_TO_ONNX = {
-    "+": "Add",
-    "*": "Mul",
-    "/": "Div",
-    "%": "Mod",
-    "**": "Pow",
-    "==": "Equal",
-    "<": "Less",
-    "<=": "LessOrEqual",
-    ">": "Greater",
-    ">=": "GreaterOrEqual",
-    "and": "And",
-    "or": "Or",
-    "not": "Not",
-    "min": "Min",
-    "max": "Max",
-    "floor": "Floor",
-    "ceil": "Ceil",
-}
 _INT, _FLOAT, _BOOL = ir.DataType.INT64, ir.DataType.DOUBLE, ir.DataType.BOOL
 
 
@@ -39,7 +20,9 @@ def enforce(graph: ir.Graph, interface: Interface) -> None:
     The first input passes through a Reshape that changes nothing if all conditions hold, and asks
     for an impossible shape otherwise. The node's name, which runtimes print, has the conditions.
     """
-    _remove_guard(graph)
+    if old := [node for node in graph if GUARD_TAG in node.metadata_props]:
+        ir.convenience.replace_all_uses_with(old[-1].outputs[0], old[-1].inputs[0])  # type: ignore[arg-type]
+        graph.remove(old, safe=True)
     # A runtime may work out the shape of an input ahead of time, but never its values.
     read = (v for v in graph.inputs if any(node.op_type != "Shape" for node in v.consumers()))
     x = next((value for value in read if value.shape), None)
@@ -81,12 +64,6 @@ def admit_any_empty_past(graph: ir.Graph) -> None:
             for node, index in readers:
                 node.replace_input_with(index, reshape.outputs[0])
             graph.insert_before(graph.node(0), [shape, reshape])
-
-
-def _remove_guard(graph: ir.Graph) -> None:
-    if old := [node for node in graph if GUARD_TAG in node.metadata_props]:
-        ir.convenience.replace_all_uses_with(old[-1].outputs[0], old[-1].inputs[0])  # type: ignore[arg-type]
-        graph.remove(old, safe=True)
 
 
 class _Builder:
@@ -133,14 +110,10 @@ class _Builder:
             return self.op("Div", whole, values[1])
         if name in ("/", "**", "floor", "ceil") or any(v.dtype == _FLOAT for v in values):
             values = [self._cast(value, _FLOAT) for value in values]
-        compares = name in ("==", "<", "<=", ">", ">=")
-        result = self.op(_TO_ONNX[name], *values, dtype=_BOOL if compares else values[0].dtype)
-        is_whole = name in ("floor", "ceil") or (name == "**" and _is_natural(operands[1]))
-        return self._cast(result, _INT) if is_whole else result
+        dtype = _BOOL if name in COMPARISONS else values[0].dtype
+        result = self.op(OPERATORS[name].onnx_type, *values, dtype=dtype)
+        is_natural_power = name == "**" and isinstance(operands[1], int) and operands[1] >= 0
+        return self._cast(result, _INT) if name in ("floor", "ceil") or is_natural_power else result
 
     def _cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return value if value.dtype == dtype else self.op("Cast", value, dtype=dtype, to=dtype)
-
-
-def _is_natural(exponent: Expression) -> bool:
-    return isinstance(exponent, int) and exponent >= 0

@@ -14,6 +14,7 @@ import torch
 from ptq.export.onnx.graph import is_blocked
 from ptq.export.onnx.nodes.builder import Nodes, finished_output, transformed_input
 from ptq.export.onnx.nodes.qdq import has_small_weights
+from ptq.export.onnx.trace.fusing import add_before
 from ptq.layers import QuantLayer, parts_of
 from ptq.numerics.formats import MOST_INT8_TERMS
 
@@ -30,15 +31,9 @@ def runtime_one(graph: ir.Graph) -> ir.Value:
 
     It finds the kernel only if a Mul of two scales is still there after constant folding.
     """
-    code, step = (
-        ir.node("Constant", [], {"value": ir.tensor(np.array(1, t))})
-        for t in (np.uint8, np.float32)
-    )
-    zero = ir.node("Constant", [], {"value": ir.tensor(np.array(0, np.uint8))})
-    real = ir.node("DequantizeLinear", [code.outputs[0], step.outputs[0], zero.outputs[0]])
-    one = ir.node("Abs", real.outputs)  # or else the DQ would be copied for each of its readers
-    graph.insert_before(graph[0], [code, step, zero, real, one])
-    return one.outputs[0]
+    first, code, scale, zero = graph[0], np.uint8(1), np.float32(1), np.uint8(0)
+    one = add_before(first, "DequantizeLinear", code, scale, zero)
+    return add_before(first, "Abs", one)  # or else the DQ would be copied for each of its readers
 
 
 def integer_layer(nodes: Nodes, layer: QuantLayer, x: ir.Value, one: ir.Value) -> ir.Value:
@@ -48,7 +43,7 @@ def integer_layer(nodes: Nodes, layer: QuantLayer, x: ir.Value, one: ir.Value) -
     codes = nodes.op("QuantizeLinear", x, nodes.constant("input_scale", parts.inputs.scale), zero)
     y = nodes.op("MatMulInteger", codes, nodes.constant("weight_codes", parts.weight.codes.T), zero)
     scale = nodes.op("Mul", one, nodes.constant("both_scales", parts.bias_step()))
-    y = nodes.op("Mul", nodes.op("Cast", y, to=ir.DataType.FLOAT), scale)
+    y = nodes.op("Mul", nodes.cast(y), scale)
     if parts.bias is not None:
         y = nodes.op("Add", y, nodes.constant("bias", parts.bias))
     return finished_output(nodes, layer, y, unbatched=False)

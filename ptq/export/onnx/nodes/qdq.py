@@ -22,21 +22,12 @@ MIGraphX needs the Max too. If a Q shares its input with one other reader, such 
 hands that reader the rounded value (match_qlinear_reused in src/simplify_qdq.cpp, version 2.16).
 """
 
-from typing import Any
-
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from ptq.export.onnx.graph import is_blocked, is_never_negative, output_units
-from ptq.export.onnx.nodes.builder import (
-    Nodes,
-    barrier,
-    clipped,
-    finished_output,
-    padded,
-    transformed_input,
-)
+from ptq.export.onnx.nodes.builder import Nodes, finished_output, padded, transformed_input
 from ptq.layers import QuantLayer, parts_of
 from ptq.numerics.formats import FORMATS, Format
 from ptq.numerics.pairs import PAIR_LIMIT, pair_reach
@@ -56,7 +47,11 @@ def fuses_exactly(layer: QuantLayer) -> bool:
 
 
 def choose_storage(nodes: Nodes, layer: QuantLayer, x: ir.Value, may_be_unsigned: bool) -> None:
-    nodes.unsigned_input = may_be_unsigned and _has_unsigned_input(nodes, layer, x)
+    """Inputs are unsigned if the graph itself shows that a fusable layer's are never negative."""
+    fusable = may_be_unsigned and "uint8" in nodes.target.types and layer.output_scale is not None
+    if fusable and layer.input_shift is None and layer.weight_zero_point is None:
+        flips_signs = layer.input_mul is not None and layer.input_mul.min() <= 0
+        nodes.unsigned_input = not flips_signs and is_never_negative(x)
     nodes.signed_weights = nodes.unsigned_input or has_small_weights(layer)
 
 
@@ -71,7 +66,7 @@ def qdq_layer(
     if not inputs.rounds:
         x = nodes.op("Identity", x)
     elif not hidden and (not may_fuse or nodes.target.rounds_shared_inputs):
-        x = barrier(nodes, x)
+        x = nodes.barrier(x)
     if geometry.padding_mode != "zeros":
         x = padded(nodes, layer, x)
     if inputs.rounds:
@@ -81,14 +76,14 @@ def qdq_layer(
 
     if layer.output_scale is not None and layer.record.output_format is not None:
         output_format = FORMATS[layer.record.output_format]
-        y = y if may_fuse else barrier(nodes, y)
+        y = y if may_fuse else nodes.barrier(y)
         if layer.output_scale.dim():
             y = _quantize_dequantize(nodes, "output", y, torch.tensor(1.0), output_format)
             units = nodes.constant("output_units", geometry.on_channels(layer.output_scale))
             y = nodes.op("Mul", y, units)
         else:
             y = _quantize_dequantize(nodes, "output", y, layer.output_scale, output_format)
-        y = y if may_fuse and not next_to_q else barrier(nodes, y)
+        y = y if may_fuse and not next_to_q else nodes.barrier(y)
     return finished_output(nodes, layer, y, unbatched)
 
 
@@ -101,21 +96,12 @@ def has_small_weights(layer: QuantLayer) -> bool:
     return bool(reach.max() <= PAIR_LIMIT)
 
 
-def _has_unsigned_input(nodes: Nodes, layer: QuantLayer, x: Any) -> bool:
-    """Whether the graph itself shows that a fusable layer's input is never negative."""
-    fusable = "uint8" in nodes.target.types and layer.output_scale is not None
-    plain = layer.input_shift is None and layer.weight_zero_point is None
-    if not (fusable and plain) or (layer.input_mul is not None and layer.input_mul.min() <= 0):
-        return False
-    return is_never_negative(x)
-
-
 def _quantize_dequantize(
     nodes: Nodes, side: str, x: ir.Value, scale: Tensor, fmt: Format
 ) -> ir.Value:
     zero_code, factor = nodes.stored(torch.zeros((), dtype=fmt.dtype), fmt.name, side)
     if factor != 1:  # e4m3fnuz reaches 240, and e4m3fn's largest code is its 224
-        x = clipped(nodes, side, x, scale, fmt.name)
+        x = nodes.clipped(side, x, scale, fmt.name)
     elif nodes.unsigned_input and side == "input":
         x = nodes.op("Clip", x, None, nodes.constant("input_largest", scale * fmt.largest))
     step = nodes.constant(f"{side}_scale", scale * factor)
@@ -144,9 +130,8 @@ def _blocked_weight(nodes: Nodes, layer: QuantLayer) -> ir.Value:
     size, fmt = weight.scheme.block_columns or geometry.reduction, weight.scheme.format
 
     def by_block(values: Tensor) -> Tensor:
-        return (
-            weight.scheme.spread(values, weight.shape).expand(weight.shape).flatten(1)[:, ::size].T
-        )
+        spread = weight.scheme.spread(values, weight.shape).expand(weight.shape)
+        return spread.flatten(1)[:, ::size].T
 
     zero = torch.zeros_like(weight.scale) if weight.zero_point is None else weight.zero_point
     codes, zeros = weight.float_codes().flatten(1).T.to(fmt.dtype), by_block(zero).to(fmt.dtype)

@@ -24,12 +24,11 @@ import torch
 from torch import Tensor
 
 from ptq.export.onnx.graph import output_units
-from ptq.export.onnx.nodes.builder import Nodes, clipped, finished_output, padded, transformed_input
+from ptq.export.onnx.nodes.builder import Nodes, finished_output, padded, transformed_input
 from ptq.layers import QuantLayer, parts_of
 from ptq.layers.geometry import Geometry
 from ptq.numerics.formats import FORMATS
 
-_FLOAT = ir.DataType.FLOAT
 _TO_THE_END = 2**63 - 1
 
 
@@ -68,7 +67,7 @@ def qop_layer(nodes: Nodes, layer: QuantLayer, x: ir.Value, shape: list[int]) ->
         step = torch.tensor(1.0) if layer.output_scale.dim() else layer.output_scale
         y, factor = _encoded(nodes, "output", y, step, layer.record.output_format)
         real = nodes.constant("output_units", geometry.on_channels(layer.output_scale * factor))
-        y = nodes.op("Mul", nodes.op("Cast", y, to=_FLOAT), real)
+        y = nodes.op("Mul", nodes.cast(y), real)
     if reshapes:
         y = nodes.op("Reshape", y, nodes.integers(*shape[:-1], geometry.shape[0]))
     return finished_output(nodes, layer, y, unbatched)
@@ -82,10 +81,10 @@ def _encoded(
     step = nodes.constant(f"{side}_scale", scale * factor)
     zero_point = nodes.constant(f"{side}_zero_point", zero)
     if format == "int8":
-        x = clipped(nodes, side, x, scale, format)
+        x = nodes.clipped(side, x, scale, format)
         return nodes.op("QuantizeLinear", x, step, zero_point), factor
     x = _with_subnormals_rounded(nodes, nodes.op("Div", x, step))
-    x = clipped(nodes, side, x, torch.tensor(1 / factor), format)
+    x = nodes.clipped(side, x, torch.tensor(1 / factor), format)
     return nodes.op("QuantizeLinear", x, nodes.constant("one", 1.0), zero_point), factor
 
 
@@ -103,10 +102,8 @@ def _product(
 ) -> ir.Value:
     """The operator on two tensors of codes, in float32."""
     if weight.dtype == ir.DataType.INT8:
-        sums = nodes.op(f"{op_type}Integer", codes, weight, **attributes)
-        return nodes.op("Cast", sums, to=_FLOAT)
-    operands = (nodes.op("Cast", each, to=_FLOAT) for each in (codes, weight))
-    return nodes.op(op_type, *operands, **attributes)
+        return nodes.cast(nodes.op(f"{op_type}Integer", codes, weight, **attributes))
+    return nodes.op(op_type, nodes.cast(codes), nodes.cast(weight), **attributes)
 
 
 def _convolution(nodes: Nodes, geometry: Geometry, codes: ir.Value, weight: Tensor) -> ir.Value:
@@ -123,7 +120,7 @@ def _convolution(nodes: Nodes, geometry: Geometry, codes: ir.Value, weight: Tens
         return _product(nodes, "Conv", codes, nodes.constant("weight_codes", weight), **attributes)
 
     # Slice takes no FP8, so the codes pass through float32, and a Q of scale 1 restores them.
-    values, results = nodes.op("Cast", codes, to=_FLOAT), []
+    values, results = nodes.cast(codes), []
     restore = nodes.constant("one", 1.0), nodes.constant("zero_code", weight.new_zeros(()))
     width = geometry.in_channels // parts
     for index, rows in enumerate(weight.chunk(parts)):

@@ -1,13 +1,13 @@
 """The calls that a graph is checked on: the user's, and others from all over what it admits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import combinations
 from math import prod
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ptq.equivalence import Findings
 from ptq.errors import PtqError, listing, warn
@@ -56,8 +56,9 @@ class Probes:
         self.model, self.interface, self.data = model, graph.interface, data
         self.has_past = graph.has_past
         self.numbers = thresholds.in_graph(graph.nodes)
-        for batch in data:
-            self._check_names(batch, graph)
+        if not self.has_past:
+            for batch in data:
+                self._check_names(batch, graph)
         self.base = self.interface.nearest(self._sizes_of(data[0]))
         self.batch_axes = {shape[0] for shape in self.interface.shapes.values() if shape}
         self.usual = self.interface.nearest({w: self._usual(w) for w in self.base})
@@ -189,7 +190,7 @@ class Probes:
             )
             breaking = (sizes for sizes in trials if condition in self.interface.broken_by(sizes))
             found += filter(None, [next(breaking, None)])
-        return (self.made_up(sizes, Depth.LOCKSTEP) for sizes in _distinct(iter(found)))
+        return (self.made_up(sizes, Depth.LOCKSTEP) for sizes in _distinct(found))
 
     def _usual(self, word: str) -> int:
         """A modest size that differs from the example's and from the traced one."""
@@ -251,25 +252,16 @@ class Probes:
 
     def _model_accepts(self, batch: Batch) -> bool:
         """Whether the model has an answer for the batch, with no overflow on the way."""
-        finite = True
-
-        def on_layer(_: nn.Module, x: Tensor) -> None:
-            nonlocal finite
-            finite = finite and bool(x.isfinite().all())
-
+        layers, finite = quant_layers(self.model).values(), []
+        watched = inputs_hooked(layers, lambda _, x: finite.append(bool(x.isfinite().all())))
         try:
-            with (
-                left_as_it_was(self.model),
-                inputs_hooked(quant_layers(self.model).values(), on_layer),
-            ):
+            with left_as_it_was(self.model), watched:
                 outputs = named_outputs(call(self.model, batch))
         except PtqError:
             return False
-        return finite and not any(output.isnan().any() for output in outputs.values())
+        return all(finite) and not any(output.isnan().any() for output in outputs.values())
 
     def _check_names(self, batch: Batch, graph: Graph) -> None:
-        if self.has_past:
-            return
         given = {name: tensor.dim() for name, tensor in named_inputs(self.model, batch).items()}
         wanted = {name: len(shape) for name, shape in self.interface.shapes.items()}
         if given.keys() != wanted.keys():
@@ -284,5 +276,5 @@ class Probes:
         )
 
 
-def _distinct(choices: Iterator[Sizes]) -> list[Sizes]:
+def _distinct(choices: Iterable[Sizes]) -> list[Sizes]:
     return list({tuple(sizes.items()): sizes for sizes in choices}.values())

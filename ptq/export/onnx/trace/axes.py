@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
+from sympy import nextprime
 from torch import Tensor, nn
 
 from ptq.errors import PtqError, listing, nearest
@@ -91,7 +92,7 @@ def examples_to_trace(
         unnamed = f"{UNNAMED}{index}" if dynamic.intersection(group) else labels[group[0]]
         shared = next((requested[axis] for axis in group if axis in requested), unnamed)
         labels |= {axis: requested.get(axis, shared) for axis in group}
-    if _has_past(inputs):
+    if past_axes(inputs):
         labels = _with_mask_over_past(labels, requested)
     shapes = {n: tuple(labels[n, axis] for axis in range(t.dim())) for n, t in inputs.items()}
 
@@ -131,29 +132,23 @@ def _by_axis(inputs: Mapping[str, Tensor], asked: Mapping[str, Shape]) -> dict[A
                 f"the shape of {name} has {len(shape)} axes, and the input has "
                 f"{inputs[name].dim()}: {list(inputs[name].shape)}"
             )
-    return {
-        (name, axis): request for name, shape in asked.items() for axis, request in enumerate(shape)
-    }
+    return {(name, axis): size for name, shape in asked.items() for axis, size in enumerate(shape)}
 
 
 def _sizes(inputs: Mapping[str, Tensor]) -> dict[Axis, int]:
     return {(name, axis): n for name, t in inputs.items() for axis, n in enumerate(t.shape)}
 
 
-def _has_past(inputs: Mapping[str, Tensor]) -> bool:
-    return bool(past_axes(inputs))
-
-
 def _usually_dynamic(inputs: Mapping[str, Tensor]) -> set[Axis]:
     """Batch and sequence; not an image's size. The tracer fixes any that the model constrains."""
-    if _has_past(inputs):
+    if past_axes(inputs):
         return {axis for group in past_groups(inputs) for axis in group}
     return {(n, axis) for n, axis in _sizes(inputs) if axis < 1 + (inputs[n].dim() in (2, 3))}
 
 
 def _without_ones(model: nn.Module, batch: Batch, axes: set[Axis]) -> Batch:
     """The batch with more than 1 along these axes, where the model allows that."""
-    if not axes or _has_past(named_inputs(model, batch)):
+    if not axes or past_axes(named_inputs(model, batch)):
         return batch
     if batch_size(batch) == 1 and accepts(model, wider := with_samples(batch, 2)):
         batch = wider
@@ -180,7 +175,7 @@ def _groups(
     Any axis may have to follow one of the `leading` axes, though it would be fixed on its own.
     """
     inputs = named_inputs(model, batch)
-    if _has_past(inputs):
+    if past_axes(inputs):
         return past_groups(inputs)
     sizes, leaders = _sizes(inputs), masked_axes(inputs)
     moving = {sizes[axis] for axis in leading}
@@ -196,10 +191,9 @@ def _groups(
             groups += members
         else:
             asked = [requested.get(axis) for group in members for axis in group]
-            others = [_prime_above(size + 1), 2 * size]
-            others += [
-                request for request in asked if isinstance(request, int) and request != size
-            ][:1]
+            # A prime, so that a reshape inside the model does not take the wrong size by luck.
+            others = [int(nextprime(size + 1)), 2 * size]
+            others += [n for n in asked if isinstance(n, int) and n != size][:1]
             groups += _tied_by_trial(model, batch, members, others)
     return groups
 
@@ -231,15 +225,6 @@ def _tied_by_trial(
     for group in groups:
         by_place[group[0][1]] += group
     return found + list(by_place.values())
-
-
-def _prime_above(number: int) -> int:
-    """A prime, so that a reshape inside the model does not take the wrong size by luck."""
-    return next(
-        n
-        for n in range(number + 1, 2 * number + 2)
-        if all(n % d for d in range(2, int(n**0.5) + 1))
-    )
 
 
 def _first_sizes(labels: Mapping[Axis, int | str], inputs: Mapping[str, Tensor]) -> dict[str, int]:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from ptq.execution.patching import patched
 from ptq.export.onnx.graph import Call
-from ptq.export.onnx.trace.tracing import OPSET, PLACEHOLDER_DOMAIN
+from ptq.export.onnx.trace.tracing import OPSET, PLACEHOLDER_DOMAIN, placeholder
 from ptq.layers import swap_layers
 from ptq.layers.experts import Experts, Routes, experts_in, unstacked
 from ptq.targets import OnnxTarget
@@ -60,9 +60,7 @@ def _forward(experts: Experts, name: str, gathers: bool, *args: Any, **kwargs: A
         return Experts.forward(experts, *args, **kwargs)
 
     def marked(role: str, x: Tensor) -> Tensor:
-        op = f"{PLACEHOLDER_DOMAIN}::{_MARK}"
-        attributes: dict[str, Any] = {"experts": name, "role": role}
-        return torch.onnx.ops.symbolic(op, [x], attributes, dtype=x.dtype, shape=x.shape, version=1)
+        return placeholder(_MARK, x, x.dtype, x.shape, experts=name, role=role)
 
     given = [marked(f"argument_{i}", x) for i, x in enumerate(experts.arguments(*args, **kwargs))]
     routes = experts.routes(*given)

@@ -20,9 +20,9 @@ def rewrite_for_fusion(model: ir.Model) -> None:
     additive = cache(partial(_additive, graph))  # the blocks share one mask
     for node in list(graph):
         if node.op_type == "Attention" and all(v and v.shape for v in node.inputs[:3]):
-            _fit_mask(graph, node, additive)
+            _fit_mask(node, additive)
             _share_heads(node)
-            _leave_heads_in_place(graph, node)
+            _leave_heads_in_place(node)
         elif node.outputs[0].dtype != ir.DataType.FLOAT:
             continue
         elif node.op_type == "Mul" and (reciprocal := _source(node.inputs[1], "Reciprocal")):
@@ -52,15 +52,13 @@ def _numbers(value: ir.Value | None) -> Any:
     return value and value.const_value and value.const_value.numpy().flatten().tolist()
 
 
-def _before(graph: ir.Graph, node: ir.Node, op_type: str, *inputs: Any, **attributes: Any) -> Any:
+def add_before(node: ir.Node, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
     """Add a node in front of `node`. An input that is not a value becomes a constant."""
     values = [
-        x
-        if isinstance(x, ir.Value)
-        else _before(graph, node, "Constant", value=ir.tensor(np.array(x)))
+        x if isinstance(x, ir.Value) else add_before(node, "Constant", value=ir.tensor(np.array(x)))
         for x in inputs
     ]
-    graph.insert_before(node, new := ir.node(op_type, values, attributes))
+    node.prepend(new := ir.node(op_type, values, attributes))
     return new.outputs[0]
 
 
@@ -68,10 +66,10 @@ def _additive(graph: ir.Graph, mask: ir.Value, dtype: ir.DataType) -> ir.Value:
     """A boolean mask as one to add. It is finite, so that a row of padding gives no NaN."""
     first = next(node for node in graph if mask in node.inputs)
     zero, lowest = (np.array(number, dtype.numpy()) for number in (0, dtype.min))
-    return _before(graph, first, "Where", mask, zero, lowest)
+    return add_before(first, "Where", mask, zero, lowest)
 
 
-def _fit_mask(graph: ir.Graph, node: Any, additive: Any) -> None:
+def _fit_mask(node: Any, additive: Any) -> None:
     """ONNX Runtime does not broadcast a mask along the queries or the keys."""
     if len(node.inputs) < 4 or (mask := node.inputs[3]) is None:
         return
@@ -79,10 +77,8 @@ def _fit_mask(graph: ir.Graph, node: Any, additive: Any) -> None:
     broadcasts = not mask.shape or len(mask.shape) < 2 or 1 in list(mask.shape)[-2:]
     mask = additive(mask, query.dtype) if mask.dtype == ir.DataType.BOOL else mask
     if broadcasts:
-        lengths = [_before(graph, node, "Shape", x, start=2, end=3) for x in (query, key)]
-        mask = _before(
-            graph, node, "Expand", mask, _before(graph, node, "Concat", *lengths, axis=0)
-        )
+        lengths = [add_before(node, "Shape", x, start=2, end=3) for x in (query, key)]
+        mask = add_before(node, "Expand", mask, add_before(node, "Concat", *lengths, axis=0))
     node.replace_input_with(3, mask)
 
 
@@ -110,24 +106,22 @@ def _unrepeated(heads: Any) -> Any:
     return few if fits and few.shape[0] == heads.shape[0] else None
 
 
-def _leave_heads_in_place(graph: ir.Graph, node: Any) -> None:
+def _leave_heads_in_place(node: Any) -> None:
     """Give Attention [batch, tokens, channels], if its inputs were transposed just for it."""
     moves = [_source(value, "Transpose") for value in node.inputs[:3]]
     shapes = [value.shape for value in node.inputs[:3]]
-    if not all(
-        move and list(move.attributes.get_ints("perm", ())) == _HEADS_FIRST for move in moves
-    ):
+    if not all(m and list(m.attributes.get_ints("perm", ())) == _HEADS_FIRST for m in moves):
         return
     if not all(isinstance(shape[axis], int) for shape in shapes for axis in (1, 3)):
         return
     flat = [
-        _joined_heads(graph, node, move.inputs[0], shape[1] * shape[3])
+        _joined_heads(node, move.inputs[0], shape[1] * shape[3])
         for move, shape in zip(moves, shapes, strict=True)
     ]
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     attributes |= {"q_num_heads": shapes[0][1], "kv_num_heads": shapes[1][1]}
-    y = _before(graph, node, "Attention", *flat, *filter(None, node.inputs[3:4]), **attributes)
-    y = _before(graph, node, "Reshape", y, [0, 0, shapes[0][1], shapes[2][3]])
+    y = add_before(node, "Attention", *flat, *filter(None, node.inputs[3:4]), **attributes)
+    y = add_before(node, "Reshape", y, [0, 0, shapes[0][1], shapes[2][3]])
     # The model's own Transpose comes next, and ONNX Runtime cancels the two.
     node.op_type = "Transpose"
     node.attributes.clear()
@@ -137,7 +131,7 @@ def _leave_heads_in_place(graph: ir.Graph, node: Any) -> None:
     node.replace_input_with(0, y)
 
 
-def _joined_heads(graph: ir.Graph, node: ir.Node, heads: Any, channels: int) -> ir.Value:
+def _joined_heads(node: ir.Node, heads: Any, channels: int) -> ir.Value:
     """[batch, tokens, heads, size] as [batch, tokens, channels], which it was mostly made from."""
     split = _source(heads, "Reshape")
     whole = split and split.inputs[0]
@@ -145,4 +139,4 @@ def _joined_heads(graph: ir.Graph, node: ir.Node, heads: Any, channels: int) -> 
         batch, _, width = whole.shape
         if width == channels and batch == heads.shape[0] and not whole.shape.is_unknown_dim(0):
             return whole
-    return _before(graph, node, "Reshape", heads, [0, 0, channels])
+    return add_before(node, "Reshape", heads, [0, 0, channels])

@@ -15,33 +15,11 @@ from torch.export import ExportedProgram
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from ptq.execution.resizing import Axis
-from ptq.export.onnx.interface import Expression, Interface, Shape, Sizes, as_text, words_in
+from ptq.export.onnx.interface import OPERATORS, Expression, Interface, Shape, as_text, words_in
 from ptq.export.onnx.trace.axes import UNNAMED
 from ptq.models.past import MASK_AXIS, PAST
 
-# By the names of sympy's classes, and of those that torch adds to them.
-_FROM_SYMPY = {
-    "Add": "+",
-    "Mul": "*",
-    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), "/"),
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), "//"),
-    **dict.fromkeys(("Mod", "PythonMod"), "%"),
-    **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), "**"),
-    "Equality": "==",
-    "Unequality": "!=",
-    "StrictLessThan": "<",
-    "LessThan": "<=",
-    "StrictGreaterThan": ">",
-    "GreaterThan": ">=",
-    "And": "and",
-    "Or": "or",
-    "Not": "not",
-    "Min": "min",
-    "Max": "max",
-    **dict.fromkeys(("floor", "FloorToInt"), "floor"),
-    **dict.fromkeys(("ceiling", "CeilToInt"), "ceil"),
-    **dict.fromkeys(("TruncToInt", "TruncToFloat"), "int"),
-}
+_FROM_SYMPY = {kind: name for name, row in OPERATORS.items() for kind in row.sympy_classes}
 _NO_REAL_SIZE = 2**62  # a slice to the end stops at the largest integer
 
 
@@ -192,7 +170,7 @@ def _is_redundant(guard: Any, ranges: Mapping[Any, Any]) -> bool:
         return False
 
 
-def _derived(word: str, size: Any, words: Mapping[Any, str], example: Sizes) -> Expression:
+def _derived(word: str, size: Any, words: Mapping[Any, str], example: dict[str, int]) -> Expression:
     try:
         return ["==", word, _expression(size, words)]
     except KeyError:  # an operator that cannot be written down: admit only the traced sizes

@@ -9,7 +9,7 @@ import io
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,9 +25,9 @@ from ptq.execution.patching import left_as_it_was, patched
 from ptq.export.onnx.graph import Call, graph_outputs, is_blocked
 from ptq.export.onnx.interface import Interface
 from ptq.export.onnx.trace.axes import Example
+from ptq.export.onnx.trace.decomposition import for_onnx_export
 from ptq.export.onnx.trace.fusing import rewrite_for_fusion
 from ptq.export.onnx.trace.guards import traced_interface
-from ptq.export.onnx.trace.shortcut import for_onnx_export
 from ptq.layers import QuantEmbedding, QuantLayer, quant_embeddings
 
 OPSET = 19  # the first with FP8, and the one that ONNX Runtime, TensorRT and MIGraphX all take
@@ -75,7 +75,7 @@ def trace(
     )
     tensors = tuple(t.to(device_of(model), copy=True).contiguous() for t in inputs.values())
     calls: Counter[str] = Counter()
-    placeholders: list[Any] = [(m, partial(_placeholder, m, n, calls)) for n, m in layers.items()]
+    placeholders: list[Any] = [(m, partial(_layer_call, m, n, calls)) for n, m in layers.items()]
     placeholders += [(m, partial(_lookup, m, name)) for name, m in quant_embeddings(model).items()]
     blocked = any(is_blocked(layer) for layer in layers.values())
     with left_as_it_was(model), patched("forward", placeholders), _quiet_and_quick():
@@ -102,7 +102,15 @@ def trace(
     return Traced(program.model, made, interface)
 
 
-def _placeholder(
+def placeholder(
+    kind: str, x: Tensor, dtype: torch.dtype, shape: Sequence[int], **attributes: Any
+) -> Tensor:
+    """A node that reads `x`, for graph code to replace after tracing."""
+    op = f"{PLACEHOLDER_DOMAIN}::{kind}"
+    return torch.onnx.ops.symbolic(op, (x,), attributes, dtype=dtype, shape=shape, version=1)
+
+
+def _layer_call(
     layer: QuantLayer, name: str, calls: Counter[str], input: Tensor, qop: bool | None = None
 ) -> Tensor:
     geometry = layer.geometry
@@ -119,26 +127,15 @@ def _placeholder(
             strict=True,
         )
     ]
+    shape, number = [*input.shape[:axis], geometry.shape[0], *spatial], calls[name]
     calls[name] += 1
-    return torch.onnx.ops.symbolic(
-        f"{PLACEHOLDER_DOMAIN}::Layer",
-        (input,),
-        {"layer": name, "call": calls[name] - 1, "rank": input.dim()},
-        dtype=layer.float_dtype,
-        shape=[*input.shape[:axis], geometry.shape[0], *spatial],
-        version=1,
-    )
+    attributes = {"layer": name, "call": number, "rank": input.dim()}
+    return placeholder("Layer", input, layer.float_dtype, shape, **attributes)
 
 
 def _lookup(embedding: QuantEmbedding, name: str, input: Tensor) -> Tensor:
-    return torch.onnx.ops.symbolic(
-        f"{PLACEHOLDER_DOMAIN}::Embedding",
-        (input,),
-        {"embedding": name, "rank": input.dim()},
-        dtype=embedding.float_dtype,
-        shape=[*input.shape, embedding.embedding_dim],
-        version=1,
-    )
+    dtype, shape = embedding.float_dtype, [*input.shape, embedding.embedding_dim]
+    return placeholder("Embedding", input, dtype, shape, embedding=name, rank=input.dim())
 
 
 @contextmanager

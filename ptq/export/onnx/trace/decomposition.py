@@ -12,10 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config as shape_config
-
-from ptq.export.onnx.trace.complex_views import unsqueeze_as_reals
 
 aten = torch.ops.aten
 # Decomposition also rewrites operators that return a view. These export well as they are.
@@ -40,12 +38,12 @@ _FIELDS: tuple[str, ...] = (
 _FIELDS += ("example_inputs", "verifiers")  # the default verifier refuses in-place operators
 
 
-class _ThriftyProgram(ExportedProgram):
+class _RarelyDecomposed(ExportedProgram):
     def run_decompositions(self, decomp_table: Any = None, *args: Any, **kwargs: Any) -> Any:
         calls = [node for node in self.graph.nodes if node.op == "call_function"]
         if decomp_table is None or not all(_is_ready(node, decomp_table) for node in calls):
             program = super().run_decompositions(decomp_table, *args, **kwargs)
-            unsqueeze_as_reals(program.graph_module)
+            _unsqueeze_as_reals(program.graph_module)
             return program
         for node in calls:
             if node.target is aten.__and__.Tensor:
@@ -53,7 +51,7 @@ class _ThriftyProgram(ExportedProgram):
             elif getattr(node.target, "overloadpacket", None) is aten.to:
                 node.target, node.args = aten._to_copy.default, node.args[:1]
                 node.kwargs = {"dtype": node.meta["val"].dtype}
-        unsqueeze_as_reals(self.graph_module)
+        _unsqueeze_as_reals(self.graph_module)
         return self
 
 
@@ -72,7 +70,7 @@ def for_onnx_export(model: nn.Module, inputs: tuple[Tensor, ...], dynamic_shapes
                 prefer_deferred_runtime_asserts_over_guards=True,
             )
             fields = {name: getattr(traced, name) for name in _FIELDS}
-            return _ThriftyProgram(traced.graph_module, traced.graph, **fields)
+            return _RarelyDecomposed(traced.graph_module, traced.graph, **fields)
     return model
 
 
@@ -85,3 +83,26 @@ def _is_ready(node: Node, table: Container[Any]) -> bool:
     aliases = any(result.alias_info for result in target._schema.returns)
     unusual = target._schema.is_mutable or torch.Tag.maybe_aliasing_or_mutating in target.tags
     return not (target in table or unusual or (aliases and target.overloadpacket not in _VIEWS))
+
+
+def _unsqueeze_as_reals(module: GraphModule) -> None:
+    """Let each `unsqueeze` of a complex tensor work on its pairs of reals instead.
+
+    Llama 4 and DeepSeek V2 rotate with complex numbers. The exporter stores those as pairs of
+    reals, and translates the arithmetic on them, but has no `unsqueeze`.
+    """
+    graph = module.graph
+
+    def added(op: Any, x: Node, *more: int) -> Node:
+        node = graph.call_function(op, (x, *more))
+        node.meta = x.meta | {"val": op(x.meta["val"], *more)}
+        return node
+
+    for old in graph.find_nodes(op="call_function", target=aten.unsqueeze.default):
+        if old.meta["val"].is_complex():
+            x, axis = old.args
+            with graph.inserting_before(old):
+                pairs = added(aten.view_as_real.default, x)
+                pairs = added(aten.unsqueeze.default, pairs, axis % old.meta["val"].dim())
+            old.target, old.args = aten.view_as_complex.default, (pairs,)
+    module.recompile()
