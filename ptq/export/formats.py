@@ -13,8 +13,9 @@ from ptq.export.comfyui import writing as comfyui
 from ptq.export.compressed_tensors import checking, reading
 from ptq.export.compressed_tensors import writing as compressed_tensors
 from ptq.export.onnx import writing as onnx
-from ptq.export.optimum import is_export, runner, verify_folder
 from ptq.export.optimum import writing as optimum
+from ptq.export.optimum.checking import verify_folder
+from ptq.export.optimum.reading import FolderRunner, is_export
 from ptq.export.quant_params import writing as quant_params
 from ptq.outputs import Output
 
@@ -62,7 +63,7 @@ FORMATS = {
     "optimum": Format(
         lambda model, r: optimum.export_verified(model, r.batches, r.output),
         traces=True,
-        reader=Reader(is_export, verify_folder, runner),
+        reader=Reader(is_export, verify_folder, FolderRunner),
     ),
     "quant-params": Format(lambda model, r: quant_params.export_verified(model, r.output)),
     "comfyui": Format(lambda model, r: comfyui.export_verified(model, r.output)),

@@ -4,7 +4,6 @@ The usual checks compare each graph with its part of the model. What they cannot
 parts, called in turn with a cache, still are the model, or whether Optimum can call them at all.
 """
 
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +16,7 @@ from ptq.equivalence import Verdict
 from ptq.equivalence.verdict import Record, relative_l2
 from ptq.errors import PtqError, listing
 from ptq.execution.batches import Batch, Batches, call, collected, named_outputs
+from ptq.execution.fixed_shapes import Tensors
 from ptq.execution.labels import inputs_only
 from ptq.execution.patching import inference
 from ptq.execution.precision import full_precision
@@ -24,10 +24,9 @@ from ptq.execution.resizing import resized
 from ptq.export.onnx.checks.lockstep import tolerance_for
 from ptq.export.onnx.checks.stages import GRAPH, verify_graph
 from ptq.export.onnx.interface import Interface, as_text
-from ptq.export.optimum import steps
-from ptq.export.optimum.folder import ENCODER, LATER_STEP, graph_files
-from ptq.export.optimum.parts import acting_as, parts_of_folder, run_part
-from ptq.export.optimum.tasks import DECODER_IDS, DECODER_MASK, Task, Tensors, fed, task_of
+from ptq.export.optimum import parts
+from ptq.export.optimum.reading import graph_files
+from ptq.export.optimum.tasks import DECODER_IDS, DECODER_MASK, Task, fed, task_of
 from ptq.export.verification import verify
 from ptq.files import PathLike
 from ptq.layers import QuantLayer, parts_of, quant_layers
@@ -43,8 +42,8 @@ def verify_folder(model: nn.Module, batches: Batches, folder: PathLike) -> Verdi
     files = graph_files(task, Path(folder).expanduser())
     data = as_fed(model, task, batches)
     total = check_model(model, task, data)
-    for part in parts_of_folder(model, task, data):
-        with acting_as(model, part.file):
+    for part in parts.parts_of_folder(model, task, data):
+        with parts.acting_as(model, part.file):
             verdict = verify_graph(model, part.batches, files[part.file])
         total += graph_verdict(task, part.file, verdict, Interface.of_file(files[part.file]))
     return total
@@ -72,9 +71,9 @@ def check_model(model: nn.Module, task: Task, data: list[Tensors]) -> Verdict:
 
 def graph_verdict(task: Task, file: str, verdict: Verdict, interface: Interface) -> Verdict:
     """One graph's results under the graph's name, and whether Optimum can generate with it."""
-    records: Iterable[Record] = verdict.layers
-    if task.kind != "encoder" and file != ENCODER:
-        records = [*records, _check_steps_admitted(task, file, interface)]
+    records = list(verdict.layers)
+    if task.kind != "encoder" and file != parts.ENCODER:
+        records.append(_check_steps_admitted(task, file, interface))
     named = tuple(replace(record, name=f"{file}: {record.name}") for record in records)
     skipped = tuple(replace(skip, reason=f"{file}: {skip.reason}") for skip in verdict.skipped)
     return Verdict(named, skipped=skipped)
@@ -92,9 +91,9 @@ def _check_cache(model: nn.Module, task: Task, inputs: Tensors) -> Record:
     """
 
     def unrounded(_: str, layer: QuantLayer, x: Tensor) -> Tensor:
-        parts = parts_of(layer)
-        smoothed = parts.inputs.transform(x.float(), parts.inputs.spatial)
-        return parts.unrounded_output(smoothed).to(layer.float_dtype)
+        own = parts_of(layer)
+        smoothed = own.inputs.transform(x.float(), own.inputs.spatial)
+        return own.unrounded_output(smoothed).to(layer.float_dtype)
 
     layers, name = quant_layers(model), "input_ids" if task.kind == "decoder" else DECODER_IDS
     ids = resized(inputs[name], 1, _TOKENS)
@@ -104,7 +103,7 @@ def _check_cache(model: nn.Module, task: Task, inputs: Tensors) -> Record:
                 inputs, found = {name: ids}, _in_two_steps(model, ids)
             else:
                 inputs = inputs | {name: ids, DECODER_MASK: torch.ones_like(ids)}
-                found = steps.through_all(partial(run_part, model), inputs)["logits"]
+                found = parts.through_all(partial(parts.run_part, model), inputs)["logits"]
         except PtqError as error:
             raise PtqError(
                 f"{task.loader} caches a key and a value for each layer, and a "
@@ -126,7 +125,7 @@ def _in_two_steps(model: nn.Module, ids: Tensor) -> Tensor:
 def _check_steps_admitted(task: Task, file: str, interface: Interface) -> Record:
     """A graph may refuse sizes at which the model takes another path. Generation needs these."""
     cached = past.past_axes(interface.shapes)
-    if bool(cached) != (task.kind == "decoder" or file == LATER_STEP):
+    if bool(cached) != (task.kind == "decoder" or file == parts.LATER_STEP):
         return Record(GRAPH, "target", 1.0, 0.0, f"its inputs are not those of {task.loader}")
     calls = [(0, 2), (2, 1)] if task.kind == "decoder" else [(1, 1)] if cached else [(0, 1)]
     broken = set()

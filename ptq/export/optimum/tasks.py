@@ -12,14 +12,13 @@ from torch import Tensor
 
 from ptq.errors import PtqError, listing
 from ptq.execution.batches import Batch, named_inputs
+from ptq.execution.fixed_shapes import Tensors
 from ptq.execution.labels import LABELS
 from ptq.export.optimum.model_types import MODEL_TYPES
 from ptq.layers.records import record_of
 from ptq.models.decoding import decoder_inputs
 from ptq.models.heads import has_head
 from ptq.models.hugging_face import is_transformers_model
-
-Tensors = dict[str, Tensor]
 
 
 class Task(NamedTuple):
@@ -114,9 +113,7 @@ def fed(model: Any, task: Task, batch: Batch) -> Tensors:
     given = {k: v for k, v in given.items() if v is not None and k not in _WITHOUT_EFFECT}
     if task.kind == "encoder" and "input_ids" in given:  # BART's classifier derives these itself
         given = {k: v for k, v in given.items() if k not in (DECODER_IDS, DECODER_MASK)}
-    if model.config.model_type in _IGNORE_THE_MASK:
-        given.pop(MASK, None)
-    if finds_padding(model, task):
+    if model.config.model_type in _IGNORE_THE_MASK or finds_padding(model, task):
         given.pop(MASK, None)
     if odd := [k for k, v in given.items() if k not in task.inputs or not isinstance(v, Tensor)]:
         raise PtqError(

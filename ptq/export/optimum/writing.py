@@ -38,9 +38,8 @@ def export_optimum(
     fails, this raises `VerificationError` and leaves `folder` as it was.
     """
     require_module(model)
-    return export_verified(
-        model, [as_batch(batch)], Output.at(folder, OPTIMUM, overwrite), processor
-    )
+    batches, output = [as_batch(batch)], Output.at(folder, OPTIMUM, overwrite)
+    return export_verified(model, batches, output, processor)
 
 
 @without_autocast()

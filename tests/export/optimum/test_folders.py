@@ -14,7 +14,9 @@ import ptq
 from ptq.errors import PtqWarning
 from ptq.execution.batches import Batch
 from ptq.export.onnx.interface import Interface
-from ptq.export.optimum import checking, is_export, runner, verify_folder
+from ptq.export.optimum import checking
+from ptq.export.optimum.checking import verify_folder
+from ptq.export.optimum.reading import FolderRunner, is_export
 from ptq.export.optimum.tasks import fed, task_of
 from tests import models
 from tests.export.optimum import zoo
@@ -61,7 +63,7 @@ def test_an_encoder_decoder_has_three_verified_graphs_with_optimums_names(t5):
 def test_the_runner_stands_in_for_the_model(t5):
     model, _, folder, _ = t5
     batch = zoo.right_padded() | {"decoder_input_ids": torch.randint(4, 60, (3, 7))}
-    evaluation = ptq.evaluate(runner(model, folder), model, [batch])
+    evaluation = ptq.evaluate(FolderRunner(model, folder), model, [batch])
     assert evaluation.kl < 1e-4 and evaluation.top1_agreement == 1
 
 
@@ -78,7 +80,7 @@ def test_a_fault_is_found_in_the_graph_that_has_it(t5, tmp_path):
 
     (copy / GRAPHS[1]).unlink()
     with pytest.raises(ptq.PtqError, match=f"lacks {GRAPHS[1]}"):
-        runner(model, copy)
+        FolderRunner(model, copy)
 
 
 def test_a_decoder_takes_the_empty_past_that_optimum_guesses(cli, tmp_path):
@@ -98,14 +100,14 @@ def test_a_decoder_takes_the_empty_past_that_optimum_guesses(cli, tmp_path):
     assert key.shape == (1, 1, 9, 12)
     expected = models.output(model, {"input_ids": ids})
     assert models.distance(torch.from_numpy(logits), expected) < 1e-2
-    assert ptq.evaluate(runner(model, tmp_path / "o"), model, [{"input_ids": ids}]).kl < 1e-4
+    assert ptq.evaluate(FolderRunner(model, tmp_path / "o"), model, [{"input_ids": ids}]).kl < 1e-4
 
 
 def test_an_encoder_gets_the_inputs_that_its_example_left_out(tmp_path):
     model, batch = quantized("answers")
     with pytest.warns(PtqWarning, match="lacks a tokenizer"):
         assert ptq.export_optimum(model, batch["input_ids"], tmp_path / "o").ok
-    found = runner(model, tmp_path / "o")(**batch)["start_logits"]
+    found = FolderRunner(model, tmp_path / "o")(**batch)["start_logits"]
     real = batch["attention_mask"].bool()
     assert models.distance(found[real], model(**batch).start_logits[real]) < 1e-2
     config = json.loads((tmp_path / "o" / "config.json").read_text())
