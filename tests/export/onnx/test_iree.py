@@ -95,6 +95,7 @@ def test_an_sdxl_unet(tmp_path):
         "added_cond_kwargs": extra,
     }
     one_level = {"down_block_types": ("CrossAttnDownBlock2D",), "block_out_channels": (16,)}
+    one_level["mid_block_type"] = None  # it repeats the down block's layers, at the same shapes
     whole = sdxl().unet
     unet = type(whole).from_config(whole.config, up_block_types=("UpBlock2D",), **one_level)
     model = ptq.quantize(unet, [batch], "fp8-mi300")
