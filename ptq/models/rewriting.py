@@ -16,7 +16,8 @@ from ptq.execution.paging import source_of
 from ptq.models.architecture import skeleton_of
 from ptq.models.hugging_face import is_transformers_model, quiet
 
-_BOOKKEEPING = ("_is_hf", "_hf", "_output_capturing")  # the attributes of transformers' own
+# The attributes that transformers itself sets, as it loads or calls a model.
+_BOOKKEEPING = ("_is_hf", "_hf", "_output_capturing", "_use_kernels")
 
 
 def watch_weights(

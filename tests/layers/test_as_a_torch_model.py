@@ -182,6 +182,17 @@ def test_rwkv_is_refused_unless_it_does_not_rescale(called_before):
     assert ptq.verify(ptq.quantize(rwkv(0), batches, "int8"), batches)
 
 
+def test_a_model_that_was_only_loaded_is_called_on_its_batches_alone(folders):
+    model, devices = hf.AutoModelForCausalLM.from_pretrained(folders.llama), set()
+
+    def watch(module, args):
+        devices.update([args[0].device.type] if isinstance(module, nn.Embedding) else [])
+
+    with nn.modules.module.register_module_forward_pre_hook(watch):
+        ptq.quantize(model, models.token_batches(1), "int8")
+    assert devices == {"cpu"}
+
+
 @pytest.mark.parametrize("length", [8, 24, 64])
 def test_buffers_that_a_long_call_replaced_reload_with_their_meaning(tmp_path, length):
     rope = {"rope_type": "dynamic", "factor": 4.0}
