@@ -33,7 +33,7 @@ from ptq.execution.patching import inference, twin_of
 from ptq.execution.precision import full_precision, without_autocast
 from ptq.layers import swap_layers
 from ptq.layers.experts import settle, unstacked
-from ptq.layers.records import ModelRecord, amend_record, attach_record, record_of
+from ptq.layers.records import ModelRecord, add_warnings, amend_record, attach_record
 from ptq.layers.swap import Model, float_originals, swapped
 from ptq.measure.diagnosis import measure_held_out
 from ptq.measure.evaluation import Evaluation
@@ -236,5 +236,5 @@ def _measure(
     own = list(collected(reference, held_out))[team.rank :: team.size]
     with warnings_kept() as messages:
         distance = measure_held_out(model, reference, own, team.gather)
-    amend_record(model, warnings=tuple(dict.fromkeys((*record_of(model).warnings, *messages))))
+    add_warnings(model, *messages)
     return distance

@@ -44,7 +44,7 @@ def main(
     from ptq.checkpoint.manifest import FILE_WARNING
     from ptq.commands import opening, results
     from ptq.execution import paging, patching
-    from ptq.layers.records import amend_record, record_of
+    from ptq.layers.records import add_warnings
     from ptq.models.diffusion import is_denoiser
 
     options, data = opening.streaming_if(True, shared.model), shared.data
@@ -68,7 +68,7 @@ def main(
         if ranks.rank:
             return {}
         if loading_warnings:  # these may name private paths, so store only that there were some
-            amend_record(model, warnings=(*record_of(model).warnings, FILE_WARNING))
+            add_warnings(model, FILE_WARNING)
         return (
             results.saved(model, options, output)
             | split.counts()

@@ -114,8 +114,8 @@ _LOADING: dict[str, Any] = {
     "device": (Device, None),
     "dtype": (Dtype, None),
     "trust_remote_code": (Trust, False),
+    "revision": (Revision, None),
 }
-_LOADING |= {"revision": (Revision, None)}
 _SAMPLING = {
     "seq_len": (SeqLen, None),
     "batch_size": (BatchSize, None),

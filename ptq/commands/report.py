@@ -32,7 +32,7 @@ def main(
 ) -> Result:
     """Write one HTML page that shows where accuracy went. Exits 1 if a check in it fails."""
     from ptq.commands import opening
-    from ptq.layers.records import amend_record, record_of
+    from ptq.layers.records import add_warnings, record_of
     from ptq.report.page import write_page
 
     data, name = shared.optional_data, Path("report.html")
@@ -48,7 +48,7 @@ def main(
         model = opening.open_pair(folder, shared.model, reference)
         if any("are not those that" in message for message in about_reference):
             other = "the float model given to this report is not the one that was quantized"
-            amend_record(model, warnings=(*record_of(model).warnings, other))
+            add_warnings(model, other)
     signature, samples = record_of(model).signature, opening.check_samples(model, folder, shared)
     has_inputs = samples or (signature and signature.can_be_made_up())
     checked = opening.check_batches(model, folder, shared, samples) if has_inputs else None

@@ -200,6 +200,11 @@ def amend_record(model: nn.Module, **changes: Any) -> None:
     attach_record(model, record_of(model).model_copy(update=changes))
 
 
+def add_warnings(model: nn.Module, *messages: str) -> None:
+    """Add to the model's record those of the messages that it does not have yet."""
+    amend_record(model, warnings=tuple(dict.fromkeys((*record_of(model).warnings, *messages))))
+
+
 def check_tensors(record: LayerRecord, tensors: Mapping[str, Tensor | None]) -> None:
     """Raise unless the tensors are valid, and have the shapes and dtypes that the record implies.
 

@@ -10,8 +10,12 @@ from ptq.models import diffusion
 from ptq.models.decoding import writes_text
 from ptq.models.hugging_face import from_pretrained, is_transformers_model, quiet
 
-_KINDS = {"pixel_values": "images", "input_values": "audio", "input_features": "audio"}
-_KINDS |= {"audio_input_features": "audio"}
+_KINDS = {
+    "pixel_values": "images",
+    "input_values": "audio",
+    "input_features": "audio",
+    "audio_input_features": "audio",
+}
 _LOADERS = {
     "text": ("tokenizer", "AutoTokenizer"),
     "multimodal": ("tokenizer", "AutoTokenizer"),

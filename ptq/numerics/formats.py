@@ -46,6 +46,11 @@ class Format:
         return self.mantissa_bits is None and bool(self.levels)
 
     @property
+    def rising_levels(self) -> list[float]:
+        """The distinct `levels`, from the lowest up."""
+        return sorted(set(self.levels))
+
+    @property
     def steps_per_octave(self) -> int:
         """How many codes a float format has from one power of two up to the next."""
         return 1 << (self.mantissa_bits or 0)

@@ -25,7 +25,7 @@ def pack(codes: Tensor, fmt: Format) -> Tensor:
     if fmt.is_integer:
         nibbles = (codes + 8).to(torch.uint8)
     else:
-        by_rank = [fmt.levels.index(level) for level in sorted(set(fmt.levels))]
+        by_rank = [fmt.levels.index(level) for level in fmt.rising_levels]
         nibbles = codes.new_tensor(by_rank, dtype=torch.uint8)[nearest_level(codes, fmt)]
     return nibbles[:, ::2] | nibbles[:, 1::2] << 4
 

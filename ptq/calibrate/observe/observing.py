@@ -14,11 +14,12 @@ from ptq.calibrate.walk.replay import Block, Observe, Origin
 from ptq.errors import warn
 from ptq.execution.spool import raw_bytes
 from ptq.recipe.settings import InputSpec, Override, Smoothing, WeightSpec
+from ptq.targets.repairs import PER_TOKEN
 
 _FEWEST_ROUTED_ROWS = 32  # an expert that saw fewer tokens gets these settings, which need no data
 _UNFITTED = Override(
     match="*",
-    inputs=InputSpec(granularity="token", scaling="dynamic", range="max", shift=False),
+    inputs=InputSpec.model_validate({**PER_TOKEN, "shift": False}),
     weights=WeightSpec(rounding="nearest", range="max", sequential=False),
     smoothing=Smoothing(alpha="none"),
     bias_correction=False,

@@ -50,11 +50,8 @@ def own_scales(progress: LayerProgress) -> FusedScales:
 def solve(progress: LayerProgress) -> QuantLayer:
     """Build one quantized layer from its statistics, its plan and its input quantizer."""
     stats, plan, inputs = progress.stats, progress.plan, progress.inputs
-    module, geometry, spec = (
-        stats.candidate.module,
-        stats.candidate.geometry,
-        _input_spec(stats, plan),
-    )
+    module, geometry = stats.candidate.module, stats.candidate.geometry
+    spec = _input_spec(stats, plan)
     shift, mul, _ = transform = inputs.transform
     exact, bias = _float_parameters(progress, inputs)
     weight = _rounded(progress, exact, bias)

@@ -48,11 +48,8 @@ class LayerErrorModel:
     """
 
     def __init__(self, stats: InputStats, index: Tensor | None = None) -> None:
-        self.stats, self.geometry, self.settings = (
-            stats,
-            stats.candidate.geometry,
-            stats.candidate.settings,
-        )
+        self.stats = stats
+        self.geometry, self.settings = stats.candidate.geometry, stats.candidate.settings
         self.format = format_named(self.settings.inputs.format)
         high, low = stats.extremes.high, stats.extremes.low
         self.index = torch.arange(high.shape[1], device=high.device) if index is None else index

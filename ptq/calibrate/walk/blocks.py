@@ -128,8 +128,8 @@ def _proven_chain(model: nn.Module, batch: Batch, layers: list[Candidate], holde
                 expected = _input_checksums(model, probe, layers, {})
         except PtqError:  # the loop itself reports a batch that the model cannot take
             continue
-        ranges = (tensor for each in expected.values() for tensor in each)
-        if is_paged(model) and not all(tensor.isfinite().all() for tensor in ranges):
+        checksums = (tensor for each in expected.values() for tensor in each)
+        if is_paged(model) and not all(tensor.isfinite().all() for tensor in checksums):
             raise PtqError(
                 "cannot stream this model: it gives NaN or infinity. Either its weights hold NaN, "
                 "it overflows its dtype, or it passes a weight to a kernel outside torch."

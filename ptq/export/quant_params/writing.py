@@ -26,7 +26,7 @@ from ptq.targets import SHARKTANK
 
 
 def export_quant_params(model: nn.Module, folder: PathLike, *, overwrite: bool = False) -> Verdict:
-    """Write the folder, and check that they import to the same codes and scales."""
+    """Write the folder, and check that it imports to the same codes and scales."""
     return export_verified(model, Output.at(folder, QUANT_PARAMS, overwrite))
 
 
