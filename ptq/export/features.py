@@ -28,7 +28,7 @@ _TENSORS = {
 _KNOWN_FIELDS = {"format", "block_rows", "block_columns", "power_of_two", "margin", "shift", "mul"}
 _KNOWN_FIELDS |= {"scale_format", "rotation"}
 # A built-in recipe counts as the one in use even if these keys were changed.
-_CHOICE_OF_LAYERS = {"include", "exclude", "kv_cache", "embeddings"}
+_CHOICE_OF_LAYERS = {"include", "exclude", "kv_cache", "embeddings", "overrides", "quality"}
 
 
 def require(

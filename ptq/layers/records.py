@@ -174,6 +174,8 @@ class ModelRecord(Strict):
     """What ptq knows about a quantized model as a whole. It is saved in the checkpoint."""
 
     recipe: dict[str, Any] | None = None
+    target: str | None = None
+    """What will run the model, if calibration was told. An export is for it by default."""
     skipped: tuple[Skipped, ...] = ()
     folded_norms: tuple[str, ...] = ()
     """The BatchNorm modules that were merged into their convolutions."""

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from ptq.errors import PtqError, nearest
 from ptq.files import PathLike
 from ptq.recipe.patterns import matches
+from ptq.recipe.quality import completed
 from ptq.recipe.settings import LayerSettings, RecipeFile, RecipeKeys, merge
 from ptq.recipe.yaml_text import MOST_CHARACTERS, Lines, parse_yaml
 from ptq.text_files import open_text
@@ -31,6 +32,9 @@ class Recipe(RecipeKeys):
             stacked = stacked.overridden(override)
             if stacked.conflict() and (conflict := base.overridden(override).conflict()):
                 raise PtqError(f"the recipe's override {override.match!r}: {conflict}")
+        if self.quality:
+            every = [base, *map(base.overridden, self.overrides)]
+            vars(self)["quality"] = completed(self.quality, every)
 
     @classmethod
     def load(cls, source: RecipeLike, changes: Iterable[str] = ()) -> "Recipe":

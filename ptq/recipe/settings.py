@@ -72,6 +72,10 @@ def _optional_section(value: Any) -> Any:
     return {"format": value} if isinstance(value, str) else value
 
 
+def _ceiling(value: Any) -> Any:
+    return {} if str(value).lower() in _ON else _none_in_words(value)
+
+
 def _one_or_many(value: Any) -> Any:
     return () if value is None else (value,) if isinstance(value, str) else value
 
@@ -208,6 +212,17 @@ class Smoothing(Strict):
     and layers that read the same input share its scale."""
     fold_rotation: bool = False
     """Rotate the channels between two layers where both weights can absorb it, as with values."""
+
+
+class Quality(Strict):
+    """The ceiling on the distance from float. A limit that is left out suits the recipe's bits."""
+
+    max_kl: Annotated[float, Field(ge=0), BeforeValidator(_not_a_boolean)] | None = None
+    """For class scores and predicted tokens: the mean KL from float, in nats."""
+    min_cosine: Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_boolean)] | None = None
+    """For embeddings and other outputs. The worst sample may be five times as far from 1."""
+    max_score_error: Annotated[float, Field(ge=0), BeforeValidator(_not_a_boolean)] | None = None
+    """For a single score: its RMS error, over the standard deviation of float's scores."""
 
 
 class GradientSpec(Spec):
@@ -353,6 +368,8 @@ class RecipeKeys(LayerSettings):
     """Then tune each block's roundings and scales by gradient, for this many steps."""
     expert_tokens: Literal["routed", "all"] = "routed"
     """Which tokens calibrate each expert of a mixture. With all, none is left without scales."""
+    quality: Annotated[Quality | None, BeforeValidator(_ceiling)] = Quality()
+    """Repair a model that is past this ceiling, or fail. none applies the recipe as written."""
     overrides: Annotated[tuple[Override, ...], BeforeValidator(_one_or_many)] = ()
     """Per-layer settings. A later override beats an earlier one."""
 
