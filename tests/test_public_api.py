@@ -110,6 +110,7 @@ def json_fields(cli, folders):
         ("import", "amd", *model, "--out", "imported"),
         ("verify", "q"),
         ("eval", "q", *data),
+        ("generate", "q", "--prompt", "kab lof", "--max-new-tokens", 2),
         ("tune", *model, *data, "--max-kl", 1, "--held-out", 6, "--out", "tuned"),
         ("finetune", "q", *data, "--train-steps", 1, "--out", "trained"),
         ("bench", "q", "--batch-size", 1, "--no-compile"),

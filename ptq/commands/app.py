@@ -8,7 +8,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from ptq.version import __version__
 
-_FILES = "calibrate export verify import_ eval tune finetune bench report inspect recipes"
+_FILES = "calibrate export verify import_ eval generate tune finetune bench report inspect recipes"
 
 
 def _with_bare_flags(base: type) -> Any:

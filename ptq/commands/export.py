@@ -1,7 +1,8 @@
 """`ptq export`: write a checkpoint in a runtime's format, and verify the result."""
 
+import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -11,13 +12,51 @@ from ptq.commands.harness import Result
 from ptq.errors import PtqError
 from ptq.files import data_file
 from ptq.outputs import EXPORTS, Output, record_in
+from ptq.progress import log
+
+if TYPE_CHECKING:
+    from ptq.targets import Target
+
+_RELEASE = {
+    "oldest": "It loads in {title} {release} and later.",
+    "checked": "Such exports were checked with {title} {release}. Older releases were not tried.",
+    "read": "It follows rules read in {title} {release}. Older releases may not load it.",
+}
 
 
 def text(result: Result) -> str:
     wrote = f"Wrote {result['out']} ({tables.size(result['bytes'])})."
     loader = f" Load it with Optimum's {result['loader']}." if "loader" in result else ""
     matches = f"It matches the checkpoint: {len(result['layers'])} checks passed."
-    return "\n".join([wrote + loader, matches, *verify.details(result)])
+    release = _RELEASE[result["runtime"]["evidence"]].format(**result["runtime"])
+    return "\n".join([wrote + loader, matches, _distance(result), release, *verify.details(result)])
+
+
+def _distance(result: Result) -> str:
+    if not result["distance"]:
+        command = f"ptq eval {shlex.quote(result['checkpoint'])} --data DATA"
+        return f"Its distance from float was not measured. To measure it: {command}"
+    before = f", before {' and '.join(result['changed_by'])}" if result["changed_by"] else ""
+    found = tables.distance(result["distance"])
+    return f"From float, when the checkpoint was made{before}: {found}."
+
+
+def _destination(format: str | None, named: str | None, own: str | None) -> tuple[str, "Target"]:
+    """The format to write, and the target that it is for. `own` is the checkpoint's target."""
+    from ptq.targets import ONNXRUNTIME, TARGETS
+
+    name = named or own or ONNXRUNTIME.name
+    if name not in TARGETS and (named or not format):
+        raise PtqError(f"the target {name!r} is not one of: {', '.join(TARGETS)}")
+    format = format or TARGETS[name].export
+    readers = {t.name: t for t in TARGETS.values() if t.export == format}
+    readers = readers or {ONNXRUNTIME.name: ONNXRUNTIME}  # Optimum's folder is no target's default
+    if named and named not in readers:
+        raise PtqError(
+            f"--target {named} reads {TARGETS[named].export}, and --format {format} is for "
+            f"{', '.join(readers)}. Leave one of the two out."
+        )
+    return format, readers.get(name) or next(iter(readers.values()))
 
 
 @o.command(text, o.OPTIONAL_MODEL, o.DATA_TO_CHECK, o.STREAMING)
@@ -25,9 +64,15 @@ def main(
     shared: o.Shared,
     folder: o.Checkpoint,
     out: Annotated[Path, Option(help="The file or folder to write", metavar="PATH")],
-    format: Annotated[str, Option(help=f"One of {', '.join(EXPORTS)}")] = "onnx",
+    format: Annotated[
+        str | None, Option(help=f"One of {', '.join(EXPORTS)}. Default: the target's")
+    ] = None,
     target: Annotated[
-        str | None, Option(help="For ONNX: onnxruntime (default), iree, migraphx or tensorrt")
+        str | None,
+        Option(
+            help="What will run it: onnxruntime, iree, migraphx, tensorrt, vllm, comfyui or "
+            "sharktank. Default: calibrate's --target, else onnxruntime"
+        ),
     ] = None,
     shape: Annotated[
         list[str] | None,
@@ -44,36 +89,61 @@ def main(
     overwrite: o.Overwrite = False,
 ) -> Result:
     """Export a checkpoint for a runtime. The result appears only if it verifies."""
-    if format not in EXPORTS:
+    if format is not None and format not in EXPORTS:
         raise PtqError(f"the format {format!r} is not one of: {', '.join(EXPORTS)}")
-    if format != "onnx" and (target or with_past or shape):
-        raise PtqError("--shape, --target and --with-past go with --format onnx")
-    if kv_cache and not (format == "compressed-tensors" and shared.optional_data):
-        raise PtqError("--kv-cache goes with --format compressed-tensors and --data")
+    import torch
+
+    from ptq.checkpoint.manifest import read_manifest
     from ptq.commands import opening, results
+    from ptq.execution.batches import float_dtype_of
     from ptq.export.formats import FORMATS, Request
+    from ptq.export.onnx.releases import oldest_release
     from ptq.export.onnx.trace.axes import parse_shapes
     from ptq.export.onnx.writing import OnnxOptions
     from ptq.export.optimum.tasks import task_of
-    from ptq.targets import onnx_target
+    from ptq.targets import ONNXRUNTIME, OnnxTarget
 
-    exporter, runtime = FORMATS[format], onnx_target(target or "onnxruntime")
-    for_onnx = OnnxOptions(runtime, with_past, parse_shapes(shape or ()))
+    manifest = read_manifest(folder)
+    format, runtime = _destination(format, target, manifest.target)
+    this = f"and this export is {format}, for {runtime.title}"
+    if format != "onnx" and (with_past or shape):
+        raise PtqError(f"--shape and --with-past go with --format onnx, {this}")
+    if kv_cache and not (format == "compressed-tensors" and shared.optional_data):
+        raise PtqError("--kv-cache goes with --format compressed-tensors and --data")
+    exporter, graph_for = (
+        FORMATS[format],
+        runtime if isinstance(runtime, OnnxTarget) else ONNXRUNTIME,
+    )
+    for_onnx = OnnxOptions(graph_for, with_past, parse_shapes(shape or ()))
     inputs = opening.input_files(shared.model, shared.optional_data, folder)
     output = Output(out, EXPORTS[format], overwrite).checked(inputs)
 
     options = opening.streaming_if(exporter.streams, shared.model)
     model = opening.open_checkpoint(folder, options)
-    batches = opening.check_batches(model, folder, shared) if exporter.traces or kv_cache else []
     own_dtype = options.torch_dtype() is not None
+    is_bfloat16 = float_dtype_of(model) == torch.bfloat16
+    if manifest.target and exporter.traces and is_bfloat16 and not own_dtype:
+        log.info("ONNX Runtime cannot run bfloat16, so the graph is in float32")
+        model.float()  # which keeps every code and scale
+    batches = opening.check_batches(model, folder, shared) if exporter.traces or kv_cache else []
     verdict = exporter.write(model, Request(output, batches, for_onnx, own_dtype))
     record = record_in(out)
     files = [out / name for name in record.files] if record else [out, data_file(out)]
+    graphs = [file for file in files if file == out or file.suffix == ".onnx"]
     fields = results.verdict_fields(folder, model, verdict, out if format == "onnx" else None)
     fields |= {"loader": task_of(model).loader} if format == "optimum" else {}
+    distance = manifest.distance or {}
     return fields | {
         "format": format,
         "out": str(out),
-        "target": runtime.name if format == "onnx" else None,
+        "target": runtime.name,
         "bytes": sum(file.stat().st_size for file in files if file.is_file()),
+        "distance": {k: int(v) if k.endswith("samples") else v for k, v in distance.items()}
+        or None,
+        "changed_by": ["--dtype"] * own_dtype + ["--kv-cache"] * kv_cache,
+        "runtime": {
+            "title": runtime.title,
+            "release": runtime.release or oldest_release(*graphs),
+            "evidence": runtime.evidence,
+        },
     }

@@ -17,6 +17,13 @@ _METRICS = {
     "cosine": ("Cosine", ".5f"),
     "sqnr_db": ("SQNR in dB", ".1f"),
 }
+_BRIEF = {
+    "kl": "KL {:.3g}",
+    "top1_agreement": "top-1 agreement {:.1%}",
+    "embedding_cosine": "embedding cosine {:.5f}",
+    "sqnr_db": "SQNR {:.1f} dB",
+    "cosine": "cosine {:.4f}",
+}
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -54,17 +61,14 @@ def kernels(result: Result) -> list[list[str]]:
 
 
 def distance(found: Result | None) -> str:
-    """One line that sums up an evaluation's distance from float."""
+    """One line that sums up an evaluation, or the figures that a checkpoint records of one."""
     if found is None:
         return "not measured"
-    parts = []
-    if found["kl"] is not None:
-        parts += [f"KL {found['kl']:.3g}", f"top-1 agreement {found['top1_agreement']:.1%}"]
-    if found["embedding_cosine"] is not None:
-        parts.append(f"embedding cosine {found['embedding_cosine']:.5f}")
-    if found["sqnr_db"] is not None:
-        parts += [f"SQNR {found['sqnr_db']:.1f} dB", f"cosine {found['cosine']:.4f}"]
-    return f"{', '.join(parts)}, on {found['samples']} held-out samples"
+    parts = [text.format(found[key]) for key, text in _BRIEF.items() if found.get(key) is not None]
+    total, own = int(found["samples"]), int(found.get("own_samples") or 0)
+    counts = {"held-out samples": total - own, "of calibration's own samples": own}
+    samples = " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)
+    return f"{', '.join(parts) or 'not finite'}, on {samples}"
 
 
 def metrics(result: Result) -> str:

@@ -14,6 +14,7 @@ from ptq.data.examples import Example
 from ptq.data.sampling import DataOptions, draw
 from ptq.errors import PtqError, explained, warn
 from ptq.execution.limits import most_positions
+from ptq.models.processors import tokenizer_of
 
 DEFAULT_SEQ_LEN = 512
 MOST_WITH_PREAMBLE = 2048
@@ -143,6 +144,22 @@ def encoded_rows(
                 Encoded({key: [each[i] for i in places] for key, each in whole.items()}, kept)
             )
     return rows
+
+
+def prompt_ids(prompt: str, processor: Any) -> tuple[Tensor, bool]:
+    """A prompt's ids, of shape [1, tokens], and whether it went through a chat template."""
+    tokenizer = tokenizer_of(processor)
+    before, after = _special_ids(tokenizer)
+    text = _bare(prompt, *map(tokenizer.convert_ids_to_tokens, (before, after)))
+    templated = next((each for each in (processor, tokenizer) if each.chat_template), None)
+    if templated is not None:  # a processor's template takes a message as a list of parts
+        content = text if templated is tokenizer else [{"type": "text", "text": text}]
+        text, _ = chats.rendered([{"role": "user", "content": content}], None, templated)
+    with explained(f"cannot tokenize {prompt[:60]!r}"):
+        ids = tokenizer.encode(text, add_special_tokens=templated is None, verbose=False)
+    if not ids:
+        raise PtqError(f"the tokenizer makes no token of the prompt {prompt[:60]!r}")
+    return torch.tensor([ids]), templated is not None
 
 
 def _chat_preamble(example: Example, tokenizer: Any) -> int:

@@ -106,6 +106,15 @@ class Session:
         return {name: _tensor(value) for name, value in zip(names, values, strict=True)}
 
 
+def session_of_export(file: Path) -> Session:
+    """A CPU session that computes an export as its own target would."""
+    session = Session(Runtime(file))
+    # A file for another target has signed codes, which can saturate ONNX Runtime's integer kernels.
+    if session.metadata.get("ptq.target", "onnxruntime") != "onnxruntime":
+        return Session(Runtime(file, integer_kernels=False))
+    return session
+
+
 def _options(runtime: Runtime, optimize: bool) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _SILENT

@@ -137,14 +137,11 @@ def _runner(
     if not isinstance(model, str | os.PathLike):
         stack.enter_context(inference(model))
         return lambda batch: named_outputs(call(model, batch))
-    from ptq.execution.onnx_session import Runtime, Session
+    from ptq.execution.onnx_session import session_of_export
 
     if not (path := Path(model).expanduser()).is_file():
         raise PtqError(f"the ONNX file {path} does not exist")
-    session = Session(Runtime(path))
-    # A file for another target has signed codes, which can saturate ONNX Runtime's integer kernels.
-    if session.metadata.get("ptq.target", "onnxruntime") != "onnxruntime":
-        session = Session(Runtime(path, integer_kernels=False))
+    session = session_of_export(path)
     if any(name.startswith(f"{past.PAST}.") for name in session.inputs):
         return lambda batch: session.run(past.first_step(reference, batch, session.inputs))
     return lambda batch: run_fitted(session.run, session.inputs, named_inputs(reference, batch))

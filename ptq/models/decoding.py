@@ -1,6 +1,7 @@
-"""What a model writes for a sample: an encoder-decoder's answer, or a speech model's transcript."""
+"""What a model writes for a sample: its answer to a text, or a speech model's transcript."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,10 @@ from torch import Tensor
 from ptq.errors import explained
 from ptq.execution.batches import float_dtype_of
 from ptq.execution.patching import inference
-from ptq.models.hugging_face import quiet
+from ptq.models.hugging_face import is_transformers_model, quiet
+
+NextScores = Callable[[Tensor], Tensor]
+"""From the decoder's ids so far, [1, tokens], to the scores of the next token, [1, vocabulary]."""
 
 _ANSWER_TOKENS = 48
 _TRANSCRIPT_TOKENS = 192  # half a minute of quick speech
@@ -54,6 +58,50 @@ def transcript(model: Any, sample: dict[str, Tensor], tokenizer: Any) -> str:
             return tokenizer.decode(model(**_batch_of(model, own)).logits[0].argmax(-1))
         ids = _generated(model, own, _TRANSCRIPT_TOKENS)
         return tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def generates(model: Any) -> bool:
+    return is_transformers_model(model) and model.can_generate()
+
+
+def room_after(model: Any, prompt_length: int, limit: int) -> int:
+    """The most tokens that can follow a prompt. The last one is never read, so takes no place."""
+    return _limit(model) if model.config.is_encoder_decoder else limit - prompt_length + 1
+
+
+def greedy(
+    model: Any, prompt: Tensor, most: int, settings: Any, next_scores: NextScores | None = None
+) -> list[int]:
+    """The new tokens of an answer, each the likeliest under the generation config `settings`.
+
+    With `next_scores`, the scores come from there, and the model only applies those settings.
+    """
+
+    def loop(_: Any, ids: Tensor, logits_processor: Any, stopping_criteria: Any, **__: Any) -> Any:
+        while next_scores:
+            scores = logits_processor(ids, next_scores(ids.cpu()).to(ids.device, torch.float32))
+            ids = torch.cat([ids, scores.argmax(dim=-1, keepdim=True)], dim=1)
+            if stopping_criteria(ids, scores).all():
+                return ids
+
+    options: dict[str, Any] = {"custom_generate": loop} if next_scores else {}
+    options |= {"max_new_tokens": most, "do_sample": False, "num_beams": 1}
+    options |= {"num_return_sequences": 1, "return_dict_in_generate": False}
+    inputs = _batch_of(
+        model, {"input_ids": prompt[0], "attention_mask": torch.ones_like(prompt[0])}
+    )
+    with quiet(), inference(model), explained("the model cannot answer this prompt"):
+        model.generation_config = settings  # `inference` puts its own back
+        ids = model.generate(**inputs, **options)[0]
+    return ids[1 if model.config.is_encoder_decoder else prompt.shape[1] :].tolist()
+
+
+def ends(tokens: list[int], most: int, settings: Any) -> bool:
+    """Whether the model itself ended this answer of at most `most` tokens."""
+    if len(tokens) == most and settings.forced_eos_token_id is not None:
+        return False
+    end = settings.eos_token_id
+    return tokens[-1] in (end if isinstance(end, list) else [end])
 
 
 def _limit(model: Any) -> int:

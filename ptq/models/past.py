@@ -121,9 +121,15 @@ def first_step(model: Any, batch: Batch, shapes: Mapping[str, Any]) -> dict[str,
     `shapes` has the shape of each of the graph's inputs.
     """
     ids, mask = tokens_of(model, batch)
+    inputs = named_tensors(step(ids, mask, 0, ids.shape[1], {}).kwargs)
+    return inputs | empty_past(model, shapes, len(ids))
+
+
+def empty_past(model: Any, shapes: Mapping[str, Any], samples: int) -> dict[str, Tensor]:
+    """A past of no tokens, for a graph whose inputs have these shapes."""
     empty = {}
     for name, _ in past_axes(shapes):
         # A graph that leaves these two axes open takes an empty past with any size there.
         heads, size = (n if isinstance(n, int) else 1 for n in shapes[name][1::2])
-        empty[name] = torch.zeros(len(ids), heads, 0, size, dtype=float_dtype_of(model))
-    return named_tensors(step(ids, mask, 0, ids.shape[1], {}).kwargs) | empty
+        empty[name] = torch.zeros(samples, heads, 0, size, dtype=float_dtype_of(model))
+    return empty

@@ -22,5 +22,6 @@ COMFYUI = Target(
     export="comfyui",
     recipes=("fp8-comfyui",),
     accepts=formats("e4m3fn", "e5m2"),
+    release="0.24",
     fused=(ATTENTION_AND_MLP, IMAGE_ATTENTION, TEXT_ATTENTION, SECOND_ATTENTION),
 )

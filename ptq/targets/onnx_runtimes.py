@@ -47,6 +47,7 @@ ONNXRUNTIME = OnnxTarget(
     | scale_formats("bfloat16", "float16")  # written as float32
     | {Feature.FLOAT_INPUTS, Feature.WEIGHT_GROUPS, Feature.INT4_ZERO_POINT, Feature.ZERO_POINT}
     | {Feature.EMBEDDINGS, Feature.MIXED_FORMATS, Feature.LONG_INTEGER_SUM},
+    evidence="oldest",  # export/onnx/releases.py finds it for each file
     shares_inputs=True,
     types=("e4m3fnuz", "e4m3fn", "e5m2", "e5m2fnuz", "int8", "uint8", "int4"),
     gathers_tokens=True,
@@ -57,6 +58,8 @@ IREE = OnnxTarget(
     recipes=("fp8-mi300", "int8"),
     accepts=_IN_ANY_GRAPH | formats("e4m3fnuz") | {Feature.EMBEDDINGS},
     types=("e4m3fnuz", "int8"),
+    release="3.14",
+    evidence="checked",  # the oldest that the extra `iree` installs
     multiplies_codes=True,
     pad_modes=("constant",),
 )
@@ -66,6 +69,7 @@ MIGRAPHX = OnnxTarget(  # by src/onnx/parse_pad.cpp and src/simplify_qdq.cpp of 
     recipes=("fp8-mi300", "int8"),
     accepts=_IN_ANY_GRAPH | formats("e4m3fnuz") | {Feature.ZERO_POINT, Feature.LONG_INTEGER_SUM},
     types=("e4m3fnuz", "int8"),
+    release="2.16",
     prefers_static_shapes=True,
     pad_modes=("constant", "reflect", "edge"),
     rounds_shared_inputs=True,
@@ -76,5 +80,6 @@ TENSORRT = OnnxTarget(
     recipes=("fp8-h100", "int8"),
     accepts=_IN_ANY_GRAPH | {Feature.LONG_INTEGER_SUM},
     types=("e4m3fn", "int8"),
+    release="9.0",  # the first with opset 19, by docs/operators.md of onnx-tensorrt
     mixes_in_a_graph=False,
 )

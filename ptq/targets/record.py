@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ptq.recipe.patterns import matches
 
@@ -18,6 +19,11 @@ class Target:
     """Built-in recipes that it runs, with the one to try first in front."""
     accepts: Set[str]
     """The features that it can represent. A repair that needs any other is not offered."""
+    release: str | None = None
+    """A release that takes its exports. None if that depends on the file."""
+    evidence: Literal["oldest", "checked", "read"] = "read"
+    """How that is known: it is the `oldest` that loads them; exports were `checked` with its own
+    code; or its rules were only `read` in its source or its manual."""
     fused: tuple[tuple[str, ...], ...] = ()
     """The layers that it runs as one, as endings of names under one parent. The first match wins.
 

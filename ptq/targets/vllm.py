@@ -43,6 +43,7 @@ VLLM = Target(
     "vllm",
     "vLLM",
     export="compressed-tensors",
+    release=VERSION,
     recipes=("fp8-vllm-dynamic", "int8-vllm", "int4", "nvfp4"),
     accepts=formats("e4m3fn", "int8", "int4", "e2m1")
     | scale_formats("bfloat16", "float16", "e4m3fn", "e8m0")

@@ -44,8 +44,11 @@ def test_calibrate_inspect_export_and_verify_a_language_model(cli, folders, here
     shutil.rmtree("llama")
 
     assert "model.layers.1.mlp.down_proj" in cli("inspect", out).out
-    wrote, matches, *rest = cli("export", out, "--out", "m.onnx").out.splitlines()
+    wrote, matches, distance, release, *rest = cli(
+        "export", out, "--out", "m.onnx"
+    ).out.splitlines()
     assert "Wrote m.onnx" in wrote and "checks passed" in matches
+    assert f"KL {summary['distance']['kl']:.3g}" in distance and "ONNX Runtime 1.32" in release
     assert all(line.startswith(("Input", "Runs only if", "SKIPPED")) for line in rest)
     verdict = cli(
         "verify", out, "--onnx", "m.onnx", "--data", folders.text, "--samples", 1, "--json"

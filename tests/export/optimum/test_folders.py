@@ -13,6 +13,7 @@ import transformers as hf
 import ptq
 from ptq.errors import PtqWarning
 from ptq.execution.batches import Batch
+from ptq.export.generation import open_export
 from ptq.export.onnx.interface import Interface
 from ptq.export.optimum import checking
 from ptq.export.optimum.checking import verify_folder
@@ -37,6 +38,16 @@ def session(path):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     return onnxruntime.InferenceSession(path, options)
+
+
+def assert_generates_as_the_model(model, folder):
+    """Each step's scores, from the graphs' own past, against one call of the model."""
+    prompt, written = torch.randint(4, 60, (2, 1, 6))
+    next_scores = open_export(model, folder, prompt).next_scores
+    found = torch.stack([next_scores(written[:, :count]) for count in range(1, 7)], dim=1)
+    both = {"input_ids": prompt, "decoder_input_ids": written}
+    inputs = both if model.config.is_encoder_decoder else {"input_ids": written}
+    assert models.distance(found, models.output(model, inputs)) < 1e-2
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +76,7 @@ def test_the_runner_stands_in_for_the_model(t5):
     batch = zoo.right_padded() | {"decoder_input_ids": torch.randint(4, 60, (3, 7))}
     evaluation = ptq.evaluate(FolderRunner(model, folder), model, [batch])
     assert evaluation.kl < 1e-4 and evaluation.top1_agreement == 1
+    assert_generates_as_the_model(model, folder)
 
 
 def test_a_fault_is_found_in_the_graph_that_has_it(t5, tmp_path):
@@ -89,6 +101,7 @@ def test_a_decoder_takes_the_empty_past_that_optimum_guesses(cli, tmp_path):
     result = cli("export", tmp_path / "q", "--format", "optimum", "--out", tmp_path / "o")
     assert result.code == 0, result.err
     assert "ORTModelForCausalLM" in result.out and (tmp_path / "o" / "tokenizer.json").exists()
+    assert "It loads in ONNX Runtime 1.18 and later." in result.out
     assert not is_export(tmp_path / "q")
 
     graph, ids = session(tmp_path / "o" / "model.onnx"), batch["input_ids"][:1]
@@ -101,6 +114,7 @@ def test_a_decoder_takes_the_empty_past_that_optimum_guesses(cli, tmp_path):
     expected = models.output(model, {"input_ids": ids})
     assert models.distance(torch.from_numpy(logits), expected) < 1e-2
     assert ptq.evaluate(FolderRunner(model, tmp_path / "o"), model, [{"input_ids": ids}]).kl < 1e-4
+    assert_generates_as_the_model(model, tmp_path / "o")
 
 
 def test_an_encoder_gets_the_inputs_that_its_example_left_out(tmp_path):
