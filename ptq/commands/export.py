@@ -20,16 +20,18 @@ if TYPE_CHECKING:
 _RELEASE = {
     "oldest": "It loads in {title} {release} and later.",
     "checked": "Such exports were checked with {title} {release}. Older releases were not tried.",
-    "read": "It follows rules read in {title} {release}. Older releases may not load it.",
+    "read": "It follows the rules of {title} {release}, as read in its source or manual. "
+    "Older releases may not load it.",
 }
 
 
 def text(result: Result) -> str:
     wrote = f"Wrote {result['out']} ({tables.size(result['bytes'])})."
-    loader = f" Load it with Optimum's {result['loader']}." if "loader" in result else ""
+    if "loader" in result:
+        wrote += f" Load it with Optimum's {result['loader']} (checked with optimum-onnx 0.1)."
     matches = f"It matches the checkpoint: {len(result['layers'])} checks passed."
     release = _RELEASE[result["runtime"]["evidence"]].format(**result["runtime"])
-    return "\n".join([wrote + loader, matches, _distance(result), release, *verify.details(result)])
+    return "\n".join([wrote, matches, _distance(result), release, *verify.details(result)])
 
 
 def _distance(result: Result) -> str:

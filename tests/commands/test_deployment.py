@@ -49,7 +49,8 @@ def test_an_export_is_for_the_checkpoints_target_unless_a_flag_says_otherwise(cl
     assert result.out.splitlines()[2:4] == [
         "From float, when the checkpoint was made: SQNR 31.3 dB, cosine 0.9991, on 8 held-out "
         "samples and 4 of calibration's own samples.",
-        "It follows rules read in TensorRT 9.0. Older releases may not load it.",
+        "It follows the rules of TensorRT 9.0, as read in its source or manual. "
+        "Older releases may not load it.",
     ]
     other = run("q", "--target", "sharktank", "--out", "amd", "--json").json
     assert (other["target"], other["distance"]) == ("sharktank", figures)
