@@ -116,8 +116,8 @@ def test_no_refusal_advises_the_recipe_in_use(tmp_path):
 
 
 def test_no_refusal_advises_the_server_in_use(tmp_path):
-    recipe = {"extends": "fp8-vllm-dynamic", "quantize_head": True, "include": "lm_head"}
-    model = ptq.quantize(models.llama(tie_word_embeddings=False), models.token_batches(1), recipe)
+    recipe = {"extends": "fp8-vllm-dynamic", "include": "classifier"}
+    model = ptq.quantize(models.bert(), models.token_batches(1), recipe)
     with pytest.raises(ptq.PtqError, match=r"a head in float.*`exclude`") as refusal:
         ptq.export_compressed_tensors(model, tmp_path / "out")
     assert "server" not in str(refusal.value)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ptq.calibrate.candidate import Candidate
-from ptq.calibrate.serving import for_server
+from ptq.calibrate.serving import for_server, why_float_table
 from ptq.calibrate.solve.embeddings import Table, as_table, why_float
 from ptq.errors import PtqError, listing, warn
 from ptq.layers import QuantLayer
@@ -67,6 +67,11 @@ def select_layers(
     selected = [module for module, reason in reasons.items() if not reason]
     reasons |= {module: _why_unsupported(module, recipe, names[module]) for module in selected}
     for group in () if keeps_ties else holders.values():
+        for module in (m for m in group if isinstance(m, nn.Embedding) and not reasons[m]):
+            assert recipe.embeddings
+            tied = [recipe.settings_for(names[m]).weights for m in group if stock_class(m)]
+            spec = tied[0] if tied else recipe.embeddings.as_weights()
+            reasons[module] = why_float_table(model, recipe, module, spec)
         reasons |= _broken_ties(group, reasons, names)
     for module in filter(stock_class, selected):
         if reasons[module]:  # the recipe selected this layer, so warn as well as list it
@@ -90,7 +95,7 @@ def select_layers(
     ]
     candidates, refused = for_server(model, recipe, candidates, [own[0] for own in names.values()])
     skipped += refused
-    if not candidates:
+    if not candidates and (any(map(stock_class, selected)) or not recipe.kv_cache):
         raise nothing_to_quantize(skipped)
     tables, by_module = [], {layer.module: layer for layer in candidates}
     for group in holders.values():
@@ -149,7 +154,7 @@ def without_unreached(selection: Selection, reached: Container[str], recipe: Rec
     missed = [layer for layer in selection.layers if layer.name not in reached]
     why = "calibration never called it (its weight may be used directly)"
     skipped, tables = [layer.skipped(why) for layer in missed], []
-    if len(missed) == len(selection.layers):
+    if missed and len(missed) == len(selection.layers):
         raise nothing_to_quantize(skipped)
     if missed:
         names = listing([layer.name for layer in missed])

@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
 from ptq.calibrate.candidate import Candidate
 from ptq.errors import listing, warn
+from ptq.layers import quant_layers
 from ptq.layers.experts import ExpertPlace, expert_places, experts_in
 from ptq.layers.records import Skipped
 from ptq.models.hugging_face import is_transformers_model
 from ptq.models.naming import Naming
 from ptq.models.published import published_dtype, published_tensors
-from ptq.recipe import Recipe
+from ptq.recipe import Recipe, WeightSpec
 from ptq.recipe.settings import Override
 from ptq.targets import VLLM, target_of, vllm
 from ptq.targets.repairs import PER_TOKEN
@@ -22,7 +24,7 @@ _NO_ROTATION = Override.model_validate({"match": "*", "inputs": {"rotation": Non
 
 
 def for_server(
-    model: nn.Module, recipe: Recipe, candidates: Sequence[Candidate], names: Sequence[str]
+    model: Any, recipe: Recipe, candidates: Sequence[Candidate], names: Sequence[str]
 ) -> tuple[list[Candidate], list[Skipped]]:
     """The candidates as the target needs them, and those that it needs in float.
 
@@ -33,11 +35,17 @@ def for_server(
     layers = {layer.name: replace(layer, shares_input=target.shares_inputs) for layer in candidates}
     reasons = {name: reason for name in layers if (reason := target.why_float(name))}
     stacks, places = experts_in(model), expert_places(model)
+    head = model.get_output_embeddings() if is_transformers_model(model) else None
     if target is VLLM and is_transformers_model(model):
         naming = Naming(model, published_tensors(model) or ())
         reasons |= naming.obstacles(layers, stacks)
-        dtype = published_dtype(model)
+        dtype, config = published_dtype(model), model.config
         layers = {name: replace(layer, served_in=dtype) for name, layer in layers.items()}
+        layers = _with_suited_groups(layers, config)
+        for name, layer in layers.items():
+            specs = layer.settings.weights, layer.settings.inputs
+            if reason := vllm.why_float_in(model, name, *specs, layer.routed):
+                reasons.setdefault(name, reason)
 
     fused, misfits = target.fused_groups(names), set[str]()
     if target is VLLM:
@@ -48,7 +56,8 @@ def for_server(
             if reason := vllm.misfit(*specs, shape, name, is_part or layer.routed):
                 reasons.setdefault(name, reason)
                 misfits.add(name)
-        layers |= _unrotated({n: layer for n, layer in layers.items() if n not in reasons}, fused)
+        runs = {name: layer for name, layer in layers.items() if name not in reasons}
+        layers |= _unrotated(runs, fused, head)
     experts = [[name for name in places if places[name].stack == stack] for stack in stacks]
     for group in (*fused, *experts):
         if any(name not in layers or name in reasons for name in group):
@@ -70,9 +79,48 @@ def for_server(
     return kept, [layers[name].skipped(reason) for name, reason in reasons.items()]
 
 
-def _unrotated(layers: Mapping[str, Candidate], fused: list[list[str]]) -> dict[str, Candidate]:
+def gpu_counts(model: Any) -> list[int] | None:
+    """The numbers of GPUs that vLLM can split a quantized model over, if transformers built it."""
+    if not is_transformers_model(model):
+        return None
+    records = {name: layer.record for name, layer in quant_layers(model).items()}
+    return vllm.gpu_counts(records, model.config)
+
+
+def why_float_table(model: Any, recipe: Recipe, embedding: Any, weights: WeightSpec) -> str:
+    """Why the target needs this embedding in float, if it does. It would get `weights`."""
+    if target_of(recipe) is not VLLM:
+        return ""
+    if not is_transformers_model(model):
+        return "vLLM takes a quantized embedding only in a model of transformers"
+    is_of_tokens = embedding is model.get_input_embeddings()
+    return vllm.why_float_embedding(weights, embedding.embedding_dim, is_of_tokens, model.config)
+
+
+def _with_suited_groups(layers: Mapping[str, Candidate], config: Any) -> dict[str, Candidate]:
+    """The layers, with smaller groups where tensor parallelism or their width calls for those."""
+    sizes: dict[str, int] = {}
+    # All the layers of a module's experts have one scheme.
+    units = {name: layer.expert.stack if layer.expert else name for name, layer in layers.items()}
+    for name, layer in layers.items():
+        weights = layer.settings.weights
+        size = vllm.suited_group_size(weights, layer.geometry.reduction, name, config)
+        if size and size != weights.group_size:
+            sizes[units[name]] = min(size, sizes.get(units[name], size))
+
+    def suited(layer: Candidate, size: int) -> Candidate:
+        change = Override.model_validate({"match": "*", "weights": {"group_size": size}})
+        return replace(layer, settings=layer.settings.overridden(change))
+
+    return {n: suited(c, sizes[units[n]]) if units[n] in sizes else c for n, c in layers.items()}
+
+
+def _unrotated(
+    layers: Mapping[str, Candidate], fused: list[list[str]], head: nn.Module | None
+) -> dict[str, Candidate]:
     """The layers whose rotation vLLM would not apply, each without it."""
     unable = {n for n, layer in layers.items() if layer.routed or layer.module.bias is not None}
+    unable |= {name for name, layer in layers.items() if layer.module is head}
     unable.update(*(group for group in fused if unable.intersection(group)))
     names = [n for n, layer in layers.items() if n in unable and layer.settings.inputs.rotation]
     if names:

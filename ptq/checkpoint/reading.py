@@ -30,7 +30,7 @@ from ptq.layers.records import (
 from ptq.layers.swap import swapped
 from ptq.models.architecture import rebuild
 from ptq.models.hugging_face import needs_trust
-from ptq.models.kv_cache import quantize_caches
+from ptq.models.kv_cache import quantize_caches, unset_scales
 from ptq.models.provenance import LOADED_FROM
 from ptq.models.stored_files import mapped_tensors
 from ptq.models.streaming import large_weights
@@ -73,9 +73,8 @@ def read_checkpoint(
     ]
     with swapped(model, {stack: Experts(stack) for stack in stacks}), ExitStack() as undo:
         if cache := manifest.kv_cache:  # the scales are filled in like any other buffer
-            unset = {name: (torch.ones(()), torch.ones(())) for name in cache.attentions}
             with explained(f"the model does not match {folder}"):
-                undo.push(quantize_caches(model, cache.spec, unset))
+                undo.push(quantize_caches(model, cache.spec, unset_scales(cache)))
         _fill(model, folder, manifest, paged_to)
         undo.pop_all()
     vars(model)[LOADED_FROM] = str(folder.absolute())

@@ -31,6 +31,7 @@ def text(result: Result) -> str:
         wrote += f" Load it with Optimum's {result['loader']} (checked with optimum-onnx 0.1)."
     matches = f"It matches the checkpoint: {len(result['layers'])} checks passed."
     release = _RELEASE[result["runtime"]["evidence"]].format(**result["runtime"])
+    release += f" There it {tables.gpus(result['gpus'])}." if result.get("gpus") else ""
     return "\n".join([wrote, matches, _distance(result), release, *verify.details(result)])
 
 
@@ -134,6 +135,7 @@ def main(
     graphs = [file for file in files if file == out or file.suffix == ".onnx"]
     fields = results.verdict_fields(folder, model, verdict, out if format == "onnx" else None)
     fields |= {"loader": task_of(model).loader} if format == "optimum" else {}
+    fields |= {"gpus": results.gpu_counts(model)} if format == "compressed-tensors" else {}
     distance = manifest.distance or {}
     return fields | {
         "format": format,

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from ptq import kernels
+from ptq.calibrate.serving import gpu_counts
 from ptq.checkpoint.writing import write_checkpoint
 from ptq.equivalence import Verdict
 from ptq.layers import parts_of, quant_layers
@@ -33,6 +34,7 @@ def saved(model: nn.Module, options: ModelOptions, out: Output) -> dict[str, Any
         "checkpoint": str(out.path),
         **coverage([*layers, *embedding_records(model).values()], record.skipped),
         "folding": folding(layers, record.folded_norms),
+        "gpus": gpu_counts(model) if (record.recipe or {}).get("server") == "vllm" else None,
         "float_bytes": record.provenance.float_bytes,
         "quantized_bytes": size_in_bytes(model),
     }

@@ -52,7 +52,12 @@ def coverage(result: Result, verb: str = "Quantized", most: int = 3) -> list[lis
         rows.append(["Folded", counts + norms])
     if before := result.get("float_bytes"):
         rows.append(["Size", f"{size(before)} -> {size(result['quantized_bytes'])}"])
-    return rows
+    return rows + ([["In vLLM", gpus(result["gpus"])]] if result.get("gpus") else [])
+
+
+def gpus(counts: Sequence[int]) -> str:
+    *fewer, most = map(str, counts)
+    return f"can be split over {', '.join(fewer)} or {most} GPUs" if fewer else "runs on 1 GPU only"
 
 
 def kernels(result: Result) -> list[list[str]]:

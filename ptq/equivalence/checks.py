@@ -55,7 +55,7 @@ def check_model(model: nn.Module, batches: Batches, findings: Findings) -> list[
                 hooks.enter_context(experts.register_forward_pre_hook(_run_idle, with_kwargs=True))
             for batch in bar("Checking QDQ and QOp", data):
                 call(model, batch)
-        if not reached:
+        if layers and not reached:
             raise PtqError("cannot verify: the data reached no quantized layer")
         if unreached := [name for name in layers if name not in reached]:
             reason = f"the data did not reach {listing(unreached)}"

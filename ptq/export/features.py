@@ -49,6 +49,9 @@ def require(
 def _advice(model: nn.Module, target: Target, refused: Set[str]) -> str:
     """Lines that turn the features off; or else another recipe; or else fewer layers."""
     lines = dict.fromkeys(f"`{line}`" for key, line in TURNED_OFF_BY.items() if key in refused)
+    is_transposed = any(layer.geometry.transposed for layer in quant_layers(model).values())
+    if is_transposed and Feature.OTHER_OPERATOR in refused:
+        return "No recipe makes an nn.Linear of a Conv1D, so export this model to ONNX"
     if not refused <= TURNED_OFF_BY.keys():
         if recipe := recipe_to_advise(model, target):
             return f"Use the recipe {recipe}"

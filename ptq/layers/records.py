@@ -154,7 +154,11 @@ class Published(Strict):
 class QuantizedCache(Strict):
     spec: CacheSpec
     attentions: tuple[str, ...]
-    """The modules that round their keys and values."""
+    """The modules that have scales for their keys and values."""
+    with_queries: tuple[str, ...] = ()
+    """Those that have one for their queries too."""
+    uncached: tuple[str, ...] = ()
+    """Those that round nothing, since they use no cache."""
 
 
 class Provenance(Strict):

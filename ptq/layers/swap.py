@@ -16,7 +16,7 @@ from ptq.layers.conv import QuantConv, QuantConv1d, QuantConv2d
 from ptq.layers.embedding import QuantEmbedding
 from ptq.layers.guards import already_tied, refuse_resizing, refuse_save_pretrained
 from ptq.layers.linear import QuantLinear
-from ptq.layers.records import LayerRecord
+from ptq.layers.records import LayerRecord, record_of
 
 Model = TypeVar("Model", bound=nn.Module)
 _PUBLIC_CLASSES = {cls._op: cls for cls in (QuantLinear, QuantConv1d, QuantConv2d)}
@@ -81,10 +81,10 @@ def float_originals(model: nn.Module) -> dict[nn.Module, nn.Module]:
 
 
 def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
-    """The model's quantized layers, each under its first name. Raises if there are none."""
+    """The model's quantized layers, each under its first name. Raises if nothing is quantized."""
     require_module(model)
     layers = {name: m for name, m in model.named_modules() if isinstance(m, QuantLayer)}
-    if not layers:
+    if not layers and not record_of(model).kv_cache:
         raise PtqError("the model has no quantized layers. Call ptq.quantize or ptq.load first.")
     return layers
 

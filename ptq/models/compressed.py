@@ -1,7 +1,7 @@
 """Loading a compressed-tensors folder with its consumers' own code. That needs the extra `vllm`."""
 
 import io
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from ptq.errors import PtqError, explained
 from ptq.models.hugging_face import config_of, quiet
-from ptq.models.stored_files import read_json
+
+REFUSAL = "not for "
+"""How a key starts that is there to make some loader fail."""
 
 
 def is_installed() -> bool:
@@ -32,40 +34,62 @@ def builds_each_expert(stacked: nn.Module) -> bool:
     return patch is not None and "compressed-tensors" in patch["quantization_methods"]
 
 
-def takes_cache_scales(attention: nn.Module) -> bool:
-    """Whether transformers would round this module's keys and values."""
-    from compressed_tensors.quantization.lifecycle import initialize
+def needs_weights(skeleton: Any, names: Iterable[str]) -> bool:
+    """Whether the model's initialization, which loading runs too, reads these layers' `weight`.
 
-    known = (
-        getattr(initialize, "is_cached_attention_module", None) or initialize.is_attention_module
-    )
-    return bool(known(attention))
+    A packed layer has none. The skeleton is of no use afterwards.
+    """
+    for name in names:
+        del skeleton.get_submodule(name).weight
+    for module in skeleton.modules():
+        module._is_hf_initialized = False
+    try:
+        skeleton.initialize_weights()
+    except AttributeError:
+        return True
+    return False
 
 
 def load_model(
-    folder: Path, like: Any, dtype: torch.dtype, tensors: Mapping[str, Tensor] | None = None
+    folder: Path,
+    like: Any,
+    dtype: torch.dtype,
+    tensors: Mapping[str, Tensor] | None = None,
+    dequantize: bool = False,
 ) -> tuple[Any, dict[str, Any]]:
     """The export as transformers loads it, with its weights unpacked, and transformers' report.
 
-    `like` is a model of the same class. `tensors`, if given, stand in for those in the files.
+    `like` is a model of the same class. `tensors`, if given, stand in for those in the files. With
+    `dequantize`, the layers are plain float ones.
     """
-    options = {
-        "dtype": dtype,
-        "output_loading_info": True,
-        "attn_implementation": like.config._attn_implementation,
-    }
     with _as_consumer(f"transformers cannot load a quantized {type(like).__name__}"):
-        if tensors is None:
-            loaded, report = type(like).from_pretrained(folder, **options)
-        else:
-            settings = config_of(str(folder), like.is_remote_code())
-            loaded, report = type(like).from_pretrained(
-                None, config=settings, state_dict=dict(tensors), **options
-            )
-        loaded.hf_quantizer.compressor.decompress_model(loaded)
-        config = read_json(str(folder), "config.json") or {}
-        _complete(loaded, config["quantization_config"], dtype)
+        settings = config_of(str(folder), like.is_remote_code())
+        config = _without_refusals(settings.quantization_config)
+        settings.quantization_config = config | {"dequantize": dequantize}
+        if dequantize and tensors and not any(".experts.0." in key for key in tensors):
+            del settings.quantization_config  # nothing is left for a quantizer to do
+        loaded, report = type(like).from_pretrained(
+            folder if tensors is None else None,
+            config=settings,
+            state_dict=tensors and dict(tensors),
+            dtype=dtype,
+            output_loading_info=True,
+            attn_implementation=like.config._attn_implementation,
+        )
+        if not dequantize:
+            loaded.hf_quantizer.compressor.decompress_model(loaded)
+        _complete(loaded, config, dtype)
     return loaded, report
+
+
+def _without_refusals(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A `quantization_config` without the keys that keep other programs from loading it."""
+    groups = {
+        name: {key: value for key, value in group.items() if not key.startswith(REFUSAL)}
+        for name, group in config["config_groups"].items()
+        if not name.startswith(REFUSAL)
+    }
+    return {**config, "config_groups": groups}
 
 
 def load_layer(
@@ -91,6 +115,7 @@ def load_layer(
             has_bias = False
         layer = nn.Linear(shape[1], shape[0], has_bias, device="meta")
         parent.add_module(last, layer)
+        config = _without_refusals(config)
         known = {key: config[key] for key in QuantizationConfig.model_fields if key in config}
         apply_quantization_config(root, QuantizationConfig(**known | {"kv_cache_scheme": None}))
         compress_module(layer)

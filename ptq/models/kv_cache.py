@@ -1,103 +1,126 @@
-"""An 8-bit cache of keys and values, simulated: attention gets them back rounded.
+"""An 8-bit cache of keys and values, simulated as vLLM runs it.
 
-An attention module is known by what it does, not by its name: it is the innermost module that takes
-the cache as an argument, and it calls the cache's `update` with its keys and values.
+Attention gets its keys and values back rounded, and rounds its queries too, so that it can multiply
+them in 8 bits. Each of the three has one static scale in each attention module.
 """
 
-import copy
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ptq.errors import PtqError
 from ptq.execution.batches import Batch, call, named_inputs
 from ptq.layers.base import FixedDtypeBuffers
 from ptq.layers.records import QuantizedCache, amend_record, record_of, scheme_of
+from ptq.models.attention import Watch, attentions, is_latent, shows_queries
 from ptq.numerics.activation_ranges import ActivationRanges
 from ptq.numerics.quantizer import Quantizer
 from ptq.recipe.settings import CacheSpec
 
 CHILD = "ptq_cache"
 """The name of the `CacheQuantizer` inside its attention module."""
-_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
-
-Pair = tuple[Tensor, Tensor]
-"""Something for the keys, and something for the values."""
 
 
-class CacheQuantizer(FixedDtypeBuffers):
-    """The scales of one attention module's cache."""
+class Scales(NamedTuple):
+    """Those of one attention module."""
 
     k_scale: Tensor
     v_scale: Tensor
+    q_scale: Tensor | None = None
+    rounds: bool = True
+    """False for a module that has no use for a cache, as in an encoder. Loaders want its scales."""
 
-    def __init__(self, spec: CacheSpec, scales: Pair) -> None:
+    def tensors(self) -> dict[str, Tensor]:
+        return {key: value for key, value in self._asdict().items() if isinstance(value, Tensor)}
+
+
+class CacheQuantizer(FixedDtypeBuffers):
+    """Holds the scales of one attention module, and rounds by them."""
+
+    k_scale: Tensor
+    v_scale: Tensor
+    q_scale: Tensor
+
+    def __init__(self, spec: CacheSpec, scales: Scales) -> None:
         super().__init__()
-        self.scheme = scheme_of(spec)
-        self.register_buffer("k_scale", scales[0])
-        self.register_buffer("v_scale", scales[1])
+        self.scheme, self.rounds = scheme_of(spec), scales.rounds
+        for key, scale in scales.tensors().items():
+            self.register_buffer(key, scale)
 
-    def forward(self, keys: Tensor, values: Tensor) -> Pair:
+    def forward(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         return self._rounded(keys, self.k_scale), self._rounded(values, self.v_scale)
 
-    def intercept(self, attention: nn.Module, args: Any, kwargs: Any) -> Any:
-        """The forward pre-hook of the attention module."""
-        return _with_cache_watched(self, True, attention, args, kwargs)
+    def rounded_queries(self, queries: Tensor, *_: Tensor) -> Tensor:
+        return self._rounded(queries, self.q_scale)
 
     def _rounded(self, x: Tensor, scale: Tensor) -> Tensor:
         rounded = Quantizer(self.scheme, scale).fake_quantize(x.detach()).to(x.dtype)
         return rounded + (x - x.detach()) if x.requires_grad else rounded
 
 
-def quantize_caches(model: nn.Module, spec: CacheSpec, scales: Mapping[str, Pair]) -> ExitStack:
-    """Make each named attention module round what it caches. Closing the result undoes that."""
+def quantize_caches(model: nn.Module, spec: CacheSpec, scales: Mapping[str, Scales]) -> ExitStack:
+    """Give each named attention module its scales. Closing the result undoes that."""
     for name, attention in [(name, model.get_submodule(name)) for name in scales]:
         quantizer = CacheQuantizer(spec, scales[name]).train(attention.training)
         attention.add_module(CHILD, quantizer)
-        attention.register_forward_pre_hook(quantizer.intercept, with_kwargs=True)
-    amend_record(model, kv_cache=QuantizedCache(spec=spec, attentions=tuple(scales)))
+        on_attend = None if scales[name].q_scale is None else quantizer.rounded_queries
+        if quantizer.rounds:
+            Watch(quantizer, on_attend, always=True).attach(attention)
+    cache = QuantizedCache(
+        spec=spec,
+        attentions=tuple(scales),
+        with_queries=tuple(name for name, own in scales.items() if own.q_scale is not None),
+        uncached=tuple(name for name, own in scales.items() if not own.rounds),
+    )
+    amend_record(model, kv_cache=cache)
     undo = ExitStack()
     undo.callback(_remove, model, scales)
     return undo
 
 
+def unset_scales(cache: QuantizedCache) -> dict[str, Scales]:
+    """Scales of 1 where the record has any, for a checkpoint's tensors to fill."""
+    return {
+        name: Scales(
+            torch.ones(()),
+            torch.ones(()),
+            torch.ones(()) if name in cache.with_queries else None,
+            name not in cache.uncached,
+        )
+        for name in cache.attentions
+    }
+
+
 @contextmanager
-def without_quantized_caches(model: nn.Module) -> Iterator[None]:
-    """While this is open, the model's cache is in float."""
-    cache, scales = record_of(model).kv_cache, cache_scales(model)
-    _remove(model, scales)
+def other_scales(model: nn.Module, spec: CacheSpec, scales: Mapping[str, Scales]) -> Iterator[None]:
+    """While this is open, the model has these scales in place of any of its own."""
+    cache, own = record_of(model).kv_cache, cache_scales(model)
+    _remove(model, own)
     try:
-        yield
+        with quantize_caches(model, spec, scales):
+            yield
     finally:
         if cache:
-            quantize_caches(model, cache.spec, scales)
+            quantize_caches(model, cache.spec, own)
 
 
 def _remove(model: nn.Module, names: Iterable[str]) -> None:
     for attention in map(model.get_submodule, names):
-        quantizer = attention._modules.pop(CHILD)
-        for key, hook in list(attention._forward_pre_hooks.items()):
-            if getattr(hook, "__self__", None) is quantizer:
-                del attention._forward_pre_hooks[key], attention._forward_pre_hooks_with_kwargs[key]
+        quantizer: Any = attention._modules.pop(CHILD)
+        Watch.detach(attention, quantizer)
     amend_record(model, kv_cache=None)
 
 
-def cache_scales(model: nn.Module) -> dict[str, Pair]:
-    """The scales of each attention module that has a quantized cache."""
-    found = ((n, m) for n, m in model.named_modules() if isinstance(m, CacheQuantizer))
-    return {name.rpartition(".")[0]: (module.k_scale, module.v_scale) for name, module in found}
-
-
-def attentions(model: nn.Module) -> dict[str, nn.Module]:
-    """The modules that take a cache, and hold no other that does."""
+def cache_scales(model: nn.Module) -> dict[str, Scales]:
+    """The scales of each attention module that has any."""
     return {
-        name: module
-        for name, module in model.named_modules()
-        if [m for m in module.modules() if _cache_argument(type(m).forward)] == [module]
+        name.rpartition(".")[0]: Scales(m.k_scale, m.v_scale, getattr(m, "q_scale", None), m.rounds)
+        for name, m in model.named_modules()
+        if isinstance(m, CacheQuantizer)
     }
 
 
@@ -111,70 +134,93 @@ def calibrated_scales(
     spec: CacheSpec,
     batches: Iterable[Batch],
     gather: Callable[[Any], list[Any]] = lambda own: [own],
-) -> dict[str, Pair]:
+) -> dict[str, Scales]:
     """Each attention module's scales. `gather` returns its argument from every process.
 
     What is cached is measured, because that comes after the rotary embedding. Padding is left out.
     """
     require_attentions(model)
-    ranges = ActivationRanges()
+    modules = (seen := _Observer(model)).modules
+    with ExitStack() as hooks:
+        for name, module in modules.items():
+            on_update, on_attend = partial(seen.on_update, name), partial(seen.on_attend, name)
+            Watch(on_update, on_attend if shows_queries(module) else None, False).attach(module)
+            hooks.callback(Watch.detach, module, on_update)
+        for batch in batches:
+            seen.begin(named_inputs(model, batch))
+            call(model, Batch(batch.args, {**batch.kwargs, "use_cache": True}))
+    seen.ranges.merge(gather)
+    writers = {name: writer for each in gather(seen.writers) for name, writer in each.items()}
+    if not writers:
+        raise PtqError("cannot scale the KV cache: the model cached no keys and values")
 
-    def observe(name: str, keys: Tensor, values: Tensor) -> Pair:
-        padded = mask is not None and mask.shape == (len(keys), keys.shape[-2])
-        for side, x in enumerate((keys, values)):
-            real = x.movedim(-2, 1)[mask.to(x.device) != 0] if padded else x
-            ranges.update((name, side), real.reshape(-1, 1))
-        return keys, values
-
-    def scale(name: str, side: int) -> Tensor:
-        if not (amax := ranges.ends[name, side].abs().max()).isfinite():
+    def scale(name: str, sides: str) -> Tensor:
+        amax = torch.stack([seen.ranges.ends[name, side].abs().max() for side in sides]).max()
+        if not amax.isfinite():
             raise PtqError(f"cannot scale the KV cache: {name} caches NaN or infinity")
         return scheme_of(spec).scale_for(amax)
 
-    with ExitStack() as hooks:
-        for name, module in attentions(model).items():
-            hook = partial(_with_cache_watched, partial(observe, name), False)
-            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-        for batch in batches:
-            mask: Any = named_inputs(model, batch).get("attention_mask")
-            call(model, Batch(batch.args, {**batch.kwargs, "use_cache": True}))
-    ranges.merge(gather)
-    if not ranges.ends:
-        raise PtqError("cannot scale the KV cache: the model cached no keys and values")
-    return {name: (scale(name, 0), scale(name, 1)) for name, _ in ranges.ends}
+    found = {}
+    for name, module in modules.items():
+        if (writers.get(name, name), "k") not in seen.ranges.ends:
+            # transformers wants scales even for a tower that got no pictures. 1 is their default.
+            if type(module).__name__.endswith("Attention") and hasattr(module, "k_proj"):
+                found[name] = Scales(torch.ones(()), torch.ones(()), rounds=False)
+            continue
+        # A server reads a shared cache by the reader's own scales, and keeps a latent cache whole
+        # under k_scale.
+        sides = ("kv", "kv") if is_latent(module) else ("k", "v")
+        keys, values = (scale(writers.get(name, name), each) for each in sides)
+        queries = scale(name, "q") if name in writers and (name, "q") in seen.ranges.ends else None
+        found[name] = Scales(keys, values, queries, name in writers)
+    return found
 
 
-@cache
-def _cache_argument(forward: Any) -> tuple[str, int] | None:
-    """The name and position of the cache among the arguments of a class's forward."""
-    names = list(inspect.signature(forward).parameters)[1:]
-    return next(((name, names.index(name)) for name in _ARGUMENTS if name in names), None)
+class _Observer:
+    """Collects the ranges of each module's q, k and v, and finds whose cache each one reads."""
+
+    def __init__(self, model: Any) -> None:
+        self.modules, self.ranges = attentions(model), ActivationRanges()
+        self.has_encoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        self.writers: dict[str, str] = {}
+        """For each module that uses a cache, the module that writes it: itself, unless shared."""
+
+    def begin(self, inputs: Mapping[str, Any]) -> None:
+        self.mask: Any = inputs.get("attention_mask")
+        self.first_keys: dict[str, Tensor] = {}  # of one head, to recognize a shared cache by
+        # Where a decoder's length is the encoder's, a tensor's shape does not tell whose it is. So
+        # a position counts as padding only if it is that on both sides.
+        decoded = inputs.get("decoder_input_ids", inputs.get("labels"))
+        if not self.has_encoder or self.mask is None:
+            return
+        if decoded is None or decoded.shape == self.mask.shape:
+            other = inputs.get("decoder_attention_mask")
+            self.mask = None if other is None else self.mask.bool() | other.bool()
+
+    def on_update(self, name: str, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        self.writers[name], self.first_keys[name] = name, keys[:, :1].clone()
+        self._observe(name, k=keys, v=values)
+        return keys, values
+
+    def on_attend(self, name: str, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        module, head = self.modules[name], keys[:, :1]
+        for writer, written in self.first_keys.items():
+            if name not in self.writers and torch.equal(written.to(head), head):
+                self.writers[name] = writer
+        self._observe(name, q=queries, k=keys, v=values)
+        if is_latent(module):
+            self._observe(name, q=_absorbed(module, queries))
+        return queries
+
+    def _observe(self, name: str, **sides: Tensor) -> None:
+        for side, x in sides.items():
+            padded = self.mask is not None and self.mask.shape == (len(x), x.shape[-2])
+            real = x.movedim(-2, 1)[self.mask.to(x.device) != 0] if padded else x
+            self.ranges.update((name, side), real.reshape(-1, 1))
 
 
-def _with_cache_watched(
-    watch: Callable[[Tensor, Tensor], Pair], always: bool, module: nn.Module, args: Any, kwargs: Any
-) -> Any:
-    """A call's arguments, with a cache that stores what `watch` makes of the keys and values.
-
-    With `always`, a call that has no cache gets one to throw away, so that it rounds them too.
-    """
-    from transformers import DynamicCache
-
-    name, position = _cache_argument(type(module).forward)  # type: ignore[misc]
-    given = args[position] if position < len(args) else kwargs.get(name)
-    if given is None and not always:
-        return None
-    view = _view(DynamicCache() if given is None else given, watch)
-    if position < len(args):
-        return (*args[:position], view, *args[position + 1 :]), kwargs
-    return args, kwargs | {name: view}
-
-
-def _view(real: Any, watch: Callable[[Tensor, Tensor], Pair]) -> Any:
-    """A copy of the cache that shares its contents."""
-    view = copy.copy(real)
-    view.update = lambda k, v, *args, **kwargs: real.update(*watch(k, v), *args, **kwargs)
-    for part in ("self_attention_cache", "cross_attention_cache"):  # an encoder-decoder's halves
-        if hasattr(real, part):
-            setattr(view, part, _view(getattr(real, part), watch))
-    return view
+def _absorbed(attention: Any, queries: Tensor) -> Tensor:
+    """The queries times the keys' half of `kv_b_proj`: what a server multiplies the latent by."""
+    rank, width, heads = attention.kv_lora_rank, attention.qk_nope_head_dim, queries.shape[1]
+    weight = attention.kv_b_proj(torch.eye(rank).to(queries)).view(rank, heads, -1)
+    return torch.einsum("bhtd,rhd->bhtr", queries[..., :width], weight[..., :width])

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ptq.layers.experts import Experts
-from ptq.targets.vllm import EXPERTS_WITH_BIAS
 
 _USUAL_PROJECTIONS = {"gate_up_proj": ["gate_proj", "up_proj"]}
 
@@ -104,12 +103,18 @@ class Naming:
     def experts(self, name: str, count: int) -> str | None:
         """The published name of a module of experts. None if its layout is not a usual one."""
         key, *_ = self.publish({f"{name}.down_proj": torch.empty(count, 1, 1, device="meta")})
-        found = re.fullmatch(r"(.*\.experts)\.(0\.\w+\.weight|down_proj(\.weight)?)", key)
-        return found and found[1]
+        # Granite publishes its stacks as two layers. Quantized, servers take them one by one.
+        stacks = r"experts\.(0\.\w+\.weight|down_proj(\.weight)?)|output_linear\.weight"
+        found = re.fullmatch(rf"(.*)\.({stacks})", key)
+        return found and f"{found[1]}.experts"
 
     def projections(self, stack: str) -> list[str]:
         """The published names, within an expert, of the equal runs of rows in one of its layers."""
         return self._stacked_from(stack) or _USUAL_PROJECTIONS.get(stack, [stack])
+
+    def converts(self) -> bool:
+        """Whether transformers fuses, splits or stacks any of the tensors as it loads them."""
+        return bool(self._undone)
 
     def stacks_on_loading(self) -> bool:
         """Whether transformers has a rule to load this model's experts from a tensor for each."""
@@ -123,12 +128,9 @@ class Naming:
             if stack not in stacks and self.layer(name) is None:
                 found[name] = "its weight is published in another layout than it has in memory"
         for stack, experts in stacks.items():
-            own = {f"{stack}.{name}": layer for name, layer in experts.named_modules()}
-            if any(getattr(layer, "bias", None) is not None for layer in own.values()):
-                found |= dict.fromkeys(filter(layers.__contains__, own), EXPERTS_WITH_BIAS)
-            elif self.experts(stack, experts.num_experts) is None:
+            if self.experts(stack, experts.num_experts) is None:
                 reason = "its experts are published in a layout that has no quantized form"
-                found |= dict.fromkeys(filter(layers.__contains__, own), reason)
+                found |= {name: reason for name in layers if name.startswith(f"{stack}.")}
         return found
 
     def _stacked_from(self, stack: str) -> list[str]:

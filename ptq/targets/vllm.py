@@ -1,43 +1,78 @@
 """What vLLM does with a compressed-tensors folder. Calibration and the exporter both read this.
 
-Every rule was read in vLLM 0.32. Its files are named from `vllm/model_executor/`.
+The rules are from vLLM 0.36, whose files are named from `vllm/model_executor/`, and SGLang 1.0.
+benchmarks/servers/check.py tries them on the servers' own code.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ptq.numerics.formats import FORMATS, UNQUANTIZED
+from ptq.recipe.patterns import matches
 from ptq.recipe.settings import InputSpec, WeightSpec
 from ptq.targets.features import Feature, formats, scale_formats
 from ptq.targets.record import Target
 
-VERSION = "0.32"
+VERSION = "0.36"
 
-# Layers of one parent that vLLM runs as one, from `packed_modules_mapping` in models/.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),  # llama.py. Also whisper.py, whose query has another input
-    ("query", "key", "value"),  # bert.py
-    ("wq", "wk", "wv"),  # molmo2.py
-    ("gate_proj", "up_proj"),  # llama.py
-    ("w1", "w3"),  # internlm2.py
-    ("c_fc_0", "c_fc_1"),  # exaone.py
-    ("q_a_proj", "kv_a_proj_with_mqa"),  # deepseek_v2.py
-    ("in_proj_qkv", "in_proj_z"),  # qwen3_5.py
-    ("in_proj_b", "in_proj_a"),  # qwen3_5.py
-)
+# Layers of one parent that a server runs as one, and its names for that one. They are from
+# `packed_modules_mapping` in models/.
+_FUSED = {
+    tuple(f"linear_attn.{part}_proj" for part in "qkvg"): ("in_proj_qkvz",),  # olmo_hybrid.py
+    ("linear_attn.b_proj", "linear_attn.a_proj"): ("in_proj_ba",),  # olmo_hybrid.py
+    # llama.py. Also whisper.py, whose query has another input, and kimi_k3, which has all six.
+    ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj"): ("qkv_proj", "kv_proj"),
+    ("query", "key", "value"): ("qkv_proj",),  # bert.py
+    ("wq", "wk", "wv"): ("merged_qkv",),  # molmo2.py
+    ("gate_proj", "up_proj"): ("gate_up_proj",),  # llama.py
+    ("w1", "w3"): ("gate_up_proj", "w13"),  # internlm2.py, lfm2.py
+    ("fc1", "fc3"): ("fc13",),  # dots_ocr.py
+    ("c_fc_0", "c_fc_1"): ("gate_up_proj",),  # SGLang's exaone.py
+    # deepseek_v2.py, in vLLM and in SGLang
+    ("q_a_proj", "kv_a_proj_with_mqa"): ("fused_qkv_a_proj", "fused_qkv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"): ("in_proj_qkvz",),  # qwen3_5.py
+    ("in_proj_b", "in_proj_a"): ("in_proj_ba",),  # qwen3_5.py
+}
+# The parts that vLLM looks a layer up by, even if it was published fused. From glm4.py.
+_PARTS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 # Layers that vLLM builds without quantization, as patterns. The files are in models/.
 _IN_FLOAT = {
     # mixtral.py, llama4.py, gemma4.py, qwen2_moe.py
     "a router": ("*.gate", "*.router", "*.router.*", "*.shared_expert_gate"),
-    # gpt2.py, bert.py, roberta.py, modernbert.py. A language model's head can be tied.
+    # gpt2.py, bert.py, roberta.py, modernbert.py, whisper.py
     "a head": (
-        *("lm_head", "*.lm_head", "lm_head.*", "proj_out", "embed_out", "cls.*"),
+        *("lm_head.*", "proj_out", "embed_out", "cls.*", "decoder"),
         *("score", "classifier", "classifier.*", "head.*", "pooler.*", "*.pooler.*"),
     ),
-    # paligemma.py, llava_onevision.py, siglip2navit.py
-    "a projection of pictures": ("*multi_modal_projector.*", "*.patch_embedding"),
+    # paligemma.py, llava_onevision.py, siglip2navit.py, gemma3n_mm.py, mistral3.py
+    "a projection of pictures or sound": (
+        *("*multi_modal_projector.*", "*.patch_embedding", "*.embedding_projection"),
+    ),
+    # deepseek_v2.py
+    "the indexer of sparse attention": ("*.indexer.wk", "*.indexer.weights_proj"),
 }
+# By `model_type`: the models whose file in models/ builds the head without quantization, and the
+# only ones whose file builds the embedding with it.
+_FLOAT_HEAD = {"bloom", "falcon_h1", "gpt_oss", "mamba2", "opt", "phimoe", "qwen3_next", "zamba2"}
+_QUANTIZED_EMBEDDING = {"llama", "mistral", "qwen3", "qwen3_moe", "qwen3_vl_text", "granite"}
+_QUANTIZED_EMBEDDING |= {"gemma3_text", "gemma4_text", "deepseek_v2", "deepseek_v3", "exaone4"}
+_QUANTIZED_EMBEDDING |= {"llama4_text"}
+NOT_FOR_SGLANG = {"gpt_oss"}
+"""SGLang builds layers of these in float, and drops their scales with no error."""
+# The layers of a tower that are quantized only if 64 divides its widths: siglip.py, gemma4_mm.py.
+_ONLY_BY_64 = {
+    "siglip_vision_model": "*vision*.mlp.*",
+    "gemma4_vision": "*vision_tower.*",
+    "gemma4_audio": "*audio_tower.*",
+}
+
+# The layers whose input is divided among the GPUs: each `RowParallelLinear` in models/.
+_SPLIT_INPUT = {"o_proj", "out_proj", "down_proj", "fc2", "linear_fc2", "w2", "wo", "Wo", "c_proj"}
+_SPLIT_INPUT |= {"dense", "dense_4h_to_h", "output_linear"}
+_GPU_COUNTS = (1, 2, 4, 8)
+# From kernels/linear/mixed_precision/: Marlin's sizes of group, and the width of its tiles.
+_GROUP_SIZES, _NARROWEST_SHARD = (128, 64, 32), 128
 
 VLLM = Target(
     "vllm",
@@ -49,20 +84,15 @@ VLLM = Target(
     | scale_formats("bfloat16", "float16", "e4m3fn", "e8m0")
     | {Feature.WEIGHT_GROUPS, Feature.WEIGHT_TILES, Feature.INPUT_GROUPS, Feature.ROTATION}
     | {Feature.GLOBAL_SCALE, Feature.FLOAT_INPUTS, Feature.INT4_ZERO_POINT, Feature.KV_CACHE}
-    | {Feature.CHANNEL_SCALES, Feature.DYNAMIC, Feature.LONG_INTEGER_SUM, Feature.EXPERTS},
-    fused=_FUSED,
+    | {Feature.CHANNEL_SCALES, Feature.DYNAMIC, Feature.LONG_INTEGER_SUM, Feature.EXPERTS}
+    | {Feature.EMBEDDINGS},
+    fused=tuple(_FUSED),
     in_float=_IN_FLOAT,
 )
 
-# From layers/quantization/compressed_tensors/compressed_tensors_moe/: every layer of a module's
-# experts has one scheme, and the FP8 and 4-bit methods build no bias.
-EXPERTS_WITH_BIAS = "vLLM has no place for the bias of a quantized expert"
-
-
 # From layers/quantization/compressed_tensors/transform/: only a linear layer without a bias is
 # rotated, and fused layers share one rotation.
-CANNOT_ROTATE = "vLLM rotates the input of neither an expert nor a layer with a bias"
-ROTATION_RUNS_ON = "NVIDIA GPUs, without tensor parallelism"
+CANNOT_ROTATE = "vLLM rotates the input of neither a head, an expert nor a layer with a bias"
 
 
 class Scheme(NamedTuple):
@@ -76,12 +106,23 @@ class Scheme(NamedTuple):
     """Where it is slow, or does not run."""
     for_experts: bool = True
 
+    def caveat_for(self, weights: WeightSpec) -> str:
+        """The caveat, unless these weights were made so that it does not apply."""
+        avoided = {
+            _SATURATES: weights.limit_pairs or weights.margin,
+            _ROUNDED_AGAIN: weights.power_of_two,
+        }
+        return "" if avoided.get(self.caveat) else self.caveat
+
 
 # What is accepted is from layers/quantization/compressed_tensors/compressed_tensors.py and its
 # compressed_tensors_moe/. The hardware is from kernels/linear/.
 _FP8 = "NVIDIA Ada and later, and AMD MI300 and later"
 _INT8 = "NVIDIA Turing to Hopper, AMD MI200 and later, and CPUs"
-_SATURATES = "saturates on x86 CPUs without VNNI, unless calibrated with weights.margin=1"
+_SATURATES = "saturates on x86 CPUs without VNNI, unless calibrated with weights.limit_pairs"
+_TILES = "NVIDIA Hopper and later, and AMD MI300"
+# From layers/quantization/utils/fp8_utils.py
+_ROUNDED_AGAIN = "is rounded again on NVIDIA GPUs, unless calibrated with weights.power_of_two"
 _UNFUSED = (
     "has only an unfused kernel on AMD GPUs, and does not run on the CPU backend. "
     "fp8-vllm-dynamic has fused kernels on NVIDIA and AMD, and runs on a CPU"
@@ -102,7 +143,7 @@ SCHEMES = (
     Scheme("e4m3fn per tensor", "e4m3fn per tensor", _FP8, for_experts=False),
     Scheme("int8 per channel", "int8 per token", _INT8, _SATURATES),
     Scheme("int8 per channel", "int8 static", _INT8, _SATURATES, False),
-    Scheme("e4m3fn per 128 by 128", "e4m3fn per 128", "NVIDIA Hopper and later, and AMD MI300"),
+    Scheme("e4m3fn per 128 by 128", "e4m3fn per 128", _TILES, _ROUNDED_AGAIN),
     Scheme(_NVFP4, _NVFP4, _BLACKWELL),
     Scheme(_MXFP4, _MXFP4, _BLACKWELL, _QUARK_ONLY),
     Scheme(_MXFP8, _MXFP8, _BLACKWELL),
@@ -110,7 +151,7 @@ SCHEMES = (
     Scheme("e4m3fn per channel", "float", _WEIGHTS_ONLY, for_experts=False),
     Scheme("int4 per group", "float", _WEIGHTS_ONLY),
     Scheme("int8 per group", "float", _WEIGHTS_ONLY),
-    Scheme("int4 per group with zero points", "float", _WEIGHTS_ONLY, for_experts=False),
+    Scheme("int4 per group with zero points", "float", _WEIGHTS_ONLY),
     Scheme("int4 per channel", "float", _WEIGHTS_ONLY, for_experts=False),
     Scheme("int8 per channel", "float", _WEIGHTS_ONLY, for_experts=False),
 )
@@ -163,3 +204,78 @@ def misfit(
     if is_part and rows % weights.group_rows:
         return f"vLLM needs tiles of {weights.group_rows} to divide its {rows} outputs"
     return None
+
+
+def other_names(name: str) -> list[str]:
+    """The last parts of the names that a server may look this layer up by, beside its own."""
+    for endings, fused in _FUSED.items():
+        if any(f".{name}".endswith(f".{ending}") for ending in endings):
+            return list(fused)
+    return list(_PARTS.get(name.rpartition(".")[2], ()))
+
+
+def why_float_in(
+    model: Any, name: str, weights: WeightSpec, inputs: InputSpec, is_expert: bool
+) -> str | None:
+    """Why a layer of this transformers model has to stay in float, apart from its name alone."""
+    layer, kind = model.get_submodule(name), model.config.get_text_config().model_type
+    is_head = layer is model.get_output_embeddings()
+    if is_head and (name.rpartition(".")[2] != "lm_head" or kind in _FLOAT_HEAD):
+        return f"vLLM runs a head in float in {kind}"
+    in_groups = scheme_key(weights) in ("int4 per group", "int8 per group")
+    if is_expert and layer.bias is not None and not (in_groups and scheme_key(inputs) == "float"):
+        return "vLLM loads the bias of a quantized expert only in int4 or int8 groups"  # gpt_oss.py
+    for tower in (getattr(model.config, key, None) for key in ("vision_config", "audio_config")):
+        widths = (getattr(tower, key, 0) for key in ("hidden_size", "intermediate_size"))
+        pattern = _ONLY_BY_64.get(getattr(tower, "model_type", ""))
+        if pattern and matches(pattern, [name]) and any(width % 64 for width in widths):
+            return "vLLM runs this part of a tower in float, as 64 does not divide its widths"
+    return None
+
+
+def why_float_embedding(weights: WeightSpec, width: int, is_of_tokens: bool, config: Any) -> str:
+    """Likewise for an embedding, or empty. From layers/quantization/compressed_tensors/."""
+    kind = config.get_text_config().model_type
+    if not is_of_tokens or kind not in _QUANTIZED_EMBEDDING:
+        return f"vLLM runs this embedding in float in {kind}"
+    if not FORMATS[weights.format].is_integer or weights.zero_point:
+        return "vLLM takes an embedding only in int8 or int4, with no zero points"
+    return misfit(weights, InputSpec(format="none"), (1, width), "", False) or ""
+
+
+def _counts_for(config: Any) -> list[int]:
+    """The numbers of GPUs that the float model's heads can be divided among."""
+    heads = getattr(config.get_text_config(), "num_attention_heads", 1)
+    shared = getattr(config.get_text_config(), "num_key_value_heads", None) or heads
+    return [n for n in _GPU_COUNTS if heads % n == 0 and 0 in (shared % n, n % shared)]
+
+
+def suited_group_size(weights: WeightSpec, width: int, name: str, config: Any) -> int | None:
+    """The largest size of group, up to the recipe's, that lets a layer go on the most GPUs.
+
+    A group has to divide each GPU's share of the layer's `width` inputs. Integers have a choice.
+    """
+    if not FORMATS[weights.format].is_integer or weights.group_size not in _GROUP_SIZES:
+        return weights.group_size
+    counts = _counts_for(config) if name.rpartition(".")[2] in _SPLIT_INPUT else [1]
+    counts = [count for count in counts if width >= count * _NARROWEST_SHARD]
+    sizes = [size for size in _GROUP_SIZES if size <= weights.group_size]
+    return max(sizes, key=lambda size: sum(width % (count * size) == 0 for count in counts))
+
+
+def gpu_counts(records: Mapping[str, Any], config: Any) -> list[int]:
+    """Which of 1, 2, 4 and 8 GPUs a model with these layers' records can be split over."""
+    shared = getattr(config.get_text_config(), "num_key_value_heads", None) or max(_GPU_COUNTS)
+
+    def fits(name: str, record: Any, count: int) -> bool:
+        (rows, columns), last = record.geometry.shape[:2], name.rpartition(".")[2]
+        if last in _SPLIT_INPUT:
+            shard, left = (rows, columns // count), columns % count
+            return not (left or misfit(record.weights, record.inputs, shard, name, False))
+        count = min(count, shared) if last in ("k_proj", "v_proj") else count  # or they are copied
+        is_split = other_names(name) and "_a_proj" not in last
+        return not (is_split and rows // count % record.weights.group_rows)
+
+    if any(record.inputs.rotation for record in records.values()):
+        return [1]
+    return [n for n in _counts_for(config) if all(fits(*pair, n) for pair in records.items())]

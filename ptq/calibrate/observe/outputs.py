@@ -18,7 +18,7 @@ from ptq.execution.hooks import outputs_hooked
 from ptq.execution.padding import real_rows, stretched
 from ptq.execution.patching import left_as_it_was
 from ptq.layers.records import scheme_of
-from ptq.models.kv_cache import Pair, calibrated_scales
+from ptq.models.kv_cache import Scales, calibrated_scales
 from ptq.numerics.activation_ranges import ActivationRanges
 from ptq.progress import bar
 from ptq.recipe.settings import CacheSpec
@@ -89,7 +89,7 @@ def _next_input_scale(amax: Tensor, format: str, layers: Sequence[LayerProgress]
 
 def calibrate_cache(
     spec: CacheSpec, calls: Calls, folded: Folded, ranks: ProcessGroup
-) -> dict[str, Pair]:
+) -> dict[str, Scales]:
     """Each attention module's scales. The folds are in effect, since they rescale the values."""
     with folded.simulated(calls.model), left_as_it_was(calls.model):
         batches = bar("Calibrating the cache", calls.spool)

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,10 @@ from ptq.export.compressed_tensors.config import quantization_config
 from ptq.export.compressed_tensors.layout import Layout
 from ptq.export.compressed_tensors.reading import Export
 from ptq.layers import parts_of
+from ptq.layers.embedding import table_of
+from ptq.layers.records import record_of
 from ptq.models import compressed, kv_cache
+from ptq.models.attention import attentions
 from ptq.recipe.settings import CacheSpec
 
 _FOLDER = "(folder)"
@@ -38,16 +41,19 @@ def verify_folder(model: nn.Module, batches: Sequence[Batch], folder: Path) -> V
         return check_folder(layout, folder, batches)
 
 
-def _with_its_cache_scales(model: nn.Module, folder: Path) -> ExitStack:
-    """Give the model the cache scales that `--kv-cache` added to the folder, if it has none."""
+def _with_its_cache_scales(model: nn.Module, folder: Path) -> AbstractContextManager[Any]:
+    """Give the model the cache scales that `--kv-cache` added to the folder, if it has none.
+
+    The folder does not say which of them are in use, so neither side rounds by them.
+    """
     export, scales = Export(Layout(model), folder), {}
     if kv_cache.cache_scales(model) or not export.config.get("kv_cache_scheme"):
         return ExitStack()
-    for name in kv_cache.attentions(model):
-        keys = (f"{export.layout.naming.module(name)}.{side}_scale" for side in "kv")
-        k, v = map(export.stored.get, keys)
-        if k and v:
-            scales[name] = k()[0].to(device_of(model)), v()[0].to(device_of(model))
+    for name in attentions(model):
+        keys = (f"{export.layout.naming.module(name)}.{side}_scale" for side in "kvq")
+        k, v, q = (read()[0] if (read := export.stored.get(key)) else None for key in keys)
+        if k is not None and v is not None:
+            scales[name] = kv_cache.Scales(k, v, q, rounds=False)
     return kv_cache.quantize_caches(model, CacheSpec(), scales)
 
 
@@ -87,11 +93,6 @@ def _check_tensors(export: Export, findings: Findings) -> None:
 def _check_by_consumers(export: Export, batches: Sequence[Batch], findings: Findings) -> None:
     layout = export.layout
     loaded: Any = None
-    if not export.transformers_reads_experts:
-        warn(
-            "this export is for vLLM alone: transformers cannot read its experts, and would fail "
-            "or compute wrongly. ptq eval --exported has compressed-tensors unpack them instead."
-        )
     if is_paged(layout.model):
         reason = (
             "the model is streamed, so its layers were loaded one by one, and not by transformers"
@@ -103,7 +104,7 @@ def _check_by_consumers(export: Export, batches: Sequence[Batch], findings: Find
         loaded = export.loaded()
         _check_loaded_tensors(export, loaded, findings)
     for name, layer in export.layers.items():
-        alone = loaded is None or layout.stack_of(name) in export.stacked_on_loading
+        alone = loaded is None or layout.stack_of(name) in layout.stacked_on_loading
         theirs = [
             export.layer(name, piece) if alone else loaded.get_submodule(piece.loaded_as)
             for piece in layout.pieces(name)
@@ -125,23 +126,28 @@ def _check_loaded_tensors(export: Export, loaded: nn.Module, findings: Findings)
     """Compare what transformers has put in each place, outside the quantized layers."""
     layout, theirs, ignored = export.layout, loaded.state_dict(), []
     ours = layout.model.state_dict()
-    for attention in kv_cache.cache_scales(layout.model):
-        for key in ("k_scale", "v_scale"):
-            ours[f"{attention}.{key}"] = ours.pop(f"{attention}.{kv_cache.CHILD}.{key}")[None]
-        if not compressed.takes_cache_scales(loaded.get_submodule(attention)):
+    for attention, scales in kv_cache.cache_scales(layout.model).items():
+        for key in scales.tensors():
+            scale = ours.pop(f"{attention}.{kv_cache.CHILD}.{key}")[None]
+            if f"{attention}.{key}" in theirs:
+                ours[f"{attention}.{key}"] = scale
+        if scales.rounds and f"{attention}.k_scale" not in theirs:
             ignored.append(attention)
     if ignored:
         reason = f"transformers keeps the KV cache of {listing(ignored, 2)} in float"
         findings.skip("loaded", reason, len(ignored))
         warn(reason)
     for name, tensor in ours.items():
-        module, _, key = name.rpartition(".")
-        unused = module in ignored and key.endswith("_scale")
-        if not (module in export.layers or module in layout.stacks or unused):
+        module = name.rpartition(".")[0]
+        if not (module in export.layers or module in layout.stacks or module in layout.embeddings):
             found = theirs.get(name)
             expected = tensor if found is None else tensor.to(found.dtype)
             check_equal(findings, module or name, found, expected, name, "loaded")
-    for stack in export.stacked_on_loading:
+    for name, embedding in layout.embeddings.items():
+        found = theirs[f"{name}.weight"]
+        error = relative_l2(found.float(), table_of(embedding)[0].dequantize())
+        findings.add(name, "loaded", error, max(1e-6, 2 * torch.finfo(found.dtype).eps))
+    for stack in layout.stacked_on_loading:
         for projection in layout.stacks[stack].names:
             found = theirs[f"{stack}.{projection}"]
             expected = export.expert_weights(stack, projection)
@@ -181,9 +187,13 @@ def _check_lockstep(export: Export, loaded: nn.Module, batch: Batch, findings: F
         error = float("inf") if found is None else relative_l2(found, expected)
         findings.add(name, "lockstep", error, tolerance)
 
-    attentions = map(loaded.get_submodule, kv_cache.cache_scales(model))
-    has_scales = all(map(compressed.takes_cache_scales, attentions))
-    with ExitStack() if has_scales else kv_cache.without_quantized_caches(model):
+    # transformers rounds no queries, and only the caches that it has taken scales for.
+    scales, cache = kv_cache.cache_scales(model), record_of(model).kv_cache
+    for name, own in scales.items():
+        theirs: Any = loaded.get_submodule(name)
+        theirs.quantization_enabled = own.rounds and hasattr(theirs, "k_scale")
+        scales[name] = own._replace(q_scale=None, rounds=theirs.quantization_enabled)
+    with kv_cache.other_scales(model, cache.spec, scales) if cache else ExitStack():
         expected = _run_hooked(model, names, record, batch)
     found = _run_hooked(loaded.to(device_of(model)), names, replay, batch)
     for name, tensor in expected.items():

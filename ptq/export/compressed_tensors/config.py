@@ -1,74 +1,105 @@
 """The `quantization_config` of an export.
 
 A layer is named twice where its names differ: transformers matches the name that it has in memory,
-and vLLM the published one.
+and vLLM the published one. Patterns cover the names that servers make of those.
 """
 
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from torch import nn
 
-from ptq.export.compressed_tensors import schemes
+from ptq.export.compressed_tensors import consumers, schemes
 from ptq.export.compressed_tensors.layout import Layout
+from ptq.export.compressed_tensors.patterns import Patterns
 from ptq.layers.experts import is_stacked
 from ptq.layers.records import record_of
 from ptq.recipe import WeightSpec
 
 
 def quantization_config(layout: Layout) -> dict[str, Any]:
-    dense: dict[str, dict[str, None]] = defaultdict(dict)
-    experts: dict[str, dict[str, None]] = defaultdict(dict)
+    # The names of modules, by their scheme as JSON, or by the size of their rotation.
+    dense, experts, rotated = (defaultdict[Any, list[str]](list) for _ in range(3))
     for name, layer in layout.layers.items():
         stack = layout.stack_of(name)
         scheme = json.dumps(schemes.entry(layer, stack is not None))
         if stack is None:
-            dense[scheme] |= dict.fromkeys((name, layout.pieces(name)[0].name))
+            dense[scheme] += (names := [name, layout.pieces(name)[0].name])
+            if size := layer.record.inputs.rotation:
+                rotated[size] += names
         elif layout.places[name].index == 0:
-            experts[scheme] |= dict.fromkeys(_experts_patterns(layout, stack))
-    # A name beats a class in both loaders, so the largest group can go by its class.
-    ordered = sorted(dense.items(), key=lambda group: -len(group[1]))
-    ordered[:1] = [(scheme, {"Linear": None}) for scheme, _ in ordered[:1]]
-    groups = [{"targets": [*names]} | json.loads(s) for s, names in (*ordered, *experts.items())]
-    formats = {group["format"] for group in groups}
-    stacked = (name for name, module in layout.model.named_modules() if is_stacked(module))
-    in_float = dict.fromkeys(p for stack in stacked for p in _experts_patterns(layout, stack))
-    if in_float and not experts and groups[0]["format"] != "float-quantized":
-        # transformers loads float experts only if the scheme that it finds for them is FP8. They
-        # are in `ignore` too, which both loaders put first, so this group quantizes nothing.
+            experts[scheme] += _stack_names(layout, stack)
+    for name, embedding in layout.embeddings.items():
+        scheme = json.dumps(schemes.table_entry(embedding))
+        dense[scheme] += [name, layout.naming.layer(name) or name]
+    in_float, float_stacks = [*_float_layers(layout)], [*_float_stacks(layout)]
+    patterns = Patterns(chain(in_float, float_stacks, *dense.values(), *experts.values()))
+
+    # transformers gives all experts the first scheme that has "experts" in a pattern.
+    targets = {scheme: patterns.of(stacks, inside=True) for scheme, stacks in experts.items()}
+    groups = [{"targets": found} | json.loads(scheme) for scheme, found in targets.items()]
+    groups += _dense_groups(layout, dense, {*chain(*rotated.values())}, patterns)
+    formats = {group["format"] for group in groups} or {"dense"}
+    ignored_stacks = patterns.of(float_stacks, inside=True)
+    if (ignored_stacks or layout.naming.converts()) and not experts:
+        # transformers stacks or joins float tensors only if the experts' scheme is FP8. So here is
+        # one that quantizes nothing: all loaders put `ignore` first.
         weights = schemes.arguments(WeightSpec(format="e4m3fn"), "channel")
-        groups.append({"targets": [*in_float], "weights": weights, "format": "float-quantized"})
+        nothing = ignored_stacks or ["re:no experts"]
+        groups.insert(0, {"targets": nothing, "weights": weights, "format": "float-quantized"})
     cache = record_of(layout.model).kv_cache
-    return {
+    config = {
         "quant_method": "compressed-tensors",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": [*dict.fromkeys(_float_layers(layout)), *in_float],
+        "ignore": [*dict.fromkeys(in_float), *patterns.of(in_float), *ignored_stacks],
         "kv_cache_scheme": cache and schemes.arguments(cache.spec, "tensor"),
-        "transform_config": _rotations(layout),
+        "transform_config": _rotations(rotated, patterns),
     }
+    return consumers.with_their_keys(config, layout)
 
 
-def _rotations(layout: Layout) -> dict[str, Any] | None:
+def _dense_groups(
+    layout: Layout, dense: Mapping[str, list[str]], rotated: set[str], patterns: Patterns
+) -> Iterator[dict[str, Any]]:
+    tables = {*layout.embeddings, layout.head}  # no server takes these for a Linear
+    for index, (scheme, names) in enumerate(sorted(dense.items(), key=lambda g: -len(g[1]))):
+        # A name beats a class in all loaders, so the largest group can go by its class. Not beside
+        # rotations: if vLLM misses a rotation, it has to miss the scheme too, and fail to load.
+        by_class = index == 0 and not rotated
+        named = [
+            each
+            for own, published in zip(names[::2], names[1::2], strict=True)
+            for each in (own, published)
+            if own not in rotated and (own in tables or not by_class)
+        ]
+        found = [*dict.fromkeys(named), *patterns.of(named)]
+        found += _untranslated(patterns.of(name for name in names if name in rotated))
+        yield {"targets": ["Linear"] * by_class + found} | json.loads(scheme)
+
+
+def _rotations(rotated: Mapping[int, list[str]], patterns: Patterns) -> dict[str, Any] | None:
     """Each size of rotation is applied to the inputs at run time, and is already in the weights."""
-    by_size: dict[int, dict[str, None]] = defaultdict(dict)
-    for name, layer in layout.layers.items():
-        if size := layer.record.inputs.rotation:
-            by_size[size] |= dict.fromkeys((name, layout.pieces(name)[0].name))
     halves = ({"location": "input"}, {"location": "weight_input", "inverse": True})
     groups = {
         f"hadamard_{size}": {
             "type": "hadamard",
             "head_dim": size,
-            "apply": [{"targets": [*names]} | half for half in halves],
+            "apply": [{"targets": _untranslated(patterns.of(names))} | half for half in halves],
         }
-        for size, names in by_size.items()
+        for size, names in rotated.items()
     }
     return {"config_groups": groups} if groups else None
+
+
+def _untranslated(patterns: Iterable[str]) -> list[str]:
+    """The same patterns, spelt so that vLLM finds no names to translate in them."""
+    return [pattern.replace(r"\.", "[.]") for pattern in patterns]
 
 
 def _float_layers(layout: Layout) -> Iterator[str]:
@@ -79,21 +110,18 @@ def _float_layers(layout: Layout) -> Iterator[str]:
             yield from (name, layout.naming.layer(name) or name)
             yield from layout.naming.parts_of(name)
     for key in layout.naming.unloaded:
-        if key.endswith(".weight"):
+        if key.endswith(".weight") and ".experts." not in key:
             yield key.removesuffix(".weight")
-        elif found := re.match(r"(.*\.experts)\.\w+$", key):  # a draft head's stacked experts
-            yield _inside(found[1])
 
 
-def _experts_patterns(layout: Layout, stack: str) -> Iterator[str]:
+def _float_stacks(layout: Layout) -> Iterator[str]:
+    for name, module in layout.model.named_modules():
+        if is_stacked(module):
+            yield from _stack_names(layout, name)
+    for key in layout.naming.unloaded:  # a draft head's
+        yield from re.findall(r"^(.*\.experts)\.", key)
+
+
+def _stack_names(layout: Layout, stack: str) -> list[str]:
     count = layout.model.get_submodule(stack).num_experts
-    yield from map(_inside, (stack, layout.naming.experts(stack, count) or stack))
-
-
-def _inside(module: str) -> str:
-    """A pattern for all that a module holds.
-
-    It starts at the list of blocks, because vLLM adds prefixes to names, but not to patterns.
-    """
-    tail = re.sub(r"^.*?(?=\w+\.\d+\.)", "", module, count=1)
-    return rf"re:(.*\.)?{re.escape(tail)}\..*"
+    return [stack, layout.naming.experts(stack, count) or stack]

@@ -1,6 +1,7 @@
 """Which tensors an export holds, under which names: the source's, with the checkpoint's values."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from ptq.execution.batches import float_dtype_of
 from ptq.execution.paging import own_tensors, paged_in, resident
 from ptq.execution.signature import dtype_name, dtype_named
 from ptq.export.compressed_tensors import schemes
-from ptq.layers import QuantLayer, quant_layers
+from ptq.layers import QuantEmbedding, QuantLayer, quant_embeddings, quant_layers
 from ptq.layers.experts import Experts, expert_places, is_stacked
 from ptq.models import compressed, kv_cache, published
 from ptq.models.architecture import skeleton_of
@@ -27,11 +28,18 @@ class Piece(NamedTuple):
     loaded_as: str
     """The name that transformers gives it, if it builds a layer for it."""
     rows: slice = slice(None)
+    separator: str = "."
+
+    def key(self, tensor: str) -> str:
+        """The name in the files of one of its tensors."""
+        return self.name + self.separator + tensor
 
 
 class Layout:
     def __init__(self, model: Any, own_dtype: bool = False) -> None:
         self.model, self.layers, self.skeleton = model, quant_layers(model), skeleton_of(model)
+        self.embeddings, head = quant_embeddings(model), model.get_output_embeddings()
+        self.head = next((name for name, layer in self.layers.items() if layer is head), None)
         self.published, self.own_dtype = published.published_of(model), own_dtype
         self.dtype = float_dtype_of(model) if own_dtype else published.published_dtype(model)
         self.naming = Naming(self.skeleton, self.published.tensors if self.published else ())
@@ -55,6 +63,36 @@ class Layout:
         """The module of experts that a layer belongs to, if any."""
         return self.places[layer].stack if layer in self.places else None
 
+    @cached_property
+    def stacked_on_loading(self) -> list[str]:
+        """The modules of quantized experts that transformers turns into float stacks.
+
+        It never quantizes their inputs.
+        """
+        stacks = dict.fromkeys(filter(None, map(self.stack_of, self.layers)))
+        skeleton = self.skeleton
+        return [s for s in stacks if not compressed.builds_each_expert(skeleton.get_submodule(s))]
+
+    @property
+    def has_hooked_cache(self) -> bool:
+        """Whether transformers takes the scales of a cache: it knows attention by its `k_proj`."""
+        names = kv_cache.cache_scales(self.model)
+        return any(hasattr(self.model.get_submodule(name), "k_proj") for name in names)
+
+    @cached_property
+    def unpacked_on_loading(self) -> bool:
+        """Whether transformers can run the model only by unpacking its layers into float ones.
+
+        Its hook for a quantized cache cannot handle the two caches of an encoder-decoder.
+        """
+        if self.has_hooked_cache and self.model.config.is_encoder_decoder:
+            return True
+        packed = [
+            n for n, m in self.layers.items() if schemes.is_packed(m) and n not in self.places
+        ]
+        packed += self.embeddings
+        return bool(packed) and compressed.needs_weights(skeleton_of(self.model), packed)
+
     def pieces(self, name: str) -> list[Piece]:
         if name not in self.places:
             return [Piece(self.naming.layer(name) or name, name)]
@@ -62,6 +100,9 @@ class Layout:
         parent = self.naming.experts(stack, self.stacks[stack].num_experts)
         parts = self.naming.projections(projection)
         layer: Any = self.stacks[stack].get_submodule(f"{index}.{projection}")
+        if isinstance(layer, QuantLayer) and layer.bias is not None:  # as vLLM's gpt_oss.py has it
+            own = "w2" if projection == "down_proj" else "w13"
+            return [Piece(f"{parent}.{index}.{own}", name, separator="_")]
         size = layer.out_features // len(parts)
         return [
             Piece(f"{parent}.{index}.{p}", f"{stack}.{index}.{p}", slice(i * size, (i + 1) * size))
@@ -79,6 +120,9 @@ class Layout:
                 is_expert = self.stack_of(name) and own_tensors([module])
                 if is_expert or isinstance(module, QuantLayer):
                     ours |= self._of_layer(name, module)
+                elif isinstance(module, QuantEmbedding):
+                    prefix = self.naming.layer(name)
+                    ours |= {f"{prefix}.{k}": t.cpu() for k, t in schemes.table(module).items()}
                 elif isinstance(module, kv_cache.CacheQuantizer):
                     attention = self.naming.module(name.rpartition(".")[0])
                     ours |= {f"{attention}.{k}": t.cpu()[None] for k, t in module.named_buffers()}
@@ -113,10 +157,12 @@ class Layout:
             for piece in self.pieces(name):
                 if isinstance(layer, QuantLayer):
                     own = schemes.tensors(layer, piece.rows, name in self.places)
+                    if piece.separator != ".":  # vLLM would take its shape for a weight
+                        del own["weight_shape"]
                 else:
                     own = {key: t[piece.rows] for key, t in layer.named_parameters()}
                 for key, tensor in own.items():
-                    full, tensor = f"{piece.name}.{key}", tensor.detach().cpu()
+                    full, tensor = piece.key(key), tensor.detach().cpu()
                     is_plain = key == "bias" or not isinstance(layer, QuantLayer)
                     tensors[full] = self._narrowed(full, tensor) if is_plain else tensor
         return tensors

@@ -1,7 +1,7 @@
 """An export as its consumers read it."""
 
+import re
 from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,12 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from ptq.equivalence import relative_l2
 from ptq.errors import PtqError, explained, listing, warn
 from ptq.execution.batches import device_of, float_dtype_of
 from ptq.execution.paging import Stored
-from ptq.export.compressed_tensors import rules, schemes
+from ptq.export.compressed_tensors import rules
+from ptq.export.compressed_tensors.consumers import transformers_reads_experts
 from ptq.export.compressed_tensors.layout import Layout, Piece
 from ptq.layers import parts_of
 from ptq.models import compressed
@@ -33,7 +35,7 @@ def load_folder(model: nn.Module, folder: Path) -> nn.Module:
     export = Export(Layout(model), folder)
     rounding = (name for name, layer in export.layers.items() if parts_of(layer).inputs.rounds)
     stacks = set(map(export.layout.stack_of, rounding))
-    if unrounded := [stack for stack in export.stacked_on_loading if stack in stacks]:
+    if unrounded := [stack for stack in export.layout.stacked_on_loading if stack in stacks]:
         warn(
             f"transformers leaves the inputs of experts in float ({listing(unrounded, 2)}), "
             "so this score is better than a server's. Without --exported they are quantized."
@@ -44,7 +46,7 @@ def load_folder(model: nn.Module, folder: Path) -> nn.Module:
 def _is_for_vllm(key: str) -> bool:
     """Whether a tensor is there for vLLM alone."""
     of_experts = ".experts." in key and key.endswith(("input_scale", "input_global_scale"))
-    return of_experts or key.endswith((".k_scale", ".v_scale"))
+    return of_experts or key.endswith((".k_scale", ".v_scale", ".q_scale"))
 
 
 class Export:
@@ -63,45 +65,28 @@ class Export:
 
     def layer(self, name: str, piece: Piece) -> nn.Linear:
         """One piece of the layer `name`, built by compressed-tensors from the files alone."""
-        rows, columns = self.layers[name].geometry.shape
+        rows, columns = (
+            self.layers.get(name) or self.layout.embeddings[name]
+        ).record.geometry.shape
         shape = len(range(rows)[piece.rows]), columns
-        return compressed.load_layer(
-            self.config, piece.name, shape, lambda key: self.stored[f"{piece.name}.{key}"]()
-        )
 
-    @cached_property
-    def stacked_on_loading(self) -> list[str]:
-        """The modules of quantized experts that transformers turns into float stacks.
+        def read(key: str) -> Tensor:
+            is_left_out = key == "weight_shape" and piece.separator != "."
+            return torch.tensor(shape) if is_left_out else self.stored[piece.key(key)]()
 
-        It never quantizes their inputs.
-        """
-        stacks = dict.fromkeys(filter(None, map(self.layout.stack_of, self.layers)))
-        skeleton = self.layout.skeleton
-        return [s for s in stacks if not compressed.builds_each_expert(skeleton.get_submodule(s))]
-
-    @cached_property
-    def transformers_reads_experts(self) -> bool:
-        """transformers needs a rule for stacking the experts, and one scheme for them all."""
-        if not self.stacked_on_loading:
-            return True
-        groups = self.config["config_groups"].values()
-        of_experts = [g for g in groups if any("experts" in name for name in g["targets"])]
-        first, *others = of_experts or [{}]
-        weights = first.get("weights", {})
-        known = {
-            "float-quantized": weights.get("strategy") != "block",
-            schemes.PACKED_INTEGERS: weights.get("symmetric"),
-        }.get(first.get("format", ""))
-        return bool(known) and not others and self.layout.naming.stacks_on_loading()
+        return compressed.load_layer(self.config, piece.name, shape, read)
 
     def loaded(self) -> Any:
         """The model that transformers loads from the folder. No tensor may be missing or left over.
 
-        Experts that transformers cannot read are unpacked by compressed-tensors, and handed to it.
+        What transformers cannot read is unpacked by compressed-tensors, and handed to it.
         """
-        model = self.layout.model
-        tensors = None if self.transformers_reads_experts else dict(self._with_float_experts())
-        loaded, report = compressed.load_model(self.folder, model, float_dtype_of(model), tensors)
+        layout, model = self.layout, self.layout.model
+        dtype, in_float = float_dtype_of(model), layout.unpacked_on_loading
+        tensors = None
+        if not transformers_reads_experts(layout) or (in_float and "dequantize" not in self.config):
+            tensors = dict(self._unpacked(in_float))
+        loaded, report = compressed.load_model(self.folder, model, dtype, tensors, in_float)
         naming = self.layout.naming
         spare = {*naming.unloaded, *(naming.in_memory(key)[0] for key in naming.unloaded)}
         has_pooler = getattr(model, "pooler", True) is not None  # its class builds one regardless
@@ -109,6 +94,7 @@ class Export:
         if not has_pooler:
             loaded.pooler = None
         unexpected = {key for key in report["unexpected_keys"] if not _is_for_vllm(key)}
+        unexpected -= {key for key in unexpected if in_float and re.search("input_.*scale$", key)}
         problems = {
             "finds no": missing,
             "has no use for": unexpected - spare,
@@ -117,6 +103,12 @@ class Export:
         for problem, names in problems.items():
             if names:
                 raise PtqError(f"transformers {problem} {listing(sorted(names), 3)}")
+        for name, piece in self._dense() if in_float else ():
+            unpacked = self.layer(name, piece).to(dtype)
+            if relative_l2(loaded.get_submodule(piece.loaded_as).weight, unpacked.weight) > 2**-7:
+                raise PtqError(f"transformers unpacks {name} wrongly")
+            if name in self.layers:  # this one rounds its inputs, as a server does
+                loaded.set_submodule(piece.loaded_as, unpacked)
         return loaded
 
     def expert_weights(self, stack: str, projection: str) -> Tensor:
@@ -127,13 +119,34 @@ class Export:
             weights.append(weight.T if experts.transposed else weight)
         return torch.stack(weights)
 
-    def _with_float_experts(self) -> Iterator[tuple[str, Tensor]]:
-        layout, stacks = self.layout, self.stacked_on_loading
+    def _dense(self) -> list[tuple[str, Piece]]:
+        """The quantized layers and embeddings that are modules in transformers' model too."""
+        stacks = self.layout.stacked_on_loading
+        layers = [name for name in self.layers if self.layout.stack_of(name) not in stacks]
+        return [(n, p) for n in (*layers, *self.layout.embeddings) for p in self.layout.pieces(n)]
+
+    def _unpacked(self, dense_too: bool) -> Iterator[tuple[str, Tensor]]:
+        """The folder's tensors, with the experts in float, and perhaps the other layers too."""
+        layout, stacks = self.layout, self.layout.stacked_on_loading
+        dense = self._dense() if dense_too else []
         own = [name for name in self.layers if layout.stack_of(name) in stacks]
-        pieces = {piece.name for name in own for piece in layout.pieces(name)}
+        packed = {piece.key("") for name in own for piece in layout.pieces(name)}
+        packed |= {piece.key("") for _, piece in dense}
         for key, read in self.stored.items():
-            if key.rpartition(".")[0] not in pieces:
+            start = re.sub(r"(weight(_[a-z_]+)?|input_\w*scale|bias)$", "", key)
+            if start not in packed:
                 yield key, read()
+        for name, piece in dense:
+            layer = self.layer(name, piece)
+            yield piece.key("weight"), layer.weight.data
+            if layer.bias is not None:
+                yield piece.key("bias"), layer.bias.data
         for stack in stacks:
             for projection in layout.stacks[stack].names:
                 yield f"{stack}.{projection}", self.expert_weights(stack, projection)
+                names = [
+                    f"{stack}.{i}.{projection}" for i in range(layout.stacks[stack].num_experts)
+                ]
+                if self.layers[names[0]].bias is not None:
+                    biases = [self.stored[layout.pieces(name)[0].key("bias")]() for name in names]
+                    yield f"{stack}.{projection}_bias", torch.stack(biases)

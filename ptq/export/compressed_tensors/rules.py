@@ -11,11 +11,13 @@ from torch import nn
 
 from ptq.errors import PtqError, listing, warn
 from ptq.export import features
-from ptq.export.compressed_tensors import schemes
+from ptq.export.compressed_tensors import consumers, schemes
+from ptq.export.compressed_tensors.config import quantization_config
 from ptq.export.compressed_tensors.layout import Layout
 from ptq.layers.geometry import stock_class
 from ptq.layers.records import record_of
 from ptq.models.architecture import describe
+from ptq.models.attention import attentions, is_latent, shows_queries
 from ptq.models.hugging_face import is_transformers_model
 from ptq.targets import VLLM, vllm
 from ptq.targets.repairs import PER_TOKEN
@@ -39,11 +41,9 @@ def require_representable(model: nn.Module) -> None:
 def require_servable(layout: Layout) -> None:
     """Refuse a model that breaks one of vLLM's rules, with the recipe lines that mend it."""
     found = defaultdict[tuple[str, str | None], list[str]](list)
-    for check in (_in_float, _unknown_schemes, _misfits, _unlike_groups):
+    for check in (_in_float, _unknown_schemes, _misfits, _unlike_groups, _cache_rules):
         for problem, line, names in check(layout):
             found[problem, line] += names
-    if (kv := record_of(layout.model).kv_cache) and kv.spec.format != "e4m3fn":
-        found["its KV cache is e4m3fn", "kv_cache: {format: e4m3fn}"] += kv.attentions
     texts = []
     for (problem, line), names in found.items():
         in_recipe_already = line == _SERVER and _calibrated_for_vllm(layout)
@@ -58,17 +58,15 @@ def require_servable(layout: Layout) -> None:
 
 def warn_of_limits(layout: Layout) -> None:
     """Say where the export is slow, or does not run."""
-    if rotated := [n for n, m in layout.layers.items() if m.record.inputs.rotation]:
-        warn(
-            f"{len(rotated)} layers rotate their inputs. vLLM does that on "
-            f"{vllm.ROTATION_RUNS_ON}. transformers ignores it and computes garbage, so use "
-            "ptq eval --exported, which applies it, or calibrate with inputs.rotation: none."
-        )
+    for loader, reason in consumers.unable(layout).items():
+        warn(f"{loader} will refuse to load this export, since {reason}")
+    if layout.unpacked_on_loading and "dequantize" not in quantization_config(layout):
+        warn(f"transformers cannot run this {type(layout.model).__name__}, as it mixes schemes")
     counts = Counter[vllm.Scheme]()
     for name, layer in layout.layers.items():
         weights, inputs = layer.record.weights, layer.record.inputs
         scheme = vllm.scheme_for(weights, inputs, name in layout.places)
-        if scheme and scheme.caveat and not (weights.format == "int8" and weights.margin):
+        if scheme and scheme.caveat_for(weights):
             counts[scheme] += 1
     for scheme, count in counts.items():
         warn(
@@ -79,13 +77,30 @@ def warn_of_limits(layout: Layout) -> None:
 
 
 def _in_float(layout: Layout) -> BrokenRules:
-    layers = layout.layers
-    reasons = {name: reason for name in layers if (reason := VLLM.why_float(name))}
+    layers, config = layout.layers, layout.model.config
+    reasons = {}
+    for name, record in ((name, layer.record) for name, layer in layers.items()):
+        specs, expert = (record.weights, record.inputs), name in layout.places
+        reasons[name] = VLLM.why_float(name) or vllm.why_float_in(
+            layout.model, name, *specs, expert
+        )
+    for name, table in layout.embeddings.items():
+        spec, is_of_tokens = table.record.weights, table is layout.model.get_input_embeddings()
+        reasons[name] = vllm.why_float_embedding(spec, table.embedding_dim, is_of_tokens, config)
     for name, reason in (reasons | layout.naming.obstacles(layers, layout.stacks)).items():
-        yield reason, _SERVER, [name]
-    head = layout.model.get_output_embeddings()
-    for name in (name for name, layer in layers.items() if layer is head and name not in reasons):
-        yield "vLLM runs a head in float", "quantize_head: false", [name]
+        if reason:
+            yield reason, _SERVER, [name]
+
+
+def _cache_rules(layout: Layout) -> BrokenRules:
+    if (cache := record_of(layout.model).kv_cache) is None:
+        return
+    if cache.spec.format != "e4m3fn":
+        yield "its KV cache is e4m3fn", "kv_cache: {format: e4m3fn}", cache.attentions
+    # Earlier releases, which scaled no queries, did not see that a cache is shared or latent.
+    for name, module in () if cache.with_queries else attentions(layout.model).items():
+        if shows_queries(module) and (is_latent(module) or name not in cache.attentions):
+            yield "an earlier release scaled its cache otherwise", "kv_cache: e4m3fn", [name]
 
 
 def _unknown_schemes(layout: Layout) -> BrokenRules:
@@ -109,7 +124,7 @@ def _misfits(layout: Layout) -> BrokenRules:
         is_part = name in parts or expert
         if reason := vllm.misfit(weights, inputs, layer.geometry.shape, name, is_part):
             yield reason, _SERVER, [name]
-        if inputs.rotation and (expert or layer.bias is not None):
+        if inputs.rotation and (expert or layer.bias is not None or name == layout.head):
             yield vllm.CANNOT_ROTATE, _SERVER, [name]
 
 

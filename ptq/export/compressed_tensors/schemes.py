@@ -6,10 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ptq.execution.paging import own_tensors, resident
 from ptq.export import state
-from ptq.layers import QuantLayer, parts_of
+from ptq.layers import QuantEmbedding, QuantLayer, parts_of
+from ptq.layers.embedding import table_of
 from ptq.numerics.formats import FORMATS
 from ptq.numerics.packing import pack
+from ptq.numerics.quantized import Quantized
 from ptq.recipe import InputSpec, WeightSpec
 from ptq.recipe.settings import Spec
 from ptq.targets import vllm
@@ -39,6 +42,27 @@ def entry(layer: QuantLayer, is_expert: bool) -> dict[str, Any]:
         "input_activations": of_inputs,
         "format": _format_of(layer),
     }
+
+
+def table_entry(embedding: QuantEmbedding) -> dict[str, Any]:
+    """Likewise for an embedding, which is a layer of integer weights with its input in float."""
+    spec = embedding.record.weights
+    weights = arguments(spec, "channel") | _groups(spec)
+    return {"weights": weights, "input_activations": None, "format": PACKED_INTEGERS}
+
+
+def table(embedding: QuantEmbedding) -> dict[str, Tensor]:
+    """An embedding's tensors. One that is tied gets a copy, since vLLM ties only float weights."""
+    with resident(own_tensors([embedding.holder or embedding])):
+        weight, _ = table_of(embedding)
+        scale = weight.scale.reshape(len(weight.codes), -1)
+        tensors = _packed_integers(weight, slice(None)) | {"weight_scale": scale}
+        return {key: tensor.clone() for key, tensor in tensors.items()}
+
+
+def is_packed(layer: QuantLayer) -> bool:
+    """Whether its codes are stored as `weight_packed`, so that it has no `weight`."""
+    return "pack" in _format_of(layer)
 
 
 def arguments(spec: Spec, strategy: str, dynamic: bool = False) -> dict[str, Any]:
@@ -91,9 +115,13 @@ def tensors(layer: QuantLayer, rows: slice, is_expert: bool) -> dict[str, Tensor
 
 def _codes(layer: QuantLayer, rows: slice) -> dict[str, Tensor]:
     weight = parts_of(layer).weight
+    if _format_of(layer) == PACKED_INTEGERS:
+        return _packed_integers(weight, rows)
+    return {"weight_packed" if is_packed(layer) else "weight": weight.codes[rows]}
+
+
+def _packed_integers(weight: Quantized, rows: slice) -> dict[str, Tensor]:
     codes, fmt = weight.codes[rows], weight.scheme.format
-    if _format_of(layer) != PACKED_INTEGERS:
-        return {"weight_packed" if fmt.bits == 4 else "weight": codes}
     # Integers go unsigned into int32 words, lowest bits first. Our int4 bytes are already so.
     unsigned = codes if fmt.bits == 4 else codes.view(torch.uint8) ^ 0x80
     shape = torch.tensor([len(codes), weight.shape[1]])

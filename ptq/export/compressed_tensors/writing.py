@@ -80,25 +80,39 @@ def _with_cache_scales(model: nn.Module, batches: Batches | None) -> Iterator[No
     """While this is open, the model has a quantized KV cache that is calibrated on `batches`."""
     with ExitStack() as undo:
         if batches is not None:
-            undo.enter_context(caches.without_quantized_caches(model))
-            with inference(model):
+            with caches.other_scales(model, CacheSpec(), {}), inference(model):
                 data = bar("Calibrating the cache", collected(model, batches))
                 scales = caches.calibrated_scales(model, CacheSpec(), data)
-            undo.push(caches.quantize_caches(model, CacheSpec(), scales))
+            undo.enter_context(caches.other_scales(model, CacheSpec(), scales))
         yield
 
 
 def _write_config(layout: Layout, path: Path) -> None:
     def with_dtype(config: dict[str, Any]) -> dict[str, Any]:
-        parts = {
-            k: with_dtype(v) for k, v in config.items() if isinstance(v, dict) and "dtype" in v
-        }
-        return config | parts | {"dtype": dtype_name(layout.dtype)}
+        parts = {k: with_dtype(v) for k, v in config.items() if _is_config(v)}
+        untied = {"tie_word_embeddings": False} if layout.embeddings else {}
+        return config | parts | {"dtype": dtype_name(layout.dtype)} | untied
 
     config = with_dtype(json.loads(path.read_text(encoding="utf-8")))
     config["architectures"] = [type(layout.model).__name__]
+    config |= _cache_heads(layout)
     config["quantization_config"] = quantization_config(layout)
     path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def _cache_heads(layout: Layout) -> dict[str, int]:
+    """The key that transformers needs to load a cache's scales, if the config lacks it.
+
+    It came with grouped queries, so a model from before has as many heads of keys as of queries.
+    """
+    config = layout.model.config.get_text_config(decoder=True)
+    if not layout.has_hooked_cache or hasattr(config, "num_key_value_heads"):
+        return {}
+    return {"num_key_value_heads": config.num_attention_heads}
+
+
+def _is_config(value: Any) -> bool:
+    return isinstance(value, dict) and bool({"dtype", "tie_word_embeddings"} & value.keys())
 
 
 def _write_weights(layout: Layout, folder: Path) -> None:

@@ -20,6 +20,7 @@ from tests.export.compressed_tensors.folders import config_of, loaded, published
 
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
 RECIPES = ["int4", "nvfp4", "mxfp4", "mxfp8", "fp8-block"]
+ROTATED = {"extends": "mxfp4", "inputs": {"rotation": 32}}
 VARIANTS = [
     {"extends": "int4", "weights": {"zero_point": True}},
     {"extends": "int4", "weights": {"format": "int8"}},
@@ -67,11 +68,14 @@ def test_dynamic_scales_follow_the_consumers_rule_on_any_input(recipe):
     )
 
 
-def test_a_rotation_is_announced_and_its_loss_is_caught(tmp_path):
+def test_a_rotation_stops_transformers_and_its_loss_is_caught(tmp_path):
     model, (batch,) = llama(), models.token_batches(1)
-    ptq.quantize(model, [batch], "mxfp4")
-    with pytest.warns(match="7 layers rotate .* transformers ignores it"):
+    ptq.quantize(model, [batch], ROTATED)
+    with pytest.warns(match="(transformers|SGLang) will refuse .* the rotation"):
         ptq.export_compressed_tensors(model, tmp_path)
+    assert verify_folder(model, [as_batch(batch)], tmp_path).ok
+    with pytest.raises(ValueError, match="would ignore the rotation"):
+        loaded(tmp_path)
     config = config_of(tmp_path)
     del config["quantization_config"]["transform_config"]
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -82,11 +86,11 @@ def test_a_rotation_is_announced_and_its_loss_is_caught(tmp_path):
 def test_layers_with_a_bias_go_unrotated_or_are_refused(tmp_path):
     batches = models.token_batches(1)
     with pytest.warns(match="a layer with a bias, so these have no rotation"):
-        model = ptq.quantize(llama(attention_bias=True), batches, "mxfp4")
+        model = ptq.quantize(llama(attention_bias=True), batches, ROTATED)
     rotated = [name for name, layer in quant_layers(model).items() if layer.record.inputs.rotation]
     assert len(rotated) == 3 and all(".mlp." in name for name in rotated)
     assert ptq.export_compressed_tensors(model, tmp_path / "a").ok
-    model = ptq.quantize(llama(attention_bias=True), batches, {"extends": "mxfp4", "server": None})
+    model = ptq.quantize(llama(attention_bias=True), batches, ROTATED | {"server": None})
     with pytest.raises(ptq.PtqError, match=r"a layer with a bias .*`server: vllm`"):
         ptq.export_compressed_tensors(model, tmp_path / "b")
 

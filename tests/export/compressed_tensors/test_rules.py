@@ -33,7 +33,7 @@ def test_groups_are_found_by_whole_names_under_one_parent():
         (models.llama, {"exclude": ["*.0.self_attn.k_proj"]}, "fused siblings are not quantized"),
         (models.llama, {"weights": {"granularity": "tensor"}}, "do not share their scales"),
         (models.bert, {}, r"a head in float \(bert.pooler.dense, classifier\)"),
-        (lambda: models.llama(tie_word_embeddings=False), {"quantize_head": True}, "a head"),
+        (lambda: mixture("GptOss"), {"quantize_head": True, "exclude": ["*.experts.*"]}, "a head"),
         (with_shared_expert, {"inputs": PER_TOKEN}, r"a router in float \(.*shared_expert_gate"),
         (lambda: mixture("Mixtral"), {}, "no kernel for experts with .* e4m3fn static"),
         (lambda: mixture("GptOss"), {"inputs": PER_TOKEN}, "the bias of a quantized expert"),

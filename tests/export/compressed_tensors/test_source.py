@@ -33,9 +33,8 @@ def with_tensors(folder, change):
 def test_folds_are_exact_in_the_published_dtype(tmp_path, name, dtype):
     model = published(build(name), tmp_path / "float", dtype)
     before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
-    export = exported(
-        model, tmp_path / "out", {"extends": "int8-vllm", "smoothing": {"alpha": 0.5}}
-    )
+    recipe = {"extends": "int8-vllm", "smoothing": {"alpha": 0.5}}
+    export = exported(model, tmp_path / "out", recipe | {"weights": {"limit_pairs": False}})
     floats = {k: t for k, t in export.items() if t.is_floating_point() and "scale" not in k}
     assert {tensor.dtype for tensor in floats.values()} == {dtype}
     assert all(torch.equal(tensor.float(), model.state_dict()[k]) for k, tensor in floats.items())
