@@ -35,7 +35,6 @@ def for_server(
     layers = {layer.name: replace(layer, shares_input=target.shares_inputs) for layer in candidates}
     reasons = {name: reason for name in layers if (reason := target.why_float(name))}
     stacks, places = experts_in(model), expert_places(model)
-    head = model.get_output_embeddings() if is_transformers_model(model) else None
     if target is VLLM and is_transformers_model(model):
         naming = Naming(model, published_tensors(model) or ())
         reasons |= naming.obstacles(layers, stacks)
@@ -57,7 +56,7 @@ def for_server(
                 reasons.setdefault(name, reason)
                 misfits.add(name)
         runs = {name: layer for name, layer in layers.items() if name not in reasons}
-        layers |= _unrotated(runs, fused, head)
+        layers |= _unrotated(model, runs, fused)
     experts = [[name for name in places if places[name].stack == stack] for stack in stacks]
     for group in (*fused, *experts):
         if any(name not in layers or name in reasons for name in group):
@@ -116,11 +115,10 @@ def _with_suited_groups(layers: Mapping[str, Candidate], config: Any) -> dict[st
 
 
 def _unrotated(
-    layers: Mapping[str, Candidate], fused: list[list[str]], head: nn.Module | None
+    model: nn.Module, layers: Mapping[str, Candidate], fused: list[list[str]]
 ) -> dict[str, Candidate]:
     """The layers whose rotation vLLM would not apply, each without it."""
-    unable = {n for n, layer in layers.items() if layer.routed or layer.module.bias is not None}
-    unable |= {name for name, layer in layers.items() if layer.module is head}
+    unable = {name for name, layer in layers.items() if not vllm.rotates(model, name, layer.routed)}
     unable.update(*(group for group in fused if unable.intersection(group)))
     names = [n for n, layer in layers.items() if n in unable and layer.settings.inputs.rotation]
     if names:

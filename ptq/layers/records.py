@@ -154,11 +154,9 @@ class Published(Strict):
 class QuantizedCache(Strict):
     spec: CacheSpec
     attentions: tuple[str, ...]
-    """The modules that have scales for their keys and values."""
+    """The modules that round their keys and values."""
     with_queries: tuple[str, ...] = ()
-    """Those that have one for their queries too."""
-    uncached: tuple[str, ...] = ()
-    """Those that round nothing, since they use no cache."""
+    """Those that round their queries too."""
 
 
 class Provenance(Strict):

@@ -31,8 +31,6 @@ class Scales(NamedTuple):
     k_scale: Tensor
     v_scale: Tensor
     q_scale: Tensor | None = None
-    rounds: bool = True
-    """False for a module that has no use for a cache, as in an encoder. Loaders want its scales."""
 
     def tensors(self) -> dict[str, Tensor]:
         return {key: value for key, value in self._asdict().items() if isinstance(value, Tensor)}
@@ -47,7 +45,7 @@ class CacheQuantizer(FixedDtypeBuffers):
 
     def __init__(self, spec: CacheSpec, scales: Scales) -> None:
         super().__init__()
-        self.scheme, self.rounds = scheme_of(spec), scales.rounds
+        self.scheme = scheme_of(spec)
         for key, scale in scales.tensors().items():
             self.register_buffer(key, scale)
 
@@ -68,14 +66,9 @@ def quantize_caches(model: nn.Module, spec: CacheSpec, scales: Mapping[str, Scal
         quantizer = CacheQuantizer(spec, scales[name]).train(attention.training)
         attention.add_module(CHILD, quantizer)
         on_attend = None if scales[name].q_scale is None else quantizer.rounded_queries
-        if quantizer.rounds:
-            Watch(quantizer, on_attend, always=True).attach(attention)
-    cache = QuantizedCache(
-        spec=spec,
-        attentions=tuple(scales),
-        with_queries=tuple(name for name, own in scales.items() if own.q_scale is not None),
-        uncached=tuple(name for name, own in scales.items() if not own.rounds),
-    )
+        Watch(quantizer, on_attend, always=True).attach(attention)
+    queries = tuple(name for name, own in scales.items() if own.q_scale is not None)
+    cache = QuantizedCache(spec=spec, attentions=tuple(scales), with_queries=queries)
     amend_record(model, kv_cache=cache)
     undo = ExitStack()
     undo.callback(_remove, model, scales)
@@ -85,12 +78,7 @@ def quantize_caches(model: nn.Module, spec: CacheSpec, scales: Mapping[str, Scal
 def unset_scales(cache: QuantizedCache) -> dict[str, Scales]:
     """Scales of 1 where the record has any, for a checkpoint's tensors to fill."""
     return {
-        name: Scales(
-            torch.ones(()),
-            torch.ones(()),
-            torch.ones(()) if name in cache.with_queries else None,
-            name not in cache.uncached,
-        )
+        name: Scales(*(torch.ones(()) for _ in ("kvq" if name in cache.with_queries else "kv")))
         for name in cache.attentions
     }
 
@@ -118,7 +106,7 @@ def _remove(model: nn.Module, names: Iterable[str]) -> None:
 def cache_scales(model: nn.Module) -> dict[str, Scales]:
     """The scales of each attention module that has any."""
     return {
-        name.rpartition(".")[0]: Scales(m.k_scale, m.v_scale, getattr(m, "q_scale", None), m.rounds)
+        name.rpartition(".")[0]: Scales(m.k_scale, m.v_scale, getattr(m, "q_scale", None))
         for name, m in model.named_modules()
         if isinstance(m, CacheQuantizer)
     }
@@ -135,7 +123,7 @@ def calibrated_scales(
     batches: Iterable[Batch],
     gather: Callable[[Any], list[Any]] = lambda own: [own],
 ) -> dict[str, Scales]:
-    """Each attention module's scales. `gather` returns its argument from every process.
+    """The scales of each module that uses a cache. `gather` collects from every process.
 
     What is cached is measured, because that comes after the rotary embedding. Padding is left out.
     """
@@ -161,18 +149,13 @@ def calibrated_scales(
         return scheme_of(spec).scale_for(amax)
 
     found = {}
-    for name, module in modules.items():
-        if (writers.get(name, name), "k") not in seen.ranges.ends:
-            # transformers wants scales even for a tower that got no pictures. 1 is their default.
-            if type(module).__name__.endswith("Attention") and hasattr(module, "k_proj"):
-                found[name] = Scales(torch.ones(()), torch.ones(()), rounds=False)
-            continue
+    for name in filter(writers.__contains__, modules):
         # A server reads a shared cache by the reader's own scales, and keeps a latent cache whole
         # under k_scale.
-        sides = ("kv", "kv") if is_latent(module) else ("k", "v")
-        keys, values = (scale(writers.get(name, name), each) for each in sides)
-        queries = scale(name, "q") if name in writers and (name, "q") in seen.ranges.ends else None
-        found[name] = Scales(keys, values, queries, name in writers)
+        sides = ("kv", "kv") if is_latent(modules[name]) else ("k", "v")
+        keys, values = (scale(writers[name], each) for each in sides)
+        queries = scale(name, "q") if (name, "q") in seen.ranges.ends else None
+        found[name] = Scales(keys, values, queries)
     return found
 
 
@@ -207,8 +190,9 @@ class _Observer:
         for writer, written in self.first_keys.items():
             if name not in self.writers and torch.equal(written.to(head), head):
                 self.writers[name] = writer
-        self._observe(name, q=queries, k=keys, v=values)
-        if is_latent(module):
+        self._observe(name, q=queries)
+        if is_latent(module):  # a server may cache these in place of the latent
+            self._observe(name, k=keys, v=values)
             self._observe(name, q=_absorbed(module, queries))
         return queries
 

@@ -19,7 +19,6 @@ VERSION = "0.36"
 # `packed_modules_mapping` in models/.
 _FUSED = {
     tuple(f"linear_attn.{part}_proj" for part in "qkvg"): ("in_proj_qkvz",),  # olmo_hybrid.py
-    ("linear_attn.b_proj", "linear_attn.a_proj"): ("in_proj_ba",),  # olmo_hybrid.py
     # llama.py. Also whisper.py, whose query has another input, and kimi_k3, which has all six.
     ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj"): ("qkv_proj", "kv_proj"),
     ("query", "key", "value"): ("qkv_proj",),  # bert.py
@@ -33,8 +32,18 @@ _FUSED = {
     ("in_proj_qkv", "in_proj_z"): ("in_proj_qkvz",),  # qwen3_5.py
     ("in_proj_b", "in_proj_a"): ("in_proj_ba",),  # qwen3_5.py
 }
-# The parts that vLLM looks a layer up by, even if it was published fused. From glm4.py.
-_PARTS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+# Other names that vLLM looks a layer up by: its parts, even if it was published fused (glm4.py),
+# or a name that it does not translate the config to (olmo_hybrid.py).
+_ALIASES = {
+    ("qkv_proj",): ("q_proj", "k_proj", "v_proj"),
+    ("gate_up_proj",): ("gate_proj", "up_proj"),
+    ("linear_attn.b_proj",): ("in_proj_ba.b_proj",),
+    ("linear_attn.a_proj",): ("in_proj_ba.a_proj",),
+    ("linear_attn.o_proj",): ("out_proj",),
+}
+# Layers that are published as one, and that vLLM holds in several parts with no names.
+_IN_PARTS = {"qkv_proj", "query_key_value", "Wqkv", "Wi", "input_linear"}
+_IN_PARTS |= {"in_proj", "in_proj_qkv", "in_proj_z"}
 
 # Layers that vLLM builds without quantization, as patterns. The files are in models/.
 _IN_FLOAT = {
@@ -90,9 +99,8 @@ VLLM = Target(
     in_float=_IN_FLOAT,
 )
 
-# From layers/quantization/compressed_tensors/transform/: only a linear layer without a bias is
-# rotated, and fused layers share one rotation.
-CANNOT_ROTATE = "vLLM rotates the input of neither a head, an expert nor a layer with a bias"
+# From layers/quantization/compressed_tensors/transform/. Fused layers share one rotation.
+CANNOT_ROTATE = "vLLM rotates no head, expert or layer published fused, nor a layer with a bias"
 
 
 class Scheme(NamedTuple):
@@ -201,17 +209,28 @@ def misfit(
         if size and shape[1] % size:
             return f"vLLM needs groups of {size} to divide its {shape[1]} inputs"
     rows = shape[0] // 2 if name.endswith("gate_up_proj") else shape[0]
-    if is_part and rows % weights.group_rows:
+    last = name.rpartition(".")[2]
+    if (is_part or last in _IN_PARTS) and rows % weights.group_rows:
         return f"vLLM needs tiles of {weights.group_rows} to divide its {rows} outputs"
+    if weights.zero_point and rows % (16 if last == "in_proj_ba" else 8):  # that one has two parts
+        return f"vLLM packs zero points in eights, which do not fit its {rows} outputs"
     return None
 
 
 def other_names(name: str) -> list[str]:
     """The last parts of the names that a server may look this layer up by, beside its own."""
-    for endings, fused in _FUSED.items():
+    for endings, others in (_ALIASES | _FUSED).items():
         if any(f".{name}".endswith(f".{ending}") for ending in endings):
-            return list(fused)
-    return list(_PARTS.get(name.rpartition(".")[2], ()))
+            return list(others)
+    return []
+
+
+def rotates(model: Any, name: str, is_expert: bool) -> bool:
+    """Whether vLLM can rotate the input of this layer of the model."""
+    layer, last = model.get_submodule(name), name.rpartition(".")[2]
+    kind = getattr(getattr(model, "config", None), "model_type", None)
+    in_parts = last in _IN_PARTS or (last, kind) == ("gate_up_proj", "phi3")
+    return not (is_expert or in_parts or last == "lm_head" or layer.bias is not None)
 
 
 def why_float_in(
@@ -225,6 +244,10 @@ def why_float_in(
     in_groups = scheme_key(weights) in ("int4 per group", "int8 per group")
     if is_expert and layer.bias is not None and not (in_groups and scheme_key(inputs) == "float"):
         return "vLLM loads the bias of a quantized expert only in int4 or int8 groups"  # gpt_oss.py
+    if weights.zero_point and kind == "llama4_text" and name.endswith(("q_proj", "k_proj")):
+        return "vLLM reorders its rows, but not their zero points"  # llama4.py
+    if is_expert and kind == "granitemoehybrid" and inputs.scale_format == "e4m3fn":
+        return "vLLM does not load the global input scale of these experts"  # granitemoehybrid.py
     for tower in (getattr(model.config, key, None) for key in ("vision_config", "audio_config")):
         widths = (getattr(tower, key, 0) for key in ("hidden_size", "intermediate_size"))
         pattern = _ONLY_BY_64.get(getattr(tower, "model_type", ""))
@@ -273,8 +296,9 @@ def gpu_counts(records: Mapping[str, Any], config: Any) -> list[int]:
             shard, left = (rows, columns // count), columns % count
             return not (left or misfit(record.weights, record.inputs, shard, name, False))
         count = min(count, shared) if last in ("k_proj", "v_proj") else count  # or they are copied
-        is_split = other_names(name) and "_a_proj" not in last
-        return not (is_split and rows // count % record.weights.group_rows)
+        is_split = (other_names(name) or last in _IN_PARTS) and "_a_proj" not in last
+        shard = rows // count, columns
+        return not (is_split and misfit(record.weights, record.inputs, shard, name, True))
 
     if any(record.inputs.rotation for record in records.values()):
         return [1]

@@ -42,18 +42,15 @@ def verify_folder(model: nn.Module, batches: Sequence[Batch], folder: Path) -> V
 
 
 def _with_its_cache_scales(model: nn.Module, folder: Path) -> AbstractContextManager[Any]:
-    """Give the model the cache scales that `--kv-cache` added to the folder, if it has none.
-
-    The folder does not say which of them are in use, so neither side rounds by them.
-    """
+    """Give the model the cache scales that `--kv-cache` added to the folder, if it has none."""
     export, scales = Export(Layout(model), folder), {}
     if kv_cache.cache_scales(model) or not export.config.get("kv_cache_scheme"):
         return ExitStack()
     for name in attentions(model):
         keys = (f"{export.layout.naming.module(name)}.{side}_scale" for side in "kvq")
-        k, v, q = (read()[0] if (read := export.stored.get(key)) else None for key in keys)
-        if k is not None and v is not None:
-            scales[name] = kv_cache.Scales(k, v, q, rounds=False)
+        found = [read()[0].to(device_of(model)) for read in map(export.stored.get, keys) if read]
+        if len(found) > 1:
+            scales[name] = kv_cache.Scales(*found)
     return kv_cache.quantize_caches(model, CacheSpec(), scales)
 
 
@@ -131,7 +128,7 @@ def _check_loaded_tensors(export: Export, loaded: nn.Module, findings: Findings)
             scale = ours.pop(f"{attention}.{kv_cache.CHILD}.{key}")[None]
             if f"{attention}.{key}" in theirs:
                 ours[f"{attention}.{key}"] = scale
-        if scales.rounds and f"{attention}.k_scale" not in theirs:
+        if f"{attention}.k_scale" not in theirs:
             ignored.append(attention)
     if ignored:
         reason = f"transformers keeps the KV cache of {listing(ignored, 2)} in float"
@@ -188,11 +185,10 @@ def _check_lockstep(export: Export, loaded: nn.Module, batch: Batch, findings: F
         findings.add(name, "lockstep", error, tolerance)
 
     # transformers rounds no queries, and only the caches that it has taken scales for.
-    scales, cache = kv_cache.cache_scales(model), record_of(model).kv_cache
-    for name, own in scales.items():
-        theirs: Any = loaded.get_submodule(name)
-        theirs.quantization_enabled = own.rounds and hasattr(theirs, "k_scale")
-        scales[name] = own._replace(q_scale=None, rounds=theirs.quantization_enabled)
+    cache, scales = record_of(model).kv_cache, {}
+    for name, own in kv_cache.cache_scales(model).items():
+        if hasattr(loaded.get_submodule(name), "k_scale"):
+            scales[name] = own._replace(q_scale=None)
     with kv_cache.other_scales(model, cache.spec, scales) if cache else ExitStack():
         expected = _run_hooked(model, names, record, batch)
     found = _run_hooked(loaded.to(device_of(model)), names, replay, batch)

@@ -80,6 +80,8 @@ def _dense_groups(
         ]
         found = [*dict.fromkeys(named), *patterns.of(named)]
         found += _untranslated(patterns.of(name for name in names if name in rotated))
+        if layout.embeddings.keys() & names:  # in several models, vLLM gives this one no name
+            found.append("VocabParallelEmbedding")
         yield {"targets": ["Linear"] * by_class + found} | json.loads(scheme)
 
 
@@ -105,7 +107,8 @@ def _untranslated(patterns: Iterable[str]) -> list[str]:
 def _float_layers(layout: Layout) -> Iterator[str]:
     """Everything that a loader may build as a linear layer, such as a router or a draft head."""
     for name, module in layout.model.named_modules(remove_duplicate=False):
-        weight = None if isinstance(module, nn.Embedding) else module._parameters.get("weight")
+        is_safe = isinstance(module, nn.Embedding) and not layout.embeddings  # nothing targets it
+        weight = None if is_safe else module._parameters.get("weight")
         if weight is not None and weight.dim() == 2 and not layout.stack_of(name):
             yield from (name, layout.naming.layer(name) or name)
             yield from layout.naming.parts_of(name)

@@ -19,6 +19,8 @@ _ROTATION = "it would ignore the rotation of inputs"
 def unable(layout: Layout) -> dict[str, str]:
     """The loaders that would compute this export wrongly, each with the reason."""
     found = {}
+    if layout.unpacked_on_loading and not can_be_unpacked(layout):
+        found["transformers"] = "it would have to unpack layers of several schemes"
     if not transformers_reads_experts(layout):
         found["transformers"] = "it cannot unpack these experts"
     if layout.embeddings:
@@ -28,6 +30,14 @@ def unable(layout: Layout) -> dict[str, str]:
     if any(layer.record.inputs.rotation for layer in layout.layers.values()):
         found = dict.fromkeys(("transformers", "SGLang"), _ROTATION)
     return found
+
+
+def can_be_unpacked(layout: Layout) -> bool:
+    """With `dequantize`, transformers unpacks every layer by one scheme, and converts nothing."""
+    entries = [schemes.entry(layer, False) for layer in layout.layers.values()]
+    entries += map(schemes.table_entry, layout.embeddings.values())
+    is_one = len({json.dumps(entry) for entry in entries}) <= 1
+    return is_one and not layout.places and not layout.naming.converts()
 
 
 def transformers_reads_experts(layout: Layout) -> bool:
@@ -47,8 +57,7 @@ def transformers_reads_experts(layout: Layout) -> bool:
 def with_their_keys(config: dict[str, Any], layout: Layout) -> dict[str, Any]:
     """The config, with the keys that stop a loader, or that help transformers to load it."""
     groups, reasons = config["config_groups"], unable(layout)
-    # With `dequantize`, transformers unpacks every layer by one scheme.
-    if layout.unpacked_on_loading and len(groups) <= 1 and "transformers" not in reasons:
+    if layout.unpacked_on_loading and "transformers" not in reasons:
         config["dequantize"] = True
     if reason := reasons.get("transformers"):
         groups["group_0"][f"{REFUSAL}transformers: {reason}"] = True

@@ -17,6 +17,7 @@ from ptq.layers import QuantEmbedding, QuantLayer, quant_embeddings, quant_layer
 from ptq.layers.experts import Experts, expert_places, is_stacked
 from ptq.models import compressed, kv_cache, published
 from ptq.models.architecture import skeleton_of
+from ptq.models.attention import attentions
 from ptq.models.naming import Naming
 
 
@@ -73,19 +74,18 @@ class Layout:
         skeleton = self.skeleton
         return [s for s in stacks if not compressed.builds_each_expert(skeleton.get_submodule(s))]
 
-    @property
-    def has_hooked_cache(self) -> bool:
-        """Whether transformers takes the scales of a cache: it knows attention by its `k_proj`."""
-        names = kv_cache.cache_scales(self.model)
-        return any(hasattr(self.model.get_submodule(name), "k_proj") for name in names)
+    @cached_property
+    def hooked_attentions(self) -> list[str]:
+        """The modules whose cache transformers rounds, if any has scales. It goes by `k_proj`."""
+        found = attentions(self.model).items() if kv_cache.cache_scales(self.model) else ()
+        named = [(name, m) for name, m in found if type(m).__name__.endswith("Attention")]
+        return [name for name, attention in named if hasattr(attention, "k_proj")]
 
     @cached_property
     def unpacked_on_loading(self) -> bool:
-        """Whether transformers can run the model only by unpacking its layers into float ones.
-
-        Its hook for a quantized cache cannot handle the two caches of an encoder-decoder.
-        """
-        if self.has_hooked_cache and self.model.config.is_encoder_decoder:
+        """Whether transformers can run the model only by unpacking its layers into float ones."""
+        # It would also round what caches nothing, such as an encoder, and by scales that are unset.
+        if set(self.hooked_attentions) - kv_cache.cache_scales(self.model).keys():
             return True
         packed = [
             n for n, m in self.layers.items() if schemes.is_packed(m) and n not in self.places

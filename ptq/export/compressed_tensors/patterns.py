@@ -33,7 +33,8 @@ class Patterns:
             words = "".join(rf"{re.escape(word)}\.{_WRAPPERS_IN_TOWER}" for word in owner)
             start = r"(.*\.)?" if is_unique else _WRAPPERS + words
             indices[start + blocks, rest][index] = None
-        end = r"\..*" if inside else "$"
+        # With the last dot, a pattern is translated by those of vLLM's rules that end in one.
+        end = r"\..*" if inside else r"\.?$"
         return [
             "re:" + start + rf"\.({'|'.join(own)})\." * ("" not in own) + re.escape(rest) + end
             for (start, rest), own in indices.items()

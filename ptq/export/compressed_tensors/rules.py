@@ -12,12 +12,11 @@ from torch import nn
 from ptq.errors import PtqError, listing, warn
 from ptq.export import features
 from ptq.export.compressed_tensors import consumers, schemes
-from ptq.export.compressed_tensors.config import quantization_config
 from ptq.export.compressed_tensors.layout import Layout
 from ptq.layers.geometry import stock_class
 from ptq.layers.records import record_of
 from ptq.models.architecture import describe
-from ptq.models.attention import attentions, is_latent, shows_queries
+from ptq.models.attention import attentions, is_latent
 from ptq.models.hugging_face import is_transformers_model
 from ptq.targets import VLLM, vllm
 from ptq.targets.repairs import PER_TOKEN
@@ -60,8 +59,6 @@ def warn_of_limits(layout: Layout) -> None:
     """Say where the export is slow, or does not run."""
     for loader, reason in consumers.unable(layout).items():
         warn(f"{loader} will refuse to load this export, since {reason}")
-    if layout.unpacked_on_loading and "dequantize" not in quantization_config(layout):
-        warn(f"transformers cannot run this {type(layout.model).__name__}, as it mixes schemes")
     counts = Counter[vllm.Scheme]()
     for name, layer in layout.layers.items():
         weights, inputs = layer.record.weights, layer.record.inputs
@@ -99,7 +96,7 @@ def _cache_rules(layout: Layout) -> BrokenRules:
         yield "its KV cache is e4m3fn", "kv_cache: {format: e4m3fn}", cache.attentions
     # Earlier releases, which scaled no queries, did not see that a cache is shared or latent.
     for name, module in () if cache.with_queries else attentions(layout.model).items():
-        if shows_queries(module) and (is_latent(module) or name not in cache.attentions):
+        if is_latent(module) or getattr(module, "is_kv_shared_layer", False):
             yield "an earlier release scaled its cache otherwise", "kv_cache: e4m3fn", [name]
 
 
@@ -124,7 +121,7 @@ def _misfits(layout: Layout) -> BrokenRules:
         is_part = name in parts or expert
         if reason := vllm.misfit(weights, inputs, layer.geometry.shape, name, is_part):
             yield reason, _SERVER, [name]
-        if inputs.rotation and (expert or layer.bias is not None or name == layout.head):
+        if inputs.rotation and not vllm.rotates(layout.model, name, expert):
             yield vllm.CANNOT_ROTATE, _SERVER, [name]
 
 

@@ -106,7 +106,7 @@ def _cache_heads(layout: Layout) -> dict[str, int]:
     It came with grouped queries, so a model from before has as many heads of keys as of queries.
     """
     config = layout.model.config.get_text_config(decoder=True)
-    if not layout.has_hooked_cache or hasattr(config, "num_key_value_heads"):
+    if not layout.hooked_attentions or hasattr(config, "num_key_value_heads"):
         return {}
     return {"num_key_value_heads": config.num_attention_heads}
 

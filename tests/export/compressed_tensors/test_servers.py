@@ -123,7 +123,7 @@ def test_models_whose_initialization_reads_their_weights_export_packed(tmp_path,
     model = cls(cls.config_class(**ARCHITECTURES[name] | sizes)).eval()
     model, _, out = export(model, tmp_path, recipe, batch)
     if mixed:  # it would unpack them all by one scheme
-        with pytest.raises(AttributeError, match="weight"):
+        with pytest.raises(ValueError, match="several schemes"):
             loaded(out, cls)
     else:
         assert models.distance(loaded(out, cls)(**batch)[0], model(**batch)[0]) < 0.02
