@@ -36,7 +36,7 @@ def calibrate_block(block: Block, ranks: ProcessGroup, tuning_steps: int) -> Blo
     Rotations, stages, tuning and output scales do nothing unless the recipe asks for them.
     """
     rotations, rotated_weights = proven_rotations(block, ranks)
-    floats = FloatInputs(block.is_repeatable)  # call order, masks, and inputs for sequential layers
+    floats = FloatInputs(block)  # call order, masks, and inputs for sequential layers
     with edited(rotated_weights), warnings_kept() as messages, closing(floats.spool):
         # Observe each layer's input, and choose its transform.
         with floats.sums_watched(block.layers):

@@ -197,7 +197,7 @@ def _calibrate_selection(
             journal.begin(run)
         with norms_merged(candidates, calls) as norms:
             work = partial(calibrate_or_resume, ranks=ranks, journal=journal, tuning_steps=steps)
-            results = over_blocks(work, calls, candidates, journal, follows_drift)
+            results = over_blocks(work, calls, candidates, follows_drift)
             folded = Folded.merged(result.folded for result in results)
             folded.check(calls)
             cache_scales = calibrate_cache(cache, calls, folded, ranks) if cache else {}

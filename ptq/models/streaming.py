@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ptq.errors import PtqError, explained, listing
 from ptq.execution import paging
+from ptq.execution.memory import HOST, free_bytes
 from ptq.execution.paging import Rows, Stored
 from ptq.layers.experts import is_stacked
 from ptq.layers.geometry import stock_class
@@ -42,16 +43,7 @@ def fits(size: int, device: torch.device) -> bool:
 
     Host memory counts even for a GPU, because the model is loaded there first.
     """
-    import psutil
-
-    room = [psutil.virtual_memory().available]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's limit
-        path = Path("/sys/fs/cgroup", name)
-        if path.is_file() and (limit := path.read_text().strip()).isdigit():
-            room.append(int(limit) - psutil.Process().memory_info().rss)
-    if device.type == "cuda":
-        room.append(torch.cuda.mem_get_info(device)[0])
-    return size * _ROOM < min(room)
+    return size * _ROOM < min(free_bytes(HOST), free_bytes(device))
 
 
 def load_paged(

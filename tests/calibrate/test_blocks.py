@@ -35,6 +35,7 @@ def assert_same_as_one_pass(model, batches):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "resnet"])
 def test_transformers_models_chain(name, monkeypatch):
     monkeypatch.setattr(spool, "BUDGET", 5000)  # some outputs go through the disk
+    monkeypatch.setattr(spool, "SHARE", 0)
     build, data = models.ZOO[name]
     assert chain_length(build(), data()[0]) == 2
     assert_same_as_one_pass(build(), data())

@@ -186,14 +186,11 @@ def interrupted(cli, monkeypatch, command, method, at):
         assert cli(*command).code == 130
 
 
-@pytest.mark.parametrize(
-    ("method", "at", "left"),
-    [("write_result", 3, 2), ("write_outputs", 3, 1), ("write_outputs", 1, 3)],
-)
-def test_a_run_goes_on_from_its_last_block(cli, command, monkeypatch, method, at, left):
+@pytest.mark.parametrize(("at", "left"), [(2, 3), (4, 1)])
+def test_a_run_goes_on_from_its_last_block(cli, command, monkeypatch, at, left):
     command = (*command, "--recipe", "int8-vllm", "--low-memory", "--json", "--out")
     cli(*command, "whole")
-    interrupted(cli, monkeypatch, (*command, "q"), method, at)
+    interrupted(cli, monkeypatch, (*command, "q"), "write_result", at)
     assert not Path("q").exists()
     real, calls = per_block.calibrate_block, []
     monkeypatch.setattr(

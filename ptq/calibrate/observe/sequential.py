@@ -21,7 +21,6 @@ from ptq.calibrate.walk.replay import Block, Origin
 from ptq.errors import warn
 from ptq.execution.hooks import Stop, sums_hooked
 from ptq.execution.padding import real_rows
-from ptq.execution.spool import Spool
 from ptq.kernels.float32 import add_product
 
 # Each stage runs the block once more. A transformer's block has four, and a whole model has many.
@@ -33,9 +32,8 @@ _LOUDEST = 8.0  # a row's error counts for at most this many times the median ro
 class FloatInputs:
     """What each sequential layer got in the float model, to compare its drifted inputs with."""
 
-    def __init__(self, paired: bool) -> None:
-        """`paired` says that the block will get the same data again. A user's function may not."""
-        self.paired, self.spool = paired, Spool()
+    def __init__(self, block: Block) -> None:
+        self.paired, self.spool = block.is_repeatable, block.new_spool()
         self.calls: dict[str, list[int | None]] = defaultdict(list)
         """For each layer, in the order that they first ran: where each call's input is spooled."""
         self.batches: dict[str, Counter[int]] = defaultdict(Counter)

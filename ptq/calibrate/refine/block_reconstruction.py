@@ -64,7 +64,7 @@ def tune_block(
     """
     if block.module is None and block.runner.finished:
         return  # the layers outside a model's blocks have no output of their own to match
-    with closing(Spool()) as expected:
+    with closing(block.new_spool()) as expected:
         targets = _targets(block, masks, expected)
         if not all(ranks.gather(any(target.training for target in targets))):
             return

@@ -16,14 +16,12 @@ from torch import Tensor, nn
 
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.walk.calls import Calls
-from ptq.calibrate.walk.journal import Journal
 from ptq.calibrate.walk.replay import Block, Chain, ChainBroken, FunctionBlock, Origin, Runner
 from ptq.errors import PtqError, warn
 from ptq.execution.batches import Batch
 from ptq.execution.hooks import inputs_hooked
 from ptq.execution.paging import is_paged, release_memory
 from ptq.execution.resizing import with_few_tokens, with_samples
-from ptq.execution.spool import Spool
 from ptq.progress import bar
 
 Result = TypeVar("Result")
@@ -33,7 +31,6 @@ def over_blocks(
     work: Callable[[Block], Result],
     calls: Calls,
     layers: list[Candidate],
-    journal: Journal | None = None,
     drift: bool = False,
 ) -> list[Result]:
     """Call `work` on each block that holds some of these layers, in order.
@@ -49,12 +46,9 @@ def over_blocks(
     if len(set(ranks.gather(len(chain)))) > 1:
         raise PtqError("the ranks disagree on the model's blocks")
     if chain:
-        # Block outputs are journalled only for a single process. With several ranks, each holds its
-        # outputs on its own machine, so a resumed run computes them again. So it does with `drift`.
-        journal = journal if ranks.size == 1 and not drift else None
         with suppress(ChainBroken), bar("Calibrating", total=len(layers)) as progress:
             runner = Runner(model, calls.spool, calls.sequences, progress.update)
-            return _walk(work, runner, layers, chain, journal, drift)
+            return _walk(work, runner, layers, chain, drift)
         if ranks.size > 1:
             raise PtqError("the blocks that run depend on the data, so use one process")
     if (
@@ -77,20 +71,20 @@ def _walk(
     runner: Runner,
     layers: list[Candidate],
     chain: Chain,
-    journal: Journal | None = None,
     drift: bool = False,
 ) -> list[Result]:
     """The loop itself: work on a block, store its outputs, and make it a stub for the next."""
     results, seen = [], set[nn.Module]()
     with ExitStack() as spools:
-        for index, module in enumerate([*chain, None]):
+        for module in [*chain, None]:
             inside = (runner.model if module is None else module).modules()
             seen.update(modules := [each for each in inside if each not in seen])
             block = Block(runner, module, [c for c in layers if c.module in seen], modules)
             layers = [layer for layer in layers if layer.module not in seen]
             if layers:
-                block.outputs = spools.enter_context(closing(Spool()))
-                block.quantized_outputs = spools.enter_context(closing(Spool())) if drift else None
+                block.outputs = spools.enter_context(closing(block.new_spool()))
+            if layers and drift:
+                block.quantized_outputs = spools.enter_context(closing(block.new_spool()))
             if block.layers:
                 results.append(work(block))
                 runner.count_done(len(block.layers))
@@ -98,10 +92,7 @@ def _walk(
                     release_memory()
             if module is None or block.outputs is None:
                 break
-            if not (journal and journal.read_outputs(index, block.outputs)):
-                block.pass_on()
-                if journal and not journal.write_outputs(index, block.outputs, [*chain.values()]):
-                    journal = None
+            block.pass_on()
             block.pass_on(quantized=True)  # `work` has done this, if the block has layers
             runner.finish(block, chain[module])
     return results

@@ -20,6 +20,7 @@ from ptq.execution.batches import (
     map_leaves,
 )
 from ptq.execution.labels import inputs_only
+from ptq.execution.paging import is_paged
 from ptq.execution.signature import Argument, ShapeWatch, record_signature
 from ptq.execution.spool import Spool, identity, raw_bytes
 from ptq.kernels.float32 import quick_linears
@@ -55,7 +56,7 @@ class Calls:
         """
         self.model, self.sequences, self.ranks = sequences.model, sequences, ranks
         self.function = batches if callable(batches) else None
-        self.spool = Spool()
+        self.spool = Spool(is_paged(self.model))
         """This rank's share of the batches; or a function's calls, if they are to be kept."""
         self._keep, self._first, self._shapes = keep, list[Batch](), ShapeWatch()
         self._digest = hashlib.sha256() if hashed else None
@@ -123,7 +124,8 @@ class Calls:
         self._first = self._first or [map_leaves(Tensor.clone, batch)]
         self._shapes.see(self.model, batch)
         if keep:
-            self.spool.append(batch)
+            device = device_of(self.model)  # once, and not for each of the many replays
+            self.spool.append(map_leaves(lambda tensor: tensor.to(device), batch))
 
 
 def _settings_of(model: nn.Module) -> str:

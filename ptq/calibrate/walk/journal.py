@@ -1,12 +1,11 @@
 """A run's finished blocks on disk, so that the same command can resume after being killed.
 
-Every file appears by a rename, whole or not at all. A block's result is written before its outputs,
-and older outputs are deleted only after that. So a run can resume from any moment.
+Every file appears by a rename, whole or not at all, so a run can resume from any moment. The
+blocks' outputs are not kept: a resumed run computes them again, in one pass over the data.
 """
 
 import glob
 import hashlib
-import io
 import json
 import shutil
 import time
@@ -22,7 +21,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ptq.errors import PtqError, explained
-from ptq.execution.spool import Spool
 from ptq.files import partial_prefix, staged
 from ptq.progress import log
 
@@ -38,7 +36,7 @@ class Packed(NamedTuple):
 
 
 class Journal:
-    """A folder with a run's identity, each finished block's result, and the latest outputs."""
+    """A folder with a run's identity, and each finished block's result."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -107,39 +105,8 @@ class Journal:
             tensors = {key: tensor.to("cpu", copy=True) for key, tensor in packed.tensors.items()}
             save_file(tensors, new, {"rest": packed.json})
 
-    def read_outputs(self, index: int, outputs: Spool) -> bool:
-        """Load any stored outputs of block `index`. Returns False if they have to be computed."""
-        if (path := self.folder / f"outputs.{index}").is_file():
-            with self._readable(), path.open("rb") as file:
-                while size := int.from_bytes(file.read(8)):
-                    outputs.append(torch.load(io.BytesIO(file.read(size)), weights_only=True))
-        return any(int(path.suffix[1:]) >= index for path in self.folder.glob("outputs.*"))
-
-    def write_outputs(self, index: int, outputs: Spool, holders: Sequence[Any]) -> bool:
-        """Store the outputs of block `index`, and delete those of earlier blocks in its list.
-
-        `holders` has each block's list. Returns False, and stores nothing, if the outputs hold more
-        than plain tensors. A resumed run then computes them again.
-        """
-        if not _is_plain(outputs[0]):
-            return False
-        with staged(self.folder / f"outputs.{index}") as new, new.open("wb") as file:
-            for output in outputs:
-                torch.save(output, buffer := io.BytesIO())
-                file.write(buffer.tell().to_bytes(8) + buffer.getvalue())
-        for earlier in range(index):
-            if holders[earlier] is holders[index]:
-                (self.folder / f"outputs.{earlier}").unlink(missing_ok=True)
-        return True
-
     def _readable(self) -> Any:
         return explained(f"{self.folder} is damaged. Delete it to start again")
-
-
-def _is_plain(output: Any) -> bool:
-    if type(output) in (tuple, list):
-        return all(map(_is_plain, output))
-    return output is None or type(output) is Tensor
 
 
 @contextmanager

@@ -12,13 +12,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.walk.calls import Calls, Run, quick_call
 from ptq.errors import PtqError
-from ptq.execution.batches import Batch, calls_watched
+from ptq.execution.batches import Batch, calls_watched, float_dtype_of
 from ptq.execution.hooks import Stop, inputs_hooked, outputs_hooked
+from ptq.execution.paging import is_paged, own_tensors, resident
 from ptq.execution.patching import left_as_it_was, patched
 from ptq.execution.precision import without_autocast
 from ptq.execution.spool import Spool
@@ -124,6 +126,13 @@ class Block:
     def model(self) -> nn.Module:
         return self.runner.model
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return float_dtype_of(self.model)
+
+    def new_spool(self) -> Spool:
+        return Spool(is_paged(self.model))
+
     def resident(self) -> list[nn.Module]:
         """The modules whose weights a streamed model keeps in memory during this step."""
         # Outside the blocks, only the layers to quantize: the embedding and the head are large.
@@ -151,7 +160,7 @@ class Block:
         """
         outputs = self.quantized_outputs if quantized else self.outputs
         if outputs is not None and len(outputs) < len(self.runner.data):
-            with left_as_it_was(self.model):
+            with resident(own_tensors(self.resident())), left_as_it_was(self.model):
                 for index in range(len(outputs), len(self.runner.data)):
                     outputs.append(self.runner.run(self.module, index, quantized))
 
