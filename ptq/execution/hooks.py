@@ -54,6 +54,7 @@ def sums_hooked(
     def watched(module: nn.Module, output: Tensor) -> Tensor:
         summand = output.as_subclass(_Summand)
         summand.value, summand.report = output.clone(), partial(hook, module)
+        summand.version = None if output.is_inference() else output._version
         return summand
 
     return outputs_hooked(modules, watched)
@@ -64,15 +65,20 @@ class _Summand(Tensor):
 
     value: Tensor | None = None
     """A copy, to notice a change in place. None once the sum has been reported."""
+    version: int | None
+    """Its count of changes in place, if it has one. That spares a GPU's host the comparison."""
     report: Callable[[Tensor], None]
+
+    def is_intact(self) -> bool:
+        is_unwritten = self.version is not None and self.version == self._version
+        return self.value is not None and (is_unwritten or torch.equal(self, self.value))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             is_sum = func in _ADDITIONS and len(args) == 2 and not kwargs
             is_sum = is_sum and len({getattr(each, "shape", None) for each in args}) == 1
-            watched = [t for t in args if is_sum and isinstance(t, cls) and t.value is not None]
-            intact = [t for t in watched if torch.equal(t, t.value)]  # type: ignore[arg-type]
+            intact = [t for t in args if is_sum and isinstance(t, cls) and t.is_intact()]
             result = func(*args, **kwargs or {})
             for summand in intact:
                 summand.value = None

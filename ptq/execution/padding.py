@@ -8,6 +8,10 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+# The indices of the rows that a mask keeps. Finding them for each layer would make the host wait.
+_REAL_ROWS = WeakIdKeyDictionary()
 
 
 def mask_polarity(name: str) -> bool | None:
@@ -89,7 +93,7 @@ def real_rows(x: Tensor, masks: list[Tensor]) -> Tensor:
     """
     rows = x.reshape(prod(x.shape[:-1]), x.shape[-1] if x.dim() else 1)
     leading = x.shape[:-1]
-    keep = None
+    keep, used = None, []
     for mask in masks:
         if leading[: mask.dim()] == mask.shape or leading == (mask.numel(),):
             flat = mask.flatten()
@@ -98,9 +102,13 @@ def real_rows(x: Tensor, masks: list[Tensor]) -> Tensor:
         else:
             continue
         keep = flat if keep is None else keep | flat
+        used.append(mask)
     if keep is None or not len(rows):
         return rows
-    return rows[keep.to(x.device).repeat_interleave(len(rows) // len(keep))]
+    known = _REAL_ROWS.setdefault(used[0], {}) if len(used) == 1 else {}
+    if (key := (leading, x.device)) not in known:
+        known[key] = keep.to(x.device).repeat_interleave(len(rows) // len(keep)).nonzero()[:, 0]
+    return rows.index_select(0, known[key])
 
 
 def stretched(mask: Tensor, sizes: Sequence[int]) -> Tensor:

@@ -43,7 +43,14 @@ class Routes(NamedTuple):
         if self.shares is not None:
             return self.inputs
         first = self.inputs.abs().amax(dim=2).argmax(dim=0)
-        return self.inputs[first.where(~self.chosen[index], index), torch.arange(len(first))]
+        tokens = torch.arange(len(first), device=first.device)
+        return self.inputs[first.where(~self.chosen[index], index), tokens]
+
+
+def tokens_by_expert(chosen: Tensor) -> dict[int, Tensor]:
+    """The tokens of each expert that has any. The host waits twice, however many there are."""
+    tokens = chosen.nonzero()[:, 1].split(chosen.sum(dim=1).tolist())
+    return {index: own for index, own in enumerate(tokens) if len(own)}
 
 
 class Experts(nn.Module):
@@ -71,8 +78,7 @@ class Experts(nn.Module):
     ) -> Tensor:
         routes = self.routes(hidden_states, top_k_index, top_k_weights)
         result = torch.zeros_like(routes.inputs)
-        for index in routes.chosen.any(dim=1).nonzero().flatten().tolist():
-            tokens = routes.chosen[index].nonzero().flatten()
+        for index, tokens in tokens_by_expert(routes.chosen).items():
             y = self.expert(index, routes.input_of(index)[tokens])
             if routes.shares is None:
                 result[index, tokens] = y.to(result.dtype)

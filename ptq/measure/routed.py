@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ptq.execution.padding import real_tokens
-from ptq.layers.experts import Experts, experts_in
+from ptq.layers.experts import Experts, experts_in, tokens_by_expert
 from ptq.measure.sequences import MasksOf, Sequences
 
 
@@ -61,10 +61,7 @@ class RoutedSequences(Sequences):
     ) -> None:
         routes = experts.routes(*args, **kwargs)
         real = real_tokens(routes.chosen.shape[1], masks).to(routes.chosen.device)
-        for index, chosen in enumerate(routes.chosen):
-            if self._all_tokens:
-                rows = routes.all_tokens(index)[real]
-            else:
-                rows = routes.input_of(index)[real & chosen]
-            if len(rows):
-                experts.expert(index, rows)
+        chosen = real.expand_as(routes.chosen) if self._all_tokens else real & routes.chosen
+        for index, tokens in tokens_by_expert(chosen).items():
+            rows = routes.all_tokens(index) if self._all_tokens else routes.input_of(index)
+            experts.expert(index, rows[tokens])

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ptq.numerics.constants import constant
 from ptq.numerics.formats import NATIVE_FORMATS, Format
 
 FORMAT_OF_DTYPE = {fmt.dtype: fmt for fmt in NATIVE_FORMATS.values()}
@@ -87,7 +88,7 @@ def _round_clamped_(values: Tensor, fmt: Format) -> Tensor:
     if fmt.is_integer:
         return values.round_().nan_to_num_(0.0)
     if fmt.is_table:
-        return values.new_tensor(fmt.rising_levels)[nearest_level(values, fmt)]
+        return constant(fmt.rising_levels, values)[nearest_level(values, fmt)]
     if not values.is_cpu and not torch.compiler.is_compiling() and fmt.is_native:
         return values.to(fmt.dtype).float()
     octave = _octave(values, fmt)
@@ -103,7 +104,7 @@ def _round_clamped_(values: Tensor, fmt: Format) -> Tensor:
 
 def nearest_level(values: Tensor, fmt: Format) -> Tensor:
     """The rank of each value's nearest level, among `fmt.rising_levels`."""
-    levels = values.new_tensor(fmt.rising_levels)
+    levels = constant(fmt.rising_levels, values)
     return torch.bucketize(values.contiguous(), (levels[1:] + levels[:-1]) / 2, out_int32=True)
 
 
@@ -116,7 +117,7 @@ def _octave(values: Tensor, fmt: Format) -> Tensor:
 def step_at(values: Tensor, fmt: Format) -> Tensor | float:
     """The gap between the two codes around each value."""
     if fmt.is_table:  # the narrower of the two gaps beside the nearest level
-        gaps = values.new_tensor([-torch.inf, *fmt.rising_levels, torch.inf]).diff()
+        gaps = constant([-torch.inf, *fmt.rising_levels, torch.inf], values).diff()
         return torch.minimum(gaps[1:], gaps[:-1])[nearest_level(values, fmt)]
     return 1.0 if fmt.is_integer else _octave(values, fmt) * (1 / fmt.steps_per_octave)
 

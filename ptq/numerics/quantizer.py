@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ptq.numerics.codes import round_with_gradient
+from ptq.numerics.constants import kept
 from ptq.numerics.schemes import Scheme
 
 
@@ -32,10 +33,15 @@ def rotate(x: Tensor, size: int) -> Tensor:
     That spreads an outlier over its run. `size` is a power of two. The matrix is Sylvester's, which
     is symmetric, so rotating twice gives `x` back.
     """
-    matrix = pair = x.new_tensor([[1, 1], [1, -1]])
+    matrix = kept(_hadamard, size, x)
+    return (x.unflatten(-1, (x.shape[-1] // size, size)) @ matrix / size**0.5).flatten(-2)
+
+
+def _hadamard(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    matrix = pair = torch.tensor([[1, 1], [1, -1]], dtype=dtype, device=device)
     while len(matrix) < size:
         matrix = torch.kron(matrix, pair)
-    return (x.unflatten(-1, (x.shape[-1] // size, size)) @ matrix / size**0.5).flatten(-2)
+    return matrix
 
 
 class InputTransform(NamedTuple):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ptq.numerics import packing, scales
 from ptq.numerics.codes import encode, round_
+from ptq.numerics.constants import constant
 from ptq.numerics.formats import Format
 from ptq.numerics.pairs import pair_reach
 
@@ -160,7 +161,7 @@ class Scheme(NamedTuple):
         `counts` weights each value's error. `middle` is each row's centre, if it has a zero point.
         """
         scheme = self._replace(margin=0)  # headroom goes on top of the best range
-        factors, counts = amax.new_tensor(trials), counts.to(rows.device).expand_as(rows)
+        factors, counts = constant(trials, amax), counts.to(rows.device).expand_as(rows)
         tried = scheme.scale_for(factors[:, None] * amax, global_scale)
         in_codes = (errors or Scheme.rounding_errors)(scheme, rows, counts, tried, middle)
         return amax * factors[(in_codes * (tried / tried[0]).square()).argmin(dim=0)]

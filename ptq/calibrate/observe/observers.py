@@ -1,7 +1,7 @@
 """Streaming statistics of a layer's input. Each is bounded in size, and two can be merged."""
 
 from functools import lru_cache
-from math import isfinite, isqrt
+from math import isqrt
 from typing import Self
 
 import torch
@@ -38,8 +38,8 @@ class Extremes:
             self.high[fold].clamp_(min=part.amax(dim=0))
             self.low[fold].clamp_(max=part.amin(dim=0))
 
-    def is_finite(self) -> bool:
-        return isfinite(self.high.max().item()) and isfinite(self.low.min().item())
+    def is_finite(self) -> Tensor:
+        return (self.high.max() < torch.inf) & (self.low.min() > -torch.inf)
 
     def merge(self, other: Self) -> None:
         self.high, self.low = self.high.maximum(other.high), self.low.minimum(other.low)
@@ -70,8 +70,8 @@ class Reservoir:
 
     def update(self, rows: Tensor, start: int) -> None:
         """`start` is as in `Extremes.update`."""
-        chosen, keys = _contenders(start, len(rows))
-        self.rows.append(rows.index_select(0, chosen.to(rows.device)).float())
+        keys, chosen = _contenders(start, len(rows), rows.device)
+        self.rows.append(rows.index_select(0, chosen).float())
         self.keys.append(keys)
         if sum(map(len, self.keys)) > 2 * self.SIZE or len(self.keys) > self.SIZE:
             self.sample()
@@ -84,28 +84,29 @@ class Reservoir:
         """The rows in the order of their keys, so that any prefix is an even sample too."""
         keys, order = (each[: self.SIZE] for each in torch.cat(self.keys).sort(stable=True))
         rows = torch.cat(self.rows)
-        self.rows, self.keys = [rows.index_select(0, order.to(rows.device))], [keys]
+        self.rows, self.keys = [rows.index_select(0, order)], [keys]
         return self.rows[0]
 
 
 @lru_cache(maxsize=64)  # a block's layers mostly have the same number of rows
-def _contenders(start: int, count: int) -> tuple[Tensor, Tensor]:
-    """Which of these rows may end up in the sample, and their keys.
+def _contenders(start: int, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The keys of those of these rows that may end up in the sample, and their indices.
 
     The keys are spread so evenly that the number below any bound is within a few of its share.
     """
-    keys = spread_keys(start, count)
-    chosen = (keys < (Reservoir.SIZE + 32) / (start + count)).nonzero()[:, 0]
-    return chosen, keys[chosen]
+    # Counted on the host, so that it need not wait for the device.
+    wanted = int((spread_keys(start, count) < (Reservoir.SIZE + 32) / (start + count)).sum())
+    return spread_keys(start, count, device).topk(wanted, largest=False)
 
 
-def spread_keys(start: int, count: int) -> Tensor:
+def spread_keys(start: int, count: int, device: torch.device | None = None) -> Tensor:
     """Sampling keys in [0, 1) for `count` rows from row `start`, from the golden-ratio sequence.
 
     The rows with the smallest keys are spread evenly, and do not line up with a period in the data.
     """
     golden = (5**0.5 - 1) / 2
-    return (torch.arange(start + 1, start + count + 1, dtype=torch.float64) * golden).frac()
+    places = torch.arange(start + 1, start + count + 1, dtype=torch.float64, device=device)
+    return (places * golden).frac()
 
 
 class Hessian:
@@ -163,12 +164,13 @@ class Histogram:
 
     def update(self, values: Tensor) -> None:
         octaves_down = -(values.abs().float() / self.amax).log2()
-        bins = (octaves_down * self.PER_OCTAVE).clamp(0, self.BINS - 1).long()
-        self.counts += torch.bincount(bins.flatten(), minlength=self.BINS)
+        bins = (octaves_down * self.PER_OCTAVE).clamp(0, self.BINS - 1).long().flatten()
+        self.counts.scatter_add_(0, bins, bins.new_ones(()).expand_as(bins))  # bincount would wait
 
     def merge(self, other: Self) -> None:
         self.counts += other.counts
 
     def upper_edges(self) -> Tensor:
         """Each bin's largest magnitude, from `amax` downwards."""
-        return self.amax * torch.exp2(-torch.arange(self.BINS).to(self.amax) / self.PER_OCTAVE)
+        bins = torch.arange(self.BINS, dtype=self.amax.dtype, device=self.amax.device)
+        return self.amax * torch.exp2(-bins / self.PER_OCTAVE)

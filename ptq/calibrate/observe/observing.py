@@ -1,8 +1,9 @@
 """The passes over a block's data, and what they tell of each layer's input."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from ptq.calibrate.candidate import Candidate
@@ -11,7 +12,7 @@ from ptq.calibrate.observe.observers import Hessian, Histogram
 from ptq.calibrate.observe.statistics import InputStats
 from ptq.calibrate.walk.ranks import ALONE, ProcessGroup, RowNumbers
 from ptq.calibrate.walk.replay import Block, Observe, Origin
-from ptq.errors import warn
+from ptq.errors import PtqError, warn
 from ptq.execution.spool import raw_bytes
 from ptq.recipe.settings import InputSpec, Override, Smoothing, WeightSpec
 from ptq.targets.repairs import PER_TOKEN
@@ -37,10 +38,17 @@ def observe_inputs(
         numbered.add(layer.name, rows, origin.batch)
         on_input(layer, x, origin)
 
+    def update(name: str, rows: Tensor, start: int, batch: int) -> None:
+        by_name[name].update(rows, start)
+        updates.append((name, batch))
+
     by_name = {layer.name: InputStats(layer) for layer in block.layers}
-    numbered = RowNumbers(ranks, lambda name, *given: by_name[name].update(*given))
-    block.replay(observe)
-    numbered.finish()
+    numbered, updates = RowNumbers(ranks, update), list[tuple[str, int]]()
+    try:
+        block.replay(observe)
+        numbered.finish()
+    finally:  # if the model has failed, a NaN may be why
+        _require_finite(by_name, updates, block.dtype)
     parts = ranks.gather({name: stats.state() for name, stats in by_name.items()})
     by_input: dict[bytes, str] = {}
     for name, stats in by_name.items():
@@ -54,6 +62,21 @@ def observe_inputs(
             settings = stats.candidate.settings.overridden(_UNFITTED).settled()
             stats.candidate = replace(stats.candidate, settings=settings)
     return [LayerProgress(stats) for stats in by_name.values() if stats.extremes.rows]
+
+
+def _require_finite(
+    stats: Mapping[str, InputStats], updates: Sequence[tuple[str, int]], dtype: torch.dtype
+) -> None:
+    """Name the first of the `updates`, each a layer and a batch, that had NaN or infinity."""
+    finite = {name: int(each.finite_updates) for name, each in stats.items()}
+    for name, batch in updates:
+        if not finite[name]:
+            raise PtqError(
+                f"the input of {name} holds NaN or infinity in batch {batch} (counting from 0). "
+                "Check that data"
+                + (", or calibrate in bfloat16 or float32." if dtype == torch.float16 else ".")
+            )
+        finite[name] -= 1
 
 
 def observe_transformed(

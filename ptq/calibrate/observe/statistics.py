@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.observe.observers import Extremes, Reservoir, spread_keys
-from ptq.errors import PtqError
 from ptq.execution.padding import real_rows
 from ptq.measure.diagnosis import excerpt
 from ptq.numerics.quantizer import InputTransform
@@ -27,6 +26,8 @@ class InputStats:
         self.candidate, settings = layer, layer.settings
         size = layer.geometry.in_channels, layer.module.weight.device
         self.extremes, self.reservoir = Extremes(*size), Reservoir()
+        self.finite_updates = self.extremes.low.new_zeros((), dtype=torch.int64)
+        """How many updates came before any NaN or infinity. Reading it waits for the device."""
         self.image_size: tuple[int, ...] = ()
         self.example: Tensor | None = None
         self.first_sibling = layer.name
@@ -51,17 +52,12 @@ class InputStats:
             self.example = excerpt(x, spatial, masks)
         self.image_size = tuple(x.shape[x.dim() - spatial :])
 
-    def update(self, rows: Tensor, start: int, batch: int) -> None:
+    def update(self, rows: Tensor, start: int) -> None:
         """`start` counts the layer's rows before these, on all ranks."""
         self.extremes.update(rows, start)
         if self.wants_sample:
             self.reservoir.update(rows, start)
-        if not self.extremes.is_finite():
-            raise PtqError(
-                f"the input of {self.candidate.name} holds NaN or infinity in batch {batch} "
-                f"(counting from 0). Check that data"
-                + (", or calibrate in bfloat16 or float32." if rows.dtype == torch.float16 else ".")
-            )
+        self.finite_updates += self.extremes.is_finite()
 
     def state(self) -> dict[str, Any]:
         """What this rank has observed, for `merge`."""
@@ -147,8 +143,10 @@ class InputStats:
             images = x.reshape(-1, *x.shape[-1 - geometry.spatial :])
             patches = geometry.patches(images)
             positions = patches.shape[1 : 1 + geometry.spatial]
-            chosen = spread_keys(0, prod(positions)).argsort()[:_MOST_PATCHES_OF_AN_IMAGE]
-            index: Any = (slice(None), *torch.unravel_index(chosen, positions))
+            keys = spread_keys(0, prod(positions), x.device)
+            chosen = keys.argsort()[:_MOST_PATCHES_OF_AN_IMAGE]
+            places = (chosen // prod(positions[i + 1 :]) % n for i, n in enumerate(positions))
+            index: Any = (slice(None), *places)
             rows = patches[index].flatten(0, 1).flatten(1).float()
             if masks:  # a patch that touches padding is left out
                 real = torch.stack(masks).any(dim=0).to(x.device)

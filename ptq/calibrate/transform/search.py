@@ -20,6 +20,7 @@ from ptq.calibrate.observe.statistics import InputStats
 from ptq.calibrate.transform.smoothing import InputPlan, multiplier
 from ptq.layers.geometry import float_weight
 from ptq.numerics.codes import round_
+from ptq.numerics.constants import constant
 from ptq.numerics.formats import FORMATS, Format, format_named
 from ptq.numerics.quantizer import InputTransform
 
@@ -53,6 +54,7 @@ class LayerErrorModel:
         self.format = format_named(self.settings.inputs.format)
         high, low = stats.extremes.high, stats.extremes.low
         self.index = torch.arange(high.shape[1], device=high.device) if index is None else index
+        self.mul_size = high.shape[1] if index is None else int(index.max()) + 1
         # In `top`, `bottom` and `self.amax`, row f leaves fold f out. The last row covers all data.
         top, bottom = _leave_one_out_max(high), -_leave_one_out_max(-low)
         inputs, centres = self.settings.inputs, torch.zeros_like(top)
@@ -252,7 +254,7 @@ def _search(layers: Sequence[LayerErrorModel], options: Sequence[_Option]) -> _O
     """The first option, with the first headroom, whose error is near the least."""
     allowed = {c.headrooms for c in layers}
     headrooms = allowed.pop() if len(allowed) == 1 else (1.0,)
-    factors = options[0].mul.new_tensor(headrooms)
+    factors = constant(headrooms, options[0].mul)
     scores = [torch.stack([c.error(option.mul, factors) for c in layers]) for option in options]
     errors = torch.stack(scores).sum(dim=1).nan_to_num(torch.inf)
     good = errors.flatten() <= errors.min() * _NEAR_TIE
@@ -268,7 +270,7 @@ def _align_to_fp8_grid(layers: Sequence[LayerErrorModel], option: _Option, amax:
     """
     mul, fmt = option.mul[-1], layers[0].format
     limit = (amax * mul).max() * option.headroom
-    factors = mul.new_tensor(_OCTAVE_STEPS)
+    factors = constant(_OCTAVE_STEPS, mul)
     trials = ([c.measured_error(mul * f, limit / fmt.largest) for c in layers] for f in factors)
     errors = torch.stack([_combined(layers, each, "sum") for each in trials])
     least, chosen = errors.min(dim=0)
@@ -286,7 +288,7 @@ def _smoothed(layers: Sequence[LayerErrorModel], amax: Tensor) -> Iterator[_Opti
     columns = _combined(layers, [c.energy for c in layers], "sum").sqrt()
     for alpha in _ALPHAS:
         mul = multiplier(amax, columns, alpha)
-        tops = (amax * mul).quantile(amax.new_tensor(_CAPS), dim=1, keepdim=True)
+        tops = (amax * mul).quantile(constant(_CAPS, amax), dim=1, keepdim=True)
         for cap, top in zip(_CAPS, tops, strict=True):
             yield _Option(torch.where((amax * mul > top) & (top > 0), top / amax, mul), alpha, cap)
 
@@ -296,7 +298,7 @@ def _combined(layers: Sequence[LayerErrorModel], values: Sequence[Tensor], how: 
 
     `how` is "amax" or "sum". The values must not be negative.
     """
-    size = max(int(c.index.max()) for c in layers) + 1
+    size = max(c.mul_size for c in layers)
     total = values[0].new_zeros(*values[0].shape[:-1], size)
     for layer, value in zip(layers, values, strict=True):
         total.scatter_reduce_(-1, layer.index.expand_as(value), value, how)

@@ -38,7 +38,7 @@ def _filled(maxima: Tensor, quantile: float) -> Tensor:
     """The maxima in float64, with zeros replaced by a quantile of the nonzero ones."""
     maxima = maxima.double()
     live = maxima > 0
-    if live.all():
+    if maxima.is_cpu and live.all():  # on a GPU, asking would take longer than the work
         return maxima
     typical = maxima.where(live, torch.nan).nanquantile(quantile, dim=-1, keepdim=True)
     return torch.where(live, maxima, typical.nan_to_num(1.0))
