@@ -27,9 +27,10 @@ from ptq.calibrate.walk.calls import Calls
 from ptq.calibrate.walk.journal import Journal
 from ptq.calibrate.walk.ranks import ALONE, ProcessGroup
 from ptq.errors import warnings_kept
-from ptq.execution.batches import Batches, collected
+from ptq.execution.batches import Batches, collected, require_module
 from ptq.execution.paging import is_paged
 from ptq.execution.patching import inference, twin_of
+from ptq.execution.placement import placed
 from ptq.execution.precision import full_precision, without_autocast
 from ptq.layers import swap_layers
 from ptq.layers.experts import settle, unstacked
@@ -151,8 +152,9 @@ def calibrate(
 
     `is_trial` says that the model will never be saved, so its weights need no fingerprint.
     """
-    experts = unstacked(model)
-    with swapped(model, float_originals(model)), warnings_kept() as messages:
+    require_module(model)
+    with warnings_kept() as messages, placed(model), swapped(model, float_originals(model)):
+        experts = unstacked(model)
         require_float_model(model)
         provenance, weights = provenance_of(model), list(model.parameters())
         with swapped(model, experts):

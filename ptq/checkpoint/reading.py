@@ -14,6 +14,7 @@ from ptq.checkpoint.manifest import Manifest, StoredLayer, check_files, read_man
 from ptq.errors import PtqError, explained, listing
 from ptq.execution import paging
 from ptq.execution.batches import device_of, require_module
+from ptq.execution.placement import placed
 from ptq.execution.signature import dtype_named
 from ptq.files import PathLike
 from ptq.layers import QuantEmbedding, QuantLayer, build_layer, swap_layers
@@ -47,7 +48,7 @@ def load(
 
     A transformers model is rebuilt from the folder, on the CPU. For any other, pass `model`: a
     float instance of the same architecture, with any weights. It is changed in place, stays on
-    its device, and is left as it was if this raises.
+    its devices, and is left as it was if this raises.
     """
     return read_checkpoint(located(folder, revision), model, trust_remote_code)
 
@@ -71,7 +72,7 @@ def read_checkpoint(
         _module(model, name, is_stacked, "stack of experts", folder)
         for name in manifest.unstacked_experts
     ]
-    with swapped(model, {stack: Experts(stack) for stack in stacks}), ExitStack() as undo:
+    with placed(model), swapped(model, {s: Experts(s) for s in stacks}), ExitStack() as undo:
         if cache := manifest.kv_cache:  # the scales are filled in like any other buffer
             with explained(f"the model does not match {folder}"):
                 undo.push(quantize_caches(model, cache.spec, unset_scales(cache)))
@@ -85,17 +86,17 @@ def _fill(
     model: nn.Module, folder: Path, manifest: Manifest, paged_to: torch.device | None
 ) -> None:
     """Put the checkpoint's quantized layers and remaining tensors into the float model."""
-    device = paged_to or device_of(model)
-    device = torch.device("cpu") if device.type == "meta" else device
     on_disk = _large_weights(model, manifest) if paged_to else set()
-    tensors, sources = _read_tensors(folder, manifest, device, on_disk)
+    tensors, sources = _read_tensors(
+        folder, manifest, on_disk, lambda key: paged_to or _home(model, key)
+    )
 
     layers: dict[nn.Module, nn.Module] = {}
     for name, stored in manifest.layers.items():
         old = _float_layer(model, name, stored, folder)
         own = {key: tensors.get(f"{name}.{key}") for key in (*TENSORS, "bias")}
         codes = sources.get(id(own["weight_codes"]))
-        own["weight_codes"] = codes().to(device) if codes else own["weight_codes"]
+        own["weight_codes"] = codes().to(paged_to) if codes else own["weight_codes"]
         try:
             record = LayerRecord(**{key: getattr(stored, key) for key in LayerRecord.model_fields})
             layers[old] = layer = build_layer(record, own, dtype_named(stored.dtype))
@@ -123,7 +124,7 @@ def _fill(
     for module in model.modules() if paged_to else ():
         for key in module._non_persistent_buffers_set:
             if (buffer := module._buffers.get(key)) is not None:
-                module._buffers[key] = buffer.to(device)
+                module._buffers[key] = buffer.to(paged_to)
     attach_record(model, ModelRecord(**{k: getattr(manifest, k) for k in ModelRecord.model_fields}))
 
 
@@ -178,8 +179,17 @@ def _rebuild(folder: Path, manifest: Manifest, trust_remote_code: bool) -> nn.Mo
     return model
 
 
+def _home(model: nn.Module, key: str) -> torch.device:
+    """The device for the tensor of this name: that of the nearest module that has parameters."""
+    name, _, rest = key.partition(".")
+    child = model._modules.get(name)
+    if child is None or next(child.parameters(), None) is None:
+        return device_of(model)
+    return _home(child, rest)
+
+
 def _read_tensors(
-    folder: Path, manifest: Manifest, device: torch.device, on_disk: set[str]
+    folder: Path, manifest: Manifest, on_disk: set[str], device_for: Callable[[str], torch.device]
 ) -> tuple[dict[str, Tensor], dict[int, paging.Stored]]:
     """Read the tensors by name. Those named in `on_disk` get a placeholder instead.
 
@@ -189,10 +199,10 @@ def _read_tensors(
     for name in manifest.tensor_files:
         for key, mapped in mapped_tensors(folder / name):
             if key in on_disk:
-                tensors[key] = paging.placeholder(mapped, device)
+                tensors[key] = paging.placeholder(mapped, device_for(key))
                 sources[id(tensors[key])] = paging.Stored(folder / name, key)
             else:  # a copy, since someone may overwrite the file while the model runs
-                tensors[key] = mapped.to(device, copy=True)
+                tensors[key] = mapped.to(device_for(key), copy=True)
     if lost := [name for name in manifest.tied.values() if name not in tensors]:
         raise PtqError(f"{folder} is damaged: it lacks {listing(lost)}")
     return tensors | {alias: tensors[name] for alias, name in manifest.tied.items()}, sources

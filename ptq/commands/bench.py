@@ -56,7 +56,8 @@ def main(
     from ptq.layers import set_mode
     from ptq.measure.benchmark import against_float, with_tokens
 
-    model, sizes = opening.open_checkpoint(folder, shared.model), batch_size or (1, 8)
+    options = opening.widened_if(onnx is not None, folder, shared.model)
+    model, sizes = opening.open_checkpoint(folder, options), batch_size or (1, 8)
     example = opening.seeded_batch(model, folder, seed=0)
     inputs = named_inputs(model, example)
     largest = {(name, 0): max(sizes) for name, tensor in inputs.items() if tensor.dim()}

@@ -51,6 +51,8 @@ def main(
         if onnx is not None:
             raise PtqError("give either --onnx or --exported")
         format, reader = format_of(exported)
+    has_graph = format.traces if exported is not None else onnx is not None
+    options = opening.widened_if(has_graph, folder, options)
     reference = opening.open_reference(folder, options)
     model = onnx or opening.open_pair(folder, options, reference)
     if exported is not None and not isinstance(model, Path):

@@ -12,7 +12,6 @@ from ptq.commands.harness import Result
 from ptq.errors import PtqError
 from ptq.files import data_file
 from ptq.outputs import EXPORTS, Output, record_in
-from ptq.progress import log
 
 if TYPE_CHECKING:
     from ptq.targets import Target
@@ -94,11 +93,8 @@ def main(
     """Export a checkpoint for a runtime. The result appears only if it verifies."""
     if format is not None and format not in EXPORTS:
         raise PtqError(f"the format {format!r} is not one of: {', '.join(EXPORTS)}")
-    import torch
-
     from ptq.checkpoint.manifest import read_manifest
     from ptq.commands import opening, results
-    from ptq.execution.batches import float_dtype_of
     from ptq.export.formats import FORMATS, Request
     from ptq.export.onnx.releases import oldest_release
     from ptq.export.onnx.trace.axes import parse_shapes
@@ -122,12 +118,8 @@ def main(
     output = Output(out, EXPORTS[format], overwrite).checked(inputs)
 
     options = opening.streaming_if(exporter.streams, shared.model)
-    model = opening.open_checkpoint(folder, options)
+    model = opening.open_checkpoint(folder, opening.widened_if(exporter.traces, folder, options))
     own_dtype = options.torch_dtype() is not None
-    is_bfloat16 = float_dtype_of(model) == torch.bfloat16
-    if manifest.target and exporter.traces and is_bfloat16 and not own_dtype:
-        log.info("ONNX Runtime cannot run bfloat16, so the graph is in float32")
-        model.float()  # which keeps every code and scale
     batches = opening.check_batches(model, folder, shared) if exporter.traces or kv_cache else []
     verdict = exporter.write(model, Request(output, batches, for_onnx, own_dtype))
     record = record_in(out)

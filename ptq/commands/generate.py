@@ -59,6 +59,11 @@ def main(
 
     options, reference, why_no_float = shared.model, None, None
     read_manifest(folder)  # a bad checkpoint must not pass for a missing float model
+    if exported is not None:
+        from ptq.export.formats import format_of
+
+        is_graph = exported.is_file() or format_of(exported)[0].traces
+        options = opening.widened_if(is_graph, folder, options)
     try:
         reference = opening.open_reference(folder, options)
     except PtqError as error:

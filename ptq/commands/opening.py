@@ -177,6 +177,15 @@ def streaming_if(possible: bool, options: ModelOptions) -> ModelOptions:
     return replace(options, low_memory=options.low_memory or (None if possible else False))
 
 
+def widened_if(has_graph: bool, folder: Path, options: ModelOptions) -> ModelOptions:
+    """ONNX Runtime cannot run bfloat16, so a command on a graph widens it, which is exact."""
+    layers = read_manifest(folder).layers.values() if has_graph and not options.dtype else ()
+    if not any(layer.dtype == "bfloat16" for layer in layers):
+        return options
+    log.info("ONNX Runtime cannot run bfloat16, so the graph is in float32")
+    return replace(options, dtype="float32")
+
+
 def check_samples(model: nn.Module, folder: Path, shared: Shared) -> Samples | None:
     """The samples of --data, if it was given."""
     data, processor = shared.optional_data, processor_loader(model, str(folder), shared.model)

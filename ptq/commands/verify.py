@@ -107,13 +107,16 @@ def main(
     from ptq.commands import opening, results
     from ptq.export.verification import verify
 
+    has_graphs = onnx is not None
     if exported is not None:
         from ptq.export.formats import format_of
 
         if onnx is not None:
             raise PtqError("give either --onnx or --exported")
-        _, reader = format_of(exported)
-    model = opening.open_checkpoint(folder, opening.streaming_if(onnx is None, shared.model))
+        format, reader = format_of(exported)
+        has_graphs = format.traces
+    options = opening.streaming_if(not has_graphs, shared.model)
+    model = opening.open_checkpoint(folder, opening.widened_if(has_graphs, folder, options))
     batches = opening.check_batches(model, folder, shared)
     verdict = verify(model, batches, onnx, provider=provider)
     if exported is not None:

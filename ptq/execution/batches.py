@@ -133,8 +133,9 @@ def require_module(model: Any) -> None:
 
 
 def device_of(model: nn.Module) -> torch.device:
-    first = next(chain(model.parameters(), model.buffers()), None)
-    return torch.device("cpu") if first is None else first.device
+    """Where the model's first tensor with values is. An offloaded one has none between calls."""
+    tensors = chain(model.parameters(), model.buffers())
+    return next((t.device for t in tensors if not t.is_meta), torch.device("cpu"))
 
 
 def float_dtype_of(model: nn.Module) -> torch.dtype:

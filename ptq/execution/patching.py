@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ptq.execution.batches import require_module
 from ptq.execution.paging import on_demand, source_of
+from ptq.execution.placement import take_over
 from ptq.execution.precision import without_autocast
 
 _SMALL_BUFFER = 2**14  # in elements
@@ -19,7 +20,10 @@ _CONTAINERS = {dict, OrderedDict, list, set}
 
 def twin_of(model: nn.Module) -> nn.Module:
     """A copy that shares the model's tensors, and stays float when the model is quantized."""
-    return copy.deepcopy(model, {id(t): t for t in (*model.parameters(), *model.buffers())})
+    hooks = [vars(module).get("_hf_hook") for module in model.modules()]  # with offloaded weights
+    twin = copy.deepcopy(model, {id(t): t for t in (*model.parameters(), *model.buffers(), *hooks)})
+    take_over(twin)
+    return twin
 
 
 @contextmanager

@@ -51,7 +51,9 @@ class QuantEmbedding(QuantModule):
         (table, transform), shape = table_of(self), (*input.shape, self.embedding_dim)
         if not input.numel():
             return input.new_zeros(shape, dtype=self.float_dtype)
-        rows = transform.out_of_weight(table.rows(input).dequantize())
+        # A tied embedding has no tensor of its own, so no `Placement` has moved its input.
+        ids = input.to(table.codes.device)
+        rows = transform.out_of_weight(table.rows(ids).dequantize())
         rows = rows if self.record.gain == 1 else rows * self.record.gain
         return rows.reshape(shape).to(self.float_dtype)
 

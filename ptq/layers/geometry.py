@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from ptq.execution.placement import has_foreign_hooks
 from ptq.numerics.quantizer import on_channels
 from ptq.operators import OPERATORS
 from ptq.recipe.settings import Operator, Strict
@@ -132,7 +133,7 @@ def obstacle(module: nn.Module) -> str | None:
         own = getattr(type(module), method, 0) is not getattr(stock, method, 0)
         if method in vars(module) or (own and not _behaves_as_linear(module)):
             return f"{type(module).__name__} has a forward of its own, which would be lost"
-    if module._forward_hooks or module._forward_pre_hooks:
+    if has_foreign_hooks(module):
         return "it has forward hooks, which would be lost"
     return None
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ptq.errors import PtqError
 from ptq.execution.batches import require_module
 from ptq.execution.patching import patched
+from ptq.execution.placement import inherit_placement
 from ptq.layers.base import QuantLayer, QuantModule
 from ptq.layers.conv import QuantConv, QuantConv1d, QuantConv2d
 from ptq.layers.embedding import QuantEmbedding
@@ -34,6 +35,7 @@ def swap_layers(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -
         for name, child in parent._modules.items():
             if child is not None and child in replacements:
                 parent._modules[name] = replacements[child].train(child.training)
+                inherit_placement(replacements[child], child)
         if isinstance(parent, QuantEmbedding) and parent.holder is not None:
             new = replacements.get(parent.holder)
             vars(parent)["holder"] = new if isinstance(new, QuantLayer) else parent.holder

@@ -8,6 +8,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from ptq.calibrate.selection import select_layers
 from ptq.errors import PtqError, listing, warn
 from ptq.execution.batches import require_module
+from ptq.execution.placement import placed
 from ptq.layers import swap_layers
 from ptq.layers.experts import is_stacked
 from ptq.layers.swap import Model, float_originals
@@ -37,7 +38,8 @@ def prepare_training(
         raise PtqError("select is a function of a module and its name. Patterns go in the recipe.")
     if float_originals(model):
         raise PtqError("the model is already prepared for training")
-    candidates = select_layers(model, recipe, select, keeps_ties=True).layers
+    with placed(model):
+        candidates = select_layers(model, recipe, select, keeps_ties=True).layers
 
     # Layers inside these modules cannot be swapped: the module reads their weights without calling
     # them, or computes its weights anew for each call.

@@ -15,6 +15,7 @@ from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.solve.ranges import weight_scales
 from ptq.errors import PtqError
 from ptq.execution.paging import source_of
+from ptq.execution.placement import has_foreign_hooks
 from ptq.layers import QuantEmbedding
 from ptq.layers.embedding import row_multiplier
 from ptq.layers.geometry import Geometry
@@ -68,7 +69,7 @@ def why_float(module: nn.Embedding, recipe: Recipe) -> str:
         return f"its rows have under {_SHORTEST_ROW} values"
     if module.max_norm is not None:
         return "it changes its own table, for max_norm"
-    if module._forward_hooks or module._forward_pre_hooks:
+    if has_foreign_hooks(module):
         return "it has forward hooks, which would be lost"
     if "forward" in vars(module) or row_multiplier(module) is None:
         return f"{type(module).__name__} has a forward of its own, which would be lost"

@@ -72,8 +72,10 @@ class ProcessGroup:
     def add_up(self, tensor: Tensor, owner: int | None = None) -> Tensor:
         """Sum the tensor over all ranks, in place. With an `owner`, only that rank gets the sum."""
         if self.size > 1:
+            sent = tensor if tensor.is_cuda else tensor.cpu()  # gloo reads only the host's memory
             with explained(_LOST, RuntimeError):
-                dist.all_reduce(tensor) if owner is None else dist.reduce(tensor, owner)
+                dist.all_reduce(sent) if owner is None else dist.reduce(sent, owner)
+            tensor.copy_(sent)
         return tensor
 
 

@@ -16,6 +16,7 @@ from ptq.errors import PtqError
 from ptq.execution.batches import Batch, float_dtype_of, named_inputs
 from ptq.execution.onnx_session import Runtime, Session
 from ptq.execution.patching import inference
+from ptq.execution.placement import on_cpu
 from ptq.execution.resizing import with_samples
 from ptq.execution.signature import dtype_name
 from ptq.export.onnx.checks.constants import check_weights
@@ -72,6 +73,7 @@ def write_float(model: nn.Module, batch: Batch, like: Graph, fused: bool, path: 
     log.info("Tracing the float model")
     example = Example(batch, dict(like.interface.shapes))
     with (
+        on_cpu(model),
         inference(model),
         past.with_past(model, like.has_past),
         experts_traceable(model, like.target),

@@ -15,6 +15,7 @@ from ptq.errors import PtqError, listing, warn
 from ptq.execution.batches import Batch, as_batch, named_inputs, require_module
 from ptq.execution.labels import inputs_only
 from ptq.execution.patching import inference
+from ptq.execution.placement import on_cpu, on_one_device
 from ptq.execution.precision import without_autocast
 from ptq.execution.resizing import Axis, resized
 from ptq.export import features
@@ -87,7 +88,7 @@ def export_verified(
 ) -> Verdict:
     """Trace on the first batch, and verify on all of them."""
     require_representable(model, options.target)
-    with output.checked(source_files(model)).written() as new:
+    with on_one_device(model), output.checked(source_files(model)).written() as new:
         verdict, interface = write_graph(model, batches, new, options)
         require_ok(verdict, output.path)
         warn_of_limits(interface, options, varied_axes(model, batches))
@@ -168,7 +169,8 @@ def _traces(
         examples = examples_to_trace(model, batch, options.shapes, varied, target.multiplies_codes)
     for example in examples:
         log.info("Tracing the model")
-        with inference(model), past.with_past(model, options.with_past):
+        # On the CPU: the tracer puts placeholders there, and a GPU has operators that ONNX lacks.
+        with on_cpu(model), inference(model), past.with_past(model, options.with_past):
             with experts_traceable(model, target):
                 traced = trace(model, layers, example, fused)
             wanted = traced.interface.sizes_of(own)

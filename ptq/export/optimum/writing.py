@@ -6,6 +6,7 @@ from torch import nn
 
 from ptq.equivalence import Verdict
 from ptq.execution.batches import Batch, as_batch, require_module
+from ptq.execution.placement import on_one_device
 from ptq.execution.precision import without_autocast
 from ptq.export import state
 from ptq.export.onnx import writing as onnx
@@ -49,7 +50,7 @@ def export_verified(
     """Trace on the first batch, and verify on all of them."""
     task = task_of(model)
     onnx.require_representable(model, ONNXRUNTIME)
-    with output.checked(source_files(model)).written() as new:
+    with on_one_device(model), output.checked(source_files(model)).written() as new:
         data = checking.as_fed(model, task, batches)
         total = state.require_ok(checking.check_model(model, task, data), output.path)
         write_configs(model, new)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ptq.calibrate.selection import select_layers
 from ptq.errors import PtqError, explained, listing, warn
+from ptq.execution.placement import placed
 from ptq.execution.precision import without_autocast
 from ptq.files import PathLike
 from ptq.layers import QuantLayer, build_layer, swap_layers
@@ -31,7 +32,8 @@ def import_quant_params(folder: PathLike, model: Model, *, skip_unsupported: boo
     `folder` may be the JSON file itself. An entry that ptq cannot honour is an error; with
     `skip_unsupported`, its module stays in float. If this raises, the model is as it was.
     """
-    candidates, _, skipped = select_layers(model, Recipe(quantize_head=True))
+    with placed(model):
+        candidates, _, skipped = select_layers(model, Recipe(quantize_head=True))
     entries, stored = _read(Path(folder).expanduser())
     state, provenance = model.state_dict(keep_vars=True), provenance_of(model)
     _check_tensors(state, stored, entries)
