@@ -95,7 +95,10 @@ class MaskExperiment:
         found, never_padded = {}, mask.all(dim=0, keepdim=True).cpu()
         for place, span in spans.items():
             if span.repeats and before.get(place) and after.get(place):
-                unmoved = (before[place][span.axis] == after[place][span.axis]).cpu()
+                old, new = before[place][span.axis], after[place][span.axis]
+                if old.shape != new.shape:  # its size depends on the data, as an expert's does
+                    continue
+                unmoved = (old == new).cpu()
                 extra = len(unmoved) - span.repeats * mask.shape[1]
                 options = [span._replace(offset=n) for n in range(extra + 1)]
                 found[place] = _best_match(options, never_padded, unmoved) if options else span

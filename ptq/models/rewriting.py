@@ -55,10 +55,13 @@ def _flags(model: nn.Module) -> set[str]:
 
 
 def _checksum(weight: nn.Parameter) -> int:
-    """The sum of the weight's bits, read as integers. It is exact, and holds for NaN too."""
-    integers = {1: torch.uint8, 2: torch.int16}.get(weight.element_size(), torch.int32)
-    pieces = weight.detach().contiguous().flatten().view(integers).split(2**20)
-    return int(sum(piece.sum() for piece in pieces))  # in pieces, as each is widened to 64 bits
+    """The sum of the weight's bits, read as integers. It is exact, and holds for NaN too.
+
+    Half precision is widened first. Some routers do that to themselves, which changes no value.
+    """
+    pieces = weight.detach().contiguous().flatten().split(2**20)  # as each is widened to 64 bits
+    wide = (piece.float() if piece.element_size() < 4 else piece for piece in pieces)
+    return int(sum(piece.view(torch.int32).sum() for piece in wide))
 
 
 def _refuse_if_already_rewritten(model: Any) -> None:

@@ -46,7 +46,8 @@ def quantize_outputs(block: Block, layers: Sequence[LayerProgress], ranks: Proce
         low, high = observed.ends[progress.name]
         # If adding a ReLU here changes nothing, the negative values may be clipped at no cost.
         with outputs_hooked([module], lambda _, y: y.relu()):
-            amax = high if unchanged(block.probe(), expected) else torch.maximum(high, -low)
+            is_cut = unchanged(block.probe(), expected, block.dtype)
+        amax = high if is_cut else torch.maximum(high, -low)
         layer, spec = progress.result, progress.result.record.inputs
         if amax.max() > 0:
             shared = _next_input_scale(amax.max(), spec.format, layers)

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.transform.proof import Edits, edited, keeps_output, proven, tied_modules
 from ptq.calibrate.walk.calls import Calls, Run
+from ptq.execution.batches import float_dtype_of
 from ptq.execution.hooks import inputs_hooked, outputs_hooked
 from ptq.execution.paging import own_tensors, resident
 from ptq.execution.patching import patched
+from ptq.execution.placement import has_foreign_hooks
 
 # The tolerance is widened by this factor: merged weights' rounding grows through a deep model.
 _SLACK = 10
@@ -35,6 +37,7 @@ def norms_merged(layers: Sequence[Candidate], calls: Calls) -> Iterator[set[nn.M
         lambda some: partial(_merging, dict(some)),
         lambda: ((run, run()) for run in calls.runs()),
         calls.ranks,
+        float_dtype_of(calls.model),
         _SLACK,
     )
     pairs = dict(sound)
@@ -85,8 +88,7 @@ def _find_pairs(model: nn.Module, convs: Sequence[nn.Module], run: Run) -> Pairs
 
 
 def _is_plain(norm: nn.BatchNorm2d) -> bool:
-    hooked = norm._forward_hooks or norm._forward_pre_hooks or "forward" in vars(norm)
-    return norm.running_var is not None and not hooked
+    return norm.running_var is not None and not (has_foreign_hooks(norm) or "forward" in vars(norm))
 
 
 def _exclusive(pairs: Pairs, run: Run, expected: Any) -> bool:
@@ -101,6 +103,12 @@ def _exclusive(pairs: Pairs, run: Run, expected: Any) -> bool:
         kept[pairs[conv]] = output
         return torch.full_like(output, torch.nan)
 
-    with outputs_hooked(pairs, withhold):
-        hand_over = inputs_hooked(pairs.values(), lambda norm, _: kept.pop(norm))
-        return keeps_output(run, hand_over, expected, slack=0.01)
+    @contextmanager
+    def withheld() -> Iterator[None]:
+        with (
+            outputs_hooked(pairs, withhold),
+            inputs_hooked(pairs.values(), lambda m, _: kept.pop(m)),
+        ):
+            yield
+
+    return keeps_output(run, withheld(), expected, torch.float32, slack=0.01)

@@ -11,6 +11,7 @@ from ptq.calibrate.transform.proof import Edits, edited, keeps_output
 from ptq.calibrate.transform.rotating import Rotation
 from ptq.calibrate.walk.calls import Calls
 from ptq.errors import PtqError
+from ptq.execution.batches import float_dtype_of
 from ptq.execution.hooks import inputs_hooked, outputs_hooked
 from ptq.execution.paging import is_paged
 from ptq.layers.geometry import geometry_of
@@ -74,7 +75,8 @@ class Folded:
         if self.input_muls or self.rotations:
             # Check a streamed model on the first batch only: each batch reads it from disk twice.
             runs = [calls.run_first] if is_paged(calls.model) else calls.runs()
-            own = all(keeps_output(r, self.simulated(calls.model), r(), slack=10) for r in runs)
+            dtype = float_dtype_of(calls.model)
+            own = all(keeps_output(r, self.simulated(calls.model), None, dtype, 10) for r in runs)
         if not all(calls.ranks.gather(own)):
             raise PtqError(
                 "folding keeps each block's output, but changes the float model's. "

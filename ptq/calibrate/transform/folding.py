@@ -40,7 +40,7 @@ class Producer:
 
     def output_mul(self, mul: Tensor) -> Tensor:
         """A factor for each of the module's outputs: `mul` on `channels`, and 1 elsewhere."""
-        factors = mul.new_ones(_outputs(self.module))
+        factors = mul.new_ones(_outputs(self.module), device=self.module.weight.device)
         factors[self.channels.start : self.channels.stop] = mul
         return factors
 
@@ -72,7 +72,8 @@ class Fold:
             edits |= self.producer.scaled(mul, earlier)
         for module, index in self.consumers.items():
             if module not in skip:
-                layout, transform = geometry_of(module).stock_layout, InputTransform(mul=mul[index])
+                layout = geometry_of(module).stock_layout
+                transform = InputTransform(mul=mul.to(index.device)[index])
                 weight = earlier.get((module, "weight"), module.weight).float()
                 edits[module, "weight"] = layout(transform.into_weight(layout(weight)))
         return edits
@@ -93,6 +94,7 @@ class Fold:
         for key, new in changed.items():
             old, one = earlier.get(key, getattr(*key)).float(), float(self.producer.adds_one)
             ratio = ((new.to(dtype).float() + one) / (old + one))[channels.start : channels.stop]
+            ratio = ratio.to(mul.device)
             mul = ratio.where(ratio.isfinite() & (ratio > 0), mul.where(ratio.isnan(), 1))
         return mul
 
@@ -128,7 +130,7 @@ class Prover:
 
     def holds(self, edits: Edits) -> bool:
         """Whether the block's output on the first batch stays the same with these edits."""
-        return keeps_output(self.block.probe, edited(edits), self.output)
+        return keeps_output(self.block.probe, edited(edits), self.output, self.block.dtype)
 
     def _producer_candidates(self, module: Any) -> Iterator[Producer]:
         """The ways that the module might be a producer: all its channels, or a part of them."""
@@ -201,7 +203,7 @@ def _source_channels(
     heads = [size] if repeats == 1 else [d for d in range(size, 0, -1) if size % d == 0]
     for head in () if rest else heads:
         index = channels.reshape(-1, 1, head).expand(-1, repeats, -1).flatten()
-        error = (x / factors[index] - before).norm(dim=0)
+        error = (x / factors.to(x.device)[index] - before).norm(dim=0)
         if (error <= tolerance(x.dtype) * before.float().norm(dim=0)).all():
             return index
     raise Stop

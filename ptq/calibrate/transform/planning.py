@@ -43,7 +43,7 @@ def plan_inputs(block: Block, layers: Sequence[LayerProgress], ranks: ProcessGro
         quantized = {layer.candidate.module: layer.stats for layer in layers}
         proposals = ranks.from_first(lambda: list(_proposals(block, quantized)))
         applier = partial(_applier, block.model)
-        for proposal in proven(proposals, applier, block.runs_with_outputs, ranks):
+        for proposal in proven(proposals, applier, block.runs_with_outputs, ranks, block.dtype):
             folded.add(proposal.fold(block.model), proposal.mul, quantized)
             plans |= proposal.plans
         dtype = block.layers[0].served_in
@@ -79,7 +79,8 @@ def _proposals(block: Block, quantized: Mapping[nn.Module, InputStats]) -> Itera
         group = [
             LayerErrorModel(quantized[m], i) for m, i in fold.consumers.items() if m in quantized
         ]
-        if len({c.settings.smoothing for c in group}) != 1 or not group[0].settings.smoothing.fold:
+        kinds = {(c.settings.smoothing, c.index.device) for c in group}
+        if len(kinds) != 1 or not group[0].settings.smoothing.fold:
             continue
         chosen = choose(group)
         first = chosen[0].transform.mul

@@ -13,6 +13,7 @@ from ptq.calibrate.walk.calls import Run
 from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.errors import PtqError
 from ptq.execution.batches import named_tensors
+from ptq.execution.choices import RecordedChoices
 
 Edits = dict[tuple[nn.Module, str], Tensor]
 """New values of parameters, by module and name."""
@@ -52,14 +53,31 @@ def tolerance(dtype: torch.dtype) -> float:
 
 
 def keeps_output(
-    run: Run, change: AbstractContextManager[Any], expected: Any, slack: float = 1.0
+    run: Run,
+    change: AbstractContextManager[Any],
+    expected: Any,
+    dtype: torch.dtype,
+    slack: float = 1.0,
 ) -> bool:
-    """Whether `run()` still gives `expected` inside the context `change`. False if it fails."""
+    """Whether `run()` gives the same inside the context `change`. False if it fails.
+
+    `expected` is what it gives outside, or None if that is not known yet. `dtype` is the model's.
+
+    Rounding may break a tie another way, as between two experts for a token. So before a change is
+    rejected, the unchanged model is run with its ties broken as the changed one broke them.
+    """
+    choices = RecordedChoices()
     try:
-        with change:
-            return unchanged(run(), expected, slack)
+        with change, choices.recording():
+            found = run()
+        same = expected is not None and unchanged(found, expected, dtype, slack)
+        if same or (expected is not None and not choices.made):
+            return same
+        with choices.followed(slack * tolerance(dtype)):
+            expected = run()
     except PtqError:
         return False
+    return unchanged(found, expected, dtype, slack)
 
 
 def proven(
@@ -67,6 +85,7 @@ def proven(
     applier: Callable[[list[Change]], Callable[[], AbstractContextManager[Any]]],
     runs_with_outputs: Callable[[], Iterable[tuple[Run, Any]]],
     ranks: ProcessGroup,
+    dtype: torch.dtype,
     slack: float = 1.0,
 ) -> list[Change]:
     """Those of the changes that together keep the output, on every batch of every rank.
@@ -78,21 +97,21 @@ def proven(
         return []
     kept, applied = list(range(len(changes))), applier(list(changes))
     for run, expected in runs_with_outputs():
-        if kept and not keeps_output(run, applied(), expected, slack):
+        if kept and not keeps_output(run, applied(), expected, dtype, slack):
             suspects, kept = kept, []
             for index in suspects:
                 trial = applier([changes[i] for i in (*kept, index)])
-                if keeps_output(run, trial(), expected, slack):
+                if keeps_output(run, trial(), expected, dtype, slack):
                     kept.append(index)
             applied = applier([changes[i] for i in kept])
     parts = ranks.gather(kept)
     sound = [change for i, change in enumerate(changes) if all(i in part for part in parts)]
     is_whole = len(sound) == len(changes)
-    return sound if is_whole else proven(sound, applier, runs_with_outputs, ranks, slack)
+    return sound if is_whole else proven(sound, applier, runs_with_outputs, ranks, dtype, slack)
 
 
-def unchanged(found: Any, expected: Any, slack: float = 1.0) -> bool:
-    """Whether two results differ by no more than float rounding.
+def unchanged(found: Any, expected: Any, dtype: torch.dtype, slack: float = 1.0) -> bool:
+    """Whether two results differ by no more than rounding, in a model of this dtype.
 
     Every token is measured on its own, since one huge token would hide a change in all the others.
     """
@@ -112,6 +131,7 @@ def unchanged(found: Any, expected: Any, slack: float = 1.0) -> bool:
         if not size.isfinite().all():  # such as masked scores. This is several times slower
             error = torch.where(a == b, 0, a - b).norm(dim=-1)
             size = b.nan_to_num(0, 0, 0).norm(dim=-1)
-        if not (error <= slack * tolerance(before.dtype) * size.clamp(min=size.median())).all():
+        allowed = slack * max(tolerance(dtype), tolerance(before.dtype))  # logits are often widened
+        if not (error <= allowed * size.clamp(min=size.median())).all():
             return False
     return True

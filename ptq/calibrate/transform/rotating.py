@@ -65,7 +65,8 @@ def proven_rotations(block: Block, ranks: ProcessGroup) -> tuple[list[Rotation],
     def edits(*rotations: Rotation) -> Edits:
         return reduce(lambda done, each: done | each.edits(block.model, done), rotations, Edits())
 
-    sound = proven(proposals, lambda r: partial(edited, edits(*r)), block.runs_with_outputs, ranks)
+    runs = block.runs_with_outputs
+    sound = proven(proposals, lambda r: partial(edited, edits(*r)), runs, ranks, block.dtype)
     return sound, edits(*sound)
 
 

@@ -7,16 +7,16 @@ that is as good as its own by its own scores. Any other difference in the routes
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ptq.equivalence import relative_l2
+from ptq.execution.choices import TOP_K, Choices, largest, ties
 from ptq.execution.padding import real_tokens
 from ptq.execution.patching import patched
 from ptq.export.onnx.graph import Call, Graph
@@ -59,7 +59,8 @@ class Routing:
                 # When the module is checked alone, only the graph knows its name in the model.
                 name = stack or next((call.layer for call in self.graph.mixtures), "")
                 hooks.append((experts, partial(self._routes, name, experts, own)))
-        with patched("routes", hooks), _TopK(self._chosen) if self._choices else nullcontext():
+        choices = Choices(self._chosen, TOP_K) if self._choices else nullcontext()
+        with patched("routes", hooks), choices:
             yield
 
     def _routes(
@@ -90,49 +91,22 @@ class Routing:
         Padded tokens may go anywhere, as their scores are undefined.
         """
         real = real_tokens(len(scores), self.masks).to(scores.device)
-        best = scores.gather(-1, own).sort().values
-        slack = self.tolerance * _largest(scores)
         for position, choice in enumerate(self._choices):
             choice = choice.to(own.device)
             if choice.shape == own.shape and ((choice >= 0) & (choice < scores.shape[-1])).all():
-                found = scores.gather(-1, choice).sort().values
-                tied = (found == best) | ((found - best).abs() <= slack)
+                tied = ties(scores, own, choice, self.tolerance * largest(scores))
                 if tied[real].all() and choice.sort().values.diff().all():  # and none twice
                     del self._choices[position]
                     return choice
         return own
 
 
-def ties_shaken(share: float, generator: torch.Generator) -> TorchFunctionMode:
+def ties_shaken(share: float, generator: torch.Generator) -> Choices:
     """While this is open, `topk` chooses at random among scores within about `share` of a tie."""
 
     def chosen(scores: Tensor, own: Tensor) -> Tensor:
         noise = torch.randn(scores.shape, generator=generator).to(scores.device)
-        size = _largest(scores).float().clamp(min=1e-30)  # scores of zero tie too
+        size = largest(scores).float().clamp(min=1e-30)  # scores of zero tie too
         return (scores + share * size * noise).topk(own.shape[-1]).indices
 
-    return _TopK(chosen)
-
-
-def _largest(scores: Tensor) -> Tensor:
-    return scores.nan_to_num(0, 0, 0).abs().amax(dim=-1, keepdim=True)
-
-
-class _TopK(TorchFunctionMode):
-    """Lets `choose(scores, indices)` replace the indices of each `topk` along a last axis."""
-
-    def __init__(self, choose: Callable[[Tensor, Tensor], Tensor]) -> None:
-        super().__init__()
-        self.choose = choose
-
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func not in (torch.topk, Tensor.topk):
-            return result
-        given = dict(zip(("input", "k", "dim", "largest"), args, strict=False)) | (kwargs or {})
-        scores = given["input"]
-        on_last_axis = scores.dim() > 1 and given.get("dim", -1) in (-1, scores.dim() - 1)
-        if not (on_last_axis and given.get("largest", True) and scores.is_floating_point()):
-            return result
-        indices = self.choose(scores, result.indices)
-        return torch.return_types.topk((scores.gather(-1, indices), indices))
+    return Choices(chosen, TOP_K)
