@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ptq.errors import PtqError
+from ptq.errors import PtqError, listing
 from ptq.execution.batches import (
     Batch,
     call,
@@ -32,6 +32,11 @@ def with_past(model: Any, enabled: bool = True) -> Iterator[None]:
     """Make the model take `past_key_values` and return `present`, both as a `Past`."""
     if enabled and not is_causal_language_model(model):
         raise PtqError("only a causal language model from transformers has past keys and values")
+    if enabled and (state := _other_state(model)):
+        raise PtqError(
+            f"a graph's past is a key and a value for each layer, and {type(model).__name__} "
+            f"needs {state}. Export it as ONNX without a past, or for a server."
+        )
     original = model.forward
     parameters = inspect.signature(original).parameters
 
@@ -58,6 +63,18 @@ def with_past(model: Any, enabled: bool = True) -> Iterator[None]:
 
     with patched("forward", [(model, forward)] if enabled else []):
         yield
+
+
+def _other_state(model: Any) -> str:
+    """What the model carries from step to step besides keys and values. Empty if nothing."""
+    from transformers import cache_utils as caches
+
+    if not model._supports_default_dynamic_cache():
+        return "a cache of its own kind"
+    plain = (caches.DynamicLayer, caches.DynamicSlidingWindowLayer, caches.DummyLayer)
+    kinds, _ = caches.get_layer_types_and_kwargs(model.config.get_text_config(decoder=True))
+    others = {kind for kind in kinds if caches.DYNAMIC_LAYER_TYPE_MAPPING.get(kind) not in plain}
+    return f"the state of its {listing(sorted(others))} layers" if others else ""
 
 
 def past_axes(names: Collection[str]) -> list[tuple[str, int]]:

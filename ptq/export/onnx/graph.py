@@ -94,6 +94,8 @@ class Site:
     codes: str
     """For an input that stays in float, the transformed input itself."""
     output: str
+    wide_output: str
+    """The output in float32. A runtime may skip the cast to float16, unless that is exposed."""
     products: tuple[ir.Node, ...]
     """One, or one for each group of a convolution that the exporter has split."""
     offset: bool
@@ -232,4 +234,5 @@ def _site(nodes: list[ir.Node]) -> Site | None:
     zero = quantizer.inputs[2] if len(quantizer.inputs) > 2 else None
     offset = bool(zero and zero.const_value is not None and zero.const_value.tobytes() == b"\x80")
     codes, output = (str(node.outputs[0].name) for node in (quantizer, nodes[-1]))
-    return Site(x, codes, output, products, offset)
+    wide = nodes[-1].inputs[0] if nodes[-1].op_type == "Cast" else None
+    return Site(x, codes, output, str(wide.name) if wide else output, products, offset)

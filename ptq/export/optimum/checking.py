@@ -10,18 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ptq.equivalence import Verdict
-from ptq.equivalence.verdict import Record, relative_l2
+from ptq.equivalence.verdict import Record
 from ptq.errors import PtqError, listing
 from ptq.execution.batches import Batch, Batches, call, collected, named_outputs
 from ptq.execution.fixed_shapes import Tensors
 from ptq.execution.labels import inputs_only
 from ptq.execution.patching import inference
-from ptq.execution.precision import full_precision
 from ptq.execution.resizing import resized
-from ptq.export.onnx.checks.lockstep import tolerance_for
+from ptq.export.onnx.checks.cache import TOKENS, check_decoder, check_steps
 from ptq.export.onnx.checks.stages import GRAPH, verify_graph
 from ptq.export.onnx.interface import Interface, as_text
 from ptq.export.optimum import parts
@@ -29,11 +28,7 @@ from ptq.export.optimum.reading import graph_files
 from ptq.export.optimum.tasks import DECODER_IDS, DECODER_MASK, Task, fed, task_of
 from ptq.export.verification import verify
 from ptq.files import PathLike
-from ptq.layers import QuantLayer, parts_of, quant_layers
-from ptq.layers.swap import forwards_replaced
 from ptq.models import past
-
-_TOKENS = 8  # of the sequence that is decoded in two steps
 
 
 def verify_folder(model: nn.Module, batches: Batches, folder: PathLike) -> Verdict:
@@ -85,41 +80,18 @@ def _called(model: nn.Module, inputs: Tensors) -> Any:
 
 
 def _check_cache(model: nn.Module, task: Task, inputs: Tensors) -> Record:
-    """Decode in two steps, and compare with one plain call of the model.
-
-    The layers do not round their inputs here, so that no flipped rounding can hide a fault.
-    """
-
-    def unrounded(_: str, layer: QuantLayer, x: Tensor) -> Tensor:
-        own = parts_of(layer)
-        smoothed = own.inputs.transform(x.float(), own.inputs.spatial)
-        return own.unrounded_output(smoothed).to(layer.float_dtype)
-
-    layers, name = quant_layers(model), "input_ids" if task.kind == "decoder" else DECODER_IDS
-    ids = resized(inputs[name], 1, _TOKENS)
-    with full_precision(), forwards_replaced(layers, unrounded):
-        try:
-            if task.kind == "decoder":
-                inputs, found = {name: ids}, _in_two_steps(model, ids)
-            else:
-                inputs = inputs | {name: ids, DECODER_MASK: torch.ones_like(ids)}
-                found = parts.through_all(partial(parts.run_part, model), inputs)["logits"]
-        except PtqError as error:
-            raise PtqError(
-                f"{task.loader} caches a key and a value for each layer, and a "
-                f"{type(model).__name__} does not run that way: {error}"
-            ) from error
-        distance = relative_l2(found, _called(model, inputs).logits)
-    detail = "two steps with a cache, against one call of the model"
-    return Record("(cache)", "end-to-end", distance, tolerance_for(layers), detail)
-
-
-def _in_two_steps(model: nn.Module, ids: Tensor) -> Tensor:
-    mask, half = torch.ones_like(ids), _TOKENS // 2
-    with inference(model), past.with_past(model):
-        first = call(model, past.step(ids, mask, 0, half, {}))
-        second = call(model, past.step(ids, mask, half, _TOKENS, first["present"]))
-    return torch.cat([first["logits"], second["logits"]], dim=1)
+    try:
+        if task.kind == "decoder":
+            return check_decoder(model, inputs["input_ids"])
+        ids = resized(inputs[DECODER_IDS], 1, TOKENS)
+        inputs = inputs | {DECODER_IDS: ids, DECODER_MASK: torch.ones_like(ids)}
+        run = partial(parts.run_part, model)
+        return check_steps(model, lambda: parts.through_all(run, inputs)["logits"], inputs)
+    except PtqError as error:
+        raise PtqError(
+            f"{task.loader} caches a key and a value for each layer, and a "
+            f"{type(model).__name__} does not run that way: {error}"
+        ) from error
 
 
 def _check_steps_admitted(task: Task, file: str, interface: Interface) -> Record:

@@ -61,7 +61,7 @@ def followed_values(
         if not only_codes:
             yield from (str(site.input.name), site.output)
         elif this.layer in layers and layers[this.layer].output_scale is not None:
-            yield site.output
+            yield site.wide_output
 
 
 class Lockstep:
@@ -193,15 +193,15 @@ class Lockstep:
         self._errors[_Point(*this, "at its input")] = self._distance(theirs, x)
         layer, x = self.layers[this.layer], _adopted(theirs, x)
         if layer.float_dtype == torch.float32:
-            return self._follow_output(this, site, parts_of(layer).inputs.fake_quantize(x))
+            return self._follow_output(this, site.output, parts_of(layer).inputs.fake_quantize(x))
         # ONNX Runtime may skip a cast to float16 and back, so the layer saw more bits than these.
-        return self._follow_output(this, site, self._their_rounding(this, site, x))
+        return self._follow_output(this, site.output, self._their_rounding(this, site, x))
 
     def _follow_codes(self, this: Call, site: Site, x: Tensor) -> Tensor:
         layer, rounded = self.layers[this.layer], self._their_rounding(this, site, x)
         if layer.output_scale is None:
             return parts_of(layer).unrounded_output(rounded).to(layer.float_dtype)
-        return self._follow_output(this, site, rounded)
+        return self._follow_output(this, site.wide_output, rounded)
 
     def _their_rounding(self, this: Call, site: Site, x: Tensor) -> Tensor:
         """Check the graph's codes for the input `x`, and return the values that they stand for."""
@@ -218,8 +218,8 @@ class Lockstep:
         self._errors[_Point(*this, "in its codes")] = error
         return decode(_adopted(codes, own)).mul_(scale)
 
-    def _follow_output(self, this: Call, site: Site, rounded: Tensor) -> Tensor:
-        layer, theirs = self.layers[this.layer], self._layer_value(site.output)
+    def _follow_output(self, this: Call, name: str, rounded: Tensor) -> Tensor:
+        layer, theirs = self.layers[this.layer], self._layer_value(name)
         error, own = compared_output(layer, rounded, theirs, self._distance)
         self._errors[_Point(*this, "at its output")] = error
         return _adopted(theirs, own)

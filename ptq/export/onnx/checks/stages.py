@@ -17,6 +17,7 @@ from ptq.execution.batches import Batch, Batches, call, named_inputs
 from ptq.execution.onnx_session import CPU, Runtime, RuntimeFailure, Session, provider_named
 from ptq.execution.patching import inference, left_as_it_was
 from ptq.execution.precision import full_precision
+from ptq.export.onnx.checks.cache import check_decoder
 from ptq.export.onnx.checks.constants import check_float_tensors, check_weights
 from ptq.export.onnx.checks.experts import check_experts
 from ptq.export.onnx.checks.lockstep import Lockstep, followed_values
@@ -47,7 +48,8 @@ def verify_file(
     data = check_model(model, batches, findings)
     with _checker(model, graph, data, provider, findings) as checker:
         checker.check()
-    return findings.verdict()
+    cache = (check_decoder(model, past.tokens_of(model, data[0])[0]),) if graph.has_past else ()
+    return findings.verdict() + Verdict(cache)
 
 
 def verify_graph(model: nn.Module, batches: list[Batch], onnx: Path) -> Verdict:
@@ -176,7 +178,10 @@ class _GraphChecker:
         del session, step
         session = Session(self.runtime, count=count)
         if count:
-            _check_operators(exposed, session.operators, self.findings)
+            # ONNX Runtime computes float16 in float32, and its own casts move with the quantizers.
+            is_half = any(layer.float_dtype.itemsize == 2 for layer in self.layers.values())
+            free = _MAY_DIFFER | {"Cast"} if is_half else _MAY_DIFFER
+            _check_operators(exposed, session.operators, self.findings, free)
         else:
             self.findings.skip("operators", "only the CPU provider shows what it has fused")
         for step in self._steps(session.run, Depth.END_TO_END, "Checking end to end"):
@@ -208,9 +213,11 @@ class _GraphChecker:
             yield Lockstep(self.model, self.layers, self.graph, probe, values, self.findings)
 
 
-def _check_operators(exposed: Counter[str], untouched: Counter[str], findings: Findings) -> None:
+def _check_operators(
+    exposed: Counter[str], untouched: Counter[str], findings: Findings, free: set[str] = _MAY_DIFFER
+) -> None:
     """Exposing the codes could have switched off the very fusion that breaks the real file."""
-    names = sorted((exposed | untouched).keys() - _MAY_DIFFER)
+    names = sorted((exposed | untouched).keys() - free)
     counts = ((name, untouched[name], exposed[name]) for name in names)
     differing = [f"{name}: {one}, or {other}" for name, one, other in counts if one != other]
     detail = f"the runtime optimizes it differently with codes exposed ({listing(differing)})"
