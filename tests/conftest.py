@@ -10,6 +10,7 @@ from _pytest import runner
 
 # These start first, so that no worker is left with a long test after the others have finished.
 SLOWEST_FILES = ("test_iree.py", "test_real_model.py", "test_large_models.py", "test_compile.py")
+SLOWEST_FILES += ("test_second_device.py",)
 
 
 def with_room_on_the_stack(function):
