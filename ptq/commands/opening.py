@@ -23,7 +23,7 @@ from ptq.execution.signature import make_inputs
 from ptq.layers.records import record_of
 from ptq.models import adapters, hugging_face, processors
 from ptq.models.diffusion import is_denoiser
-from ptq.models.loading import DTYPES, ModelOptions, load_float_model
+from ptq.models.loading import DTYPES, ModelOptions, load_float_model, on_device
 from ptq.models.pooling import pooling_files
 from ptq.models.provenance import fingerprint, model_files, provenance_of, require_values
 from ptq.models.streaming import fits
@@ -130,7 +130,7 @@ def open_checkpoint(folder: Path, options: ModelOptions) -> nn.Module:
             raise PtqError("a streamed checkpoint takes neither --model nor --dtype")
         return read_checkpoint(folder, None, options.trust_remote_code, paged_to=device)
     skeleton = load_float_model(replace(options, low_memory=False)) if options.model else None
-    model = load(folder, skeleton, trust_remote_code=options.trust_remote_code).to(device)
+    model = on_device(load(folder, skeleton, trust_remote_code=options.trust_remote_code), options)
     return model if dtype is None else model.to(dtype)
 
 

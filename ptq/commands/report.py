@@ -2,7 +2,7 @@
 
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -12,6 +12,9 @@ from ptq.commands.harness import Result
 from ptq.errors import PtqError, warn, warnings_kept
 from ptq.files import data_file, hub_repository_of
 from ptq.outputs import REPORT, Output
+
+if TYPE_CHECKING:
+    from ptq.models.loading import ModelOptions
 
 
 def text(result: Result) -> str:
@@ -40,12 +43,13 @@ def main(
     graph = [] if onnx is None else [onnx, data_file(onnx)]
     inputs = chain(graph, opening.input_files(shared.model, data, folder))
     output = Output(out, REPORT, overwrite).checked(inputs)
+    options = opening.widened_if(onnx is not None, folder, shared.model)
     with warnings_kept() as about_reference:
-        reference = _float_model(folder, shared) if data else None
+        reference = _float_model(folder, options) if data else None
     if reference is None:
-        model = opening.open_checkpoint(folder, shared.model)
+        model = opening.open_checkpoint(folder, options)
     else:
-        model = opening.open_pair(folder, shared.model, reference)
+        model = opening.open_pair(folder, options, reference)
         if any("are not those that" in message for message in about_reference):
             other = "the float model given to this report is not the one that was quantized"
             add_warnings(model, other)
@@ -59,14 +63,14 @@ def main(
     return {"checkpoint": str(folder), "report": str(out), "ok": ok, "fed": fed}
 
 
-def _float_model(folder: Path, shared: o.Shared) -> Any:
+def _float_model(folder: Path, options: "ModelOptions") -> Any:
     """The float model, or None if the checkpoint's own cannot be had here."""
     from ptq.commands.opening import open_reference
 
     try:
-        return open_reference(folder, shared.model)
+        return open_reference(folder, options)
     except PtqError as error:
-        if shared.model.model:
+        if options.model:
             raise
         warn(f"the distance from float is not measured on this data: {error}")
         return None

@@ -48,6 +48,10 @@ class Placement:
         return send_to_device(values, device, skip_keys=self.skip_keys)
 
 
+def is_spread(model: nn.Module) -> bool:
+    return len({tensor.device for tensor in own_tensors(model.modules())}) > 1
+
+
 def has_foreign_hooks(module: nn.Module) -> bool:
     """Whether the module has a forward hook that is not its `Placement`."""
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
@@ -134,10 +138,8 @@ def _load_offloaded(module: nn.Module, hook: Any, loaded: dict[Any, Tensor]) -> 
 @contextmanager
 def on_one_device(model: nn.Module) -> Iterator[None]:
     """While this is open, a model that is spread over devices is all on the CPU, as a graph is."""
-    with placed(model, keep=False):
-        is_spread = len({tensor.device for tensor in own_tensors(model.modules())}) > 1
-        with on_cpu(model) if is_spread else nullcontext():
-            yield
+    with placed(model, keep=False), on_cpu(model) if is_spread(model) else nullcontext():
+        yield
 
 
 @contextmanager

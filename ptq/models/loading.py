@@ -13,10 +13,11 @@ import torch
 from torch import nn
 
 from ptq.errors import PtqError, explained, nearest, warn
+from ptq.execution.placement import is_spread, placed
 from ptq.models import adapters, diffusion, hub, hugging_face, streaming
 from ptq.models.prequantized import refuse_quantized
 from ptq.models.stored_files import find_file
-from ptq.progress import log
+from ptq.progress import launched_rank, log
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -57,8 +58,8 @@ def load_float_model(options: ModelOptions) -> nn.Module:
     if options.names_function and options.low_memory:
         raise PtqError("--low-memory reads a model's safetensors files, and a function has none")
     if options.names_function:
-        model = _call_function(spec)
-        return (model if dtype is None else model.to(dtype)).to(device).eval()
+        with placed(model := _call_function(spec)):
+            return on_device(model if dtype is None else model.to(dtype), options).eval()
     path = Path(os.path.expanduser(spec))
     if path.is_file():
         raise PtqError(
@@ -86,6 +87,15 @@ def load_float_model(options: ModelOptions) -> nn.Module:
             raise
         model = diffusion.load_denoiser(source, index, dtype)
     return model.to(device)
+
+
+def on_device(model: nn.Module, options: ModelOptions) -> nn.Module:
+    """Move the model to its device. Without --device, one that `device_map` has spread stays so."""
+    if options.device or not ("hf_device_map" in vars(model) and is_spread(model)):
+        return model.to(options.torch_device())
+    if launched_rank() is not None:
+        raise PtqError("each rank has one device, so run a model with a device_map in one process")
+    return model
 
 
 def _load_adapted(source: str, options: ModelOptions, dtype: torch.dtype | None) -> nn.Module:

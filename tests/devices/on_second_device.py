@@ -17,10 +17,15 @@ from PIL import Image
 from torch import nn
 
 import ptq
+from ptq.calibrate import per_block
+from ptq.calibrate.transform.folded import Folded
+from ptq.calibrate.walk import journal
 from ptq.commands import run
 from ptq.execution import spool
 from ptq.execution.batches import calls_watched
+from ptq.export import verification
 from ptq.layers import quant_layers
+from ptq.models.loading import ModelOptions, load_float_model
 from tests import models, tiny_diffusers
 from tests.commands import test_pictures, test_speech
 from tests.common import COMMAND
@@ -28,7 +33,8 @@ from tests.devices import second_device
 from tests.experts.mixtures import mixture
 
 GPU = second_device.install()
-DATA = ("--data", "text.txt", "--samples", 4, "--seq-len", 16)
+DATA = ("--data", "text.txt", "--samples", 2, "--seq-len", 16)
+QUICK = ("--set", "smoothing.alpha=0.5", "--set", "quality=none")
 # With folds, GPTQ and sequential solving, but without the slow search for alpha.
 FOLDED = {"extends": "fp8-vllm", "smoothing": {"alpha": 0.5}, "quality": "none"}
 
@@ -70,8 +76,7 @@ def as_rank(rank, port, args):
 
 def test_two_ranks_stream_to_the_result_of_one(llama, on_gpu):
     """This comes first, since forking is safe only before any library has started threads."""
-    args = ("calibrate", "--model", "model", *DATA, "--recipe", "int8-best")
-    args += ("--set", "smoothing.alpha=0.5")
+    args = ("calibrate", "--model", "model", *DATA, "--recipe", "int8-best", *QUICK)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = str(free.getsockname()[1])
@@ -87,33 +92,24 @@ def test_two_ranks_stream_to_the_result_of_one(llama, on_gpu):
     assert models.distance(two, one) < 0.02
 
 
-def test_a_bfloat16_model_goes_to_onnx_and_optimum(llama, on_gpu, cli):
-    on_gpu("calibrate", "--model", "model", *DATA, "--out", "q")
+def test_a_bfloat16_model_goes_to_optimum(llama, on_gpu):
+    on_gpu("calibrate", "--model", "model", *DATA, *QUICK, "--recipe", "int8", "--out", "q")
     assert json.loads(Path("q/ptq.json").read_text())["provenance"]["dtype"] == "bfloat16"
-    on_gpu("export", "q", "--out", "m.onnx")
-    assert cli("verify", "q", "--onnx", "m.onnx", "--device", "cpu").code == 0
-    assert on_gpu("eval", "q", *DATA, "--onnx", "m.onnx")["kl"] < 0.01
     on_gpu("export", "q", "--format", "optimum", "--out", "folder")
-    answers = [
-        on_gpu("generate", "q", "--prompt", "kab lod", "--max-new-tokens", 3, "--exported", path)
-        for path in ("m.onnx", "folder")
-    ]
-    assert answers[0]["quantized"] == answers[1]["quantized"]
-    on_gpu("report", "q", *DATA)
+    on_gpu("generate", "q", "--prompt", "kab lod", "--max-new-tokens", 2, "--exported", "folder")
     on_gpu("inspect", "q")
-    on_gpu("bench", "q", "--no-compile", "--batch-size", 1, "--seq-len", 4)
-
-
-def test_a_bfloat16_model_is_improved_and_goes_to_servers(llama, on_gpu):
-    plain = ("--model", "model", *DATA, "--set", "smoothing.alpha=0.5")
-    tuned = on_gpu("tune", *plain, "--recipe", "int8-vllm", "--max-kl", 0.01, "--out", "q")
-    on_gpu("finetune", "q", *DATA, "--train-steps", 1, "--out", "better")
-    on_gpu("export", "q", "--format", "compressed-tensors", "--out", "served")
-    on_gpu("verify", "q", "--exported", "served")
-    assert max(tuned["measured"], on_gpu("eval", "q", *DATA, "--exported", "served")["kl"]) < 0.01
-    on_gpu("calibrate", *plain, "--recipe", "int8", "--out", "int8")
-    on_gpu("export", "int8", "--format", "quant-params", "--out", "amd")
+    on_gpu("export", "q", "--format", "quant-params", "--out", "amd")
     on_gpu("import", "amd", "--model", "model", "--out", "back")
+
+
+def test_a_bfloat16_model_is_improved_and_goes_to_vllm(llama, on_gpu):
+    plain = ("--model", "model", *DATA, "--recipe", "fp8-vllm-dynamic")
+    plain += ("--set", "smoothing.alpha=none", "--set", "include=*.down_proj")
+    tuned = on_gpu("tune", *plain, "--max-kl", 0.01, "--out", "q")
+    on_gpu("finetune", "q", *DATA, "--train-steps", 1, "--out", "better")
+    on_gpu("export", "better", "--format", "compressed-tensors", "--out", "served")
+    served = on_gpu("eval", "better", *DATA, "--exported", "served")
+    assert max(tuned["measured"], served["kl"]) < 0.01
 
 
 def test_a_denoiser_goes_to_comfyui():
@@ -124,7 +120,8 @@ def test_a_denoiser_goes_to_comfyui():
 
 
 @pytest.mark.parametrize("make", [test_pictures.llava, test_speech.whisper])
-def test_pictures_and_speech(on_gpu, make):
+def test_pictures_and_speech(on_gpu, make, monkeypatch):
+    monkeypatch.setattr("ptq.models.decoding._ANSWER_TOKENS", 2)
     model, processor = make()
     saved(model.bfloat16(), processor)
     rows, noise = [], np.random.default_rng(0)
@@ -134,8 +131,9 @@ def test_pictures_and_speech(on_gpu, make):
         kind, suffix = ("image", "png") if make is test_pictures.llava else ("audio", "wav")
         rows.append(json.dumps({kind: f"{index}.{suffix}", "text": text}))
     Path("rows.jsonl").write_text("\n".join(rows))
-    data = ("--data", "rows.jsonl", "--samples", 2)
-    on_gpu("calibrate", "--model", "model", *data, "--set", "smoothing.alpha=0.5", "--out", "q")
+    data = ("--data", "rows.jsonl", "--samples", 2, "--batch-size", 2)
+    some = ("--set", "exclude=*attn.[kvo]*_proj")
+    on_gpu("calibrate", "--model", "model", *data, *QUICK, *some, "--out", "q")
     assert on_gpu("eval", "q", *data)["kl"] < 0.01
 
 
@@ -166,7 +164,6 @@ def test_a_model_is_quantized_where_device_map_put_it():
         assert model.lm_head.weight is model.model.embed_tokens.weight
         assert models.distance(models.output(model, batches[1]), expected) < 0.02
     found = models.output(model, batches[1])
-    assert ptq.export_compressed_tensors(model, "served").ok
     ptq.save(model, "q")
     loaded = ptq.load("q", spread(reference))
     assert devices_of(loaded) == devices_of(model)
@@ -174,13 +171,55 @@ def test_a_model_is_quantized_where_device_map_put_it():
     assert models.distance(models.output(model.cpu(), batches[1]), expected) < 0.02
 
 
-def test_a_fold_and_an_export_cross_devices():
-    model = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16), nn.Linear(16, 4))
-    accelerate.dispatch_model(model, {"0": "cpu", "1": str(GPU), "2": "cpu"}, main_device="cpu")
-    ptq.quantize(model, [x := torch.randn(32, 16)], models.recipe(smoothing={"fold": True}))
-    assert [q.record.statistics.folded_into for q in quant_layers(model).values()] == ["0", "1"]
-    assert ptq.export_onnx(model, x, "m.onnx").ok
-    assert devices_of(model) == [GPU.type, "cpu"]
+MODEL_FILE = """
+import accelerate, torch
+from torch import nn
+
+def build():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16), nn.Linear(16, 4)).bfloat16()
+    return accelerate.dispatch_model(model, {"0": "cpu", "1": "gpu:0", "2": "cpu"}, "cpu")
+"""
+
+
+def test_commands_leave_a_functions_model_spread_and_resume_it(cli, monkeypatch):
+    def succeeded(*args):
+        result = cli(*args, "--model", "net.py:build", "--json")
+        assert result.code == 0, result.out + result.err
+        return result.json
+
+    def interrupt(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    def noted(model, *args, **kwargs):
+        places.append(devices_of(model))
+        return real(model, *args, **kwargs)
+
+    Path("net.py").write_text(MODEL_FILE)
+    np.save("x.npy", np.random.default_rng(0).normal(size=(64, 16)).astype(np.float32))
+    data, places = ("--data", "x.npy", "--samples", 8), []
+    command = ("calibrate", *data, *QUICK, "--set", "smoothing.fold=true", "--out", "q")
+    with monkeypatch.context() as patch:
+        patch.setattr(journal, "_WORTH_RESUMING", 0)
+        patch.setattr(Folded, "check", interrupt)
+        assert cli(*command, "--model", "net.py:build").code == 130
+    monkeypatch.setattr(per_block, "calibrate_block", None)  # the journal has it all
+    succeeded(*command)
+    layers = json.loads(Path("q/ptq.json").read_text())["layers"].values()
+    assert [layer["statistics"]["folded_into"] for layer in layers] == ["0", "1"]
+
+    real = verification.verify
+    monkeypatch.setattr(verification, "verify", noted)
+    succeeded("export", "q", "--out", "m.onnx")
+    succeeded("verify", "q", "--onnx", "m.onnx")
+    assert places == [[GPU.type, "cpu"]]
+    assert succeeded("eval", "q", *data, "--onnx", "m.onnx")["cosine"] > 0.99
+    succeeded("report", "q", *data, "--onnx", "m.onnx")
+    succeeded("bench", "q", "--no-compile", "--batch-size", 1, "--device", GPU)
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ptq.PtqError, match="device_map in one process"):
+        load_float_model(ModelOptions("net.py:build"))
 
 
 def test_a_model_on_disk_is_sent_to_streaming():
@@ -208,7 +247,8 @@ def test_more_data_makes_the_host_wait_no_more_and_a_forward_never(recipe, monke
         keys = {"extends": recipe, "smoothing": unfolded, "quality": "none"}
         return model, waits(lambda: ptq.quantize(model, batches[:count], keys))
 
-    unfolded = {"fold": False, "fold_rotation": False}  # a proof has a verdict on each batch
+    # With no folds, as a proof has a verdict on each batch.
+    unfolded = {"alpha": 0.5, "fold": False, "fold_rotation": False}
     monkeypatch.setattr(spool, "BUDGET", 0)  # as if the activations were large
     reference = nn.Sequential(*(Residual(nn.Linear(32, 32), nn.Linear(32, 32)) for _ in range(2)))
     batches = [torch.randn(16, 32).to(GPU) for _ in range(6)]

@@ -9,7 +9,7 @@ Each operator checks its arguments' devices, and then runs the CPU kernel on the
 No compiler is needed. Registration cannot be undone, so use a process of its own.
 
 `install(strict=False)` notes each mix-up in `MIXED` and goes on, so that one run lists them all.
-`SYNCS` counts what would make a GPU's host wait, and `LAUNCHES` the operators, by line of ptq.
+`SYNCS` counts what would make a GPU's host wait, by line of ptq.
 """
 
 import sys
@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 NAME = "gpu"
-MIXED, SYNCS, LAUNCHES = Counter(), Counter(), Counter()
+MIXED, SYNCS = Counter(), Counter()
 # By operator name, what to run on the host tensors in its place. A GPU's histc takes integers.
 OVERRIDES = {
     "histc": lambda op, args, kwargs: op(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
@@ -130,7 +130,6 @@ def _run(op, name, *args, **kwargs):
         crosses = name in ("copy_", "_to_copy") and (strays or not stays)
         if name in _WAITS or masks or crosses:
             SYNCS[f"{_place()} {name}"] += 1
-        LAUNCHES[_place()] += 1
         result = OVERRIDES[name](op, low, named) if name in OVERRIDES else op(*low, **named)
         return _mapped(raised, result)
 

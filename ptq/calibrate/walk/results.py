@@ -3,12 +3,14 @@
 import json
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from ptq.calibrate.transform.folded import Folded
 from ptq.calibrate.transform.rotating import Rotation
 from ptq.calibrate.walk.journal import Packed
 from ptq.errors import warn
+from ptq.execution.batches import device_of
 from ptq.execution.signature import dtype_name, dtype_named
 from ptq.layers import QuantLayer, build_layer
 from ptq.layers.records import TENSORS, LayerRecord
@@ -32,7 +34,8 @@ class BlockResult:
     @classmethod
     def unpacked(cls, model: nn.Module, packed: Packed) -> "BlockResult":
         """Rebuild a result from an interrupted run, and issue its warnings again here."""
-        tensors, rest = packed.tensors, json.loads(packed.json)
+        rest = json.loads(packed.json)
+        tensors = {name: t.to(_device_for(name, model)) for name, t in packed.tensors.items()}
         for message in rest["warnings"]:
             warn(message)
         layers = {}
@@ -42,6 +45,11 @@ class BlockResult:
         folded = Folded.from_named(model, tensors)
         folded.rotations = [Rotation(*fields) for fields in rest.get("rotations", ())]
         return cls(layers, folded, rest["warnings"])
+
+
+def _device_for(name: str, model: nn.Module) -> torch.device:
+    """The device of the module in a tensor's name, which is `kind:module:key`."""
+    return device_of(model.get_submodule(name.partition(":")[2].rpartition(":")[0]))
 
 
 def tensor_name(layer: str, key: str) -> str:
