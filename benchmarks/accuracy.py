@@ -39,7 +39,7 @@ def language(arguments: Any) -> None:
             found = peers.run(arguments.modelopt, "accuracy", name, arguments.data)
         else:
             found = protocol.accuracy(
-                partial(ptq.quantize, recipe=name),
+                partial(ptq.quantize, recipe=protocol.as_written(name)),
                 arguments.data,
                 arguments.model,
                 arguments.test_windows,
@@ -54,7 +54,7 @@ def classifiers(arguments: Any) -> None:
         fitted = batches_of(reference, arguments.data / calibration, 128, labelled=False)
         scored = batches_of(reference, arguments.data / evaluation, 10**4, labelled=True)
         for recipe in arguments.recipe:
-            model = ptq.quantize(copy.deepcopy(reference), fitted, recipe)
+            model = ptq.quantize(copy.deepcopy(reference), fitted, protocol.as_written(recipe))
             found: Any = ptq.evaluate(model, reference, scored)
             right = (round(a * found.samples) for a in (found.accuracy, found.float_accuracy))
             protocol.row(name.partition("/")[2], recipe, f"{found.kl:.4f}", *right)

@@ -22,7 +22,8 @@ def measure(data: Path, recipe: str | None, count: int) -> tuple[float, float]:
     one_pass = protocol.float_pass(model, batches[: protocol.WINDOWS]) * count / protocol.WINDOWS
     quantize = ptq.quantize  # imported before the clock starts
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak of loading the model
-    seconds = protocol.cpu_seconds(lambda: quantize(model, iter(batches), recipe or FIXED_ALPHA))
+    keys = protocol.as_written(recipe or FIXED_ALPHA)
+    seconds = protocol.cpu_seconds(lambda: quantize(model, iter(batches), keys))
     peak = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]
     return seconds / one_pass, int(peak) * 1024 / 1e6
 

@@ -33,7 +33,7 @@ def main() -> None:
     for recipe in ("fp8-mi300", "int8", "int4"):
         # GPTQ would only change the codes, and not the time.
         nearest = ["weights.sequential=false", "weights.rounding=nearest"]
-        qdq = ptq.quantize(copy.deepcopy(reference), batches, ptq.Recipe.load(recipe, nearest))
+        qdq = ptq.quantize(copy.deepcopy(reference), batches, protocol.as_written(recipe, *nearest))
         models = {"qdq": qdq, "qop": ptq.set_mode(copy.deepcopy(qdq), "qop")}
         prompt = protocol.ratios(protocol.prompt_timer, reference, models, batches[0])
         token = protocol.ratios(

@@ -47,7 +47,11 @@ def contenders(
     """Each one's name, its model, and whether it runs with Triton's kernels, not compiled."""
     yield "bfloat16", model, False
     for recipe in recipes:
-        keys = QUICK | {"extends": recipe} | ({"smoothing": {}} if recipe == "int4" else {})
+        keys = (
+            QUICK
+            | {"extends": recipe, "quality": None}
+            | ({"smoothing": {}} if recipe == "int4" else {})
+        )
         quantized = ptq.set_mode(ptq.quantize(copy.deepcopy(model), [x], keys), "qop")
         yield recipe, quantized, False
         if parts_of(quantized[0]).kernel().kernel == kernels.SCALED_MM:

@@ -36,7 +36,7 @@ def command(data: Path, out: Path, model: Any, samples: int, length: int, *more:
     options = {"model": model, "data": data / "wikitext-2" / "valid.txt", "out": out}
     options |= {"samples": samples, "seq-len": length}
     flags = (f"--{key}={value}" for key, value in options.items())
-    return ["-m", "ptq", "calibrate", *flags, "--no-shuffle", "--json", *more]
+    return ["-m", "ptq", "calibrate", *flags, "--no-shuffle", "--set=quality=none", "--json", *more]
 
 
 def run(arguments: list[str], checkout: Path | None = None) -> Run:

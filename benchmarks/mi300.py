@@ -46,7 +46,8 @@ def kl(reference: Any, logits_of: Any, batches: list[Any]) -> float:
 def measure(name: str, data: Path, folder: Path) -> None:
     reference = load_float_model(ModelOptions(name, "cpu"))
     fitted, scored = calibration_and_test(name, reference, data)
-    model, path = ptq.quantize(copy.deepcopy(reference), fitted, "fp8-mi300"), folder / "m.onnx"
+    model = ptq.quantize(copy.deepcopy(reference), fitted, protocol.as_written("fp8-mi300"))
+    path = folder / "m.onnx"
     start = time.perf_counter()
     found: Any = ptq.export_onnx(model, fitted[0], path, "iree", shapes=SHAPES[name]).iree
     seconds = time.perf_counter() - start

@@ -73,7 +73,7 @@ def measure(name: str, recipes: list[str], data: Path, folder: Path) -> None:
     fitted, scored = list(fitted), list(scored)
     paths = {kind: folder / f"{kind}.onnx" for kind in ("float", *recipes, *PEERS)}
     for recipe in recipes:
-        model = ptq.quantize(twin_of(reference), fitted, recipe)
+        model = ptq.quantize(twin_of(reference), fitted, protocol.as_written(recipe))
         ptq.export_onnx(model, fitted[0], paths[recipe])
     like, plain = Graph(paths[recipe]), folder / "plain.onnx"
     batch = Probes(model, like, fitted).plain()

@@ -114,7 +114,8 @@ def export(work, names):
             model, data, inputs = ZOO[name][0](), ZOO[name][1](), ZOO[name][1]()
         forced = forced_inputs(model, inputs)
         before = results(model, inputs, forced)["scores"]
-        ptq.quantize(model, [forced_inputs(model, data)], "fp8-h100" if name in REAL else "int8")
+        recipe = {"extends": "fp8-h100" if name in REAL else "int8", "quality": None}
+        ptq.quantize(model, [forced_inputs(model, data)], recipe)
         example = {key: t for key, t in forced.items() if key != "position_ids"}
         print(f"{name}: {ptq.export_optimum(model, example, work / name)}", flush=True)
         stored = {"loader": task_of(model).loader, "inputs": inputs, "forced": forced}

@@ -18,7 +18,7 @@ TIMED_WINDOWS = 4  # float runs on so many, and its time is scaled to all
 def ours(name: str, changes: tuple[str, ...]) -> peers.Quantize:
     import ptq  # not at the top, since the peers' environment lacks it
 
-    recipe, calibrate = ptq.Recipe.load(name, changes), ptq.quantize
+    recipe, calibrate = protocol.as_written(name, *changes), ptq.quantize
 
     def quantize(model: Any, batches: list[protocol.Batch]) -> Any:
         model = calibrate(model, batches, recipe)

@@ -33,6 +33,13 @@ def windows(data: Path, split: str, count: int = WINDOWS, model: str = MODEL) ->
     return [{"input_ids": window[None].clone()} for window in ids.split(LENGTH)[:count]]
 
 
+def as_written(recipe: Any, *changes: str) -> Any:
+    """The recipe without its ceiling, so that a figure is its own and not that of a repair."""
+    import ptq  # not at the top, since the peers' environment lacks it
+
+    return ptq.Recipe.load(recipe, [*changes, "quality=none"])
+
+
 def cpu_seconds(work: Callable[[], Any]) -> float:
     start = time.process_time()
     work()

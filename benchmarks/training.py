@@ -66,7 +66,9 @@ def finetune(data: Path) -> None:
     )
     protocol.row("Start", "Test KL before", "After", "Change", "Minutes on two threads")
     for label, changes in (("int8", []), ("int8, alpha 0.5", ["smoothing.alpha=0.5"])):
-        model = ptq.quantize(copy.deepcopy(reference), valid[:16], ptq.Recipe.load("int8", changes))
+        model = ptq.quantize(
+            copy.deepcopy(reference), valid[:16], protocol.as_written("int8", *changes)
+        )
         before, start = ptq.evaluate(model, reference, test).kl, time.monotonic()
         ptq.finetune(model, reference, valid[16:116], held_out=valid[116:])
         minutes, after = (time.monotonic() - start) / 60, ptq.evaluate(model, reference, test).kl

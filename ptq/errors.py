@@ -14,11 +14,15 @@ class PtqError(Exception):
 
 
 class VerificationError(PtqError):
-    """An export failed an equivalence check. `verdict` holds every check's result."""
+    """A check failed. For an export's equivalence checks, `verdict` holds every result."""
 
     def __init__(self, message: str, verdict: Any = None) -> None:
         super().__init__(message)
         self.verdict = verdict
+
+
+class QualityError(VerificationError):
+    """No repair brings the quantized model within its recipe's ceiling."""
 
 
 class PtqWarning(UserWarning):

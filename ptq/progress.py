@@ -23,6 +23,13 @@ def bar(label: str, items: Iterable[Any] | None = None, total: int | None = None
     )
 
 
+def samples_in_words(samples: int, own: int) -> str:
+    """What a distance was measured on. `own` of the samples were calibration's, not held out."""
+    if own in (0, samples):
+        return f"{samples} of calibration's own samples" if own else f"{samples} held-out samples"
+    return f"{samples - own} held-out samples and {own} of calibration's own"
+
+
 def launched_rank() -> int | None:
     """This process's rank, if torchrun started several."""
     several = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ

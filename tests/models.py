@@ -19,6 +19,7 @@ def recipe(format="e4m3fnuz", alpha=0.5, weights=None, inputs=None, **keys):
         "weights": {"format": format, **(weights or {})},
         "inputs": {"format": format, **(inputs or {})},
         "smoothing": {"alpha": alpha},
+        "quality": None,
         **keys,
     }
 

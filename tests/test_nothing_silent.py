@@ -50,7 +50,9 @@ def test_a_dropped_drift_correction_is_named():
 
 
 def test_skipped_checks_are_counted(tmp_path, monkeypatch):
-    model = ptq.quantize(Gated(), batches := models.mlp_batches(), "fp8-comfyui")
+    with pytest.raises(ptq.PtqError, match="cannot tell whether the quantized model is good"):
+        ptq.quantize(Gated(), batches := models.mlp_batches(), "fp8-comfyui")
+    model = ptq.quantize(Gated(), batches, {"extends": "fp8-comfyui", "quality": None})
     assert not ptq.verify(model, batches).skipped
     with pytest.warns(UserWarning, match="unchecked"):
         verdict = ptq.write_report(model, tmp_path / "r.html", [batches[0][:1]])

@@ -10,11 +10,11 @@ import pytest
 import typer
 
 import ptq
+from ptq.calibrate.refine.budget import Tuning
 from ptq.calibrate.refine.distillation import Finetuning
-from ptq.calibrate.refine.mixed_precision import Tuning
 from ptq.commands import app
 from ptq.equivalence.verdict import Compilation, Record, Skip, Verdict
-from ptq.measure.evaluation import Evaluation
+from ptq.measure.estimates import Evaluation
 from ptq.recipe import builtin_descriptions, json_schema
 
 ROOT = Path(__file__).parents[1]

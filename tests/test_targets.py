@@ -52,7 +52,7 @@ def test_the_records_need_no_torch():
 def test_a_target_accepts_its_own_recipes(target):
     assert target.export in EXPORTS
     for recipe in target.recipes:
-        model = ptq.quantize(nn.Sequential(nn.Linear(64, 8)), [torch.randn(80, 64)], recipe)
+        model = ptq.quantize(nn.Sequential(nn.Linear(128, 128)), [torch.randn(80, 128)], recipe)
         assert features_of(model).keys() <= target.accepts
 
 

@@ -1,14 +1,19 @@
 """Splitting data into a part to work on and a part to measure on, with nothing in both."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
+from ptq.calibrate.observe.observers import spread_keys
+from ptq.calibrate.walk.calls import Calls
+from ptq.calibrate.walk.own_calls import MOST_SAMPLES
 from ptq.errors import PtqError, warn
 from ptq.execution.batches import Batch, Batches, collected
-from ptq.execution.labels import labelled
+from ptq.execution.labels import are_classes, labelled, split_pairs
 from ptq.execution.patching import inference
 from ptq.execution.spool import identity
 
@@ -17,6 +22,54 @@ if TYPE_CHECKING:  # only the commands need the readers of data, which are slow 
     from ptq.data.sampling import DataOptions
 
 Labelled = tuple[Batch, Any]
+
+
+@dataclass(frozen=True)
+class MeasuringData:
+    """What a quantized model is measured on. Each stream is read only as far as it is needed."""
+
+    held_out: Iterable[Labelled] = ()
+    own: Iterable[Labelled] = ()
+    """Calibration's own batches, for when the held-out ones are missing, or too few to decide."""
+    logits: str | None = None
+    may_be_scores: bool = False
+    """Whether an unnamed output may hold class scores."""
+    passes_only_whole: bool = False
+    """Whether a result that seems good is measured on all the batches, and not only on enough."""
+
+
+def given_data(model: nn.Module, held_out: Batches | None) -> MeasuringData:
+    """The held-out batches of `ptq.quantize`: as many as may be needed, from across a list."""
+    if held_out is None:
+        return MeasuringData()
+    with inference(model):
+        batches = collected(model, held_out)
+        batches = list(_evenly(batches)) if isinstance(batches, list) else batches
+        pairs = list(split_pairs(model, islice(batches, MOST_SAMPLES)))
+    if not pairs:
+        raise PtqError("held_out is empty")
+    has_classes = any(are_classes(label) for _, label in pairs)
+    return MeasuringData([(batch, None) for batch, _ in pairs], may_be_scores=has_classes)
+
+
+def with_own_calls(data: MeasuringData, calls: Calls) -> tuple[nn.Module, MeasuringData]:
+    """The module to measure, and the data: calibration's own calls, if there is no other."""
+    if data.held_out or data.own:
+        return calls.model, data
+    if calls.own is None:
+        own = ((batch, None) for batch in _evenly(calls.spool))
+        return calls.model, MeasuringData(own=own, may_be_scores=calls.has_classes)
+    if calls.own.called is None or not calls.own.batches():
+        raise PtqError(
+            "cannot tell whether the quantized model is good: the function makes no call of the "
+            "model that can be run again. Pass held_out, or set `quality: none` in the recipe."
+        )
+    return calls.own.called, MeasuringData(own=[(batch, None) for batch in calls.own.batches()])
+
+
+def _evenly(batches: Any) -> Iterator[Batch]:
+    """A list's items, in such an order that the first few come from all over it."""
+    return (batches[index] for index in spread_keys(0, len(batches)).argsort().tolist())
 
 
 def used_count(count: int, share: int) -> int:
@@ -74,6 +127,36 @@ def kept_apart(
 class SampleSplit(NamedTuple):
     used: "Samples"
     held_out: "Samples"
+
+    def measuring_data(
+        self, model: nn.Module, read: Callable[..., "Samples"] | None, asked: int
+    ) -> MeasuringData:
+        """The held-out samples, then further ones that `read` finds, and then calibration's own.
+
+        `asked` is how many samples this split was read with.
+        """
+
+        def further() -> Iterator["Samples"]:
+            seen, count = {*self.used.identities(), *self.held_out.identities()}, asked
+            yield self.held_out
+            while read and len(seen) - len(self.used) < MOST_SAMPLES:
+                skip, count = count, len(self.used) + 4 * (count - len(self.used))
+                more = read(min(count, len(self.used) + MOST_SAMPLES), skip)
+                fresh = {key: i for i, key in enumerate(more.identities()) if key not in seen}
+                if not fresh:
+                    return
+                seen |= fresh.keys()
+                yield more.select(list(fresh.values()))
+
+        def pairs(parts: Iterable["Samples"]) -> Iterator[Labelled]:
+            for samples in parts:
+                # One prompt's calls go from noise to picture, so they are taken from all over.
+                size = samples.batch_size
+                for start in range(0, len(samples), size):
+                    some = samples.select(range(start, min(start + size, len(samples))))
+                    yield from labelled(model, _evenly(list(some.scored_batches(model))))
+
+        return MeasuringData(pairs(further()), pairs([self.used]))
 
     def counts(self) -> dict[str, Any]:
         return {"samples": len(self.used), "tokens": self.used.tokens()}

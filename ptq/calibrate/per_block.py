@@ -83,32 +83,38 @@ def calibrate_block(block: Block, ranks: ProcessGroup, tuning_steps: int) -> Blo
 
 
 def calibrate_or_resume(
-    block: Block, ranks: ProcessGroup, journal: Journal | None, tuning_steps: int
+    block: Block,
+    key: str,
+    known: BlockResult | None,
+    ranks: ProcessGroup,
+    journal: Journal | None,
+    tuning_steps: int,
 ) -> BlockResult:
-    """`calibrate_block`, unless an interrupted run's journal has the result.
+    """`calibrate_block`, unless the result is `known`, or is in the journal under `key`.
 
     A streamed model has the block's weights in memory only during this call.
     """
-    model, names = block.model, [layer.name for layer in block.layers]
-    paged = paging.is_paged(model)
-    if packed := ranks.from_first(lambda: journal and journal.read_result(names, device_of(model))):
+    model, paged = block.model, paging.is_paged(block.model)
+    if known and not paged:  # a streamed model's layers are whole only in the journal
+        result = known
+    elif packed := ranks.from_first(lambda: journal and journal.read_result(key, device_of(model))):
         result = BlockResult.unpacked(model, packed)
     else:
         with paging.resident(paging.own_tensors(block.resident())), left_as_it_was(model):
             check_weights(block.layers if paged else [])
             result = calibrate_block(block, ranks, tuning_steps)
         if journal:
-            journal.write_result(names, result.packed(model))
+            journal.write_result(key, result.packed(model))
     if block.quantized_outputs is not None:
         layers = result.layers.items()
         with standing_in(StandIn(q, model.get_submodule(n), result.folded) for n, q in layers):
             block.pass_on(quantized=True)
     if paged and journal:
         for name, layer in result.layers.items():
-            stored = paging.Stored(journal.result_file(names), tensor_name(name, "weight_codes"))
+            stored = paging.Stored(journal.result_file(key), tensor_name(name, "weight_codes"))
             paging.page_out(layer.weight_codes, stored)
     # Only rank 0 writes the checkpoint, so the others need not hold the layers.
-    return replace(result, layers={}) if paged and ranks.rank else result
+    return result.with_names_only() if paged and ranks.rank else result
 
 
 def check_weights(layers: list[Candidate]) -> None:

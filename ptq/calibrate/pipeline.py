@@ -1,68 +1,82 @@
 """The way from a float model to a quantized one, for Python and for every command.
 
-run_pipeline         split the data, repair the recipe, calibrate, measure
-  calibrate          select the layers, calibrate them, swap the results in
-    over_blocks      the loop over the model's blocks (in walk/blocks.py)
+run_pipeline           calibrate, measure, repair while past the limit, apply
+  Solver               one recipe's layers, apart from the model (in solver.py)
+    over_blocks        the loop over the model's blocks (in walk/blocks.py)
       calibrate_block  observe, transform, solve, tune (in per_block.py)
+  Judge                the distance from float (in refine/judge.py)
+  Repairer             rank the layers, and try moves (in refine/repairing.py)
 """
 
 from collections.abc import Iterable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ptq.calibrate.held_out import split_batches
-from ptq.calibrate.observe.outputs import calibrate_cache
-from ptq.calibrate.per_block import calibrate_or_resume, check_weights
-from ptq.calibrate.refine.mixed_precision import Budget, Judge, Tuning, within_budget
-from ptq.calibrate.selection import Selection, require_float_model, select_layers, without_unreached
-from ptq.calibrate.solve.embeddings import quantized_embeddings
-from ptq.calibrate.transform.batchnorm import norms_merged
-from ptq.calibrate.transform.folded import Folded
-from ptq.calibrate.transform.proof import apply
-from ptq.calibrate.walk.blocks import over_blocks
-from ptq.calibrate.walk.calls import Calls
+from ptq.calibrate.exports import exports_of, require_accepted
+from ptq.calibrate.held_out import MeasuringData, given_data, split_batches, with_own_calls
+from ptq.calibrate.refine.budget import Budget, Tuning
+from ptq.calibrate.refine.judge import Judge, Trial
+from ptq.calibrate.refine.outcome import Repairs, described, past_the_ceiling, repairs_made
+from ptq.calibrate.refine.repairing import Repairer, cautious, size_with
+from ptq.calibrate.selection import require_float_model, select_layers
+from ptq.calibrate.solution import Solution
+from ptq.calibrate.solver import Solver
 from ptq.calibrate.walk.journal import Journal
 from ptq.calibrate.walk.ranks import ALONE, ProcessGroup
-from ptq.errors import warnings_kept
-from ptq.execution.batches import Batches, collected, require_module
+from ptq.errors import warn, warnings_kept
+from ptq.execution.batches import Batches, require_module
 from ptq.execution.paging import is_paged
-from ptq.execution.patching import inference, twin_of
 from ptq.execution.placement import placed
-from ptq.execution.precision import full_precision, without_autocast
-from ptq.layers import swap_layers
+from ptq.execution.precision import without_autocast
 from ptq.layers.experts import settle, unstacked
-from ptq.layers.records import ModelRecord, add_warnings, amend_record, attach_record
+from ptq.layers.records import ModelRecord, amend_record, attach_record
 from ptq.layers.swap import Model, float_originals, swapped
-from ptq.measure.diagnosis import measure_held_out
-from ptq.measure.evaluation import Evaluation
-from ptq.measure.routed import RoutedSequences
-from ptq.models import kv_cache
+from ptq.measure.ceiling import standing
+from ptq.measure.estimates import Evaluation
+from ptq.measure.evaluation import require_finite
 from ptq.models.provenance import fingerprint, provenance_of, size_in_bytes
-from ptq.models.rewriting import watch_weights
+from ptq.progress import log
 from ptq.recipe import Recipe, RecipeLike
+from ptq.targets import Target, target_of
+from ptq.targets.choosing import chosen_recipe, in_fewer_bits, target_named
 
 
-def quantize(model: Model, batches: Batches, recipe: RecipeLike = "fp8-mi300") -> Model:
+def quantize(
+    model: Model,
+    batches: Batches,
+    recipe: RecipeLike | None = None,
+    *,
+    target: str | None = None,
+    bits: int | None = None,
+    held_out: Batches | None = None,
+) -> Model:
     """Calibrate on `batches` and swap in quantized layers. Returns the same model, in QDQ mode.
 
     `batches` is an iterable of tensors, of tuples or lists (positional arguments), of mappings
     (keyword arguments) or of (input, label) pairs; or else a function that takes the model and runs
     it, and may be called more than once. `recipe` is a built-in name, a YAML file, a dict or a
-    `Recipe`.
+    `Recipe`. Without one, `target` and `bits` choose it, and without those it is fp8-mi300.
 
-    If this raises, the model is as it was.
+    The result is measured on `held_out`, or else on some of `batches`. If it is past the recipe's
+    `quality`, it is repaired, with a warning that says how, or else a `VerificationError` is
+    raised. If this raises, the model is as it was.
     """
-    run_pipeline(model, batches, Recipe.load(recipe))
+    runtime = target_named(target)
+    resolved = chosen_recipe(recipe, runtime, bits)
+    outcome = run_pipeline(model, batches, resolved, given_data(model, held_out), runtime)
+    if outcome.repairs:
+        warn(described(outcome.repairs, outcome.distance))
     return model
 
 
 def tune(
     model: nn.Module,
     batches: Batches,
-    recipe: RecipeLike = "fp8-mi300",
+    recipe: RecipeLike | None = None,
     *,
     max_kl: float | None = None,
     max_drop: float | None = None,
@@ -70,32 +84,46 @@ def tune(
     labels: Iterable[Tensor] | None = None,
     logits: str | None = None,
     max_size: int | None = None,
+    min_cosine: float | None = None,
+    max_score_error: float | None = None,
+    target: str | None = None,
+    bits: int | None = None,
 ) -> Tuning:
-    """Quantize in place within a budget, moving layers to dynamic scales, 8 bits or float.
+    """Quantize in place, with one budget in the place of the recipe's `quality`.
 
-    For `max_kl` or `max_drop`, a fraction of float's accuracy or perplexity, it moves as little as
-    it can. For `max_size`, the bytes of the model's tensors, it gains as much as will fit.
+    For a limit on the distance, or for `max_drop`, a fraction of float's accuracy or perplexity, it
+    moves as little as it can. For `max_size`, the bytes of the model's tensors, it gains as much as
+    will fit. If the budget is missed, the model is the closest result.
 
-    A third of `held_out` ranks the layers, and the rest measures the result. `held_out` defaults to
-    the second half of `batches`. `labels` has one tensor for each held-out batch, and is otherwise
-    as in `evaluate`.
+    `held_out` defaults to the second half of `batches`. `labels` has one tensor for each held-out
+    batch, and is otherwise as in `evaluate`.
     """
-    budget = Budget(max_kl, max_drop, max_size)
-    final, distance, moves = run_pipeline(
-        model, batches, Recipe.load(recipe), held_out, budget, labels, logits
-    )
-    assert distance is not None
-    measured = budget.loss(distance)[0] if max_size is None else size_in_bytes(model)
-    return Tuning(measured <= budget.limit, measured, final, distance, **moves)
+    budget = Budget(max_kl, max_drop, max_size, min_cosine, max_score_error)
+    runtime = target_named(target)
+    resolved = chosen_recipe(recipe, runtime, bits)
+    batches, held = split_batches(model, batches, held_out, share=2, fewest=2, labels=labels)
+    data = MeasuringData(held, logits=logits)
+    return tuning_of(model, budget, run_pipeline(model, batches, resolved, data, runtime, budget))
 
 
 class Outcome(NamedTuple):
     recipe: Recipe
     """The recipe that was applied, with any repairs."""
     distance: Evaluation | None
-    """From float, on the held-out data, if there was any."""
-    moves: dict[str, Any]
-    """The fields of `Tuning` that say which layers the repairs moved."""
+    """From float. None if it was not measured."""
+    repairs: Repairs | None
+    limit: str | None
+    """The distance that comes nearest to its limit, and that limit, in words."""
+
+
+def tuning_of(model: nn.Module, budget: Budget, outcome: Outcome) -> Tuning:
+    recipe, distance, repairs, _ = outcome
+    assert distance is not None
+    size, moves = size_in_bytes(model), (repairs or Repairs()).moves
+    if budget.max_size is not None:
+        return Tuning(size <= budget.max_size, size, recipe, distance, **moves)
+    ok = budget.standing(distance).value <= 1
+    return Tuning(ok, budget.measured(distance), recipe, distance, **moves)
 
 
 @without_autocast()
@@ -103,54 +131,16 @@ def run_pipeline(
     model: nn.Module,
     batches: Batches,
     recipe: Recipe,
-    held_out: Batches | None = None,
+    data: MeasuringData,
+    target: Target | None = None,
     budget: Budget | None = None,
-    labels: Iterable[Tensor] | None = None,
-    logits: str | None = None,
     ranks: ProcessGroup = ALONE,
     journal: Journal | None = None,
 ) -> Outcome:
-    """Quantize the model in place. With neither `held_out` nor a `budget`, nothing is measured.
+    """Quantize the model in place, or raise and leave it as it was.
 
-    All ranks have to pass the same batches, and only rank 0 has the journal.
-    """
-    # 1. Split. A budget cannot do without held-out data, so it takes some if none is given.
-    judge, measure = None, None
-    if budget:
-        batches, held = split_batches(model, batches, held_out, share=2, fewest=2, labels=labels)
-        judge = Judge(twin_of(model), held, budget, logits)
-    elif held_out is not None:
-        measure = partial(_measure, model, twin_of(model), held_out, ranks)
-
-    # 2. Repair: with a budget, search for a recipe that meets it. Every kind of repair belongs
-    # here. Trials calibrate and measure copies, since the model itself can be quantized only once.
-    moves: dict[str, Any] = {}
-    if judge:
-        trial = partial(_calibrated_copy, judge.reference, batches)
-        recipe, moves = within_budget(recipe, judge, trial)
-
-    # 3. Calibrate.
-    calibrate(model, batches, recipe, ranks, journal)
-
-    # 4. Measure.
-    if judge:
-        distance = judge.compare(model)
-        amend_record(model, distance=distance.figures())
-        return Outcome(recipe, distance, moves)
-    return Outcome(recipe, measure() if measure else None, moves)
-
-
-def calibrate(
-    model: nn.Module,
-    batches: Batches,
-    recipe: Recipe,
-    ranks: ProcessGroup = ALONE,
-    journal: Journal | None = None,
-    is_trial: bool = False,
-) -> None:
-    """Apply the recipe as it is. If the model is streamed, only rank 0's ends up quantized.
-
-    `is_trial` says that the model will never be saved, so its weights need no fingerprint.
+    All ranks have to pass the same batches and data, and only rank 0 has the journal. If the model
+    is streamed, only rank 0's ends up quantized.
     """
     require_module(model)
     with warnings_kept() as messages, placed(model), swapped(model, float_originals(model)):
@@ -158,85 +148,98 @@ def calibrate(
         require_float_model(model)
         provenance, weights = provenance_of(model), list(model.parameters())
         with swapped(model, experts):
+            # 1. Select the layers, and read the batches.
             selection = select_layers(model, recipe)
-            hashed = {} if is_trial else {"fingerprint": fingerprint(weights)}
-            provenance = provenance.model_copy(update=hashed)
-            keys = recipe.model_dump(mode="json")
-            record = ModelRecord(recipe=keys, provenance=provenance)
-            _calibrate_selection(model, batches, selection, recipe, record, ranks, journal)
+            if target:
+                require_accepted(selection, recipe, target)
+            provenance = provenance.model_copy(update={"fingerprint": fingerprint(weights)})
+            keys, name = recipe.model_dump(mode="json"), target.name if target else None
+            record = ModelRecord(recipe=keys, target=name, provenance=provenance)
+            with closing(Solver(model, batches, selection, recipe, ranks, journal)) as solver:
+                # 2. Calibrate. The model stays in float.
+                solution = solver.first(recipe, selection, record)
+
+                # 3. Measure, and repair while the result is past the ceiling or the budget.
+                distance, repairs = None, None
+                if budget:
+                    solution, distance, repairs = _within(budget, solver, solution, data, target)
+                elif recipe.quality or data.held_out:
+                    solution, distance, repairs = _gated(solver, solution, data, target)
+                if repairs:
+                    solver.check_folds(solution)
+
+            # 4. Apply.
+            if not (ranks.rank and is_paged(model)):
+                record = record.model_copy(update={"signature": solver.calls.signature()})
+                _apply(solution, record, distance, repairs)
     amend_record(model, warnings=tuple(messages), unstacked_experts=settle(model, experts))
+    limit = budget.standing if budget else partial(standing, quality=recipe.quality)
+    words = limit(distance).words if distance and (budget or recipe.quality) else None
+    return Outcome(solution.recipe, distance, repairs, words)
 
 
-def _calibrate_selection(
-    model: nn.Module,
-    batches: Batches,
-    selection: Selection,
-    recipe: Recipe,
-    record: ModelRecord,
-    ranks: ProcessGroup,
-    journal: Journal | None,
+_Result = tuple[Solution, Evaluation | None, Repairs | None]
+
+
+def _gated(solver: Solver, first: Solution, data: MeasuringData, target: Target | None) -> _Result:
+    """The solution if it is within its recipe's ceiling, or else a repair that is. Or raise."""
+    recipe, calls = first.recipe, solver.calls
+    judged, data = with_own_calls(data, calls)
+    judge = Judge(judged, data, partial(standing, quality=recipe.quality), calls.ranks)
+    if (trial := judge.measure(first)) is None:
+        return first, None, None
+    if recipe.quality:
+        log.info(f"Measured {trial.standing.words}, on {trial.distance.counted()}")
+    if recipe.quality is None or trial.standing.value <= 1:
+        return first, require_finite(trial.distance), None
+    targets = [target] if target else exports_of(first.selection, recipe)
+    repairer = Repairer(solver, judge, trial, targets)
+    best, moves = repairer.to_meet_ceiling()
+    if best.standing.value > 1:
+        raise past_the_ceiling(trial, best, target, targets)
+    return best.solution, best.distance, repairs_made(repairer, best, moves)
+
+
+def _within(
+    budget: Budget, solver: Solver, first: Solution, data: MeasuringData, target: Target | None
+) -> _Result:
+    """The cheapest solution that meets the budget, or else the closest."""
+    calls, target = solver.calls, target or target_of(first.recipe)
+    data = replace(data, may_be_scores=budget.is_for_classes, passes_only_whole=True)
+    judge = Judge(solver.model, data, budget.standing, calls.ranks)
+    size = calls.ranks.from_first(lambda: size_with(first))
+    if size > (budget.max_size or size) and (lower := in_fewer_bits(first.recipe, target)):
+        log.info(f"The recipe takes {size:,} bytes, so its weights go to 4 bits")
+        first = solver.again(lower)
+    trial: Trial = judge.measure(first, whole=True)  # type: ignore[assignment]
+    best, repairs = trial, None
+    if budget.max_size is not None or cautious(trial.standing) > 1:
+        repairer = Repairer(solver, judge, trial, [target] if target else [])
+        most = budget.max_size
+        best, moves = repairer.to_meet_budget() if most is None else repairer.to_fill(most)
+        repairs = repairs_made(repairer, best, moves)
+        if best.distance.samples < trial.distance.samples:  # it stopped once it was past the budget
+            best = judge.measure(best.solution, whole=True) or best
+    # The budget stood in for the ceiling. Calibrating with this recipe must not repair it further.
+    recipe = best.solution.recipe.model_copy(update={"quality": None})
+    return replace(best.solution, recipe=recipe), require_finite(best.distance), repairs
+
+
+def _apply(
+    solution: Solution, record: ModelRecord, distance: Evaluation | None, repairs: Repairs | None
 ) -> None:
-    """Calibrate the selection, and swap it in. `record` is completed and attached."""
-    candidates, steps, cache = selection.layers, recipe.block_tuning_steps, recipe.kv_cache
-    check_weights([] if is_paged(model) else candidates)  # else each block checks its own
-    if cache:
-        kv_cache.require_attentions(model)
-    settings, modules = [c.settings for c in candidates], [c.module for c in candidates]
-    folds = any(s.smoothing.fold or s.smoothing.fold_rotation or s.fold_batchnorm for s in settings)
-    follows_drift = steps > 0 or any(each.weights.sequential for each in settings)
-    keeps_calls = bool(folds or cache or steps)  # these run the whole model again
-    needs_identity = journal is not None or ranks.size > 1  # to tell that two runs are the same
-    sequences = RoutedSequences(model, modules, recipe.expert_tokens == "all")
-    refuse_if_rewritten = watch_weights(model, modules)
-
-    with (
-        inference(model),
-        full_precision(),
-        closing(Calls(batches, sequences, ranks, keeps_calls, hashed=needs_identity)) as calls,
-    ):
-        run = calls.identity(record) if needs_identity else {}
-        if journal:
-            journal.begin(run)
-        with norms_merged(candidates, calls) as norms:
-            work = partial(calibrate_or_resume, ranks=ranks, journal=journal, tuning_steps=steps)
-            results = over_blocks(work, calls, candidates, follows_drift)
-            folded = Folded.merged(result.folded for result in results)
-            folded.check(calls)
-            cache_scales = calibrate_cache(cache, calls, folded, ranks) if cache else {}
-        refuse_if_rewritten(calls.run_first)
-    if ranks.rank and is_paged(model):
-        return
-
-    # Until here, the model is still the float one.
-    solved = {name: layer for result in results for name, layer in result.layers.items()}
-    selection = without_unreached(selection, solved, recipe)
-    merged = tuple(name for name, module in model.named_modules() if module in norms)
-    layers = {layer.module: solved[layer.name] for layer in selection.layers}
-    embeddings = quantized_embeddings(selection.tables, layers)
-    apply(folded.edits)
-    swap_layers(model, layers | embeddings | {norm: nn.Identity() for norm in norms})
+    model, floats = solution.model, repairs.moves["float_layers"] if repairs else ()
+    merged = [name for name, m in model.named_modules() if m in solution.norms.values()]
+    why = {"reason": "moved to float, to bring the model closer to it"}
+    skipped = [
+        s.model_copy(update=why) if s.name in floats else s for s in solution.selection.skipped
+    ]
     attach_record(model, record)
-    if cache:
-        kv_cache.quantize_caches(model, cache, cache_scales)
-    skipped = tuple(selection.skipped)
-    amend_record(model, skipped=skipped, folded_norms=merged, signature=calls.signature())
-
-
-def _calibrated_copy(model: nn.Module, batches: Batches, recipe: Recipe) -> nn.Module:
-    """A quantized copy of the model, for a trial. It shares the model's float tensors."""
-    calibrate(twin := twin_of(model), batches, recipe, is_trial=True)
-    return twin
-
-
-def _measure(
-    model: nn.Module, reference: nn.Module, held_out: Batches, ranks: ProcessGroup
-) -> Evaluation | None:
-    """Record the distance from float, and any warning about it. The ranks share the batches."""
-    team = ALONE if is_paged(reference) else ranks  # when streaming, only rank 0 has the layers
-    if ranks.rank != team.rank:
-        return None
-    own = list(collected(reference, held_out))[team.rank :: team.size]
-    with warnings_kept() as messages:
-        distance = measure_held_out(model, reference, own, team.gather)
-    add_warnings(model, *messages)
-    return distance
+    solution.apply()
+    amend_record(
+        model,
+        recipe=solution.recipe.model_dump(mode="json"),
+        skipped=tuple(skipped),
+        folded_norms=tuple(merged),
+        distance=distance and distance.figures(),
+    )

@@ -21,6 +21,7 @@ def text(result: Result) -> str:
     if result["word_error_rate"] is not None:
         rates = (result[key] for key in _WORD_ERROR_RATES)
         lines.append("Word error rate {:.2%}, and float's {:.2%}".format(*rates))
+    lines += [f"Worst sample: {result['worst_start']!r}"] * bool(result["worst_start"])
     return "\n".join(lines)
 
 
@@ -71,4 +72,7 @@ def main(
             rates = dict(
                 zip(rates, (word_error_rate(m, samples) for m in (model, reference)), strict=True)
             )
+    worst = next((each[0][0] for each in evaluation.worst.values()), None)
+    is_text = worst is not None and evaluation.samples == len(samples) and samples.tokens()
+    where["worst_start"] = samples.select([worst or 0]).start() if is_text else None
     return where | asdict(evaluation) | rates

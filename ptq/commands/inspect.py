@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 from ptq.commands import options as o
 from ptq.commands import tables
@@ -54,15 +54,20 @@ def _in_words(spec: Result) -> str:
 def main(
     shared: o.Shared,
     folder: Annotated[Path | None, Argument(metavar="DIR", help="A checkpoint folder")] = None,
-    recipe: Annotated[str | None, Option(help=f"With --model. Default: {o.DEFAULT_RECIPE}")] = None,
+    target: o.TargetName = None,
+    bits: o.Bits = None,
+    recipe: o.RecipeName = None,
     changes: o.Changes = None,
 ) -> Result:
     """List a checkpoint's layers, or what a recipe would do to a model."""
-    if (folder is None) == (shared.values["model"] is None) or (folder and (recipe or changes)):
+    chooses = recipe or changes or target or bits
+    if (folder is None) == (shared.values["model"] is None) or (folder and chooses):
         raise PtqError("inspect takes either a checkpoint folder, or --model with a recipe")
     if folder is not None:
         return _of_checkpoint(folder, shared)
-    return _of_plan(shared, recipe or o.DEFAULT_RECIPE, changes or ())
+    from ptq.targets.choosing import chosen_recipe, target_named
+
+    return _of_plan(shared, chosen_recipe(recipe, target_named(target), bits, changes or ()))
 
 
 def _of_checkpoint(folder: Path, shared: o.Shared) -> Result:
@@ -79,6 +84,7 @@ def _of_checkpoint(folder: Path, shared: o.Shared) -> Result:
         "format_version": manifest.format_version,
         "source": manifest.provenance.source,
         "recipe": manifest.recipe,
+        "target": manifest.target,
         **_layers(manifest.layers, shared, asymmetric),
         "embeddings": _embeddings(manifest.embeddings),
         **coverage([*manifest.layers.values(), *manifest.embeddings.values()], manifest.skipped),
@@ -88,16 +94,14 @@ def _of_checkpoint(folder: Path, shared: o.Shared) -> Result:
     }
 
 
-def _of_plan(shared: o.Shared, source: str, changes: Sequence[str]) -> Result:
+def _of_plan(shared: o.Shared, recipe: Any) -> Result:
     """What the recipe would do to the model."""
     from ptq.calibrate.selection import select_layers
     from ptq.commands.results import coverage
     from ptq.layers import experts, swap_layers
     from ptq.layers.records import LayerRecord
     from ptq.models.loading import load_float_model
-    from ptq.recipe import Recipe
 
-    recipe = Recipe.load(source, changes)
     model = load_float_model(shared.model)
     swap_layers(model, experts.unstacked(model))
     layers, found, skipped = select_layers(model, recipe)

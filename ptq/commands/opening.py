@@ -60,7 +60,7 @@ def processor_loader(
 
 def sample_reader(
     model: nn.Module, options: ModelOptions, data: DataOptions, checkpoint: Path | None = None
-) -> Callable[[int], Samples]:
+) -> Callable[..., Samples]:
     """Return a function that reads so many samples, with the model's or checkpoint's processor."""
     source = getattr(model, "name_or_path", None) if checkpoint is None else str(checkpoint)
     return partial(read_samples, model, processor_loader(model, source, options), data)

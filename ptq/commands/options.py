@@ -42,7 +42,17 @@ Exported = Annotated[
 Out = Annotated[
     Path | None, _option("The checkpoint to write. Default: out/MODEL-RECIPE", metavar="DIR")
 ]
-RecipeName = Annotated[str, _option("A built-in recipe or a YAML file", "--recipe")]
+RecipeName = Annotated[
+    str | None,
+    _option(f"A built-in recipe or a YAML file. Default: the target's, or {DEFAULT_RECIPE}"),
+]
+TargetName = Annotated[
+    str | None,
+    _option(
+        "What will run the model: iree, migraphx, tensorrt, onnxruntime, vllm, comfyui or sharktank"
+    ),
+]
+Bits = Annotated[int | None, _option("8 or 4, for the weights. Default: 8")]
 Changes = Annotated[
     list[str] | None,
     _option("Change a recipe key, as in smoothing.alpha=0.8", "--set", metavar="KEY=VALUE"),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ptq.commands.harness import Result
 from ptq.errors import listing
+from ptq.progress import samples_in_words
 
 _METRICS = {
     "kl": ("KL from float", ".4g"),
@@ -13,13 +14,29 @@ _METRICS = {
     "float_perplexity": ("Float perplexity", ".2f"),
     "accuracy": ("Accuracy", ".2%"),
     "float_accuracy": ("Float accuracy", ".2%"),
+    "span_agreement": ("Same answer as float", ".2%"),
+    "exact_match": ("Exact match", ".2%"),
+    "float_exact_match": ("Float exact match", ".2%"),
+    "answer_f1": ("Answer F1", ".2%"),
+    "float_answer_f1": ("Float answer F1", ".2%"),
+    "entity_agreement": ("Entity F1 against float", ".2%"),
+    "entity_f1": ("Entity F1", ".2%"),
+    "float_entity_f1": ("Float entity F1", ".2%"),
+    "score_error": ("Score error, RMS", ".3g"),
+    "relative_score_error": ("In standard deviations", ".3g"),
+    "rank_correlation": ("Rank correlation", ".4f"),
     "embedding_cosine": ("Embedding cosine", ".5f"),
     "cosine": ("Cosine", ".5f"),
     "sqnr_db": ("SQNR in dB", ".1f"),
 }
-_BRIEF = {
+# The metrics that sum a distance up in one line, in the words for that.
+_IN_A_LINE = {
     "kl": "KL {:.3g}",
     "top1_agreement": "top-1 agreement {:.1%}",
+    "span_agreement": "the same answer in {:.1%}",
+    "entity_agreement": "entity F1 {:.1%} against float's",
+    "score_error": "score error {:.3g}",
+    "rank_correlation": "rank correlation {:.4f}",
     "embedding_cosine": "embedding cosine {:.5f}",
     "sqnr_db": "SQNR {:.1f} dB",
     "cosine": "cosine {:.4f}",
@@ -69,17 +86,27 @@ def distance(found: Result | None) -> str:
     """One line that sums up an evaluation, or the figures that a checkpoint records of one."""
     if found is None:
         return "not measured"
-    parts = [text.format(found[key]) for key, text in _BRIEF.items() if found.get(key) is not None]
-    total, own = int(found["samples"]), int(found.get("own_samples") or 0)
-    counts = {"held-out samples": total - own, "of calibration's own samples": own}
-    samples = " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)
-    return f"{', '.join(parts) or 'not finite'}, on {samples}"
+    parts = [text.format(found[k]) for k, text in _IN_A_LINE.items() if found.get(k) is not None]
+    counted = samples_in_words(int(found["samples"]), int(found.get("own_samples", 0)))
+    return f"{', '.join(parts) or 'not finite'}, on {counted}"
+
+
+def spread(found: Result | None) -> list[list[str]]:
+    """Table rows with the main metric's interval, and its worst samples."""
+    key = next((key for key in _IN_A_LINE if found and key in found["worst"]), "")
+    if found is None or key not in found["intervals"]:
+        return []
+    label, style = _METRICS[key]
+    ends = " to ".join(format(end, style) for end in found["intervals"][key])
+    worst = ", ".join(format(value, style) for _, value in found["worst"][key])
+    return [["95% interval", f"{label} {ends}"], ["Worst samples", worst]]
 
 
 def metrics(result: Result) -> str:
-    rows = [["Metric", "Value", "95% interval"]]
+    rows = [["Metric", "Value", "95% interval", "Worst samples"]]
     for key, (label, style) in _METRICS.items():
         if result[key] is not None:
             ends = (format(end, style) for end in result["intervals"].get(key, ()))
-            rows.append([label, format(result[key], style), " to ".join(ends)])
+            worst = (format(value, style) for _, value in result["worst"].get(key, ()))
+            rows.append([label, format(result[key], style), " to ".join(ends), ", ".join(worst)])
     return table(rows)

@@ -31,6 +31,8 @@ _PAIRS = (
     ("question1", "question2"),
     ("question", "sentence"),
     ("question", "context"),
+    ("query", "passage"),
+    ("query", "document"),
     ("text", "text_pair"),
     ("text1", "text2"),
 )
@@ -40,6 +42,7 @@ _MEDIA = {"images": ("image", "img", "images"), "audio": ("audio", "audios")}
 _PATHS = ("file_name", "file_names", "file", "path", "image_path", "audio_path", "audio_filepath")
 _LABELS = ("label", "labels")
 _TAGS = ("ner_tags", "tags", *_LABELS, "pos_tags", "upos")
+_ANSWERS = ("answers", "answer")
 _WORDS_OF_PROSE = 4
 
 
@@ -52,12 +55,14 @@ class Wanted(NamedTuple):
     """If so, any text is optional: a transcript or a caption."""
     generates: bool = False
     tags_tokens: bool = False
+    marks_answers: bool = False
 
 
 def choose(rows: Sequence[Row], wanted: Wanted, options: DataOptions, data: str) -> Columns:
     """By --column, or else by the columns' names, or else by what the first `rows` hold."""
     names = list(dict.fromkeys(name for row in rows for name in row))
-    label = _first(names, _TAGS if wanted.tags_tokens else _LABELS)
+    usual = _TAGS if wanted.tags_tokens else _ANSWERS if wanted.marks_answers else _LABELS
+    label = _first(names, usual)
     label = _named(names, options.label_column, data) if options.label_column else label
     asked = [options.column] if options.column in names else (options.column or "").split(",")
     given = [_named(names, name, data) for name in asked if options.column]

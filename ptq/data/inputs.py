@@ -16,7 +16,7 @@ from ptq.execution.spool import identity
 
 Sample = dict[str, Tensor]
 SCORED = "scored"
-"""In a sample of a causal language model: false at the tokens of a shared preamble."""
+"""In a language model's sample: true at the masks, or at the tokens after a shared preamble."""
 
 _TOKENS_SHOWN = 32
 
@@ -78,7 +78,7 @@ class Inputs:
         return self._batches(model, {})
 
     def scored_batches(self, model: nn.Module) -> list[Batch]:
-        """The batches to measure on. Their labels say which tokens follow a shared preamble."""
+        """The batches to measure on. A language model's labels say which tokens count."""
         return self._batches(model, {SCORED: LABELS})
 
     def _batches(self, model: nn.Module, renamed: Mapping[str, str]) -> list[Batch]:

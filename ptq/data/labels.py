@@ -1,7 +1,10 @@
 """Converting the labels in data files to the model's class indices."""
 
+import ast
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -11,8 +14,9 @@ from torch import Tensor
 
 from ptq.data.examples import Example, as_list
 from ptq.data.rows import ClassLabel
-from ptq.errors import PtqError, listing, warn
+from ptq.errors import PtqError, explained, listing, warn
 from ptq.execution.labels import UNLABELLED
+from ptq.text_files import composed
 
 
 def class_indices(labels: Sequence[Any], model: Any, origin: str) -> list[Tensor] | None:
@@ -95,6 +99,49 @@ def token_labels(example: Example, encoded: Any, model: Any, origin: str) -> Ten
             result[token] = index
         position += len(word.strip())
     return result
+
+
+def answer_labels(example: Example, encoded: Any, origin: str) -> Tensor:
+    """The first and the last token of each answer that the sample's context still holds.
+
+    As in SQuAD, a question with an empty list of answers has the span (0, 0).
+    """
+    if not example.texts[1:]:
+        raise PtqError(f"answers need a question and its context. Name both columns of {origin}.")
+    context, answers = example.texts[1], _answers(example.label, origin)
+    spans = [0, 0] if answers == [] else []
+    for text, near in answers or ():
+        text = composed(text).strip()
+        places = [match.start() for match in re.finditer(f"(?={re.escape(text)})", context)]
+        if not places:
+            raise PtqError(f"{origin} has the answer {text[:60]!r}, which is not in its context")
+        start = min(places, key=lambda place: abs(place - near))
+        ends = [
+            encoded.char_to_token(at, sequence_index=1) for at in (start, start + len(text) - 1)
+        ]
+        spans += [] if None in ends else ends
+    return torch.tensor(spans or [UNLABELLED] * 2)
+
+
+def _answers(cell: Any, origin: str) -> list[tuple[str, int]] | None:
+    """Each answer's text and about where it starts. None for a row that has no label."""
+    if isinstance(cell, str) and re.match(r"\s*(\{|\[\s*[]{'\"])", cell):  # nested, in a CSV
+        with explained(f"{origin}: cannot read the answers {cell[:60]!r}"):
+            cell = ast.literal_eval(cell.strip())
+    if cell is None or (isinstance(cell, str) and not cell.strip()):
+        return None
+    found: list[tuple[str, int]] = []
+    for answer in cell if isinstance(cell, list) else [cell]:
+        answer = answer if isinstance(answer, Mapping) else {"text": answer}
+        if "text" not in answer:
+            raise PtqError(f"{origin} has answers without a `text`: {listing(list(answer))}")
+        texts, starts = (
+            value if isinstance(value, list) else [value]
+            for value in (answer["text"], answer.get("answer_start"))
+        )
+        pairs = zip_longest(texts, starts[: len(texts)])
+        found += [(str(text), _number(start) or 0) for text, start in pairs if str(text).strip()]
+    return found
 
 
 def _class_names(model: Any) -> dict[str, int]:

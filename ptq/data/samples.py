@@ -23,6 +23,7 @@ from ptq.errors import PtqError, warn
 from ptq.execution.labels import LABELS
 from ptq.models.decoding import decoder_inputs
 from ptq.models.hugging_face import is_causal_language_model, is_transformers_model
+from ptq.models.masking import is_masked_language_model, with_masks
 from ptq.models.processors import input_kind, media_beside_text, tokenizer_of
 
 Samples = Inputs | Prompts
@@ -45,11 +46,12 @@ def check_data(data: str) -> Files:
 
 
 def read_samples(
-    model: nn.Module, processor: Callable[[], Any], options: DataOptions, count: int
+    model: nn.Module, processor: Callable[[], Any], options: DataOptions, count: int, skip: int = 0
 ) -> Samples:
     """Read up to `count` samples for the model. Finding none is an error.
 
-    `processor` loads the tokenizer or processor, and is called only if the data needs one.
+    `processor` loads the tokenizer or processor, and is called only if the data needs one. `skip`
+    says that the caller has the first so many, so that they may be left out if that saves work.
     """
     takes = input_kind(model)
     if options.steps is not None and takes != "prompts":
@@ -63,7 +65,7 @@ def read_samples(
         prompts = [_plain_text(example) for example in source.examples(count)]
         samples = Prompts(list(enumerate(prompts, options.seed)), processor(), options.steps)
     elif takes in ("images", "audio"):
-        samples = _media_samples(model, processor(), source, count)
+        samples = _media_samples(model, processor(), source, count, skip)
     elif source.kind == "text" and is_causal_language_model(model):
         tokenizer = tokenizer_of(processor())
         length = text.sequence_length(model, tokenizer, options.seq_len)
@@ -71,6 +73,7 @@ def read_samples(
         samples = _batched([_as_inputs(window, model) for window in windows], model, options)
     else:
         examples = _with_clips(source.examples(count), processor(), count, options)
+        examples = examples[skip:] or examples[-1:]
         with_media = takes == "multimodal" and (
             any(example.media for example in examples) or not is_causal_language_model(model)
         )
@@ -100,8 +103,11 @@ def _source(model: Any, takes: str, options: DataOptions) -> Source:
         needs_media=takes in ("images", "audio"),
         generates=is_transformers_model(model) and model.can_generate(),
         tags_tokens=name.endswith("TokenClassification"),
+        marks_answers=name.endswith("ForQuestionAnswering") and takes == "text",
     )
-    classifies = kind == "tensors" or re.search(r"(?<!Frame)Classification", name)
+    classifies = (
+        kind == "tensors" or wanted.marks_answers or re.search(r"(?<!Frame)Classification", name)
+    )
     return Source(
         kind, files, replace(options, labelled=options.labelled and bool(classifies)), wanted
     )
@@ -158,10 +164,16 @@ def _text_samples(model: Any, processor: Any, examples: list[Example], source: S
         items.append(_as_inputs(item, model, answer) if encoded["input_ids"] else item)
         if options.labelled and source.wanted.tags_tokens and any(e.label for e in examples):
             items[-1][LABELS] = labels.token_labels(example, encoded, model, options.data)
+        elif options.labelled and source.wanted.marks_answers and any(e.label for e in examples):
+            items[-1][LABELS] = labels.answer_labels(example, encoded, options.data)
+    if is_masked_language_model(model) and (mask_id := tokenizer.mask_token_id) is not None:
+        for item in items:
+            item["input_ids"] = with_masks(item["input_ids"], mask_id, tokenizer.all_special_ids)
+            item[SCORED] = item["input_ids"] == mask_id
     if is_causal_language_model(model) and any(row.preamble for row in rows):
         for item, row in zip(items, rows, strict=True):
             item[SCORED] = torch.arange(len(item["input_ids"])) >= row.preamble
-    if not source.wanted.tags_tokens:
+    if not (source.wanted.tags_tokens or source.wanted.marks_answers):
         items = _with_labels(items, [example.label for example in examples], model, source)
     return _batched([item for item in items if len(item["input_ids"])], model, options)
 
@@ -203,10 +215,10 @@ def _with_clips(
     return cut if len(cut) == len(examples) else draw(cut, count, options)
 
 
-def _media_samples(model: Any, processor: Any, source: Source, count: int) -> Inputs:
+def _media_samples(model: Any, processor: Any, source: Source, count: int, skip: int) -> Inputs:
     options, tokenizer = source.options, tokenizer_of(processor)
     examples = _with_clips(source.examples(count), processor, count, options)
-    items, transcripts = [], []
+    examples, items, transcripts = examples[skip:] or examples[-1:], [], []
     for example in examples:
         said = " ".join(example.texts) or None
         if example.audio:

@@ -35,7 +35,7 @@ def labelled(
     and it is not used as the labels.
     """
     given = None if labels is None else iter(labels)
-    for batch, second in _split_pairs(model, batches):
+    for batch, second in split_pairs(model, batches):
         kwargs = dict(batch.kwargs)
         targets = None if needs_labels(model) else kwargs.pop(LABELS, None)
         if given is None and second is not None:
@@ -48,7 +48,7 @@ def labelled(
 
 
 def marks_scored_tokens(labels: Any) -> bool:
-    """For a causal language model, boolean labels say which tokens to measure on."""
+    """For a language model, boolean labels say which tokens to measure on."""
     return isinstance(labels, Tensor) and labels.dtype == torch.bool and labels.dim() == 2
 
 
@@ -60,10 +60,10 @@ def with_scored_tokens(batch: Batch, labels: Any) -> Batch:
 
 def inputs_only(model: nn.Module, batches: Iterable[Batch]) -> Iterator[Batch]:
     """The batches, with each (input, label) pair reduced to its input."""
-    return (batch for batch, _ in _split_pairs(model, batches))
+    return (batch for batch, _ in split_pairs(model, batches))
 
 
-def _split_pairs(model: nn.Module, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Any]]:
+def split_pairs(model: nn.Module, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Any]]:
     """Yield each batch with the label that it held as a pair, or with None.
 
     A pair that the forward accepts is two arguments. The first pair decides that for all.
@@ -157,12 +157,16 @@ def _refuse_mask_as_labels(model: nn.Module, first: Any, second: Any) -> None:
         )
 
 
+def are_classes(label: Any) -> bool:
+    if isinstance(label, np.ndarray):
+        return np.issubdtype(label.dtype, np.integer)
+    numbers = label if isinstance(label, list | tuple) else [label]
+    return _is_integer(label) or all(isinstance(number, Integral) for number in numbers)
+
+
 def _class_indices(label: Any) -> Any:
     """A pair's label if accuracy can be measured with it. A regression target gives None."""
-    numbers = label if isinstance(label, list | tuple) else [label]
-    if _is_integer(label) or all(isinstance(number, Integral) for number in numbers):
-        return label
-    if isinstance(label, np.ndarray) and np.issubdtype(label.dtype, np.integer):
+    if are_classes(label):
         return label
     warn("the labels of the (input, label) pairs are not class indices, so they are not used")
     return None

@@ -60,8 +60,23 @@ def left_as_it_was(model: nn.Module) -> AbstractContextManager[None]:
     return _restored(list(model.modules()))
 
 
+def undone(model: nn.Module) -> AbstractContextManager[None]:
+    """On exit, put back every module, parameter and hook that the model had on entry."""
+    return _restored(list(model.modules()), always=True)
+
+
 @contextmanager
-def _restored(modules: list[nn.Module]) -> Iterator[None]:
+def seeded() -> Iterator[None]:
+    """Draw the same random numbers each time, and leave the caller's generators as they were."""
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices, device_type="cuda"):
+        for generator in (torch.default_generator, *torch.cuda.default_generators):
+            generator.manual_seed(0)
+        yield
+
+
+@contextmanager
+def _restored(modules: list[nn.Module], always: bool = False) -> Iterator[None]:
     # A module's own dicts, lists and sets hold its children, tensors and hooks, and any caches.
     containers: list[Any] = [vars(module) for module in modules]
     containers += [v for table in containers for v in table.values() if type(v) in _CONTAINERS]
@@ -73,7 +88,7 @@ def _restored(modules: list[nn.Module]) -> Iterator[None]:
     try:
         yield
     finally:
-        if list(map(_stamp, weights)) == stamps:
+        if always or list(map(_stamp, weights)) == stamps:
             for container, content in zip(containers, contents, strict=True):
                 container.clear()
                 (container.extend if type(container) is list else container.update)(content)

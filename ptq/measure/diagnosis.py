@@ -9,19 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ptq.errors import warn
-from ptq.execution.batches import Batch
 from ptq.execution.hooks import inputs_hooked
 from ptq.execution.padding import real_rows
-from ptq.layers import QuantLayer, parts_of, quant_layers
-from ptq.layers.records import amend_record
-from ptq.measure.evaluation import (
-    Evaluation,
-    far_from_float,
-    require_finite,
-    sample_terms,
-    summed_up,
-)
+from ptq.layers import QuantLayer, parts_of
 from ptq.measure.routed import RoutedSequences
 
 _MOST_ROWS, _MOST_PIXELS = 64, 1024
@@ -102,52 +92,45 @@ def note(layer: QuantLayer, **figures: object) -> None:
         layer.record = layer.record.model_copy(update={"statistics": statistics})
 
 
+class InputFigures:
+    """Measures each quantized layer's `input_figures` on data that calibration has not seen."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._names = {m: name for name, m in model.named_modules() if isinstance(m, QuantLayer)}
+        self._sequences = RoutedSequences(model, self._names)
+        self._found: dict[str, list[dict[str, float]]] = defaultdict(list)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Measure on the model's calls in the `with` block."""
+
+        def observe(layer: QuantLayer, x: Tensor) -> None:
+            if (masks := masks_of(layer, x)) is None:
+                return
+            if can_take(layer, part := excerpt(x, layer.geometry.spatial, masks)):
+                whole = (part if masks else x) if layer.geometry.spatial else real_rows(x, masks)
+                calls = self._found[self._names[layer]]
+                calls.append(
+                    input_figures(layer, whole, None if len(calls) % _ERROR_EVERY else part)
+                )
+
+        with self._sequences.followed() as masks_of, inputs_hooked(self._names, observe):
+            yield
+
+    def record(self, gather: Gather = _alone) -> None:
+        """Put the figures in the layers' records, in place of calibration's."""
+        parts = gather(self._found)
+        for layer, name in self._names.items():
+            if calls := [call for part in parts for call in part.get(name, ())]:
+                each = {key: torch.tensor([c[key] for c in calls if key in c]) for key in calls[0]}
+                each = {key: values.nan_to_num(0, 0) for key, values in each.items()}
+                each["input_error"] = each["input_error"].square().mean().sqrt()
+                note(layer, held_out=True, **{k: value.mean().item() for k, value in each.items()})
+
+
 @contextmanager
-def inputs_measured(model: nn.Module, gather: Gather = _alone) -> Iterator[None]:
-    """Measure each layer's `input_figures` on the held-out data that runs in the `with` block.
-
-    On exit, they replace the figures in the layer's record.
-    """
-    names = {layer: name for name, layer in quant_layers(model).items()}
-    found: dict[str, list[dict[str, float]]] = defaultdict(list)
-
-    def observe(layer: QuantLayer, x: Tensor) -> None:
-        if (masks := masks_of(layer, x)) is None:
-            return
-        if can_take(layer, part := excerpt(x, layer.geometry.spatial, masks)):
-            whole = (part if masks else x) if layer.geometry.spatial else real_rows(x, masks)
-            is_due = len(found[names[layer]]) % _ERROR_EVERY == 0
-            found[names[layer]].append(input_figures(layer, whole, part if is_due else None))
-
-    with RoutedSequences(model, names).followed() as masks_of, inputs_hooked(names, observe):
+def inputs_measured(model: nn.Module) -> Iterator[None]:
+    """Record `InputFigures` for the data that runs in the `with` block."""
+    with (figures := InputFigures(model)).watched():
         yield
-    parts = gather(found)
-    for layer, name in names.items():
-        if calls := [call for part in parts for call in part.get(name, ())]:
-            each = {
-                k: torch.tensor([c[k] for c in calls if k in c]).nan_to_num(0, 0) for k in calls[0]
-            }
-            each["input_error"] = each["input_error"].square().mean().sqrt()
-            note(layer, held_out=True, **{key: value.mean().item() for key, value in each.items()})
-
-
-def measure_held_out(
-    model: nn.Module, reference: nn.Module, batches: list[Batch], gather: Gather = _alone
-) -> Evaluation | None:
-    """Record the distance from float and each layer's input figures, and warn if it is far.
-
-    With `gather`, each of several processes passes its own share of the batches.
-    """
-    if not any(gather(len(batches))):
-        warn("there is no sample to spare, so the distance from float was not measured")
-        return None
-    with inputs_measured(model, gather):
-        terms = sample_terms(model, reference, batches) if batches else {}
-    distance = require_finite(summed_up(gather(terms)))
-    amend_record(model, distance=distance.figures())
-    if measured := far_from_float(distance.figures()):
-        warn(
-            f"the quantized model is far from float ({measured}). Check it on your task before "
-            "you deploy it, or try more samples, a -best recipe, or ptq tune."
-        )
-    return distance
+    figures.record()

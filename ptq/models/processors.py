@@ -1,6 +1,7 @@
 """What kind of input a model takes, and the tokenizer or processor that makes it."""
 
 import inspect
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -9,6 +10,7 @@ from ptq.errors import PtqError, explained, warn
 from ptq.models import diffusion
 from ptq.models.decoding import writes_text
 from ptq.models.hugging_face import from_pretrained, is_transformers_model, quiet
+from ptq.models.published import sources_of
 
 _KINDS = {
     "pixel_values": "images",
@@ -55,6 +57,14 @@ def tokenizer_of(processor: Any) -> Any:
     """The tokenizer that a processor holds or is. None if there is none."""
     tokenizer = getattr(processor, "tokenizer", processor)
     return tokenizer if hasattr(tokenizer, "all_special_ids") else None
+
+
+def own_tokenizer(model: nn.Module) -> Any:
+    """The tokenizer that a transformers model was loaded beside, if it is on this machine."""
+    for source in sources_of(model) if is_transformers_model(model) else ():
+        with suppress(PtqError):
+            return tokenizer_of(load_processor(source, model, False, offline=True))
+    return None
 
 
 def _has_vocabulary(tokenizer: Any) -> bool:

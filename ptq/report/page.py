@@ -10,18 +10,23 @@ from torch import nn
 from ptq.equivalence import Verdict
 from ptq.execution.batches import Batches, float_dtype_of
 from ptq.execution.signature import make_inputs
+from ptq.export.features import recipe_of
 from ptq.export.verification import verify
 from ptq.files import PathLike
 from ptq.layers import quant_layers
 from ptq.layers.embedding import embedding_records
 from ptq.layers.records import mean_bits, record_of
-from ptq.measure.evaluation import far_from_float
+from ptq.measure.ceiling import far_from_float
 from ptq.models.provenance import public_name, size_in_bytes, source_files
 from ptq.outputs import REPORT, SEAL, Output
+from ptq.progress import samples_in_words
+from ptq.recipe import Recipe
+from ptq.recipe.settings import Quality
 from ptq.report.rows import advice, rows_of
 from ptq.version import __version__
 
 _WORST = 10
+_COUNTS = ("samples", "own_samples")
 
 
 def write_report(
@@ -67,6 +72,8 @@ def write_page(
     embeddings = embedding_records(model)
     records = [*(row.record for row in rows), *embeddings.values()]
     quantized = sum(each.own_weights for each in records)
+    recipe = recipe_of(model)
+    ceiling = recipe.quality or Recipe.load(recipe, ["quality=true"]).quality or Quality()
     page = _template().render(
         version=__version__,
         record=record,
@@ -77,7 +84,8 @@ def write_page(
         seal=SEAL,
         name=public_name(record.provenance),
         distance=distance,
-        far=distance and far_from_float(distance),
+        counted=distance and samples_in_words(*(int(distance.get(key, 0)) for key in _COUNTS)),
+        far=distance and far_from_float(distance, ceiling),
         verdict=verdict,
         onnx=onnx is not None,
         on_data=on_data,

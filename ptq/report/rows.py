@@ -11,8 +11,9 @@ from ptq.calibrate.refine.moves import pattern_for, units
 from ptq.export.features import features_of, recipe_of
 from ptq.layers import QuantLayer, quant_layers
 from ptq.layers.experts import expert_places
-from ptq.layers.records import LayerRecord
+from ptq.layers.records import LayerRecord, record_of
 from ptq.targets import TARGETS, Target, target_of
+from ptq.targets.choosing import target_named
 from ptq.targets.repairs import Repair, repairs
 
 _WIDTH, _HEIGHT, _DECADES = 120, 28, 4
@@ -69,11 +70,14 @@ def advice(model: nn.Module, worst: Sequence[Row]) -> str:
     Layers that a runtime runs as one get the same change.
     """
     recipe, experts, used = recipe_of(model), expert_places(model), features_of(model).keys()
-    exports = [target for target in TARGETS.values() if used <= target.accepts]
-    unit_of = {name: unit for unit in units(quant_layers(model), recipe, experts) for name in unit}
+    target = target_named(record_of(model).target) or target_of(recipe)
+    exports = [each for each in TARGETS.values() if used <= each.accepts]
+    records = {name: layer.record for name, layer in quant_layers(model).items()}
+    movers = units(records, recipe, experts, [target] if target else exports)
+    unit_of = {name: unit for unit in movers for name in unit}
     changes: dict[str, Repair | None] = {}
     for row in worst:
-        repair = _repair_for(row, target_of(recipe), exports)
+        repair = _repair_for(row, target, exports)
         for name in unit_of[row.name]:
             changes.setdefault(pattern_for(name, experts), repair)
     keys = {

@@ -41,7 +41,7 @@ _IN_ANY_GRAPH |= {Feature.OUTPUT_SCALE, Feature.CHANNEL_OUTPUT_SCALES}
 ONNXRUNTIME = OnnxTarget(
     "onnxruntime",
     "ONNX Runtime",
-    recipes=("int8", "int4"),
+    recipes=("int8-onnxruntime-fast", "int8-onnxruntime", "int8", "int8-best", "int4", "int4-best"),
     accepts=_IN_ANY_GRAPH
     | formats("e4m3fnuz", "e5m2", "e5m2fnuz", "int4")
     | scale_formats("bfloat16", "float16")  # written as float32
@@ -55,7 +55,7 @@ ONNXRUNTIME = OnnxTarget(
 IREE = OnnxTarget(
     "iree",
     "IREE",
-    recipes=("fp8-mi300", "int8"),
+    recipes=("fp8-mi300", "fp8-mi300-best", "int8"),
     accepts=_IN_ANY_GRAPH | formats("e4m3fnuz") | {Feature.EMBEDDINGS},
     types=("e4m3fnuz", "int8"),
     release="3.14",
@@ -66,7 +66,7 @@ IREE = OnnxTarget(
 MIGRAPHX = OnnxTarget(  # by src/onnx/parse_pad.cpp and src/simplify_qdq.cpp of MIGraphX 2.16
     "migraphx",
     "MIGraphX",
-    recipes=("fp8-mi300", "int8"),
+    recipes=("fp8-mi300", "fp8-mi300-best", "int8"),
     accepts=_IN_ANY_GRAPH | formats("e4m3fnuz") | {Feature.ZERO_POINT, Feature.LONG_INTEGER_SUM},
     types=("e4m3fnuz", "int8"),
     release="2.16",

@@ -16,7 +16,7 @@ class Target:
     export: str
     """The export format that it reads."""
     recipes: tuple[str, ...]
-    """Built-in recipes that it runs, with the one to try first in front."""
+    """Built-in recipes that it runs, in order. `--target` chooses the first with the bits asked."""
     accepts: Set[str]
     """The features that it can represent. A repair that needs any other is not offered."""
     release: str | None = None

@@ -88,7 +88,10 @@ VLLM = Target(
     "vLLM",
     export="compressed-tensors",
     release=VERSION,
-    recipes=("fp8-vllm-dynamic", "int8-vllm", "int4", "nvfp4"),
+    recipes=(
+        *("fp8-vllm-dynamic", "fp8-vllm", "fp8-block", "mxfp8", "int8-vllm"),
+        *("int4", "int4-best", "nvfp4", "mxfp4"),
+    ),
     accepts=formats("e4m3fn", "int8", "int4", "e2m1")
     | scale_formats("bfloat16", "float16", "e4m3fn", "e8m0")
     | {Feature.WEIGHT_GROUPS, Feature.WEIGHT_TILES, Feature.INPUT_GROUPS, Feature.ROTATION}

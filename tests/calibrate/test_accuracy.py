@@ -102,7 +102,8 @@ def test_a_rare_huge_token_keeps_its_output(name, period):
     layer, rows = nn.Linear(64, 32), torch.randn(32768, 64)
     rows[:, 5] *= 0.01
     rows[::period, 5] = 3000
-    model = ptq.quantize(nn.Sequential(copy.deepcopy(layer)), rows.chunk(8), name)
+    recipe = {"extends": name, "quality": None}
+    model = ptq.quantize(nn.Sequential(copy.deepcopy(layer)), rows.chunk(8), recipe)
     assert distance(output(model, rows[::period]), output(layer, rows[::period])) < 0.02
 
 

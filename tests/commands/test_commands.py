@@ -36,7 +36,7 @@ def test_calibrate_inspect_export_and_verify_a_language_model(cli, folders, here
     assert "Calibrating" in result.err
     summary, out = result.json, "out/llama-fp8-mi300"
     assert (summary["checkpoint"], summary["samples"], summary["tokens"]) == (out, 6, 96)
-    assert (summary["layers_quantized"], summary["distance"]["samples"]) == (14, 6)
+    assert (summary["layers_quantized"], summary["distance"]["samples"]) == (14, 8)
     assert [layer["name"] for layer in summary["skipped"]] == ["model.embed_tokens", "lm_head"]
     assert summary["weights_share"] == pytest.approx(15360 / (15360 + 2048))
     assert summary["quantized_bytes"] < summary["float_bytes"] / 2
@@ -81,7 +81,7 @@ def test_images_and_less_data_than_asked_for(cli, folders, here):
     assert cli("verify", "c", "--data", "images").code == 0
 
 
-def test_a_large_distance_is_a_warning(cli, here):
+def test_a_large_distance_is_a_failure(cli, here):
     clip = (
         "--set",
         "inputs.range=percentile",
@@ -93,8 +93,7 @@ def test_a_large_distance_is_a_warning(cli, here):
     x = torch.randn(200, 6) ** 5
     save_file({"x": x}, "x.safetensors")
     result = cli("calibrate", "--model", "net.py:build", "--data", "x.safetensors", *clip)
-    assert result.code == 0
-    assert "warning: the quantized model is far from float" in result.err
+    assert_refused(result, "too far from float", code=1)
 
 
 def test_inspect_a_plan_and_list_recipes(cli, folders, here):

@@ -48,7 +48,7 @@ def test_an_export_is_for_the_checkpoints_target_unless_a_flag_says_otherwise(cl
     assert Graph(Path("m.onnx")).target.name == "tensorrt"
     assert result.out.splitlines()[2:4] == [
         "From float, when the checkpoint was made: SQNR 31.3 dB, cosine 0.9991, on 8 held-out "
-        "samples and 4 of calibration's own samples.",
+        "samples and 4 of calibration's own.",
         "It follows the rules of TensorRT 9.0, as read in its source or manual. "
         "Older releases may not load it.",
     ]

@@ -10,7 +10,6 @@ from safetensors.torch import save_file
 
 import ptq
 from ptq.errors import PtqWarning
-from ptq.measure.evaluation import far_from_float
 from tests import models
 
 WEIGHT = torch.randn(8, 32, generator=torch.Generator().manual_seed(0)) / 4
@@ -75,9 +74,3 @@ def test_a_pooling_that_cannot_be_run_is_named(tmp_path, mode, after, message):
     model = encoder(tmp_path, {"pooling_mode": mode}, *after)
     with pytest.warns(PtqWarning, match=message):
         assert ptq.evaluate(model, model, models.token_batches(1)).embedding_cosine is None
-
-
-def test_a_low_embedding_cosine_is_far_from_float():
-    figures = {"cosine": 0.999, "sqnr_db": 30.0}
-    assert far_from_float(figures | {"embedding_cosine": 0.999}) is None
-    assert "embedding cosine 0.9" in far_from_float(figures | {"embedding_cosine": 0.9})

@@ -9,13 +9,13 @@ from torch import nn
 
 import ptq
 from ptq.calibrate.refine.distillation import _loss
-from ptq.calibrate.refine.sensitivity import sensitivities
 from ptq.errors import PtqWarning
 from ptq.execution.batches import as_batch
 from ptq.layers import quant_layers
 from ptq.measure.diagnosis import inputs_measured
 from ptq.measure.sequences import Sequences
 from tests import models
+from tests.ranking import effects_of
 
 RECIPE = models.recipe("int8", alpha="none")
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -107,7 +107,7 @@ def test_measuring_and_training_count_every_decoder_token():
     def figures(batch):
         with inputs_measured(model):
             kl = ptq.evaluate(model, reference, [batch]).kl
-        ranked = sensitivities(reference, {name: [q]}, [as_batch(batch)], "logits")
+        ranked = effects_of(reference, [short], models.recipe(include=name), [batch])
         loss = _loss(model, Sequences(reference), as_batch(batch), None).item()
         return [kl, q.record.statistics.input_error, loss, *ranked[name]]
 

@@ -34,7 +34,8 @@ def test_names_stay_text_the_page_needs_no_network_and_its_recipe_mends(tmp_path
         )
 
     batches = [torch.randn(64, 12) * torch.logspace(0, 2.5, 64)[:, None] ** 2 / 1e3]
-    ptq.save(model := ptq.quantize(build(), batches, "int8"), tmp_path / "q")
+    model = ptq.quantize(build(), batches, {"extends": "int8", "quality": None})
+    ptq.save(model, tmp_path / "q")
     assert ptq.write_report(model, tmp_path / "r.html").ok
     page = Page(tmp_path / "r.html")
     assert "script" not in page.tags

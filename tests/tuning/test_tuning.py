@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import ptq
-from ptq.calibrate.refine.moves import Move, fewest
-from ptq.calibrate.refine.sensitivity import sensitivities
-from ptq.execution.batches import as_batches
+from ptq.calibrate import per_block
+from ptq.calibrate.refine.moves import Move
+from ptq.calibrate.refine.repairing import THOROUGH, search
 from ptq.layers import quant_layers
 from tests import models
 
@@ -24,25 +24,13 @@ class Lopsided(nn.Module):
 
     def forward(self, x):
         size = torch.where(x[:, :1] > 1.5, 100.0, 1.0)
-        loud = torch.cat([torch.full_like(size, 200.0), x[:, 1:]], dim=1)
+        loud = torch.cat([200 * x[:, :1].sign(), x[:, 1:]], dim=1)
         hidden = self.rows(x * size) / size + self.channel(loud) + self.easy(x)
         return self.head(hidden.relu_()) * 4
 
 
 def rows(count=12):
     return [torch.randn(64, 16) for _ in range(count)]
-
-
-def test_one_backward_pass_predicts_what_each_layer_costs():
-    model, batches = Lopsided(), rows()
-    layers = quant_layers(ptq.quantize(copy.deepcopy(model), batches, PLAIN))
-    variants = {name: [layer] for name, layer in layers.items()}
-    predicted = sensitivities(model, variants, as_batches(batches), "output")
-    for name in layers:
-        alone = ptq.quantize(copy.deepcopy(model), batches, PLAIN | {"include": name})
-        measured = ptq.evaluate(alone, model, batches, logits="output").kl
-        assert predicted[name][0] == pytest.approx(measured, rel=0.35)
-    assert all(parameter.grad is None for parameter in model.parameters())
 
 
 def test_each_layer_moves_only_as_far_as_it_needs_and_the_recipe_reproduces_it():
@@ -102,13 +90,13 @@ def test_fused_siblings_move_together_so_that_vllm_still_takes_the_result(tmp_pa
 def test_the_search_needs_few_trials_even_where_the_ranking_misleads(power):
     moves, tried = [Move((str(i),), "float", 1 / (i + 1), 1 / 300) for i in range(300)], []
 
-    def measure(count):
-        tried.append(count)
-        return (sum(move.kl_removed for move in moves[count:]) / 6.3) ** power
+    def loss(count):
+        return (sum(move.gain for move in moves[count:]) / 6.3) ** power / 0.5
 
-    count = fewest(moves, measure, budget=0.5)
+    total = sum(move.gain for move in moves)
+    search(moves, total, loss(0), lambda count: tried.append(count) or loss(count), THOROUGH)
     assert len(tried) <= 8
-    assert measure(count) <= 0.5 < measure(count // 2)
+    assert max(loss(count) for count in tried if loss(count) <= 1) >= 0.8
 
 
 @pytest.mark.parametrize(
@@ -127,3 +115,33 @@ def test_bad_budgets_leave_the_model_in_float(arguments, message):
     with pytest.raises(ptq.PtqError, match=message):
         ptq.tune(model, rows(), **arguments)
     assert type(model.head) is nn.Linear
+
+
+def test_budgets_for_an_embedding_and_for_a_single_score():
+    model, x = Lopsided(), torch.cat(rows())
+    reference = copy.deepcopy(model)
+    assert ptq.tune(model, rows(), PLAIN, min_cosine=0.999).ok
+    assert (
+        torch.cosine_similarity(*(models.output(m, x) for m in (model, reference))).mean() > 0.999
+    )
+    scorer = nn.Sequential(copy.deepcopy(reference), nn.Linear(16, 1))
+    right = models.output(scorer, x)
+    assert ptq.tune(scorer, rows(), PLAIN, max_score_error=0.05).ok
+    assert (models.output(scorer, x) - right).square().mean().sqrt() < 0.05 * right.std()
+
+
+def test_a_trial_solves_only_the_layers_that_changed(monkeypatch):
+    real, solved = per_block.solve, []
+    monkeypatch.setattr(per_block, "solve", lambda layer: solved.append(layer.name) or real(layer))
+    assert ptq.tune(Lopsided(), rows(), PLAIN, max_kl=1e-3).dynamic_layers == ("rows",)
+    assert (solved.count("rows"), solved.count("easy"), solved.count("head")) == (2, 1, 1)
+
+
+def test_a_size_that_eight_bits_cannot_reach_takes_four():
+    model = nn.Sequential(nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 128))
+    result = ptq.tune(model, torch.randn(512, 128).split(64), "int8", max_size=28_000)
+    assert result.ok and result.measured <= 28_000
+    assert {layer.record.weights.format for layer in quant_layers(model).values()} == {
+        "int4",
+        "int8",
+    }

@@ -25,6 +25,7 @@ _UNFITTED = Override(
     smoothing=Smoothing(alpha="none"),
     bias_correction=False,
 )
+_UNCENTRED = Override(match="*", inputs=InputSpec(shift=False), bias_correction=False)
 
 
 def observe_inputs(
@@ -61,6 +62,10 @@ def observe_inputs(
             warn(f"experts that got {few} in calibration have dynamic scales")
             settings = stats.candidate.settings.overridden(_UNFITTED).settled()
             stats.candidate = replace(stats.candidate, settings=settings)
+        settings = stats.candidate.settings
+        centres = stats.extremes.rows and (settings.bias_correction or settings.inputs.shift)
+        if centres and not stats.is_mean_typical():
+            stats.candidate = replace(stats.candidate, settings=settings.overridden(_UNCENTRED))
     return [LayerProgress(stats) for stats in by_name.values() if stats.extremes.rows]
 
 

@@ -3,7 +3,7 @@
 Integer runtimes need an output's scale in order to fuse a convolution.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -39,15 +39,10 @@ def quantize_outputs(block: Block, layers: Sequence[LayerProgress], ranks: Proce
         return
     observed = _ranges(block, wanted)
     observed.merge(ranks.gather)
-    if ranks.rank:
-        return
-    expected = block.probe()
-    for module, progress in wanted.items():
+    rectified = ranks.from_first(lambda: _rectified(block, wanted))
+    for progress, may_clip in zip(wanted.values(), rectified, strict=True):
         low, high = observed.ends[progress.name]
-        # If adding a ReLU here changes nothing, the negative values may be clipped at no cost.
-        with outputs_hooked([module], lambda _, y: y.relu()):
-            is_cut = unchanged(block.probe(), expected, block.dtype)
-        amax = high if is_cut else torch.maximum(high, -low)
+        amax = high if may_clip else torch.maximum(high, -low)
         layer, spec = progress.result, progress.result.record.inputs
         if amax.max() > 0:
             shared = _next_input_scale(amax.max(), spec.format, layers)
@@ -55,6 +50,15 @@ def quantize_outputs(block: Block, layers: Sequence[LayerProgress], ranks: Proce
             own = scheme_of(spec).scale_for(ranges)
             layer.output_scale = own if shared is None else shared.clone()
             layer.record = layer.record.model_copy(update={"output_format": spec.format})
+
+
+def _rectified(block: Block, modules: Iterable[nn.Module]) -> list[bool]:
+    """For each module, whether a ReLU after it changes nothing, so its negative values may clip."""
+    expected, found = block.probe(), []
+    for module in modules:
+        with outputs_hooked([module], lambda _, y: y.relu()):
+            found.append(unchanged(block.probe(), expected, block.dtype))
+    return found
 
 
 def _ranges(block: Block, layers: Mapping[nn.Module, LayerProgress]) -> ActivationRanges:

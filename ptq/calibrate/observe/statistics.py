@@ -16,6 +16,7 @@ from ptq.numerics.quantizer import InputTransform
 
 # Neighbouring patches overlap, so using more of them costs time and adds little information.
 _MOST_PATCHES_OF_AN_IMAGE = 1024
+_QUIETEST, _CLEARLY_FARTHER = 0.01, 1.2
 _LOUDEST = 8.0  # rows are damped to at most this many times the median norm
 
 
@@ -99,6 +100,20 @@ class InputStats:
     @cached_property
     def mean(self) -> Tensor:
         return self.row_weights @ self.sample
+
+    def is_mean_typical(self) -> bool:
+        """Whether the rows are nearer to their mean than to zero, each measured by its own size.
+
+        Bias correction and a shift trade an error that grows with a row for one that is the same
+        in all rows. That ruins very quiet rows, such as the pauses in speech, once a norm scales
+        them up. And the mean of a few rows is mostly noise.
+        """
+        rows, count = self.sample, self.extremes.rows
+        sizes = rows.square().sum(dim=1)
+        distances = (sizes - 2 * rows @ self.mean + self.mean.square().sum()).clamp(min=0)
+        ratios = distances / sizes.maximum(_QUIETEST**2 * sizes.mean()).clamp(min=1e-30)
+        # Each row has pulled the mean towards itself, which the last factor undoes.
+        return count > 1 and ratios.mean().item() * (count / (count - 1)) ** 2 < _CLEARLY_FARTHER
 
     def power(self, shift: Tensor | None) -> Tensor:
         """Each channel's mean square about `centre`: how much it amplifies a weight's error."""

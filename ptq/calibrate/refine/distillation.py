@@ -22,7 +22,9 @@ from ptq.execution.precision import without_autocast
 from ptq.layers import QuantLayer, quant_layers, swap_layers
 from ptq.layers.experts import unstacked_twin
 from ptq.layers.records import amend_record
-from ptq.measure.evaluation import Evaluation, class_last, evaluate, real_positions, scores_name
+from ptq.measure.estimates import Evaluation
+from ptq.measure.evaluation import evaluate
+from ptq.measure.meaning import class_last, real_positions, scores_name
 from ptq.measure.sequences import Sequences
 from ptq.progress import bar, log
 

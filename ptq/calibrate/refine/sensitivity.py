@@ -1,72 +1,174 @@
-"""How much KL each layer adds, for all layers from one backward pass.
+"""How much of the model's distance from float each layer causes, from one backward pass.
 
-To second order, an error d in a layer's output adds E[(g·d)²] / 2, where g is the gradient there
-of a random direction whose covariance is the Fisher matrix of the model's predictions.
+To second order, an error d in a layer's output adds E[(g·d)²] / 2 to the distance, where g is the
+gradient there of a random direction whose covariance is the distance's curvature. For KL, that is
+the Fisher matrix of the predictions. A layer's own relative error is a poor guide: the layers
+after it may ignore that error, or multiply it a hundredfold.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any
+from statistics import median
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ptq.errors import explained
-from ptq.execution.batches import Batch, call, device_of, named_outputs
-from ptq.execution.patching import inference
-from ptq.layers import QuantLayer
-from ptq.measure.evaluation import class_last, real_positions
-from ptq.measure.sequences import Sequences
+from ptq.calibrate.held_out import Labelled
+from ptq.calibrate.solution import Solution
+from ptq.calibrate.transform.batchnorm import norms_merged
+from ptq.errors import PtqError, listing, warn
+from ptq.execution import paging
+from ptq.execution.batches import call, named_outputs
+from ptq.execution.hooks import inputs_hooked, outputs_hooked
+from ptq.execution.patching import inference, seeded
+from ptq.execution.spool import Spool
+from ptq.layers import QuantLayer, parts_of
+from ptq.measure.meaning import Meaning, Reading
+from ptq.measure.terms import SINGLE_SCORE
 from ptq.progress import bar
 
 
-def sensitivities(
-    model: nn.Module,
-    variants: Mapping[str, Sequence[QuantLayer]],
-    batches: Iterable[Batch],
-    logits: str,
-) -> dict[str, list[float]]:
-    """For each layer of the float model, the KL that each of its quantized variants would add."""
-    totals = {name: [0.0] * len(layers) for name, layers in variants.items()}
-    # Added to every layer's output. Differentiating with respect to it sends a gradient through
-    # each of those outputs, without computing the gradient of any parameter.
-    zero = torch.zeros((), device=device_of(model), requires_grad=True)
-    generator, predictions = torch.Generator().manual_seed(0), 0
-    sequences = Sequences(model)
-    masked = [(batch, sequences.masks_in(batch)(logits)) for batch in batches]
+class Effect(NamedTuple):
+    """What a layer adds to the distance. Only the ratios between these are used."""
 
-    def score(name: str, x: Tensor, y: Tensor, gradient: Tensor) -> None:
-        for index, layer in enumerate(variants[name]):
-            effect = layer.geometry.channels_last((layer(x) - y).float() * gradient).sum(dim=-1)
-            totals[name][index] += effect.square().sum().item() / 2
-
-    def watch(name: str, _: nn.Module, args: Any, kwargs: Any, y: Tensor) -> Tensor:
-        x = args[0] if args else next(iter(kwargs.values()))
-        watched = y + zero
-        if watched.requires_grad:
-            watched.register_hook(partial(score, name, x.detach().clone(), y.detach()))
-        return watched
-
-    with inference(model), torch.enable_grad(), ExitStack() as hooks:
-        for name in variants:
-            layer = model.get_submodule(name)
-            hooks.enter_context(layer.register_forward_hook(partial(watch, name), with_kwargs=True))
-        for batch, masks in bar("Ranking layers", masked):
-            scores = class_last(named_outputs(call(model, batch))[logits])
-            real = real_positions(scores, masks)
-            direction = _fisher_direction(scores.detach(), generator) * real[..., None]
-            with explained("ranking the layers needs the model's gradient", RuntimeError):
-                torch.autograd.grad(scores, zero, direction.to(scores.dtype))
-            predictions += int(real.sum())
-    return {name: [kl / max(1, predictions) for kl in kls] for name, kls in totals.items()}
+    total: float = 0.0
+    of_weights: float = 0.0
+    """If its input were not rounded."""
+    if_dynamic: float = 0.0
+    """If its input had a scale for each token."""
 
 
-def _fisher_direction(scores: Tensor, generator: torch.Generator) -> Tensor:
-    """Draw a random direction whose covariance is the softmax's Fisher matrix, diag(p) - p pᵀ.
+def effects(
+    solution: Solution,
+    meaning: Meaning,
+    batches: Sequence[Labelled],
+    metric: str,
+    may_be_dynamic: Container[str],
+) -> dict[str, Effect]:
+    """Each quantized layer's and embedding's effect on `metric`, in the float model."""
+    model, quantized = solution.model, solution.replacements
+    names = {module: name for name, module in model.named_modules() if module in quantized}
+    inputs: dict[nn.Module, Tensor] = {}
+    taps: list[tuple[str, Tensor]] = []
+    sums: dict[str, Tensor] = defaultdict(partial(torch.zeros, 3, dtype=torch.float64))
+    local: dict[str, float] = {}
 
-    The gradient for a sampled class has that covariance too, but gives a far noisier estimate.
+    def tap(module: nn.Module, y: Tensor) -> Tensor:
+        """Add each error to the output, times a zero whose gradient is then g·d for each token."""
+        layer, name = quantized[module], names[module]
+        with torch.no_grad(), paging.resident(paging.own_tensors([layer])):
+            outputs = _outputs(layer, inputs.pop(module), name in may_be_dynamic)
+            errors = torch.stack([(each - y).to(y.dtype) for each in outputs]).nan_to_num_()
+            local[name] = (errors[0].float().norm() / y.float().norm()).nan_to_num().item() ** 2
+        shape = list(errors.shape)
+        shape[-1 - layer.record.geometry.spatial] = 1
+        taps.append((name, zeros := errors.new_zeros(shape, requires_grad=True)))
+        return y + (zeros * errors).sum(dim=0)
+
+    generator = torch.Generator().manual_seed(0)
+    # The first hook runs before the folds are taken out of the input, and the last after they are
+    # put into the output. So both see what the quantized layer would.
+    with (
+        torch.inference_mode(False),
+        inference(model),
+        norms_merged(solution.norms),
+        inputs_hooked(names, inputs.__setitem__),
+        solution.folded.simulated(model),
+    ):
+        for batch, labels in bar("Ranking layers", batches):
+            with torch.enable_grad(), _saved_on_disk(model), _without_gradient_passed_over():
+                with outputs_hooked(names, tap), seeded():
+                    outputs = named_outputs(call(meaning.model, batch))
+                (reading,) = meaning.read(batch, labels, outputs)
+                output, direction = _direction(reading, metric, generator)
+                wanted = [zeros for _, zeros in taps]
+                found = torch.autograd.grad(output, wanted, direction, allow_unused=True)
+                for name, share in _shares([name for name, _ in taps], found):
+                    sums[name] += share
+            taps.clear()
+    return _with_guesses({name: Effect(*each.tolist()) for name, each in sums.items()}, local)
+
+
+def _shares(names: Sequence[str], gradients: Sequence[Tensor | None]) -> list[tuple[str, Tensor]]:
+    """The fields of `Effect` for each call of a layer, as shares of the batch's whole effect.
+
+    The estimate can be hundreds of times too high on one batch, which must not outvote the others.
     """
-    p = scores.float().softmax(dim=-1)
-    noise = p.sqrt() * torch.randn(p.shape, generator=generator).to(p.device).sign()
-    return noise - p * noise.sum(dim=-1, keepdim=True)
+    found = []
+    for name, gradient in zip(names, gradients, strict=True):
+        if gradient is not None:
+            each = gradient.float().flatten(1).square().nansum(dim=1).cpu().double()
+            found.append((name, each[[0, min(1, len(each) - 1), -1 if len(each) > 2 else 0]]))
+    total = sum(each[0].item() for _, each in found) or 1
+    return [(name, (each / total).nan_to_num()) for name, each in found]
+
+
+def _outputs(layer: Any, x: Tensor, dynamic: bool) -> Iterator[Tensor]:
+    """The layer's output for each field of `Effect`, as far as those differ."""
+    yield layer(x := x.detach())
+    if isinstance(layer, QuantLayer) and (parts := parts_of(layer)).inputs.rounds:
+        yield parts.unrounded_output(parts.inputs.transform(x, parts.geometry.spatial))
+        if dynamic:
+            per_token = parts.inputs.scheme._replace(block_rows=1)
+            inputs = parts.inputs._replace(scheme=per_token, scale=None)
+            yield parts.unrounded_output(inputs.fake_quantize(x))
+
+
+def _direction(reading: Reading, metric: str, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """The output that the metric compares, and a random direction in it."""
+
+    def signs(like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=generator).to(like.device).sign()
+
+    if metric == "kl" and (scores := reading.scores) is not None and reading.scored is not None:
+        # Its covariance is the softmax's Fisher matrix, diag(p) - p pᵀ. So is that of the gradient
+        # for a sampled class, but that gives a far noisier estimate.
+        p = (scores := scores[reading.scored]).detach().float().softmax(dim=-1)
+        noise = p.sqrt() * signs(p)
+        return scores, (noise - p * noise.sum(dim=-1, keepdim=True)).to(scores.dtype)
+    output: Any = reading.embedding if metric == "embedding_cosine" else reading.others
+    if metric == "embedding_cosine":
+        output = F.normalize(output.float())
+    elif metric != SINGLE_SCORE:  # an error in the output's size counts too
+        output = output.float().nan_to_num(0, 0, 0)
+        output = output / output.detach().norm(dim=1, keepdim=True).clamp(min=1e-30)
+    return output, signs(output).to(output.dtype)
+
+
+def _with_guesses(found: dict[str, Effect], local: dict[str, float]) -> dict[str, Effect]:
+    """Rank the layers that got no gradient by their own relative errors, on the same scale."""
+    if missing := [name for name in local if name not in found]:
+        warn(f"no gradient reaches {listing(missing, 3)}, so repairs go by their own errors")
+    ratios = [effect.total / local[name] for name, effect in found.items() if local[name]]
+    ratio = median(ratios) if ratios else 1
+    return found | {name: Effect(ratio * local[name], 0, ratio * local[name]) for name in missing}
+
+
+def _without_gradient_passed_over() -> AbstractContextManager[None]:
+    """A model may have an operator with no gradient, or change a tensor that one needs."""
+    return suppress(RuntimeError, PtqError)
+
+
+def _saved_on_disk(model: nn.Module) -> AbstractContextManager[None]:
+    return _spooled_for_backward() if paging.is_paged(model) else nullcontext()
+
+
+@contextmanager
+def _spooled_for_backward() -> Iterator[None]:
+    """Keep the backward pass of a streamed model from holding every weight and activation."""
+
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        weight = tensor if tensor._base is None else tensor._base
+        if paging.source_of(weight):
+            layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+            return lambda: paging.paged_in(weight).as_strided(*layout)
+        spool.append(tensor)
+        return partial(spool.__getitem__, len(spool) - 1)
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda read: read())
+    with closing(Spool()) as spool, hooks:
+        yield

@@ -25,28 +25,25 @@ Pairs = Mapping[Any, Any]
 """Convolutions, each with its BatchNorm2d."""
 
 
-@contextmanager
-def norms_merged(layers: Sequence[Candidate], calls: Calls) -> Iterator[set[nn.Module]]:
-    """Merge norms into their convolutions while this is open, and yield the merged norms."""
+def mergeable_norms(layers: Sequence[Candidate], calls: Calls) -> Pairs:
+    """Those that the layers' settings ask for, and that keep the output on every batch."""
     asked = [c for c in layers if c.settings.fold_batchnorm or c.settings.smoothing.fold]
     tied = tied_modules(calls.model) if asked else set()
     convs = [c.module for c in asked if c.geometry.op == "conv2d" and c.module not in tied]
     found = _find_pairs(calls.model, convs, calls.run_first).items()
     sound = proven(
         list(found),
-        lambda some: partial(_merging, dict(some)),
+        lambda some: partial(norms_merged, dict(some)),
         lambda: ((run, run()) for run in calls.runs()),
         calls.ranks,
         float_dtype_of(calls.model),
         _SLACK,
     )
-    pairs = dict(sound)
-    with _merging(pairs):
-        yield set(pairs.values())
+    return dict(sound)
 
 
 @contextmanager
-def _merging(pairs: Pairs) -> Iterator[None]:
+def norms_merged(pairs: Pairs) -> Iterator[None]:
     """Give each convolution its norm's scale and shift, and let the norm pass its input through."""
     edits: Edits = {}
     with resident(own_tensors(pairs)):

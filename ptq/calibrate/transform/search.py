@@ -37,7 +37,8 @@ _CLEARLY_LESS = 0.8
 _CLIPPING_WEIGHT = 10.0
 _MOST_ROWS = 512  # of a weight, for estimating its rounding error
 _TYPICAL_ROWS = 32
-_PART_WITH_GPTQ = 0.3
+_AMPLE_ROWS = 1024
+_PART_WITH_GPTQ, _FAR_BELOW = 0.3, 2
 _TABLE_NOISE = 2.0  # a multiplier may make a tied embedding's rounding error this many times larger
 
 
@@ -246,7 +247,13 @@ def _balanced(layers: Sequence[LayerErrorModel], alpha: float | str) -> _Option:
     fixed = 0.5 if isinstance(alpha, str) else alpha
     mul = multiplier(powers.sqrt(), columns.sqrt(), fixed)
     only_gptq = all(c.format.bits == 32 and c.settings.weights.rounding == "gptq" for c in layers)
-    mul = mul**_PART_WITH_GPTQ if alpha == "auto" and only_gptq else mul
+    if alpha == "auto" and only_gptq:
+        # A column far below the others rounds to zero, and GPTQ cannot make up for that. Raising it
+        # to their size costs them nothing, so there the multiplier may go further.
+        typical, part = mul.median(), mul**_PART_WITH_GPTQ
+        raised = (mul / typical).maximum((columns / columns.median()).sqrt().nan_to_num(1))
+        raised = raised * typical**_PART_WITH_GPTQ
+        mul = raised.where(raised < part / _FAR_BELOW, part)
     return _Option(mul[None], fixed)
 
 
@@ -286,6 +293,9 @@ def _smoothed(layers: Sequence[LayerErrorModel], amax: Tensor) -> Iterator[_Opti
     # An input's rounding noise is multiplied by a whole weight column, so use the column's norm,
     # not its maximum.
     columns = _combined(layers, [c.energy for c in layers], "sum").sqrt()
+    # A few rows understate some channels' ranges by far, and scaling those up would clip them.
+    doubt = max(1, _AMPLE_ROWS / min(c.stats.extremes.rows for c in layers)) ** 0.5
+    amax = (amax * doubt).minimum(amax.amax(dim=1, keepdim=True))
     for alpha in _ALPHAS:
         mul = multiplier(amax, columns, alpha)
         tops = (amax * mul).quantile(constant(_CAPS, amax), dim=1, keepdim=True)

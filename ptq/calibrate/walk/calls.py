@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from ptq.calibrate.walk.own_calls import OwnCalls
 from ptq.calibrate.walk.ranks import ALONE, ProcessGroup
 from ptq.errors import PtqError
 from ptq.execution.batches import (
@@ -19,13 +20,14 @@ from ptq.execution.batches import (
     device_of,
     map_leaves,
 )
-from ptq.execution.labels import inputs_only
+from ptq.execution.labels import are_classes, split_pairs
 from ptq.execution.paging import is_paged
 from ptq.execution.signature import Argument, ShapeWatch, record_signature
 from ptq.execution.spool import Spool, identity, raw_bytes
 from ptq.kernels.float32 import quick_linears
 from ptq.layers.records import ModelRecord
 from ptq.measure.sequences import Sequences
+from ptq.models.pair_scorers import with_unmatched_pairs
 from ptq.version import __version__
 
 Run = Callable[[], Any]
@@ -60,8 +62,11 @@ class Calls:
         """This rank's share of the batches; or a function's calls, if they are to be kept."""
         self._keep, self._first, self._shapes = keep, list[Batch](), ShapeWatch()
         self._digest = hashlib.sha256() if hashed else None
-        given = () if callable(batches) else inputs_only(self.model, as_batches(batches))
-        for index, batch in enumerate(given):
+        self.own = OwnCalls(self.model, sequences.layers) if self.function else None
+        self.has_classes = False
+        """Whether the batches came as pairs of an input and its class."""
+        given = () if callable(batches) else self._without_labels(batches)
+        for index, batch in enumerate(with_unmatched_pairs(self.model, given)):
             if self._digest:
                 self._digest.update(identity(batch))
             sequences.masks_in(batch)  # match masks to layers now, before any block is stubbed
@@ -72,8 +77,13 @@ class Calls:
     def run_function(self) -> None:
         """Run the user's function. The first time, also record the calls it makes to the model."""
         assert self.function is not None
-        record = partial(self._see, keep=self._keep)
-        with nullcontext() if self._first else calls_watched(self.model, record):
+        with ExitStack() as watching:
+            if not self._first:
+                watching.enter_context(
+                    calls_watched(self.model, partial(self._see, keep=self._keep))
+                )
+            if self.own and not self.own.called:
+                watching.enter_context(self.own.watched())
             self.function(self.model)
 
     def first(self) -> Batch:
@@ -110,7 +120,7 @@ class Calls:
         own = {
             "model": [source.fingerprint, source.dtype, _settings_of(self.model)],
             "data": self._digest.hexdigest(),
-            "recipe": record.recipe,
+            "recipe": [record.recipe, record.target],
             "machine": [device_of(self.model).type, self.ranks.size, __version__],
         }
         if any(other != own for other in self.ranks.gather(own)):
@@ -119,6 +129,11 @@ class Calls:
 
     def close(self) -> None:
         self.spool.close()
+
+    def _without_labels(self, batches: Batches) -> Iterator[Batch]:
+        for batch, label in split_pairs(self.model, as_batches(batches)):
+            self.has_classes = self.has_classes or are_classes(label)
+            yield batch
 
     def _see(self, batch: Batch, keep: bool) -> None:
         self._first = self._first or [map_leaves(Tensor.clone, batch)]

@@ -9,7 +9,7 @@ import hashlib
 import json
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ptq.errors import PtqError, explained
+from ptq.errors import PtqError, QualityError, explained
 from ptq.files import partial_prefix, staged
 from ptq.progress import log
 
@@ -78,9 +78,10 @@ class Journal:
         start = time.monotonic()
         try:
             yield
-        except BaseException:
+        except BaseException as error:
             worth_it = streamed or self.resumed or time.monotonic() - start > _WORTH_RESUMING
-            if not (worth_it and self._has_results()):
+            # The same run would miss its ceiling again.
+            if isinstance(error, QualityError) or not (worth_it and self._has_results()):
                 self.clear()
             else:
                 log.info(f"The finished blocks are kept in {self.folder}")
@@ -90,19 +91,20 @@ class Journal:
     def _has_results(self) -> bool:
         return any(self.folder.glob("block-*"))
 
-    def result_file(self, layers: Sequence[str]) -> Path:
-        return self.folder / f"block-{hashlib.sha256(json.dumps(layers).encode()).hexdigest()[:16]}"
+    def result_file(self, key: str) -> Path:
+        """`key` stands for a block's layers and their settings, which repairs may change."""
+        return self.folder / f"block-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
 
-    def read_result(self, layers: Sequence[str], device: torch.device) -> Packed | None:
-        if not (path := self.result_file(layers)).is_file():
+    def read_result(self, key: str, device: torch.device) -> Packed | None:
+        if not (path := self.result_file(key)).is_file():
             return None
         with self._readable(), safe_open(path, "pt") as file:
-            tensors = {key: file.get_tensor(key).to(device, copy=True) for key in file.keys()}  # noqa: SIM118
+            tensors = {n: file.get_tensor(n).to(device, copy=True) for n in file.keys()}  # noqa: SIM118
             return Packed(tensors, file.metadata()["rest"])
 
-    def write_result(self, layers: Sequence[str], packed: Packed) -> None:
-        with staged(self.result_file(layers)) as new, explained(f"cannot write to {self.folder}"):
-            tensors = {key: tensor.to("cpu", copy=True) for key, tensor in packed.tensors.items()}
+    def write_result(self, key: str, packed: Packed) -> None:
+        with staged(self.result_file(key)) as new, explained(f"cannot write to {self.folder}"):
+            tensors = {name: tensor.to("cpu", copy=True) for name, tensor in packed.tensors.items()}
             save_file(tensors, new, {"rest": packed.json})
 
     def _readable(self) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,6 +22,10 @@ class BlockResult:
     layers: dict[str, QuantLayer]
     folded: Folded
     warnings: list[str]
+
+    def with_names_only(self) -> "BlockResult":
+        names: Any = dict.fromkeys(self.layers)
+        return BlockResult(names, self.folded, self.warnings)
 
     def packed(self, model: nn.Module) -> Packed:
         tensors, layers = self.folded.named(model), {}
