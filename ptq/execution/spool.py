@@ -41,7 +41,7 @@ class Spool:
     Tensors are copied on the way in and on the way out, so callers may change theirs in place.
     """
 
-    def __init__(self, streamed: bool = False) -> None:
+    def __init__(self, streamed: bool) -> None:
         """For a `streamed` model, the memory that computes is left to the weights and the work."""
         self._streamed, self._items = streamed, list[Any]()
         self._held = Counter[torch.device]()

@@ -45,17 +45,19 @@ def _agreement(p: Tensor, q: Tensor, scored: Tensor) -> Terms:
     def kl(a: Tensor, b: Tensor) -> Tensor:
         a, b = a.float().log_softmax(-1), b.float().log_softmax(-1)
         terms = b.neg_().add_(a).mul_(a.exp())
-        if (total := terms.sum(dim=-1)).isnan().any():  # a class that float rules out adds nothing
-            total = terms.masked_fill_(a == -math.inf, 0).sum(dim=-1)
-        return total
+        if terms.is_cpu and not (total := terms.sum(dim=-1)).isnan().any():
+            return total
+        return terms.masked_fill_(a == -math.inf, 0).sum(dim=-1)  # classes that float rules out
 
     def total(a: Tensor, b: Tensor, kept: Tensor) -> Tensor:
-        a, b = (a, b) if kept.all() else (a[kept], b[kept])
-        kls = torch.cat([*map(kl, a.split(step), b.split(step))])
+        if a.is_cpu:  # a few positions at a time, so that they stay in the cache
+            a, b = (a, b) if kept.all() else (a[kept], b[kept])
+            kls = torch.cat([*map(kl, a.split(step), b.split(step))])
+        else:  # picking the positions would make the host wait
+            kls = kl(a, b).where(kept, 0)
         return kls.sum(dtype=torch.float64).clamp(min=0)
 
-    # A CPU takes a few positions at a time, so that they stay in its cache.
-    step, count = max(1, _CACHED // p.shape[-1]) if p.is_cpu else p.shape[1], scored.sum(dim=1)
+    step, count = max(1, _CACHED // p.shape[-1]), scored.sum(dim=1)
     yield "kl", torch.stack([*map(total, p, q, scored)]), count
     yield "top1_agreement", ((_top(p) == _top(q)) & scored).sum(dim=1), count
 

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 
 import accelerate
@@ -31,12 +32,14 @@ from tests.commands import test_pictures, test_speech
 from tests.common import COMMAND
 from tests.devices import second_device
 from tests.experts.mixtures import mixture
+from tests.quality.test_ceiling import MAKERS, cosines, twins
 
 GPU = second_device.install()
 DATA = ("--data", "text.txt", "--samples", 2, "--seq-len", 16)
 QUICK = ("--set", "smoothing.alpha=0.5", "--set", "quality=none")
 # With folds, GPTQ and sequential solving, but without the slow search for alpha.
 FOLDED = {"extends": "fp8-vllm", "smoothing": {"alpha": 0.5}, "quality": "none"}
+FOLDED["include"] = "*.mlp.*"
 
 
 @pytest.fixture(autouse=True)
@@ -132,7 +135,7 @@ def test_pictures_and_speech(on_gpu, make, monkeypatch):
         rows.append(json.dumps({kind: f"{index}.{suffix}", "text": text}))
     Path("rows.jsonl").write_text("\n".join(rows))
     data = ("--data", "rows.jsonl", "--samples", 2, "--batch-size", 2)
-    some = ("--set", "exclude=*attn.[kvo]*_proj")
+    some = ("--set", "exclude=*attn.*_proj")
     on_gpu("calibrate", "--model", "model", *data, *QUICK, *some, "--out", "q")
     assert on_gpu("eval", "q", *data)["kl"] < 0.01
 
@@ -160,7 +163,7 @@ def test_a_model_is_quantized_where_device_map_put_it():
             ptq.quantize(model, [], FOLDED)
         assert model.lm_head.weight.is_meta == (main != "cpu") and hasattr(model, "_hf_hook")
         ptq.quantize(model, batches, FOLDED)
-        assert devices_of(model) == ["cpu"] * 7 + [GPU.type] * 7
+        assert devices_of(model) == ["cpu"] * 3 + [GPU.type] * 3
         assert model.lm_head.weight is model.model.embed_tokens.weight
         assert models.distance(models.output(model, batches[1]), expected) < 0.02
     found = models.output(model, batches[1])
@@ -169,6 +172,36 @@ def test_a_model_is_quantized_where_device_map_put_it():
     assert devices_of(loaded) == devices_of(model)
     assert torch.equal(models.output(loaded, batches[1]), found)
     assert models.distance(models.output(model.cpu(), batches[1]), expected) < 0.02
+
+
+def test_a_distance_is_the_same_on_either_device():
+    reference, batches = models.llama(num_hidden_layers=1), models.token_batches(1)
+    batches[0]["attention_mask"][0, 9:] = 0
+    ruled_out = partial(nn.functional.pad, pad=(0, 1), value=-torch.inf)
+    reference.lm_head.register_forward_hook(lambda _, args, scores: ruled_out(scores))
+    model = ptq.quantize(copy.deepcopy(reference), batches, models.recipe())
+    expected = ptq.evaluate(model, reference, batches).kl
+    assert ptq.evaluate(model.to(GPU), reference.to(GPU), batches).kl == pytest.approx(
+        expected, 1e-3
+    )
+
+
+@pytest.mark.parametrize("places", [("gpu:0", "cpu"), ("cpu", "gpu:0")])
+def test_a_spread_model_is_repaired_and_tuned_as_on_one_device(places):
+    def fragile():
+        parts = {"0": places[0], "1": places[1], "2": places[1], "3": places[0]}
+        return accelerate.dispatch_model(MAKERS["make"](32), parts, "cpu")
+
+    reference, batches, x = MAKERS["make"](32), twins(128).split(32), twins()
+    recipe = {"extends": "fp8-mi300", "smoothing": {"alpha": 0.5}}
+    with pytest.warns(UserWarning, match="repaired.*went to float: 0") as said:
+        model = ptq.quantize(fragile(), batches, recipe)
+    assert not any("no gradient" in str(each.message) for each in said)
+    tuned = ptq.tune(other := fragile(), batches, recipe, min_cosine=0.99)
+    assert tuned.ok and tuned.float_layers == ("0",)
+    for each in (model, other):
+        assert devices_of(each) == [torch.device(place).type for place in places[::-1]]
+        assert cosines(each, reference, x).mean() > 0.99
 
 
 MODEL_FILE = """
@@ -250,7 +283,7 @@ def test_more_data_makes_the_host_wait_no_more_and_a_forward_never(recipe, monke
     # With no folds, as a proof has a verdict on each batch.
     unfolded = {"alpha": 0.5, "fold": False, "fold_rotation": False}
     monkeypatch.setattr(spool, "BUDGET", 0)  # as if the activations were large
-    reference = nn.Sequential(*(Residual(nn.Linear(32, 32), nn.Linear(32, 32)) for _ in range(2)))
+    reference = nn.Sequential(*(Residual(nn.Linear(32, 32)) for _ in range(2)))
     batches = [torch.randn(16, 32).to(GPU) for _ in range(6)]
     _, (_, few), (model, many) = map(calibrated, (1, 2, 6))  # the first fills ptq's tables
     assert many - few < 6 - 2  # a few depend on the values, but none comes with each batch

@@ -39,7 +39,7 @@ def test_items_stay_in_memory_while_there_is_room(on_disk, free, streamed, kept)
 
 
 def test_all_spools_together_take_a_quarter_of_the_memory(on_disk):
-    with closing(spool.Spool()) as first, closing(spool.Spool()) as second:
+    with closing(spool.Spool(False)) as first, closing(spool.Spool(False)) as second:
         assert on_disk(first, free=4 * 30 * 51) == 0
         assert on_disk(second, free=(4 * 30 - 20) * 51) == pytest.approx(10 * 51, abs=50)
 

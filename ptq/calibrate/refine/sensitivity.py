@@ -74,6 +74,7 @@ def effects(
     # put into the output. So both see what the quantized layer would.
     with (
         torch.inference_mode(False),
+        torch.autograd.set_multithreading_enabled(False),  # the line above turns it on
         inference(model),
         norms_merged(solution.norms),
         inputs_hooked(names, inputs.__setitem__),
@@ -170,5 +171,5 @@ def _spooled_for_backward() -> Iterator[None]:
         return partial(spool.__getitem__, len(spool) - 1)
 
     hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda read: read())
-    with closing(Spool()) as spool, hooks:
+    with closing(Spool(streamed=True)) as spool, hooks:
         yield
