@@ -1,9 +1,11 @@
 """Compares a model that a server has loaded with the checkpoint, by value and not by name.
 
 Each of the server's weights is decoded by the scheme that the server matched to it. Every row of
-every quantized layer of ours has to be among those rows, in a layer that treats its input alike.
+every quantized layer of ours has to be among those rows, in a layer that treats its input alike,
+and in the place where the server puts that row of the float model.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,31 +15,62 @@ from torch import Tensor
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
+Place = tuple[str, str, int, int]
+"""Where a server holds a row: the module, the stack of experts in it, the expert and the row."""
+
+
 class Row(NamedTuple):
     values: Tensor
     bias: float | None
     inputs: dict[str, Any]
 
 
-def faults(model: Any, layers: dict[str, Any]) -> Iterator[str]:
-    """`layers` is from what check.py's `meant_by` returns."""
-    rows, used = {}, set()
+def float_places(model: Any, weights: dict[str, Tensor]) -> dict[str, list[list[Place]]]:
+    """For each row of each of our float weights, its places in the server's float model."""
+    places = defaultdict(list)
     for name, module in model.named_modules():
-        if getattr(module, "matched", None):
-            rows |= {_key(row.values): (name, row) for row in _rows(module)}
-        elif _rotation(module):
-            yield f"{name} is in float, and rotated"
+        for stack, expert, tensors in _matrices(module):
+            if "weight" in tensors and tensors["weight"].dim() == 2:
+                for index, key in enumerate(_keys(tensors["weight"])):
+                    places[key].append((name, stack, expert, index))
+    return {name: [places[key] for key in _keys(weight)] for name, weight in weights.items()}
+
+
+def faults(
+    model: Any, layers: dict[str, Any], in_float: dict[str, list[list[Place]]]
+) -> Iterator[str]:
+    """`layers` is from what exporting.py's `meant_by` returns, and `in_float` from the above."""
+    rows, places, used = dict[Place, Row](), defaultdict(list), set()
+    for name, module in model.named_modules():
+        if not getattr(module, "matched", None):
+            if _rotation(module):
+                yield f"{name} is in float, and rotated"
+            continue
+        for stack, expert, tensors in _matrices(module):
+            weight, own = _decoded(tensors, module.matched["weights"]), _inputs(module, tensors)
+            biases = tensors["bias"].tolist() if "bias" in tensors else [None] * len(weight)
+            if stack == "w13_" and _is_up_first(module):
+                weight = weight.roll(len(weight) // 2, 0)
+            for index, (key, values) in enumerate(zip(_keys(weight), weight, strict=True)):
+                rows[name, stack, expert, index] = Row(values, biases[index], own)
+                places[key].append((name, stack, expert, index))
     for name, layer in layers.items():
-        found = [rows.get(_key(row)) for row in layer["weight"]]
-        used.update(each[0] for each in found if each)
+        found = [places[key] for key in _keys(layer["weight"])]
+        used.update(place[0] for own in found for place in own)
+        kept = [set(own) & set(usual) for own, usual in zip(found, in_float[name], strict=True)]
         if not all(found):
             yield f"no layer has the weights of {name}"
-        elif fault := _difference([row for _, row in found], layer):
+        elif not all(kept):
+            yield f"{name} is not where its float weight goes"
+        elif fault := _difference([rows[min(own)] for own in kept], layer):
             yield f"{name} has another {fault}"
-    for name in {name for name, _ in rows.values()} - used:
+    for name in {place[0] for place in rows} - used:
         yield f"{name} is quantized, and holds none of our layers"
     for name, parameter in model.named_parameters():
-        is_used = parameter.numel() and not name.endswith(("_shape", "position_ids"))
+        # A global scale is compared above, if its scheme uses one.
+        is_used = parameter.numel() and not name.endswith(
+            ("_shape", "position_ids", "global_scale")
+        )
         if is_used and parameter.float().isnan().all():
             yield f"{name} is not loaded"
 
@@ -46,10 +79,10 @@ def _difference(rows: list[Row], layer: dict[str, Any]) -> str | None:
     width = layer["weight"].shape[1]  # a server may pad a row
     if not torch.allclose(torch.stack([r.values[:width] for r in rows]), layer["weight"], 2**-7, 0):
         return "weight"
-    if layer["bias"] is not None:
-        biases = torch.tensor([row.bias or 0.0 for row in rows], dtype=torch.float32)
-        if not torch.allclose(biases, layer["bias"], 2**-7, 0):
-            return "bias"
+    biases = torch.tensor([row.bias or 0.0 for row in rows], dtype=torch.float32)
+    meant = torch.zeros_like(biases) if layer["bias"] is None else layer["bias"]
+    if not torch.allclose(biases, meant, 2**-7, 0):
+        return "bias"
     for key, value in layer["inputs"].items():
         if any(row.inputs[key] != value for row in rows):
             return f"{key}: {rows[-1].inputs[key]} for {value}"
@@ -72,9 +105,14 @@ def cache_faults(found: list[dict[str, float]], meant: list[dict[str, float]]) -
             yield f"attention {index} does not get its cache's scales"
 
 
-def _key(row: Tensor) -> bytes:
+def _keys(weight: Tensor) -> list[bytes]:
     """Signs survive the rounding of scales to 16 bits, and 128 of them tell rows apart."""
-    return row[:128].sign().to(torch.int8).numpy().tobytes()
+    return [row.tobytes() for row in weight[:, :128].float().sign().to(torch.int8).numpy()]
+
+
+def _is_up_first(experts: Any) -> bool:
+    """SGLang holds the up projection before the gate where its kernel for NVFP4 expects that."""
+    return getattr(getattr(experts, "scheme", None), "load_up_proj_weight_first", False)
 
 
 def _rotation(module: Any) -> int | None:
@@ -82,34 +120,32 @@ def _rotation(module: Any) -> int | None:
     return parts[0].scheme.head_dim if parts else None
 
 
-def _rows(module: Any) -> Iterator[Row]:
-    own = dict(module.named_parameters(recurse=False))
+def _matrices(module: Any) -> Iterator[tuple[str, int, dict[str, Tensor]]]:
+    """The tensors of a layer, or those of each expert in each of a module's two stacks."""
+    own = {key: p for key, p in module._parameters.items() if p is not None}
     if not any(key.startswith("w13_") for key in own):
-        yield from _layer_rows(module, {key: p.data for key, p in own.items()})
+        yield "", 0, {key: p.data for key, p in own.items()}
+        return
     for prefix in ("w13_", "w2_"):
         stacks = {k.removeprefix(prefix): p for k, p in own.items() if k.startswith(prefix)}
-        for index in range(len(stacks.get("weight_scale", ()))):
+        for index in range(len(stacks.get("weight_packed", stacks.get("weight")))):
             expert = {
                 key: p.data[index].t() if getattr(p, "is_transposed", False) else p.data[index]
                 for key, p in stacks.items()
             }
-            yield from _layer_rows(module, expert)
+            yield prefix, index, expert
 
 
-def _layer_rows(module: Any, tensors: dict[str, Tensor]) -> Iterator[Row]:
+def _inputs(module: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
     args = module.matched["input_activations"]
     inputs = {
         "input scheme": args and (f"{args.type}{args.num_bits}", args.strategy, args.group_size),
         "rotation": _rotation(module),
         "input scale": tensors["input_scale"].max().item() if "input_scale" in tensors else None,
     }
-    if "input_global_scale" in tensors:
+    if args and args.strategy == "tensor_group":
         inputs["input scale"] = 1 / tensors["input_global_scale"].max().item()
-    weight, bias = _decoded(tensors, module.matched["weights"]), tensors.get("bias")
-    for values, term in zip(
-        weight, [None] * len(weight) if bias is None else bias.tolist(), strict=True
-    ):
-        yield Row(values, term, inputs)
+    return inputs
 
 
 def _decoded(tensors: dict[str, Tensor], args: Any) -> Tensor:

@@ -95,8 +95,11 @@ def sglang_loader(gpus: int) -> Loader:
     return load
 
 
-def outcome(load: Loader, folder: Path, gpus: int) -> tuple[str, str]:
-    """ok, refused, wrong or unscaled cache, and why. On several GPUs, it only has to load."""
+def outcome(load: Loader, folder: Path, gpus: int, places: dict[Path, Any]) -> tuple[str, str]:
+    """ok, refused, wrong or unscaled cache, and why. On several GPUs, it only has to load.
+
+    A float model comes before its exports, and leaves the places of its rows in `places`.
+    """
     try:
         model = load(folder)
     except Exception as error:
@@ -105,7 +108,12 @@ def outcome(load: Loader, folder: Path, gpus: int) -> tuple[str, str]:
     if gpus > 1:
         return "ok", ""
     meant = torch.load(folder.with_suffix(".pt"))
-    faults, scales = [*comparing.faults(model, meant["layers"])], comparing.cache_scales(model)
+    if folder.name == "float":
+        places[folder.parent] = comparing.float_places(model, meant["weights"])
+    elif folder.parent not in places:
+        return "refused", "the float model did not load"
+    faults = [*comparing.faults(model, meant["layers"], places[folder.parent])]
+    scales = comparing.cache_scales(model)
     # With none of the scales, a server writes and reads its cache at 1. That is only less exact.
     is_unscaled = meant["caches"] and all(abs(x) == 1 for own in scales for x in own.values())
     faults += [] if is_unscaled else comparing.cache_faults(scales, meant["caches"])
@@ -122,8 +130,8 @@ if __name__ == "__main__":
     logging.disable(logging.INFO)
     with torch.no_grad(), stand_ins.OnTheHost():
         load = {"vllm": vllm_loader, "sglang": sglang_loader}[server](int(gpus))
-        outcomes = {}
+        outcomes, places = {}, {}
         for folder in folders:
             print("Loading", folder, file=sys.stderr)
-            outcomes[folder] = outcome(load, Path(folder), int(gpus))
+            outcomes[folder] = outcome(load, Path(folder), int(gpus), places)
     Path(report).write_text(json.dumps([outcomes, sorted(missing.names)]))

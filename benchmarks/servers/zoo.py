@@ -56,12 +56,17 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     "GraniteForCausalLM": _TEXT,
     "Exaone4ForCausalLM": _TEXT | {"layer_types": ["full_attention"]},
     "Cohere2ForCausalLM": _TEXT,
+    "SmolLM3ForCausalLM": _TEXT,
+    "Lfm2ForCausalLM": _TWO
+    | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "OlmoHybridForCausalLM": _HYBRID,
     "Qwen3NextForCausalLM": _MOE
     | _HYBRID
     | {"num_experts": 4, "shared_expert_intermediate_size": 128},
     "MixtralForCausalLM": _MOE | {"num_local_experts": 4, "intermediate_size": 128},
-    "Qwen3MoeForCausalLM": _MOE | {"num_experts": 4},
+    "Qwen2MoeForCausalLM": _MOE | {"num_experts": 4, "shared_expert_intermediate_size": 128},
+    "MiniMaxM2ForCausalLM": _MOE | {"num_local_experts": 4, "intermediate_size": 128},
+    "Qwen3MoeForCausalLM": _MOE | {"num_experts": 4, "num_hidden_layers": 2},
     "Glm4MoeForCausalLM": _MOE | _GROUPED,
     "DeepseekV3ForCausalLM": _MOE | _GROUPED | _LATENT,
     "GptOssForCausalLM": _MOE | {"num_local_experts": 4, "rope_parameters": _YARN},
@@ -78,6 +83,17 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     | {"mamba_chunk_size": 16},
     "Qwen3_5ForConditionalGeneration": {
         "text_config": _HYBRID | {"rope_parameters": _MROPE | {"mrope_section": [2, 3, 3]}},
+        "vision_config": _QWEN_TOWER,
+    },
+    "Qwen3_5MoeForConditionalGeneration": {
+        "text_config": _MOE
+        | _HYBRID
+        | {"num_experts": 4, "shared_expert_intermediate_size": 128}
+        | {"rope_parameters": _MROPE | {"mrope_section": [2, 3, 3]}},
+        "vision_config": _QWEN_TOWER,
+    },
+    "Qwen2_5_VLForConditionalGeneration": {
+        "text_config": _TEXT | {"rope_parameters": _MROPE},
         "vision_config": _QWEN_TOWER,
     },
     "Qwen3VLForConditionalGeneration": {
@@ -109,7 +125,9 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     "BertModel": _ENCODER,
     "ModernBertModel": _ENCODER | {"cls_token_id": 1, "sep_token_id": 2},
 }
-# Keys of the published configs that SGLang reads, and that transformers does not write by itself.
+# Two have no KV cache, and for the third vLLM takes no scales, so ptq refuses to make any.
+NO_CACHE_SCALES = {"BertModel", "ModernBertModel", "Lfm2ForCausalLM"}
+# Keys of the published configs that a server reads, and that transformers does not write by itself.
 _PUBLISHED_KEYS: dict[str, dict[str, Any]] = {
     "BertModel": {"position_embedding_type": "absolute"},
     "DeepseekV3ForCausalLM": {"moe_layer_freq": 1, "topk_method": "noaux_tc"}
@@ -117,8 +135,11 @@ _PUBLISHED_KEYS: dict[str, dict[str, Any]] = {
     "Exaone4ForCausalLM": {"sliding_window_pattern": "LLLG"},
     "Gemma2ForCausalLM": {"hidden_act": "gelu_pytorch_tanh"},
     "GraniteMoeHybridForCausalLM": {"layers_block_type": ["linear_attention", "full_attention"]},
+    "Lfm2ForCausalLM": {"conv_dim": 128, "block_dim": 128, "block_ff_dim": 256},
+    "MiniMaxM2ForCausalLM": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
     "Qwen3NextForCausalLM": {"full_attention_interval": 2},
     "Qwen3_5ForConditionalGeneration": {"full_attention_interval": 2},
+    "Qwen3_5MoeForConditionalGeneration": {"full_attention_interval": 2},
 }
 _IN_A_WRAPPER = {"vision_tower.": "vision_tower.vision_model."}
 _PUBLISHED_NAMES = {
@@ -132,8 +153,12 @@ _PUBLISHED_NAMES = {
 }
 
 
+def class_of(name: str) -> Any:
+    return getattr(hf, name)
+
+
 def build(name: str) -> Any:
-    cls = getattr(hf, name)
+    cls = class_of(name)
     model = cls(cls.config_class(**ARCHITECTURES[name])).eval()
     for parameter in model.parameters():
         if parameter.std() == 0:  # a lost bias or norm would not show

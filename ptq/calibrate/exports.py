@@ -3,19 +3,26 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from torch import nn
+
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.selection import Selection
+from ptq.calibrate.servable import require_servable
 from ptq.errors import listing
 from ptq.recipe import Recipe
-from ptq.targets import TARGETS, Feature, Target
+from ptq.targets import TARGETS, VLLM, Feature, Target
 from ptq.targets.choosing import features_of, refuse
 
 
-def require_accepted(selection: Selection, recipe: Recipe, target: Target) -> None:
+def require_accepted(
+    model: nn.Module, selection: Selection, recipe: Recipe, target: Target
+) -> None:
     """Raise if this model's layers need something that the target lacks."""
     needs = _needs(selection, recipe)
     refused = [feature for feature in needs if feature not in target.accepts]
     refuse(target, recipe, refused, f" ({listing(needs[refused[0]], 3)})" if refused else "")
+    if target is VLLM:
+        require_servable(model, selection.layers, recipe)
 
 
 def exports_of(selection: Selection, recipe: Recipe) -> list[Target]:

@@ -149,9 +149,9 @@ def run_pipeline(
         provenance, weights = provenance_of(model), list(model.parameters())
         with swapped(model, experts):
             # 1. Select the layers, and read the batches.
-            selection = select_layers(model, recipe)
+            selection = select_layers(model, recipe, for_target=bool(target))
             if target:
-                require_accepted(selection, recipe, target)
+                require_accepted(model, selection, recipe, target)
             provenance = provenance.model_copy(update={"fingerprint": fingerprint(weights)})
             keys, name = recipe.model_dump(mode="json"), target.name if target else None
             record = ModelRecord(recipe=keys, target=name, provenance=provenance)

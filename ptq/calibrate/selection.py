@@ -31,12 +31,13 @@ def select_layers(
     recipe: Recipe,
     select: Callable[[nn.Module, str], bool] | None = None,
     keeps_ties: bool = False,
+    for_target: bool = False,
 ) -> Selection:
     """Sort the model's layers and embeddings into those to quantize and those to leave in float.
 
     `select(module, name)` can narrow the recipe's choice. A layer with a tied weight is left in
     float, unless it is a head whose embeddings are quantized with it, or `keeps_ties` says that the
-    caller will preserve the tie.
+    caller will preserve the tie. With `for_target`, the recipe's `server` has to take some layer.
     """
     require_float_model(model)
     has_adapter = any(type(module).__module__.startswith("peft.") for module in model.modules())
@@ -93,7 +94,8 @@ def select_layers(
         for module, reason in reasons.items()
         if reason
     ]
-    candidates, refused = for_server(model, recipe, candidates, [own[0] for own in names.values()])
+    first_names = [own[0] for own in names.values()]
+    candidates, refused = for_server(model, recipe, candidates, first_names, for_target)
     skipped += refused
     if not candidates and (any(map(stock_class, selected)) or not recipe.kv_cache):
         raise nothing_to_quantize(skipped)

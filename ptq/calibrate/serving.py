@@ -24,11 +24,12 @@ _NO_ROTATION = Override.model_validate({"match": "*", "inputs": {"rotation": Non
 
 
 def for_server(
-    model: Any, recipe: Recipe, candidates: Sequence[Candidate], names: Sequence[str]
+    model: Any, recipe: Recipe, candidates: Sequence[Candidate], names: Sequence[str], strict: bool
 ) -> tuple[list[Candidate], list[Skipped]]:
     """The candidates as the target needs them, and those that it needs in float.
 
-    `names` are those of all the model's layers, selected or not.
+    `names` are those of all the model's layers, selected or not. Unless `strict`, a selection of
+    which the target can run nothing is kept, since its recipe must be meant for something else.
     """
     if (target := target_of(recipe)) is None:
         return list(candidates), []
@@ -68,7 +69,7 @@ def for_server(
     for name in layers.keys() & places:
         layers[name] = _as_expert(layers[name], places[name])
     kept = [layer for name, layer in layers.items() if name not in reasons]
-    if layers and not (kept or misfits):  # then the recipe can only be meant for something else
+    if layers and not (kept or misfits or strict):
         name, reason = next(iter(reasons.items()))
         warn(
             f"{target.title} can run none of the selected layers quantized ({name}: {reason}). "

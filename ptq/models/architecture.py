@@ -10,6 +10,7 @@ from torch import nn
 
 from ptq.errors import explained
 from ptq.layers import QuantLayer, quant_embeddings
+from ptq.layers.experts import experts_in
 from ptq.layers.geometry import geometry_of, stock_class
 from ptq.layers.records import record_of
 from ptq.models import diffusion, kv_cache
@@ -57,7 +58,7 @@ def describe(model: Any) -> Architecture | None:
     record = record_of(model)
     changed = {
         *record.folded_norms,
-        *record.unstacked_experts,
+        *experts_in(model),
         *(f"{name}.{kv_cache.CHILD}" for name in kv_cache.cache_scales(model)),
         *["pooler"] * (not architecture.pooler),
     }

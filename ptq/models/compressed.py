@@ -50,6 +50,23 @@ def needs_weights(skeleton: Any, names: Iterable[str]) -> bool:
     return False
 
 
+def require_loadable(skeleton: Any, names: Iterable[str]) -> None:
+    """Raise if transformers could not load the model with these layers quantized.
+
+    It fails where one of its rules splits a float weight, as in DINOv2. The skeleton is changed.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.quantizers import AutoHfQuantizer
+
+    for name in names:
+        skeleton.get_submodule(name).weight_scale = nn.Parameter(torch.empty(1, device="meta"))
+    config = {"quant_method": "compressed-tensors", "config_groups": {"FP8": ["Linear"]}}
+    with _as_consumer(f"transformers cannot load a quantized {type(skeleton).__name__}"):
+        quantizer = AutoHfQuantizer.from_config(config, pre_quantized=True)
+        quantizer.validate_environment()
+        get_model_conversion_mapping(skeleton, hf_quantizer=quantizer)
+
+
 def load_model(
     folder: Path,
     like: Any,

@@ -4,12 +4,13 @@ The rules are from vLLM 0.36, whose files are named from `vllm/model_executor/`,
 benchmarks/servers/check.py tries them on the servers' own code.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ptq.numerics.formats import FORMATS, UNQUANTIZED
 from ptq.recipe.patterns import matches
-from ptq.recipe.settings import InputSpec, WeightSpec
+from ptq.recipe.settings import CacheSpec, InputSpec, WeightSpec
 from ptq.targets.features import Feature, formats, scale_formats
 from ptq.targets.record import Target
 
@@ -32,18 +33,34 @@ _FUSED = {
     ("in_proj_qkv", "in_proj_z"): ("in_proj_qkvz",),  # qwen3_5.py
     ("in_proj_b", "in_proj_a"): ("in_proj_ba",),  # qwen3_5.py
 }
-# Other names that vLLM looks a layer up by: its parts, even if it was published fused (glm4.py),
-# or a name that it does not translate the config to (olmo_hybrid.py).
+# Other endings that a server has for a layer's name, and that it does not translate the config to.
 _ALIASES = {
-    ("qkv_proj",): ("q_proj", "k_proj", "v_proj"),
-    ("gate_up_proj",): ("gate_proj", "up_proj"),
-    ("linear_attn.b_proj",): ("in_proj_ba.b_proj",),
-    ("linear_attn.a_proj",): ("in_proj_ba.a_proj",),
-    ("linear_attn.o_proj",): ("out_proj",),
+    # Its parts, even if it was published fused: glm4.py
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    # Parts that only the server has: SGLang's gemma4_causal.py, where a cache is shared
+    "self_attn.q_proj": ("self_attn.k_proj", "self_attn.v_proj"),
+    # olmo_hybrid.py
+    "linear_attn.b_proj": ("linear_attn.in_proj_ba.b_proj",),
+    "linear_attn.a_proj": ("linear_attn.in_proj_ba.a_proj",),
+    "linear_attn.o_proj": ("linear_attn.out_proj",),
+    # granitemoehybrid.py
+    "mamba.in_proj": ("mixer.in_proj",),
+    "mamba.out_proj": ("mixer.out_proj",),
+    # lfm2.py, whose own translation does not reach a rotation
+    "conv.in_proj": ("short_conv.in_proj",),
+    "conv.out_proj": ("short_conv.out_proj",),
+    # SGLang's towers for pictures
+    "self_attn.out_proj": ("self_attn.proj",),
+    # SGLang's modernbert.py
+    "attn.Wqkv": ("attention.qkv_proj",),
+    "attn.Wo": ("attention.out_proj",),
+    "mlp.Wi": ("mlp.gate_up_proj",),
+    "mlp.Wo": ("mlp.down_proj",),
 }
 # Layers that are published as one, and that vLLM holds in several parts with no names.
 _IN_PARTS = {"qkv_proj", "query_key_value", "Wqkv", "Wi", "input_linear"}
-_IN_PARTS |= {"in_proj", "in_proj_qkv", "in_proj_z"}
+_IN_PARTS |= {"in_proj", "in_proj_qkv", "in_proj_z", "in_proj_ba"}
 
 # Layers that vLLM builds without quantization, as patterns. The files are in models/.
 _IN_FLOAT = {
@@ -64,11 +81,12 @@ _IN_FLOAT = {
 # By `model_type`: the models whose file in models/ builds the head without quantization, and the
 # only ones whose file builds the embedding with it.
 _FLOAT_HEAD = {"bloom", "falcon_h1", "gpt_oss", "mamba2", "opt", "phimoe", "qwen3_next", "zamba2"}
+_FLOAT_HEAD |= {"exaone_moe"}
 _QUANTIZED_EMBEDDING = {"llama", "mistral", "qwen3", "qwen3_moe", "qwen3_vl_text", "granite"}
 _QUANTIZED_EMBEDDING |= {"gemma3_text", "gemma4_text", "deepseek_v2", "deepseek_v3", "exaone4"}
 _QUANTIZED_EMBEDDING |= {"llama4_text"}
-NOT_FOR_SGLANG = {"gpt_oss"}
-"""SGLang builds layers of these in float, and drops their scales with no error."""
+# The models whose file builds attention with no place for the scales of a cache.
+_UNSCALED_CACHE = {"bailing_moe", "lfm2", "lfm2_moe", "plamo3", "step3_text", "zamba2"}
 # The layers of a tower that are quantized only if 64 divides its widths: siglip.py, gemma4_mm.py.
 _ONLY_BY_64 = {
     "siglip_vision_model": "*vision*.mlp.*",
@@ -198,6 +216,12 @@ def scheme_for(weights: WeightSpec, inputs: InputSpec, is_expert: bool) -> Schem
     return None
 
 
+def no_kernel(weights: WeightSpec, inputs: InputSpec, is_expert: bool) -> str:
+    """The words for a layer that `scheme_for` finds nothing for."""
+    keys = f"{scheme_key(weights)} and inputs in {scheme_key(inputs)}"
+    return f"it has no kernel for {'experts with ' * is_expert}weights in {keys}"
+
+
 def misfit(
     weights: WeightSpec, inputs: InputSpec, shape: Sequence[int], name: str, is_part: bool
 ) -> str | None:
@@ -221,11 +245,18 @@ def misfit(
 
 
 def other_names(name: str) -> list[str]:
-    """The last parts of the names that a server may look this layer up by, beside its own."""
-    for endings, others in (_ALIASES | _FUSED).items():
-        if any(f".{name}".endswith(f".{ending}") for ending in endings):
-            return list(others)
-    return []
+    """The names that a server may look this layer up by, beside its own."""
+
+    def has(ending: str) -> bool:
+        return f".{name}".endswith(f".{ending}")
+
+    parent = name.removesuffix(name.rpartition(".")[2])
+    fused = next((own for endings, own in _FUSED.items() if any(map(has, endings))), ())
+    aliases = [name.removesuffix(e) + own for e in filter(has, _ALIASES) for own in _ALIASES[e]]
+    found = [parent + last for last in fused] + aliases
+    if block := re.match(r"model\.decoder\.layers\.\d+\.", name):  # whisper.py repeats a word
+        found += [own.replace(block[0], f"{block[0]}layers.") for own in (name, *found)]
+    return found
 
 
 def rotates(model: Any, name: str, is_expert: bool) -> bool:
@@ -247,8 +278,13 @@ def why_float_in(
     in_groups = scheme_key(weights) in ("int4 per group", "int8 per group")
     if is_expert and layer.bias is not None and not (in_groups and scheme_key(inputs) == "float"):
         return "vLLM loads the bias of a quantized expert only in int4 or int8 groups"  # gpt_oss.py
-    if weights.zero_point and kind == "llama4_text" and name.endswith(("q_proj", "k_proj")):
-        return "vLLM reorders its rows, but not their zero points"  # llama4.py
+    if kind == "llama4_text" and name.endswith(("q_proj", "k_proj")) and "vision" not in name:
+        # SGLang's mllama4.py misses the scales, and vLLM's llama4.py zero points and tiles.
+        return "servers reorder its rows as they load it, and not all that belongs to those rows"
+    keeps_ones = inputs.scaling == "dynamic" and inputs.format != "e2m1" and not inputs.rotation
+    if name.endswith(".kv_b_proj") and not (keeps_ones or scheme_key(inputs) == "float"):
+        # layers/attention/mla_attention.py
+        return "vLLM reads its weight by running it on an identity matrix, which it would round"
     if is_expert and kind == "granitemoehybrid" and inputs.scale_format == "e4m3fn":
         return "vLLM does not load the global input scale of these experts"  # granitemoehybrid.py
     for tower in (getattr(model.config, key, None) for key in ("vision_config", "audio_config")):
@@ -267,6 +303,15 @@ def why_float_embedding(weights: WeightSpec, width: int, is_of_tokens: bool, con
     if not FORMATS[weights.format].is_integer or weights.zero_point:
         return "vLLM takes an embedding only in int8 or int4, with no zero points"
     return misfit(weights, InputSpec(format="none"), (1, width), "", False) or ""
+
+
+def cache_misfit(spec: CacheSpec, config: Any) -> tuple[str, str] | None:
+    """Why vLLM cannot load this model's KV cache, and the recipe line that mends that."""
+    if (kind := config.get_text_config().model_type) in _UNSCALED_CACHE:
+        return f"it takes no scales for the KV cache of {kind}", "kv_cache: null"
+    if spec.format != "e4m3fn":
+        return "its KV cache is e4m3fn", "kv_cache: {format: e4m3fn}"
+    return None
 
 
 def _counts_for(config: Any) -> list[int]:

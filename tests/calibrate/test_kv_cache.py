@@ -150,6 +150,18 @@ def test_one_scale_covers_a_latent_cache_and_another_the_absorbed_queries():
     assert scales.q_scale * 224 == pytest.approx(absorbed.abs().max().item(), rel=1e-4)
 
 
+def test_servers_have_no_scales_for_a_latent_cache_so_it_has_to_fit_without(tmp_path):
+    def export(size):
+        model = hf.DeepseekV3ForCausalLM(hf.DeepseekV3Config(**DEEPSEEK)).eval()
+        model.model.layers[0].self_attn.kv_a_layernorm.weight.data.fill_(size)
+        ptq.export_compressed_tensors(ptq.quantize(model, models.token_batches(1), ALONE), tmp_path)
+
+    with pytest.raises(ptq.PtqError, match="would clip"):
+        export(500)
+    with pytest.warns(match="round it at a scale of 1"):
+        export(50)
+
+
 def test_a_shared_cache_is_read_by_its_writers_scales(tmp_path):
     keys = HEADS | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 8}
     keys |= {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8}

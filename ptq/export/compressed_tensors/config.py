@@ -19,6 +19,7 @@ from ptq.export.compressed_tensors.patterns import Patterns
 from ptq.layers.experts import is_stacked
 from ptq.layers.records import record_of
 from ptq.recipe import WeightSpec
+from ptq.targets import VLLM
 
 
 def quantization_config(layout: Layout) -> dict[str, Any]:
@@ -68,10 +69,14 @@ def _dense_groups(
     layout: Layout, dense: Mapping[str, list[str]], rotated: set[str], patterns: Patterns
 ) -> Iterator[dict[str, Any]]:
     tables = {*layout.embeddings, layout.head}  # no server takes these for a Linear
-    for index, (scheme, names) in enumerate(sorted(dense.items(), key=lambda g: -len(g[1]))):
-        # A name beats a class in all loaders, so the largest group can go by its class. Not beside
-        # rotations: if vLLM misses a rotation, it has to miss the scheme too, and fail to load.
-        by_class = index == 0 and not rotated
+    # A layer that a server knows by an unforeseen name matches no pattern. By its class it would
+    # get the usual scheme and no rotation, with no error. So that is for where it cannot be wrong,
+    # and for tiles, whose size SGLang finds only under the class.
+    linear = [scheme for scheme, names in dense.items() if set(names[::2]) - tables]
+    is_tiled = any(layer.record.weights.group_rows > 1 for layer in layout.layers.values())
+    is_uniform = len(linear) == 1 and not rotated and (is_tiled or not _keeps_some_in_float(layout))
+    for scheme, names in sorted(dense.items(), key=lambda group: -len(group[1])):
+        by_class = is_uniform and scheme in linear
         named = [
             each
             for own, published in zip(names[::2], names[1::2], strict=True)
@@ -83,6 +88,16 @@ def _dense_groups(
         if layout.embeddings.keys() & names:  # in several models, vLLM gives this one no name
             found.append("VocabParallelEmbedding")
         yield {"targets": ["Linear"] * by_class + found} | json.loads(scheme)
+
+
+def _keeps_some_in_float(layout: Layout) -> bool:
+    """Whether a layer is in float that a server would build quantized, if its class said so."""
+    head = layout.model.get_output_embeddings()
+    return any(
+        isinstance(module, nn.Linear) and module is not head and not VLLM.why_float(name)
+        for name, module in layout.model.named_modules()
+        if name not in layout.layers
+    )
 
 
 def _rotations(rotated: Mapping[int, list[str]], patterns: Patterns) -> dict[str, Any] | None:

@@ -11,7 +11,7 @@ from typing import Any
 from ptq.export.compressed_tensors import schemes
 from ptq.export.compressed_tensors.layout import Layout
 from ptq.models.compressed import REFUSAL
-from ptq.targets import vllm
+from ptq.targets import sglang
 
 _ROTATION = "it would ignore the rotation of inputs"
 
@@ -20,13 +20,17 @@ def unable(layout: Layout) -> dict[str, str]:
     """The loaders that would compute this export wrongly, each with the reason."""
     found = {}
     if layout.unpacked_on_loading and not can_be_unpacked(layout):
-        found["transformers"] = "it would have to unpack layers of several schemes"
+        found["transformers"] = (
+            "it would have to unpack the model, and cannot with several schemes or experts"
+        )
     if not transformers_reads_experts(layout):
         found["transformers"] = "it cannot unpack these experts"
     if layout.embeddings:
         found["SGLang"] = "it has no quantized embeddings"
-    if layout.layers and (kind := layout.model.config.model_type) in vllm.NOT_FOR_SGLANG:
-        found["SGLang"] = f"it would take the codes of a {kind} for float weights"
+    for name, layer in layout.layers.items():
+        weights, is_expert = layer.record.weights, name in layout.places
+        if reason := sglang.why_wrong(layout.model.config, name, weights, is_expert):
+            found["SGLang"] = reason
     if any(layer.record.inputs.rotation for layer in layout.layers.values()):
         found = dict.fromkeys(("transformers", "SGLang"), _ROTATION)
     return found

@@ -12,8 +12,9 @@ from collections.abc import Iterable, Iterator
 from ptq.targets import vllm
 
 _IN_A_BLOCK = re.compile(r"((?:[^.]+\.)*?)(\w+)\.(\d+)\.(.+)")  # prefix, list, index, the rest
-# The parts of a prefix that servers add, drop and reorder: at its start, and further in.
-_WRAPPERS = r"((model|language_model)\.)*"
+# The parts of a prefix that servers add, drop and reorder: at its start, and further in. In vLLM's
+# Whisper, a name starts with a bare dot.
+_WRAPPERS = r"((model|language_model)?\.)*"
 _WRAPPERS_IN_TOWER = r"((model|vision_model)\.)*"
 
 
@@ -44,8 +45,7 @@ class Patterns:
 def _places(names: Iterable[str]) -> Iterator[tuple[tuple[str, ...], str, str, str]]:
     """Split each name, and those that servers have for it. Outside blocks there is no index."""
     for name in names:
-        parent, dot, _ = name.rpartition(".")
-        for each in (name, *(parent + dot + last for last in vllm.other_names(name))):
+        for each in (name, *vllm.other_names(name)):
             found = _IN_A_BLOCK.fullmatch(each)
             prefix, _, last = each.rpartition(".")
             prefix, blocks, index, rest = found.groups() if found else (prefix, "", "", last)

@@ -18,6 +18,7 @@ from ptq.layers.records import record_of
 from ptq.models.architecture import describe
 from ptq.models.attention import attentions, is_latent
 from ptq.models.hugging_face import is_transformers_model
+from ptq.models.kv_cache import Scales, cache_scales
 from ptq.targets import VLLM, vllm
 from ptq.targets.repairs import PER_TOKEN
 
@@ -59,6 +60,11 @@ def warn_of_limits(layout: Layout) -> None:
     """Say where the export is slow, or does not run."""
     for loader, reason in consumers.unable(layout).items():
         warn(f"{loader} will refuse to load this export, since {reason}")
+    if latent := _latent_scales(layout):
+        warn(
+            f"vLLM {vllm.VERSION} and SGLang load no scales for a latent cache "
+            f"({listing([*latent], 2)}). They round it at a scale of 1, which differs from `eval`."
+        )
     counts = Counter[vllm.Scheme]()
     for name, layer in layout.layers.items():
         weights, inputs = layer.record.weights, layer.record.inputs
@@ -92,12 +98,20 @@ def _in_float(layout: Layout) -> BrokenRules:
 def _cache_rules(layout: Layout) -> BrokenRules:
     if (cache := record_of(layout.model).kv_cache) is None:
         return
-    if cache.spec.format != "e4m3fn":
-        yield "its KV cache is e4m3fn", "kv_cache: {format: e4m3fn}", cache.attentions
+    if misfit := vllm.cache_misfit(cache.spec, layout.model.config):
+        yield *misfit, cache.attentions
+    for name, scales in _latent_scales(layout).items():
+        if max(scales.tensors().values()) > 2**cache.spec.margin:
+            yield "it has no scales for a latent cache, and would clip", "kv_cache: null", [name]
     # Earlier releases, which scaled no queries, did not see that a cache is shared or latent.
     for name, module in () if cache.with_queries else attentions(layout.model).items():
         if is_latent(module) or getattr(module, "is_kv_shared_layer", False):
             yield "an earlier release scaled its cache otherwise", "kv_cache: e4m3fn", [name]
+
+
+def _latent_scales(layout: Layout) -> dict[str, Scales]:
+    found = cache_scales(layout.model).items()
+    return {name: own for name, own in found if is_latent(layout.model.get_submodule(name))}
 
 
 def _unknown_schemes(layout: Layout) -> BrokenRules:
@@ -105,8 +119,7 @@ def _unknown_schemes(layout: Layout) -> BrokenRules:
     for name, layer in layout.layers.items():
         weights, inputs, expert = layer.record.weights, layer.record.inputs, name in layout.places
         if vllm.scheme_for(weights, inputs, expert) is None:
-            keys = f"{vllm.scheme_key(weights)} and inputs in {vllm.scheme_key(inputs)}"
-            problem = f"it has no kernel for {'experts with ' * expert}weights in {keys}"
+            problem = vllm.no_kernel(weights, inputs, expert)
             if vllm.scheme_for(weights, inputs.model_copy(update=PER_TOKEN), expert):
                 line = _SERVER if expert and not _calibrated_for_vllm(layout) else _DYNAMIC
                 yield problem, line, [name]

@@ -10,6 +10,8 @@ import ptq
 from ptq.calibrate.serving import gpu_counts
 from ptq.execution.batches import as_batch
 from ptq.export.compressed_tensors.checking import verify_folder
+from ptq.export.compressed_tensors.config import quantization_config
+from ptq.export.compressed_tensors.layout import Layout
 from ptq.export.compressed_tensors.patterns import Patterns
 from ptq.layers import quant_embeddings, quant_layers
 from ptq.recipe.settings import merge
@@ -54,6 +56,60 @@ def test_a_fused_layer_is_named_in_its_own_scheme(tmp_path):
     groups = config_of(out)["quantization_config"]["config_groups"].values()
     named = [g for g in groups if finds(g["targets"], "model.layers.0.self_attn.qkv_proj")]
     assert [group["weights"]["num_bits"] for group in named] == [8]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ("model.layers.1.mamba.in_proj", "model.layers.1.mixer.in_proj"),
+        ("layers.1.attn.Wo", "encoder.layers.1.attention.out_proj"),
+        ("model.decoder.layers.1.self_attn.q_proj", ".decoder.layers.1.layers.self_attn.qkv_proj"),
+    ],
+)
+def test_patterns_find_the_names_that_servers_do_not_translate(ours, theirs):
+    encoder = "model.encoder.layers.1.self_attn.q_proj"
+    patterns = Patterns([ours, encoder])
+    assert finds(patterns.of([ours]), theirs) and not finds(patterns.of([encoder]), theirs)
+
+
+@pytest.mark.parametrize(
+    ("changes", "by_class"),
+    [
+        ({}, True),
+        ({"exclude": "*.o_proj"}, False),
+        ({"overrides": [{"match": "*.o_proj", "weights": {"format": "int8"}}]}, False),
+    ],
+)
+def test_a_layer_of_an_unknown_name_gets_a_scheme_only_if_all_have_that(changes, by_class):
+    model = ptq.quantize(models.llama(**WIDE), models.token_batches(1), INT4 | changes)
+    groups = quantization_config(Layout(model))["config_groups"].values()
+    assert any("Linear" in group["targets"] for group in groups) == by_class
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe", "reason"),
+    [
+        ("Mixtral", INT4 | {"quantize_head": True}, "the head of mixtral in float"),
+        ("Qwen3Moe", INT4 | {"extends": "mxfp4"}, "MXFP4 experts"),
+        ("Qwen3Moe", INT4 | {"quantize_head": True}, None),
+    ],
+)
+def test_sglang_is_stopped_where_it_would_skip_tensors(family, recipe, reason):
+    model = mixture(family, **WIDE, moe_intermediate_size=64)
+    ptq.quantize(model, models.token_batches(1), recipe)
+    groups = quantization_config(Layout(model))["config_groups"]
+    stops = [name for name, group in groups.items() if "weights" not in group]
+    assert [reason in name for name in stops] == [True] * bool(reason)
+
+
+@pytest.mark.parametrize(("recipe", "stays"), [("fp8-vllm", True), ("fp8-vllm-dynamic", False)])
+def test_a_weight_that_vllm_reads_through_an_identity_is_quantized_only_if_exact(recipe, stays):
+    recipe = INT4 | {"extends": recipe, "include": "*.self_attn.*"}
+    model = ptq.quantize(mixture("DeepseekV3"), models.token_batches(1), recipe)
+    layer = model.model.layers[0].self_attn.kv_b_proj
+    assert isinstance(layer, torch.nn.Linear) == stays
+    with torch.no_grad():
+        torch.testing.assert_close(layer(torch.eye(layer.in_features)).T, layer.weight + 0)
 
 
 def test_tiles_keep_their_values_under_power_of_two_scales():
@@ -127,6 +183,11 @@ def test_models_whose_initialization_reads_their_weights_export_packed(tmp_path,
             loaded(out, cls)
     else:
         assert models.distance(loaded(out, cls)(**batch)[0], model(**batch)[0]) < 0.02
+
+
+def test_rows_that_servers_reorder_stay_in_float():
+    model = ptq.quantize(mixture("Llama4", **WIDE, head_dim=16), models.token_batches(1), INT4)
+    assert [name[-6:] for name in quant_layers(model) if "self_attn" in name] == ["o_proj"]
 
 
 def test_a_towers_mlp_stays_in_float_where_vllm_builds_it_so(tmp_path):
