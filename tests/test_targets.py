@@ -66,7 +66,7 @@ def test_a_target_accepts_its_own_recipes(target):
         ("fp8-vllm-dynamic", [], []),
         ("int4", [], ["eight_bit"]),
         ("int8", [], ["gptq", "dynamic", "shift"]),
-        ("fp8-mi300", [], ["gptq", "shift", "dynamic"]),
+        ("fp8-mi300", [], ["gptq", "shift", "dynamic", "align"]),
     ],
 )
 def test_only_repairs_that_the_target_exports_are_offered(name, changes, offered):

@@ -175,6 +175,9 @@ class InputSpec(CalibratedSpec):
     """How a static scale is chosen. With smoothing.alpha: auto, the search adjusts max."""
     shift: bool = False
     """Centre each channel before quantizing it. Not applied across zero padding."""
+    align: bool = False
+    """With smoothing.alpha: auto, move each channel of a static FP8 input to where it rounds best.
+    That takes a multiplier. Multipliers that fold always do it."""
     rotation: Annotated[Size, AfterValidator(_power_of_two)] = None
     """Rotate each run of this many channels by a Hadamard matrix, to spread outliers."""
 
@@ -284,6 +287,9 @@ class LayerSettings(Strict):
                 rounds and inputs.group_size and inputs.granularity != "token"
             ),
             "inputs.rotation needs inputs.scaling: dynamic": rounds and static and inputs.rotation,
+            "inputs.align needs smoothing.alpha: auto": (
+                inputs.align and self.smoothing.alpha != "auto"
+            ),
             "weights.group_rows needs weights.group_size": (
                 weights.group_rows > 1 and not weights.group_size
             ),

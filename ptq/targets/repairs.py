@@ -18,7 +18,7 @@ _EIGHT_BITS = {"int4": "int8", "e2m1": "e4m3fn"}
 class Repair(NamedTuple):
     name: str
     override: dict[str, Any]
-    """The recipe's keys for the layer: `weights`, `inputs` or both."""
+    """The recipe's keys for the layer: `weights` or `inputs`, and any that those need."""
     needs: Set[str]
     """The features that it adds to the model."""
 
@@ -52,7 +52,13 @@ def _of_inputs(inputs: InputSpec) -> list[Repair]:
     if not inputs.shift:
         found.append(Repair("shift", {"inputs": {"shift": True}}, {Feature.SHIFT}))
     # FP8 is as precise for small tokens as for large ones, so it gains more from the shift.
-    return found if inputs.format == "int8" else found[::-1]
+    if inputs.format == "int8":
+        return found
+    is_plain = inputs.scaling == "static" and inputs.range == "max" and not inputs.power_of_two
+    if is_plain and inputs.format != UNQUANTIZED.name and not inputs.align:
+        change = {"inputs": {"align": True}, "smoothing": {"alpha": "auto"}}
+        found.insert(0, Repair("align", change, {Feature.MULTIPLIER}))
+    return found[::-1]
 
 
 def _in_eight_bits(weights: WeightSpec, inputs: InputSpec) -> dict[str, Any]:

@@ -18,9 +18,9 @@ Place = Literal["adjusted", "dynamic", "eight_bit", "float"]
 """Where a layer can go. An adjusted one has other settings, in the same formats and scaling."""
 
 # What a move costs, as a share of going to float. 8 bits cost by the bytes that they add.
-_COSTS = {"adjusted": 0.1, "dynamic": 0.3}
-# The shares of an error that are expected to be left. Each trial measures what really is.
-_AFTER_GPTQ, _AFTER_SHIFT, _AFTER_EIGHT_BITS = 0.6, 0.8, 0.03
+_COSTS = {"gptq": 0.1, "channel_scales": 0.1, "shift": 0.03, "align": 0.02, "dynamic": 0.3}
+# The shares of an operand's error that are expected to be left. Each trial measures what really is.
+_LEFT = {"gptq": 0.6, "channel_scales": 0.6, "shift": 0.8, "align": 0.88, "eight_bit": 0.03}
 _GPTQ_ROWS = 4  # for each column of the weight. With fewer, GPTQ gains nothing on new data
 
 
@@ -126,18 +126,19 @@ def _places(layers: Sequence[Any], effect: Effect, targets: Sequence[Target]) ->
     if repair := shared.pop("eight_bit", None):
         added = sum(_bytes(record, repair.override) for record in records) - now
         if 0 < added < in_float:
-            left = _AFTER_EIGHT_BITS * effect.total
+            left = _LEFT["eight_bit"] * effect.total
             yield _Stop("eight_bit", left, added / in_float, added, repair.override)
     if repair := shared.pop("dynamic", None):
         yield _Stop("dynamic", effect.if_dynamic, _COSTS["dynamic"], 0, repair.override)
     if shared:
-        override: dict[str, Any] = {}
+        override, kept = dict[str, Any](), {"weights": 1.0, "inputs": 1.0}
         for repair in shared.values():
             override = merge(override, repair.override)
+            side = "weights" if "weights" in repair.override else "inputs"
+            kept[side] = min(kept[side], _LEFT[repair.name])
         of_weights = min(effect.of_weights, effect.total)
-        left = of_weights * (_AFTER_GPTQ if "weights" in override else 1)
-        left += (effect.total - of_weights) * (_AFTER_SHIFT if "inputs" in override else 1)
-        yield _Stop("adjusted", left, _COSTS["adjusted"], 0, override)
+        left = of_weights * kept["weights"] + (effect.total - of_weights) * kept["inputs"]
+        yield _Stop("adjusted", left, max(_COSTS[name] for name in shared), 0, override)
 
 
 def _bytes(record: LayerRecord, override: Mapping[str, Any] | None = None) -> int:

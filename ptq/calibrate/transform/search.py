@@ -96,10 +96,11 @@ class LayerErrorModel:
 
     @property
     def can_align(self) -> bool:
-        """Whether `_align_to_fp8_grid` applies: a static FP8 input, whose multiplier will fold."""
+        """Whether `_align_to_fp8_grid` is for this input: static FP8, if asked or if it is free."""
         inputs = self.settings.inputs
         is_plain = inputs.scaling == "static" and inputs.range == "max" and not inputs.power_of_two
-        return is_plain and not self.format.is_integer and bool(self.settings.smoothing.fold)
+        is_wanted = inputs.align or bool(self.settings.smoothing.fold)
+        return is_plain and is_wanted and not self.format.is_integer
 
     def limit_for_tied_embedding(self, mul: Tensor) -> Tensor:
         """Weaken `mul` if an embedding shares this weight, so that its rows stay accurate.
