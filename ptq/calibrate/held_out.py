@@ -10,7 +10,7 @@ from torch import nn
 
 from ptq.calibrate.observe.observers import spread_keys
 from ptq.calibrate.walk.calls import Calls
-from ptq.calibrate.walk.own_calls import MOST_SAMPLES
+from ptq.calibrate.walk.own_calls import MOST_SAMPLES, OwnCalls
 from ptq.errors import PtqError, warn
 from ptq.execution.batches import Batch, Batches, collected
 from ptq.execution.labels import are_classes, labelled, split_pairs
@@ -36,12 +36,16 @@ class MeasuringData:
     """Whether an unnamed output may hold class scores."""
     passes_only_whole: bool = False
     """Whether a result that seems good is measured on all the batches, and not only on enough."""
+    function: Callable[[Any], Any] | None = None
+    """In the place of `held_out`: one that runs the model on held-out data."""
 
 
 def given_data(model: nn.Module, held_out: Batches | None) -> MeasuringData:
     """The held-out batches of `ptq.quantize`: as many as may be needed, from across a list."""
     if held_out is None:
         return MeasuringData()
+    if callable(held_out):
+        return MeasuringData(function=held_out)
     with inference(model):
         batches = collected(model, held_out)
         batches = list(_evenly(batches)) if isinstance(batches, list) else batches
@@ -52,19 +56,29 @@ def given_data(model: nn.Module, held_out: Batches | None) -> MeasuringData:
     return MeasuringData([(batch, None) for batch, _ in pairs], may_be_scores=has_classes)
 
 
-def with_own_calls(data: MeasuringData, calls: Calls) -> tuple[nn.Module, MeasuringData]:
-    """The module to measure, and the data: calibration's own calls, if there is no other."""
+def by_part(data: MeasuringData, calls: Calls) -> dict[nn.Module, MeasuringData]:
+    """The model, or the parts that a function calls, each with its data.
+
+    That is calibration's own, if there is no other.
+    """
     if data.held_out or data.own:
-        return calls.model, data
-    if calls.own is None:
+        return {calls.model: data}
+    if (watch := calls.own) is None and not data.function:
         own = ((batch, None) for batch in _evenly(calls.spool))
-        return calls.model, MeasuringData(own=own, may_be_scores=calls.has_classes)
-    if calls.own.called is None or not calls.own.batches():
+        return {calls.model: MeasuringData(own=own, may_be_scores=calls.has_classes)}
+    if data.function:
+        watch = OwnCalls(calls.model, calls.sequences.layers)
+        with inference(calls.model), watch.watched():
+            data.function(calls.model)
+    if not (watch and (parts := watch.by_part())):
         raise PtqError(
             "cannot tell whether the quantized model is good: the function makes no call of the "
-            "model that can be run again. Pass held_out, or set `quality: none` in the recipe."
+            "model that can be run again. Pass batches as held_out, or set `quality: none`."
         )
-    return calls.own.called, MeasuringData(own=[(batch, None) for batch in calls.own.batches()])
+    pairs = {part: [(batch, None) for batch in batches] for part, batches in parts.items()}
+    if data.function:
+        return {part: MeasuringData(held_out=each) for part, each in pairs.items()}
+    return {part: MeasuringData(own=each) for part, each in pairs.items()}
 
 
 def _evenly(batches: Any) -> Iterator[Batch]:

@@ -17,9 +17,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from ptq.calibrate.exports import exports_of, require_accepted
-from ptq.calibrate.held_out import MeasuringData, given_data, split_batches, with_own_calls
+from ptq.calibrate.held_out import MeasuringData, by_part, given_data, split_batches
 from ptq.calibrate.refine.budget import Budget, Tuning
-from ptq.calibrate.refine.judge import Judge, Trial
+from ptq.calibrate.refine.judge import Judge, Trial, worst_trial
 from ptq.calibrate.refine.outcome import Repairs, described, past_the_ceiling, repairs_made
 from ptq.calibrate.refine.repairing import Repairer, cautious, size_with
 from ptq.calibrate.selection import require_float_model, select_layers
@@ -163,7 +163,7 @@ def run_pipeline(
                 distance, repairs = None, None
                 if budget:
                     solution, distance, repairs = _within(budget, solver, solution, data, target)
-                elif recipe.quality or data.held_out:
+                elif recipe.quality or data.held_out or data.function:
                     solution, distance, repairs = _gated(solver, solution, data, target)
                 if repairs:
                     solver.check_folds(solution)
@@ -184,16 +184,16 @@ _Result = tuple[Solution, Evaluation | None, Repairs | None]
 def _gated(solver: Solver, first: Solution, data: MeasuringData, target: Target | None) -> _Result:
     """The solution if it is within its recipe's ceiling, or else a repair that is. Or raise."""
     recipe, calls = first.recipe, solver.calls
-    judged, data = with_own_calls(data, calls)
-    judge = Judge(judged, data, partial(standing, quality=recipe.quality), calls.ranks)
-    if (trial := judge.measure(first)) is None:
+    limit = partial(standing, quality=recipe.quality)
+    judges = [Judge(part, own, limit, calls.ranks) for part, own in by_part(data, calls).items()]
+    if (trial := worst_trial(judges, first)) is None:
         return first, None, None
     if recipe.quality:
         log.info(f"Measured {trial.standing.words}, on {trial.distance.counted()}")
     if recipe.quality is None or trial.standing.value <= 1:
         return first, require_finite(trial.distance), None
     targets = [target] if target else exports_of(first.selection, recipe)
-    repairer = Repairer(solver, judge, trial, targets)
+    repairer = Repairer(solver, judges, trial, targets)
     best, moves = repairer.to_meet_ceiling()
     if best.standing.value > 1:
         raise past_the_ceiling(trial, best, target, targets)
@@ -209,12 +209,13 @@ def _within(
     judge = Judge(solver.model, data, budget.standing, calls.ranks)
     size = calls.ranks.from_first(lambda: size_with(first))
     if size > (budget.max_size or size) and (lower := in_fewer_bits(first.recipe, target)):
-        log.info(f"The recipe takes {size:,} bytes, so its weights go to 4 bits")
-        first = solver.again(lower)
+        log.info(f"The recipe takes {size:,} bytes. Trying 4 bits, without its overrides")
+        smaller = solver.again(lower)
+        first = smaller if calls.ranks.from_first(lambda: size_with(smaller)) < size else first
     trial: Trial = judge.measure(first, whole=True)  # type: ignore[assignment]
     best, repairs = trial, None
     if budget.max_size is not None or cautious(trial.standing) > 1:
-        repairer = Repairer(solver, judge, trial, [target] if target else [])
+        repairer = Repairer(solver, [judge], trial, [target] if target else [])
         most = budget.max_size
         best, moves = repairer.to_meet_budget() if most is None else repairer.to_fill(most)
         repairs = repairs_made(repairer, best, moves)

@@ -35,7 +35,8 @@ class Job:
 
 def run(shared: o.Shared, job: Job) -> Result:
     """Quantize the model, and write its checkpoint. Only rank 0 has a result."""
-    from ptq.targets.choosing import chosen_recipe, recipe_name, target_named
+    from ptq.targets import target_of
+    from ptq.targets.choosing import bits_of, chosen_recipe, recipe_name, target_named
 
     target = target_named(job.target)
     name = recipe_name(target, job.bits) if job.recipe is None else job.recipe
@@ -73,7 +74,12 @@ def run(shared: o.Shared, job: Job) -> Result:
         tuning = tuning_of(model, job.budget, outcome)
         result |= vars(job.budget) | vars(tuning) | {"evaluation": asdict(tuning.evaluation)}
         del result["recipe"]
+        if (bits := bits_of(outcome.recipe)) != bits_of(recipe):  # to fit a size
+            name = recipe_name(target or target_of(recipe), bits)
     repairs = outcome.repairs if outcome.repairs and outcome.repairs.changes else None
+    flags = ["--model", str(options.model)] if options.names_function else []
+    if not target and recipe.server:  # the export's default is ONNX, whatever the recipe is for
+        flags += ["--target", recipe.server]
     return result | {
         "recipe_name": name,
         "recipe_file": str(path / RECIPE_FILE),
@@ -85,7 +91,7 @@ def run(shared: o.Shared, job: Job) -> Result:
         "streamed": is_paged(model),
         "resumed": bool(journal and journal.resumed),
         "ranks": ranks.size,
-        "next": _export_command(path, target, options.model if options.names_function else None),
+        "next": _export_command(path, target or target_of(recipe), flags),
     }
 
 
@@ -118,13 +124,12 @@ def _split(model: Any, options: Any, shared: o.Shared, job: Job) -> tuple[Any, A
     return split, MeasuringData(list(held), logits=job.logits)
 
 
-def _export_command(checkpoint: Path, target: "Target | None", function: str | None) -> str:
+def _export_command(checkpoint: Path, target: "Target | None", flags: list[str]) -> str:
     suffixes = EXPORTS[target.export if target else "onnx"].suffixes
     folder = str(checkpoint if checkpoint.name not in ("", "..") else checkpoint.resolve())
     folder = f"./{folder}" if folder.startswith("-") else folder
     out = folder + (suffixes[0] if suffixes else f"-{target and target.name}")
-    model = ["--model", function] if function else []
-    return shlex.join(["ptq", "export", folder, *model, "--out", out])
+    return shlex.join(["ptq", "export", folder, *flags, "--out", out])
 
 
 def rows(result: Result) -> list[list[str]]:

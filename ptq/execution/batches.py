@@ -70,9 +70,23 @@ def collected(model: nn.Module, batches: Batches) -> Iterable[Batch]:
     if not callable(batches):
         each = as_batches(batches)
         return list(each) if isinstance(batches, list | tuple) else each
-    with calls_recorded(model) as calls:
+    calls: list[Batch | None] = []
+    with calls_watched(model, lambda batch: calls.append(replayable(batch))):
         batches(model)
-    return calls
+    return [batch for batch in calls if batch is not None]
+
+
+def replayable(batch: Batch) -> Batch | None:
+    """A copy of a call that is being made, to run again later. None for a step of generation.
+
+    Each call changes its cache. So only a prompt can be run again, and that without its cache.
+    """
+    caches = {k: v for k, v in batch.kwargs.items() if hasattr(v, "get_seq_length")}
+    if any(cache.get_seq_length() for cache in caches.values()):
+        return None
+    dropped = (*caches, "use_cache", "logits_to_keep") if caches else ()
+    kwargs = {key: value for key, value in batch.kwargs.items() if key not in dropped}
+    return map_leaves(Tensor.clone, Batch(batch.args, kwargs))
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, kind: type = Tensor) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ptq.measure.estimates import Evaluation
-from ptq.measure.terms import SINGLE_SCORE
+from ptq.measure.terms import LEAST_SQNR, SINGLE_SCORE
 from ptq.recipe.settings import Quality
 
 WORST_SAMPLE = 5
@@ -14,6 +14,8 @@ _UNSEEN = 2  # a sample this many times as far off as the worst so far may still
 # A cosine is blind to an output's size, so its error's energy is bounded too. At the least cosine
 # that energy is 2 (1 - cosine), and it may be this many times that.
 _ENERGY = 2
+# With fewer values, a good sample may lie near zero, where a cosine is noise. SQNR replaces it.
+_FEWEST_VALUES = 8
 _NOT_FINITE = "outputs that are not finite"
 
 
@@ -81,10 +83,24 @@ def _standings(
     if (least := quality.min_cosine) is None or name not in figures:
         return
 
-    def of_cosine(value: float, low: float, high: float, words: str) -> Standing:
+    def of_cosine(value: float, low: float, high: float, words: str, terms: str = name) -> Standing:
         accepted = max(0, math.floor(1e4 * (1 - 1.2 * value * (1 - least))) / 1e4)
-        return Standing(value, low, high, words, name, f"quality.min_cosine={accepted:g}")
+        return Standing(value, low, high, words, terms, f"quality.min_cosine={accepted:g}")
 
+    def of_sqnr(key: str, slack: float, terms: str) -> Standing:
+        room = slack * 2 * max(1 - least, 1e-30)
+        noise, high, low = (in_limits(10 ** (-each / 10), room) for each in with_ends(key))
+        words = f"SQNR {figures[key]:.1f} dB{' in one output' * (key == LEAST_SQNR)}"
+        words += f", against at least {-10 * math.log10(room):.1f}"
+        return of_cosine(noise, low, high, words, terms)
+
+    is_narrow = name == "cosine" and figures.get("output_width", math.inf) < _FEWEST_VALUES
+    if name == "cosine" and "sqnr_db" in figures:
+        yield of_sqnr("sqnr_db", 1 if is_narrow else _ENERGY, LEAST_SQNR if is_narrow else name)
+    if name == "cosine" and LEAST_SQNR in figures:
+        yield of_sqnr(LEAST_SQNR, _ENERGY, LEAST_SQNR)
+    if is_narrow and "sqnr_db" in figures:
+        return
     mean, high, low = (in_limits(1 - each, 1 - least) for each in with_ends(name))
     yield of_cosine(mean, low, high, f"cosine {figures[name]:.4f}, against at least {least:g}")
     if (cosine := figures.get(f"worst_{name}")) is not None:
@@ -92,8 +108,3 @@ def _standings(
         worst = in_limits(1 - cosine, room)
         words = f"cosine {cosine:.4f} on the worst sample, against at least {1 - room:.4g}"
         yield of_cosine(worst, worst, _UNSEEN * worst, words)
-    if name == "cosine" and "sqnr_db" in figures:
-        room = _ENERGY * 2 * max(1 - least, 1e-30)
-        noise, high, low = (in_limits(10 ** (-each / 10), room) for each in with_ends("sqnr_db"))
-        words = f"SQNR {figures['sqnr_db']:.1f} dB, against at least {-10 * math.log10(room):.1f}"
-        yield of_cosine(noise, low, high, words)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ptq.errors import PtqError
-from ptq.measure.terms import SINGLE_SCORE
+from ptq.measure.terms import LEAST_SQNR, SINGLE_SCORE
 from ptq.progress import samples_in_words
 
 _RESAMPLES = 2000
@@ -57,6 +57,10 @@ class Evaluation:
     """For a tagger, the F1 of its entities against float's."""
     entity_f1: float | None = None
     float_entity_f1: float | None = None
+    least_sqnr_db: float | None = None
+    """With several outputs, the SQNR of the one that is worst off."""
+    output_width: float | None = None
+    """How many values a sample has for the cosine and the SQNR, on average."""
     worst: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
     """For KL, the cosines and the score's error: the worst samples' indices, with their values."""
     own_samples: int = 0
@@ -82,15 +86,19 @@ def summed_up(parts: Sequence[Mapping[str, Tensor]]) -> Evaluation:
     if not (names := dict.fromkeys(name for part in parts for name in part)):
         raise PtqError("cannot evaluate: there is no data, or the model has no float output")
     terms = {name: torch.cat([part[name] for part in parts if name in part]) for name in names}
+    if each := [terms.pop(name) for name in names if name.startswith(LEAST_SQNR)]:
+        terms[LEAST_SQNR] = min(
+            each, key=lambda p: _ratio(LEAST_SQNR, p).nan_to_num(math.inf).item()
+        )
     values: dict[str, Any] = {}
     intervals, worst = {}, {}
     for name, pairs in terms.items():
-        if name not in ("sqnr_db", SINGLE_SCORE) and not pairs[:, 1].any():
+        if name not in ("sqnr_db", LEAST_SQNR, SINGLE_SCORE) and not pairs[:, 1].any():
             continue  # no labelled sample, or no token to predict
         metrics = _OF_SCORES if name == SINGLE_SCORE else {name: partial(_ratio, name)}
         for key, metric in metrics.items():
             values[key] = metric(pairs).item()
-            if len(pairs) > 1:
+            if len(pairs) > 1 and name != "output_width":
                 skewed = name in _NO_ERROR
                 intervals[key] = _t_interval(name, pairs) if skewed else _interval(metric, pairs)
         if (errors := sample_errors(name, pairs)) is not None:
@@ -112,7 +120,7 @@ def sample_errors(name: str, pairs: Tensor) -> Tensor | None:
 
 def _ratio(name: str, pairs: Tensor) -> Tensor:
     ratio = pairs[..., 0].sum(dim=-1) / pairs[..., 1].sum(dim=-1)
-    if name == "sqnr_db":
+    if name.endswith("sqnr_db"):
         return 10 * ratio.log10()
     return ratio.exp() if name.endswith("perplexity") else ratio
 

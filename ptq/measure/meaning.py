@@ -24,9 +24,10 @@ from ptq.models.pooling import TOKEN_STATES, Pooling
 from ptq.models.processors import own_tokenizer
 
 SPAN_ENDS = ("start_logits", "end_logits")
+_MULTI_LABEL = "multi_label_classification"
 # Outputs that only show the way to the scores, or follow from them.
 _BESIDE_SCORES = re.compile(
-    r"hidden_state|attentions|router_logits|_outputs?\.|^(encoder_|cache|mems|state)"
+    r"hidden_state|attentions|router_logits|_outputs?\.|^(encoder_|cache|mems|state(\.|$))"
 )
 # The config's ids for the tokens that hold the place of a picture or a sound in a text.
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
@@ -45,6 +46,8 @@ class Reading(NamedTuple):
     """[samples, values]."""
     others: Tensor | None = None
     """Each sample's other outputs as one vector, with zeros for padding."""
+    widths: tuple[int, ...] = ()
+    """How many of those values come from each output."""
 
     @property
     def is_single_score(self) -> bool:
@@ -107,13 +110,20 @@ class Meaning:
             return output.where(kept[..., None], 0)
 
         scores, rest = scores_name(floats, self.logits, labels is not None), list(floats)
+        task = (
+            None
+            if self.logits
+            else getattr(getattr(self.model, "config", None), "problem_type", None)
+        )
+        if task in ("regression", _MULTI_LABEL):  # no softmax reads these scores
+            scores = None
         is_span = scores is None and floats.keys() >= set(SPAN_ENDS)
-        if self.guess and not (scores or is_span or self.pooling):
+        if self.guess and not (scores or is_span or self.pooling or "logits" in floats):
             scores = scores_name(floats, None, expected=True)
         elif scores or is_span:
             rest = [n for n in rest if n not in (scores, *SPAN_ENDS)]
             rest = [name for name in rest if not _BESIDE_SCORES.search(name)]
-        if not scores and "logits" in floats:  # with a single class
+        if not scores and "logits" in floats:  # with a single class, or no softmax over them
             rest = ["logits"]
         readings = []
         for side in sides:
@@ -123,10 +133,16 @@ class Meaning:
                         f"the two models differ in their output {name!r}: are they a pair?"
                     )
             own = {name: side[name].to(tensor.device) for name, tensor in floats.items()}
-            reading = Reading(others=_as_vectors([unpadded(name, own[name]) for name in rest]))
+            reading = _of_others([unpadded(name, own[name]) for name in rest])
             if scores:
                 scored = self._scored(real(scores), inputs, labels)
-                reading = reading._replace(scores=class_last(own[scores]), scored=scored)
+                found = class_last(own[scores])
+                if _are_probabilities(class_last(floats[scores])):
+                    found = found.float().clamp(min=1e-30).log()
+                reading = reading._replace(scores=found, scored=scored)
+            elif task == _MULTI_LABEL and "logits" in own:  # each label is a choice of two
+                pairs = F.pad(own["logits"].flatten(1)[..., None], (1, 0))
+                reading = reading._replace(scores=pairs, scored=real_positions(pairs, []))
             elif is_span:
                 ends = torch.stack([own[name] for name in SPAN_ENDS], dim=1)
                 ends = ends.where(real(SPAN_ENDS[0])[:, None], -math.inf)
@@ -173,12 +189,18 @@ class Meaning:
         return torch.cat([F.normalize(outputs[name].flatten(1).float()) for name in names], dim=1)
 
 
-def _as_vectors(outputs: list[Tensor]) -> Tensor | None:
+def _of_others(outputs: list[Tensor]) -> Reading:
     if not outputs:
-        return None
+        return Reading()
     sizes = {len(t) for t in map(torch.atleast_1d, outputs)}
-    samples = sizes.pop() if len(sizes) == 1 else 1
-    return torch.cat([tensor.reshape(samples, -1) for tensor in outputs], dim=1)
+    vectors = [tensor.reshape(max(sizes) if len(sizes) == 1 else 1, -1) for tensor in outputs]
+    return Reading(others=torch.cat(vectors, dim=1), widths=tuple(v.shape[1] for v in vectors))
+
+
+def _are_probabilities(scores: Tensor) -> bool:
+    """Whether a model ends in a softmax, by its first sample's first positions."""
+    some = scores.detach()[0, :8].float()
+    return bool((some >= 0).all() & ((some.sum(dim=-1) - 1).abs() < 0.02).all())
 
 
 def scores_name(outputs: Outputs, asked: str | None, expected: bool) -> str | None:

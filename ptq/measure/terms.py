@@ -18,6 +18,8 @@ from ptq.measure.spans import Terms, answer_terms, entity_terms
 
 SINGLE_SCORE = "single_score"
 """Its two terms are float's score and the quantized model's, from which several metrics follow."""
+LEAST_SQNR = "least_sqnr_db"
+"""With several outputs, each has terms of its own, under this name and its number."""
 _CACHED = 2**17
 
 
@@ -116,6 +118,10 @@ def _similarity(p: Reading, q: Reading) -> Terms:
     else:
         yield "cosine", (cosine := _cosines(a, b)), torch.ones_like(cosine)
     yield "sqnr_db", a.square().sum(dim=1), (a - b).square().sum(dim=1)
+    yield "output_width", a.new_full([len(a)], a.shape[1]), a.new_ones(len(a))
+    parts = zip(a.split(p.widths, dim=1), b.split(p.widths, dim=1), strict=True)
+    for number, (x, y) in enumerate(parts) if len(p.widths) > 1 else ():
+        yield f"{LEAST_SQNR}.{number}", x.square().sum(dim=1), (x - y).square().sum(dim=1)
 
 
 def _cosines(a: Tensor, b: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ptq.errors import PtqError, listing
 from ptq.numerics.formats import UNQUANTIZED, format_named
 from ptq.recipe import LayerSettings, Recipe, RecipeLike
-from ptq.targets import TARGETS, VLLM, Target, vllm
+from ptq.targets import TARGETS, VLLM, Target, target_of, vllm
 from ptq.targets.features import TURNED_OFF_BY, Feature, formats, scale_formats
 
 DEFAULTS = {8: "fp8-mi300", 4: "int4"}
@@ -60,7 +60,10 @@ def chosen_recipe(
         ]
     refuse(target, recipe, refused)
     # A target that fuses layers, or keeps some in float, needs calibration to keep its rules.
-    return Recipe.load(recipe, [f"server={target.name}"] if target.fused or target.in_float else [])
+    if target.fused or target.in_float:
+        return Recipe.load(recipe, [f"server={target.name}"])
+    other = target_of(recipe)
+    return Recipe.load(recipe, ["server=none"] if other and other.in_float else [])
 
 
 def refuse(target: Target, recipe: Recipe, features: Sequence[str], where: str = "") -> None:
@@ -81,7 +84,7 @@ def in_fewer_bits(recipe: Recipe, target: Target | None) -> Recipe | None:
     """The target's 4-bit recipe, for the layers that this one selects. None if there is none."""
     if bits_of(recipe) == 4 or (name := recipe_in(target, 4)) is None:
         return None
-    kept = recipe.model_dump(mode="json", include={*_KEPT_IN_FEWER_BITS, "server"})
+    kept = recipe.model_dump(mode="json", include={*_KEPT_IN_FEWER_BITS, "operators", "server"})
     return Recipe.load({"extends": name, **kept})
 
 

@@ -119,7 +119,8 @@ def test_a_function_that_runs_the_model_is_measured_on_its_own_calls():
 
 
 def test_samples_are_added_only_until_the_interval_decides():
-    model, batches, held = models.mlp(), models.mlp_batches(), torch.randn(512, 12).split(4)
+    model, batches = nn.Sequential(nn.Linear(12, 16)), torch.randn(256, 12).split(64)
+    held = torch.randn(512, 12).split(4)
 
     def measured(least):
         recipe = models.recipe(quality={"min_cosine": least})
@@ -209,3 +210,51 @@ def test_repairs_are_the_same_when_streaming_resuming_and_on_two_ranks(
     first, second = ranks(2, *command, "--out", "two")
     assert (first[2], second) == (0, ("", "", 0)), first[1]
     assert json.loads(first[0])["repairs"]["moves"] == whole["repairs"]["moves"]
+
+
+class Parts(nn.Module):
+    """A large sound part and a small fragile one, with outputs of very different sizes."""
+
+    def __init__(self):
+        super().__init__()
+        self.large, self.small = nn.Sequential(nn.Linear(16, 2048)), MAKERS["make"]()
+
+    def forward(self, x):
+        return self.large(x), self.small(x)
+
+
+@pytest.mark.parametrize("way", ["batches", "function", "held-out function", "inference mode"])
+def test_a_large_part_or_output_does_not_hide_a_ruined_one(way):
+    reference, x = Parts(), twins()
+
+    def by_parts(model):
+        return [(model.large(each), model.small(each)) for each in x.split(32)]
+
+    model, held_out = copy.deepcopy(reference), by_parts if way.startswith("held") else None
+    with pytest.warns(UserWarning, match="repaired"), torch.inference_mode(way == "inference mode"):
+        batches = by_parts if way == "function" else x.clone().split(32)
+        ptq.quantize(model, batches, held_out=held_out)
+    assert cosines(model.small, reference.small, twins()).mean() > 0.99
+    assert list(quant_layers(model)) == ["large.0", "small.1", "small.3"]
+
+
+def test_a_generating_function_is_measured_on_its_prompts():
+    model, batches = models.llama(), models.token_batches(4)
+
+    def generating(each):
+        return [each.generate(**batch, max_new_tokens=3) for batch in batches]
+
+    kls = [
+        record_of(ptq.quantize(copy.deepcopy(model), batches, held_out=held)).distance["kl"]
+        for held in (batches, generating)
+    ]
+    assert kls[1] == pytest.approx(kls[0], rel=1e-3)
+
+
+@pytest.mark.filterwarnings("error")
+def test_samples_near_a_decision_boundary_ask_for_no_repair():
+    model = nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 2, bias=False))
+    model[0].bias.data.zero_()
+    model[2].weight.data[1] = -model[2].weight.data[0]
+    reference, x = copy.deepcopy(model), torch.randn(512, 16)
+    assert cosines(ptq.quantize(model, x.split(128)), reference, x).min() < 0

@@ -63,6 +63,11 @@ def test_calibrate_ends_with_a_command_that_works(cli, folders, tmp_path, monkey
     assert "compressed-tensors" in Path(following[-1], "config.json").read_text()
 
 
+def test_one_targets_rules_leave_no_layer_in_float_for_another():
+    model = ptq.quantize(models.mlp(), models.mlp_batches(), target="onnxruntime", bits=4)
+    assert isinstance(model[0], ptq.QuantLinear)  # vLLM has no group that divides its 12 inputs
+
+
 def test_recipes_are_listed_by_target(cli):
     lines = cli("recipes").out.splitlines()
     first = lines[lines.index("--target vllm") + 1]

@@ -141,3 +141,17 @@ def test_bias_correction_spares_quiet_rows():
     model = ptq.quantize(copy.deepcopy(reference), [x], {"extends": "fp8-mi300", "quality": None})
     assert quant_layers(model)
     assert models.distance(*(models.output(m, x[1::2]) for m in (model, reference))) < 0.1
+
+
+def test_each_of_several_labels_has_its_own_kl():
+    """One confident label would hide all the others from a softmax."""
+    model, reference = (Fixed(logits=torch.tensor([[30.0, sign * 9]])) for sign in (1, -1))
+    reference.config = hf.BertConfig(problem_type="multi_label_classification")
+    found = ptq.evaluate(model, reference, [torch.zeros(1, 1)])
+    assert found.kl == pytest.approx(9 / 2, rel=1e-3) and found.top1_agreement == 0.5
+
+
+def test_a_model_that_ends_in_a_softmax_has_its_true_kl():
+    p, q = torch.tensor([[0.9, 0.1]]), torch.tensor([[0.5, 0.5]])
+    found = ptq.evaluate(Fixed(logits=q), Fixed(logits=p), [torch.zeros(1, 1)])
+    assert found.kl == pytest.approx((p * (p / q).log()).sum().item())

@@ -145,3 +145,9 @@ def test_a_size_that_eight_bits_cannot_reach_takes_four():
         "int4",
         "int8",
     }
+
+
+def test_convolutions_go_to_four_bits_too():
+    model = nn.Sequential(nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 1), nn.Flatten())
+    result = ptq.tune(model, torch.randn(64, 64, 4, 4).split(16), max_size=30_000)
+    assert result.ok and len(quant_layers(model)) == 2

@@ -84,7 +84,9 @@ class Budget:
 
     def standing(self, found: Evaluation) -> Standing:
         if self.max_size is not None:  # any distance is within it
-            return Standing(0, 0, 0, "the size is within the budget", main_metric(found))
+            words = standing(found, Quality(max_kl=1, min_cosine=0, max_score_error=1)).words
+            words = words.partition(", against")[0]
+            return Standing(0, 0, 0, words, main_metric(found))
         value = self.measured(found)
         if self.max_drop is None:
             return standing(

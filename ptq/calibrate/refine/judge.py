@@ -1,7 +1,7 @@
 """Measuring a solution against float, on as many samples as it takes to decide."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
@@ -26,7 +26,7 @@ from ptq.measure.diagnosis import InputFigures
 from ptq.measure.estimates import Evaluation, sample_errors, summed_up
 from ptq.measure.evaluation import not_finite
 from ptq.measure.meaning import Meaning, Outputs
-from ptq.measure.terms import batch_terms
+from ptq.measure.terms import LEAST_SQNR, batch_terms
 from ptq.models.pair_scorers import gives_one_score, with_unmatched_pairs
 from ptq.models.pooling import pooling_of
 from ptq.progress import bar
@@ -47,6 +47,13 @@ class Trial(NamedTuple):
     standing: Standing
     terms: list[Terms]
     """Of each batch that was measured."""
+    judge: "Judge"
+
+
+def worst_trial(judges: Sequence["Judge"], solution: Solution) -> Trial | None:
+    """The trial that is farthest from its limit, where each judge has one part of a model."""
+    trials = [trial for judge in judges if (trial := judge.measure(solution))]
+    return max(trials, key=lambda trial: trial.standing.value, default=None)
 
 
 class _Lot(NamedTuple):
@@ -85,11 +92,12 @@ class Judge:
             found = self._measured(solution, whole)
         else:
             found = self.ranks.from_first(lambda: self._measured(solution, whole))
-        return found and Trial(solution, found[0], self.limit(found[0]), found[1])
+        return found and Trial(solution, found[0], self.limit(found[0]), found[1], self)
 
     def worst_batches(self, trial: Trial) -> list[Labelled]:
         """The batches that hold the worst samples, which show best where the error comes from."""
         metric, chosen, samples = trial.standing.metric, [], 0
+        metric = "sqnr_db" if metric == LEAST_SQNR else metric
         errors = [sample_errors(metric, terms[metric]) for terms in trial.terms]
         worst = [0 if e is None else e.nan_to_num(math.inf).max().item() for e in errors]
         wanted = _SEQUENCES_TO_RANK_ON if _are_sequences(trial.terms) else _SAMPLES_TO_RANK_ON
@@ -145,7 +153,7 @@ class Judge:
                 batch, labels = self._batches[index]
                 expected = self._float_outputs(index)
                 with solution.applied(), figures.watched() if figures else nullcontext():
-                    found = self._outputs(batch)
+                    found = _outputs(solution.replacements.get(self.model, self.model), batch)
                 _require_comparable(expected, found)
                 own[index] = batch_terms(self.meaning, batch, labels, expected, found)
                 del expected, found  # a language model's scores are large
@@ -155,14 +163,10 @@ class Judge:
         every = {index: terms for part in self._team.gather(own) for index, terms in part.items()}
         return [every[index] for index in lot.indices]
 
-    def _outputs(self, batch: Batch) -> Outputs:
-        with seeded():  # a model that draws noise gets the same in both runs
-            return named_outputs(quick_call(self.model, batch))
-
     def _float_outputs(self, index: int) -> Outputs:
         if index in self._expected:
             return self._expected[index]
-        outputs = self._outputs(self._batches[index][0])
+        outputs = _outputs(self.model, self._batches[index][0])
         if any(tensor.isnan().any() for tensor in outputs.values() if tensor.is_floating_point()):
             raise not_finite()
         kept = (tensor for each in (*self._expected.values(), outputs) for tensor in each.values())
@@ -187,13 +191,22 @@ class Judge:
                 batches = with_unmatched_pairs(self.model, (batch for batch, _ in stream))
                 stream = ((batch, None) for batch in batches)
             start = len(self._batches)
+            # Calibration's own samples must not outvote the held-out ones.
+            most = max(2 * samples, FEWEST_SAMPLES) if is_own and samples else math.inf
             for pair in stream:
+                if samples >= most:
+                    break
                 self._batches.append(self.meaning.as_used(*pair))
                 if (samples := samples + max(1, batch_size(pair[0]))) >= goal:
                     yield _Lot(range(start, len(self._batches)), is_own)
                     start, goal = len(self._batches), 2 * samples
             if start < len(self._batches):
                 yield _Lot(range(start, len(self._batches)), is_own)
+
+
+def _outputs(model: nn.Module, batch: Batch) -> Outputs:
+    with seeded():  # a model that draws noise gets the same in both runs
+        return named_outputs(quick_call(model, batch))
 
 
 def _samples(terms: list[Terms]) -> int:

@@ -47,7 +47,7 @@ def repairs_made(repairer: Repairer, best: Trial, moves: Sequence[Move]) -> Repa
 def described(repairs: Repairs, after: Evaluation | None) -> str:
     return (
         f"as written, the recipe gave {repairs.before}, so it was repaired. "
-        f"{'. '.join(repairs.changes)}. That adds {repairs.added_bytes:,} bytes"
+        f"{'. '.join(repairs.changes)}. That adds {max(0, repairs.added_bytes):,} bytes"
         + (f", and meets the ceiling on {after.counted()}." if after else ".")
     )
 
@@ -62,8 +62,12 @@ def past_the_ceiling(
     if bits_of(recipe) < 8:
         ways.append("8 bits (--bits 8)")
     if recipe.kv_cache:
-        ways.append("a cache in float (--set kv_cache=none), since no repair changes the cache")
-    if not target and any(Feature.DYNAMIC not in each.accepts for each in kept):
+        ways.append("a cache in float or in a finer format, since no repair changes the cache")
+    if (
+        not target
+        and first.solution.replacements
+        and any(Feature.DYNAMIC not in each.accepts for each in kept)
+    ):
         freer = [t.name for t in kept if Feature.DYNAMIC in t.accepts and t.name in TARGETS]
         ways += [f"more kinds of repair, for one --target ({listing(freer)})"] * bool(freer)
     ways.append("more samples like production's")

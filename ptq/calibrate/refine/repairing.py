@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, get_args
 
-from ptq.calibrate.refine.judge import Judge, Trial
+from ptq.calibrate.refine.judge import Judge, Trial, worst_trial
 from ptq.calibrate.refine.moves import (
     Move,
     Place,
@@ -17,7 +17,7 @@ from ptq.calibrate.refine.moves import (
     ordered_moves,
     units,
 )
-from ptq.calibrate.refine.sensitivity import effects
+from ptq.calibrate.refine.sensitivity import Effect, effects
 from ptq.calibrate.solution import Solution
 from ptq.calibrate.solver import Solver
 from ptq.layers.experts import expert_places
@@ -60,9 +60,9 @@ class Repairer:
     """Ranks the layers of a first trial, and tries moves that all of `targets` accept."""
 
     def __init__(
-        self, solver: Solver, judge: Judge, first: Trial, targets: Sequence[Target]
+        self, solver: Solver, judges: Sequence[Judge], first: Trial, targets: Sequence[Target]
     ) -> None:
-        self.solver, self.judge, self.first, self.targets = solver, judge, first, targets
+        self.solver, self.judges, self.first, self.targets = solver, judges, first, targets
         self.experts = expert_places(solver.model)
         # Only rank 0 is sure to have the layers.
         self.records, self.moves = solver.calls.ranks.from_first(self._ranked)
@@ -98,18 +98,22 @@ class Repairer:
         return self.solver.calls.ranks.from_first(lambda: size_with(solution))
 
     def _ranked(self) -> tuple[dict[str, LayerRecord], list[Move]]:
-        solution, metric = self.first.solution, self.first.standing.metric
+        solution = self.first.solution
         layers = solution.by_name()
         records = {name: layer.record for name, layer in layers.items()}
         dynamic = [n for n, r in records.items() if "dynamic" in allowed_repairs(r, self.targets)]
-        batches = self.judge.worst_batches(self.first)
-        found = effects(solution, self.judge.meaning, batches, metric, dynamic)
+        found: dict[str, Effect] = {}
+        for judge in self.judges:
+            trial = self.first if judge is self.first.judge else judge.measure(solution)
+            if trial and (trial is self.first or trial.standing.value > 1):
+                batches, metric = judge.worst_batches(trial), trial.standing.metric
+                found |= effects(solution, judge.meaning, batches, metric, dynamic)
         movers = units(records, solution.recipe, self.experts, self.targets)
         return records, ordered_moves(layers, movers, found, self.targets)
 
     def _tried(self, moves: Sequence[Move]) -> Trial:
         recipe = moved(self.first.solution.recipe, moves, self.experts)
-        trial = self.judge.measure(self.solver.again(recipe))
+        trial = worst_trial(self.judges, self.solver.again(recipe))
         assert trial is not None
         log.info(f"With {len(last_moves(moves))} layers changed: {trial.standing.words}")
         return trial

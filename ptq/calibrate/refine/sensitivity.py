@@ -8,7 +8,7 @@ after it may ignore that error, or multiply it a hundredfold.
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
@@ -20,15 +20,15 @@ from torch import Tensor, nn
 from ptq.calibrate.held_out import Labelled
 from ptq.calibrate.solution import Solution
 from ptq.calibrate.transform.batchnorm import norms_merged
-from ptq.errors import PtqError, listing, warn
+from ptq.errors import PtqError, cause, listing, warn
 from ptq.execution import paging
-from ptq.execution.batches import call, named_outputs
+from ptq.execution.batches import call, map_leaves, named_outputs
 from ptq.execution.hooks import inputs_hooked, outputs_hooked
 from ptq.execution.patching import inference, seeded
 from ptq.execution.spool import Spool
 from ptq.layers import QuantLayer, parts_of
 from ptq.measure.meaning import Meaning, Reading
-from ptq.measure.terms import SINGLE_SCORE
+from ptq.measure.terms import LEAST_SQNR, SINGLE_SCORE
 from ptq.progress import bar
 
 
@@ -83,6 +83,7 @@ def effects(
         for batch, labels in bar("Ranking layers", batches):
             with torch.enable_grad(), _saved_on_disk(model), _without_gradient_passed_over():
                 with outputs_hooked(names, tap), seeded():
+                    batch = map_leaves(Tensor.clone, batch)  # it may be from inference mode
                     outputs = named_outputs(call(meaning.model, batch))
                 (reading,) = meaning.read(batch, labels, outputs)
                 output, direction = _direction(reading, metric, generator)
@@ -132,12 +133,20 @@ def _direction(reading: Reading, metric: str, generator: torch.Generator) -> tup
         noise = p.sqrt() * signs(p)
         return scores, (noise - p * noise.sum(dim=-1, keepdim=True)).to(scores.dtype)
     output: Any = reading.embedding if metric == "embedding_cosine" else reading.others
+    if metric == LEAST_SQNR:  # each output counts alike, however small it is
+        output = torch.cat([_by_its_size(part) for part in output.split(reading.widths, 1)], dim=1)
+        return output, signs(output)
     if metric == "embedding_cosine":
         output = F.normalize(output.float())
     elif metric != SINGLE_SCORE:  # an error in the output's size counts too
         output = output.float().nan_to_num(0, 0, 0)
         output = output / output.detach().norm(dim=1, keepdim=True).clamp(min=1e-30)
     return output, signs(output).to(output.dtype)
+
+
+def _by_its_size(output: Tensor) -> Tensor:
+    output = output.float().nan_to_num(0, 0, 0)
+    return output / output.detach().norm().clamp(min=1e-30)
 
 
 def _with_guesses(found: dict[str, Effect], local: dict[str, float]) -> dict[str, Effect]:
@@ -149,9 +158,15 @@ def _with_guesses(found: dict[str, Effect], local: dict[str, float]) -> dict[str
     return found | {name: Effect(ratio * local[name], 0, ratio * local[name]) for name in missing}
 
 
-def _without_gradient_passed_over() -> AbstractContextManager[None]:
+@contextmanager
+def _without_gradient_passed_over() -> Iterator[None]:
     """A model may have an operator with no gradient, or change a tensor that one needs."""
-    return suppress(RuntimeError, PtqError)
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, PtqError) as error:
+        warn(f"the backward pass that ranks layers failed: {cause(error)}")
 
 
 def _saved_on_disk(model: nn.Module) -> AbstractContextManager[None]:

@@ -82,7 +82,7 @@ class Calls:
                 watching.enter_context(
                     calls_watched(self.model, partial(self._see, keep=self._keep))
                 )
-            if self.own and not self.own.called:
+            if self.own and not self.own.by_part():
                 watching.enter_context(self.own.watched())
             self.function(self.model)
 
