@@ -13,15 +13,17 @@ VOCABULARY = ["[PAD]", "[UNK]", ",", '"', *WORDS]
 FORMATS = ["e4m3fnuz", "e4m3fn", "e5m2", "e5m2fnuz", "int8"]
 
 
-def recipe(format="e4m3fnuz", alpha=0.5, weights=None, inputs=None, **keys):
-    """A plain recipe, which does not change when the built-in ones improve."""
+def settings(format="e4m3fnuz", alpha=0.5, weights=None, inputs=None):
     return {
         "weights": {"format": format, **(weights or {})},
         "inputs": {"format": format, **(inputs or {})},
         "smoothing": {"alpha": alpha},
-        "quality": None,
-        **keys,
     }
+
+
+def recipe(format="e4m3fnuz", alpha=0.5, weights=None, inputs=None, **keys):
+    """A plain recipe with no ceiling, which does not change when the built-in ones improve."""
+    return settings(format, alpha, weights, inputs) | {"quality": None} | keys
 
 
 def mlp():

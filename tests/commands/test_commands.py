@@ -36,7 +36,7 @@ def test_calibrate_inspect_export_and_verify_a_language_model(cli, folders, here
     assert "Calibrating" in result.err
     summary, out = result.json, "out/llama-fp8-mi300"
     assert (summary["checkpoint"], summary["samples"], summary["tokens"]) == (out, 6, 96)
-    assert (summary["layers_quantized"], summary["distance"]["samples"]) == (14, 8)
+    assert (summary["layers_quantized"], summary["distance"]["samples"]) == (14, 16)
     assert [layer["name"] for layer in summary["skipped"]] == ["model.embed_tokens", "lm_head"]
     assert summary["weights_share"] == pytest.approx(15360 / (15360 + 2048))
     assert summary["quantized_bytes"] < summary["float_bytes"] / 2

@@ -123,7 +123,8 @@ def test_refusals_leave_the_model_alone():
 def test_the_command_ends_in_a_checkpoint_that_vllm_takes(cli, folders, tmp_path):
     data = ("--data", folders.text, "--samples", 16, "--seq-len", 24)
     start, out = tmp_path / "start", tmp_path / "out"
-    plain = ("--set", "weights={range: percentile, percentile: 90}")
+    plain = ("--set", "weights={range: percentile, percentile: 90, limit_pairs: false}")
+    plain += ("--set", "quality=none")
     cli(
         "calibrate",
         "--model",

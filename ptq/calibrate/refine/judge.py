@@ -32,8 +32,9 @@ from ptq.models.pooling import pooling_of
 from ptq.progress import bar
 
 FEWEST_SEQUENCES, FEWEST_SAMPLES = 8, 32
-"""To pass on: if each sample has many predictions, as a text does, and otherwise."""
-_MANY_PREDICTIONS, _MOST_PREDICTIONS = 8, 2**14
+"""To pass on: if the samples have many predictions, as texts do, and otherwise."""
+_MANY_PREDICTIONS = 8  # of a sample, for it to count as a sequence
+_FEWEST_PREDICTIONS, _MOST_PREDICTIONS = 200, 2**14
 _DOUBT = 3  # with too few samples, the truth may be this many times more or less than their mean
 _KEPT_BYTES = 2**26  # of float's outputs, so that later trials need not compute them again
 _SAMPLES_TO_RANK_ON, _SEQUENCES_TO_RANK_ON = 8, 4
@@ -222,7 +223,8 @@ def _are_sequences(terms: list[Terms]) -> bool:
 
 
 def _are_enough(terms: list[Terms]) -> bool:
-    return _samples(terms) >= (FEWEST_SEQUENCES if _are_sequences(terms) else FEWEST_SAMPLES)
+    are_many = _predictions(terms) >= _FEWEST_PREDICTIONS
+    return _samples(terms) >= (FEWEST_SEQUENCES if are_many else FEWEST_SAMPLES)
 
 
 def _require_comparable(expected: Outputs, found: Outputs) -> None:

@@ -49,7 +49,7 @@ def test_each_target_gets_its_own_types_and_the_same_result(tmp_path, target, fo
         ("migraphx", models.recipe(inputs={"format": "int8"}), "different formats"),
         (
             "tensorrt",
-            models.recipe("e4m3fn", overrides=[{"match": "2", **models.recipe("int8")}]),
+            models.recipe("e4m3fn", overrides=[{"match": "2", **models.settings("int8")}]),
             r"INT8 and FP8 in one graph \(2\)",
         ),
     ],
