@@ -78,8 +78,7 @@ def run(shared: o.Shared, job: Job) -> Result:
             name = recipe_name(target or target_of(recipe), bits)
     repairs = outcome.repairs if outcome.repairs and outcome.repairs.changes else None
     flags = ["--model", str(options.model)] if options.names_function else []
-    if not target and recipe.server:  # the export's default is ONNX, whatever the recipe is for
-        flags += ["--target", recipe.server]
+    runtime, more = (target, []) if target else _likely_export(model, target_of(recipe))
     return result | {
         "recipe_name": name,
         "recipe_file": str(path / RECIPE_FILE),
@@ -91,7 +90,7 @@ def run(shared: o.Shared, job: Job) -> Result:
         "streamed": is_paged(model),
         "resumed": bool(journal and journal.resumed),
         "ranks": ranks.size,
-        "next": _export_command(path, target or target_of(recipe), flags),
+        "next": _export_command(path, runtime, flags + more),
     }
 
 
@@ -122,6 +121,20 @@ def _split(model: Any, options: Any, shared: o.Shared, job: Job) -> tuple[Any, A
         raise PtqError(f"a budget needs samples to hold out, and {data.data} has none to spare")
     held = labelled(model, split.held_out.scored_batches(model))
     return split, MeasuringData(list(held), logits=job.logits)
+
+
+def _likely_export(model: Any, server: "Target | None") -> tuple["Target | None", list[str]]:
+    """For a checkpoint with no target: the one that its recipe is for, or ONNX, and the flags."""
+    import torch
+
+    from ptq.execution.batches import float_dtype_of
+    from ptq.models.diffusion import is_denoiser
+    from ptq.models.hugging_face import is_causal_language_model
+
+    suits = {"vllm": is_causal_language_model(model), "comfyui": is_denoiser(model)}
+    if server and suits.get(server.name):
+        return server, ["--target", server.name]
+    return None, ["--dtype", "float32"] * (float_dtype_of(model) == torch.bfloat16)
 
 
 def _export_command(checkpoint: Path, target: "Target | None", flags: list[str]) -> str:

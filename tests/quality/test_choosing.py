@@ -53,12 +53,13 @@ def test_a_refusal_comes_before_the_model_is_called(keys, message):
         ptq.quantize(model, lambda _: pytest.fail("it was called"), **keys)
 
 
-def test_calibrate_ends_with_a_command_that_works(cli, folders, tmp_path, monkeypatch):
+@pytest.mark.parametrize("choice", [("--target", "vllm"), ("--recipe", "fp8-vllm-dynamic")])
+def test_calibrate_ends_with_a_command_that_works(cli, folders, tmp_path, monkeypatch, choice):
     monkeypatch.chdir(tmp_path)
     command = ("calibrate", "--model", folders.llama, "--data", folders.text, "--samples", 4)
-    command += ("--seq-len", 16, "--target", "vllm", "--out", "my model")
-    assert_refused(cli(*command, "--recipe", "fp8-h100"), "vLLM cannot represent")
-    label, _, *following = shlex.split(cli(*command).out.splitlines()[-1])
+    command += ("--seq-len", 16, "--out", "my model")
+    assert_refused(cli(*command, "--target=vllm", "--recipe=fp8-h100"), "vLLM cannot represent")
+    label, _, *following = shlex.split(cli(*command, *choice).out.splitlines()[-1])
     assert (label, cli(*following).code) == ("Next", 0)
     assert "compressed-tensors" in Path(following[-1], "config.json").read_text()
 

@@ -112,7 +112,9 @@ class Odd(nn.Module):
         models.recipe(
             "e4m3fn", "none", inputs={"scaling": "dynamic", "power_of_two": True, "margin": 1}
         ),
-        models.recipe(alpha="none", overrides=[{"match": "wrap", **models.settings("int8", "none")}]),
+        models.recipe(
+            alpha="none", overrides=[{"match": "wrap", **models.settings("int8", "none")}]
+        ),
     ],
     ids=["fp8", "per-tensor", "per-token", "dynamic", "mixed"],
 )
