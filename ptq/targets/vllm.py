@@ -40,6 +40,8 @@ _ALIASES = {
     "gate_up_proj": ("gate_proj", "up_proj"),
     # Parts that only the server has: SGLang's gemma4_causal.py, where a cache is shared
     "self_attn.q_proj": ("self_attn.k_proj", "self_attn.v_proj"),
+    # bert.py
+    "self.query": ("output.qkv_proj", "output.query", "output.key", "output.value"),
     # olmo_hybrid.py
     "linear_attn.b_proj": ("linear_attn.in_proj_ba.b_proj",),
     "linear_attn.a_proj": ("linear_attn.in_proj_ba.a_proj",),

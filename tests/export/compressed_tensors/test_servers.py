@@ -62,6 +62,7 @@ def test_a_fused_layer_is_named_in_its_own_scheme(tmp_path):
     ("ours", "theirs"),
     [
         ("model.layers.1.mamba.in_proj", "model.layers.1.mixer.in_proj"),
+        ("encoder.layer.1.attention.self.query", "model.encoder.layer.1.attention.output.qkv_proj"),
         ("layers.1.attn.Wo", "encoder.layers.1.attention.out_proj"),
         ("model.decoder.layers.1.self_attn.q_proj", ".decoder.layers.1.layers.self_attn.qkv_proj"),
     ],
