@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +24,6 @@ from ptq.models.pooling import TOKEN_STATES, Pooling
 from ptq.models.processors import own_tokenizer
 
 SPAN_ENDS = ("start_logits", "end_logits")
-_MULTI_LABEL = "multi_label_classification"
 # Outputs that only show the way to the scores, or follow from them.
 _BESIDE_SCORES = re.compile(
     r"hidden_state|attentions|router_logits|_outputs?\.|^(encoder_|cache|mems|state(\.|$))"
@@ -33,6 +32,7 @@ _BESIDE_SCORES = re.compile(
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 Outputs = dict[str, Tensor]
+_Kind = Literal["classes", "labels", "span"] | None
 
 
 class Reading(NamedTuple):
@@ -96,35 +96,7 @@ class Meaning:
             shaped = class_last(floats[name]) if name == scores else floats[name]
             return real_positions(shaped, masks_at(name, 0, output))
 
-        def unpadded(name: str, output: Tensor) -> Tensor:
-            """The output with zeros at padding, whether its channels come last or first."""
-            pixels, masks = inputs.get("pixel_mask"), masks_at(name, 0, None)
-            if output.dim() == 4 and pixels is not None and pixels.shape[:-2] == output.shape[:1]:
-                return output.where(
-                    stretched(pixels != 0, output.shape[2:]).to(output.device)[:, None], 0
-                )
-            if output.dim() != 3:
-                return output
-            if (kept := real(name)).all() and all(m.shape != kept.shape for m in masks):
-                return output.where(real_positions(output.mT, masks)[:, None], 0)
-            return output.where(kept[..., None], 0)
-
-        scores, rest = scores_name(floats, self.logits, labels is not None), list(floats)
-        task = (
-            None
-            if self.logits
-            else getattr(getattr(self.model, "config", None), "problem_type", None)
-        )
-        if task in ("regression", _MULTI_LABEL):  # no softmax reads these scores
-            scores = None
-        is_span = scores is None and floats.keys() >= set(SPAN_ENDS)
-        if self.guess and not (scores or is_span or self.pooling or "logits" in floats):
-            scores = scores_name(floats, None, expected=True)
-        elif scores or is_span:
-            rest = [n for n in rest if n not in (scores, *SPAN_ENDS)]
-            rest = [name for name in rest if not _BESIDE_SCORES.search(name)]
-        if not scores and "logits" in floats:  # with a single class, or no softmax over them
-            rest = ["logits"]
+        kind, scores, rest = self._roles(floats, has_labels=labels is not None)
         readings = []
         for side in sides:
             for name, tensor in floats.items():
@@ -133,24 +105,41 @@ class Meaning:
                         f"the two models differ in their output {name!r}: are they a pair?"
                     )
             own = {name: side[name].to(tensor.device) for name, tensor in floats.items()}
-            reading = _of_others([unpadded(name, own[name]) for name in rest])
-            if scores:
-                scored = self._scored(real(scores), inputs, labels)
+            reading = _of_others([_unpadded(own[n], n, masks_at, inputs) for n in rest])
+            if kind == "classes":
                 found = class_last(own[scores])
                 if _are_probabilities(class_last(floats[scores])):
                     found = found.float().clamp(min=1e-30).log()
-                reading = reading._replace(scores=found, scored=scored)
-            elif task == _MULTI_LABEL and "logits" in own:  # each label is a choice of two
-                pairs = F.pad(own["logits"].flatten(1)[..., None], (1, 0))
-                reading = reading._replace(scores=pairs, scored=real_positions(pairs, []))
-            elif is_span:
-                ends = torch.stack([own[name] for name in SPAN_ENDS], dim=1)
-                ends = ends.where(real(SPAN_ENDS[0])[:, None], -math.inf)
-                reading = reading._replace(scores=ends, scored=real_positions(ends, []))
+                scored = self._scored(real(scores), inputs, labels)
+            elif kind == "labels":  # each is a choice of two
+                found = F.pad(own[scores].flatten(1)[..., None], (1, 0))
+                scored = real_positions(found, [])
+            elif kind == "span":
+                found = torch.stack([own[name] for name in SPAN_ENDS], dim=1)
+                found = found.where(real(SPAN_ENDS[0])[:, None], -math.inf)
+                scored = real_positions(found, [])
             else:
-                reading = reading._replace(embedding=self._embedding(own, inputs, real))
-            readings.append(reading)
+                readings.append(reading._replace(embedding=self._embedding(own, inputs, real)))
+                continue
+            readings.append(reading._replace(scores=found, scored=scored))
         return readings
+
+    def _roles(self, outputs: Outputs, has_labels: bool) -> tuple[_Kind, str, list[str]]:
+        """The kind of scores that the model gives, their output's name, and its other outputs."""
+        config = None if self.logits else getattr(self.model, "config", None)
+        task = getattr(config, "problem_type", None)
+        if "logits" in outputs and task == "multi_label_classification":
+            return "labels", "logits", ["logits"]
+        scores = None if task == "regression" else scores_name(outputs, self.logits, has_labels)
+        if scores or outputs.keys() >= set(SPAN_ENDS):
+            rest = [n for n in outputs if n not in (scores, *SPAN_ENDS)]
+            rest = [name for name in rest if not _BESIDE_SCORES.search(name)]
+            return "classes" if scores else "span", scores or "", rest
+        if "logits" in outputs:  # a single score, or a regressor's
+            return None, "", ["logits"]
+        if self.guess and not self.pooling:
+            scores = scores_name(outputs, None, expected=True)
+        return "classes" if scores else None, scores or "", list(outputs)
 
     def _scored(self, real: Tensor, inputs: Outputs, labels: Any) -> Tensor:
         if marks_scored_tokens(labels) and labels.shape == real.shape:
@@ -187,6 +176,22 @@ class Meaning:
         if len({len(outputs[name]) for name in names}) != 1:
             return None
         return torch.cat([F.normalize(outputs[name].flatten(1).float()) for name in names], dim=1)
+
+
+def _unpadded(
+    output: Tensor, name: str, masks_at: Callable[..., list[Tensor]], inputs: Outputs
+) -> Tensor:
+    """The output with zeros at padding, whether its channels come last or first."""
+    pixels = inputs.get("pixel_mask")
+    if output.dim() == 4 and pixels is not None and pixels.shape[:-2] == output.shape[:1]:
+        real = stretched(pixels != 0, output.shape[2:])
+        return output.where(real.to(output.device)[:, None], 0)
+    if output.dim() != 3:
+        return output
+    masks = masks_at(name, 0, output)
+    if any(mask.shape == output.shape[:2] for mask in masks):
+        return output.where(real_positions(output, masks)[..., None], 0)
+    return output.where(real_positions(output.mT, masks_at(name, 0, None))[:, None], 0)
 
 
 def _of_others(outputs: list[Tensor]) -> Reading:
