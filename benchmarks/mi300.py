@@ -49,11 +49,13 @@ def measure(name: str, data: Path, folder: Path) -> None:
     model = ptq.quantize(copy.deepcopy(reference), fitted, protocol.as_written("fp8-mi300"))
     path = folder / "m.onnx"
     start = time.perf_counter()
-    found: Any = ptq.export_onnx(model, fitted[0], path, "iree", shapes=SHAPES[name]).iree
+    found: Any = ptq.export_onnx(
+        model, fitted[0], path, "iree", shapes=SHAPES[name], half=False
+    ).iree
     seconds = time.perf_counter() - start
 
     shapes = dict.fromkeys(as_batch(fitted[0]).kwargs, *SHAPES[name].values())
-    session = iree_tools.CpuSession(iree_tools.imported(path, folder), list(shapes), ["logits"])
+    session = iree_tools.cpu_session(iree_tools.imported(path, folder), list(shapes), ["logits"])
     own = kl(reference, lambda inputs: model(**inputs).logits, scored)
     theirs = kl(reference, lambda inputs: run_fitted(session.run, shapes, inputs)["logits"], scored)
     protocol.row(

@@ -53,6 +53,7 @@ _SHARDED = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 CHECKPOINT = Kind("checkpoint", weights=r"ptq(-\d{5})?\.safetensors")
 REPORT = Kind("report", (".html", ".htm"))
 ONNX = Kind("onnx", (".onnx",))
+VMFB = Kind("IREE binary", (".vmfb",))
 COMFYUI = Kind("comfyui", (".safetensors", ".sft"))
 OPTIMUM = Kind("optimum", weights=r"((en|de)coder_(with_past_)?)?model(_merged)?\.onnx(_data)?")
 COMPRESSED_TENSORS = Kind("compressed-tensors", weights=_SHARDED)
@@ -103,6 +104,8 @@ class Output:
     def _finish_file(self, new: Path) -> None:
         target, weights = self.path.resolve(), data_file(new)
         self._in_the_way(new)  # again, since the work may have taken hours
+        if self.kind == VMFB:  # its bytes stay IREE's own, and its graph records it
+            return
         _seal(new)
         if weights.exists() or data_file(target) in sealed_files(target):
             target.unlink(missing_ok=True)  # an old graph must never lie beside new weights
@@ -139,6 +142,8 @@ class Output:
         target = self.path.resolve() if self.path.is_symlink() else self.path
         places = [target, data_file(target)] if self.kind == ONNX else [target]
         existing = set(filter(os.path.lexists, places))
+        if self.kind == VMFB and is_binary_of_its_graph(self.path):
+            return existing, set()
         return (ours := existing & sealed_files(target)), existing - ours
 
     def _in_folder(self, new: Path | None) -> tuple[set[Path], set[Path]]:
@@ -199,6 +204,11 @@ class Output:
         )
 
 
+def onnx_kind(path: PathLike) -> Kind:
+    """What an ONNX export to this path is: the graph itself, or IREE's binary of it."""
+    return VMFB if Path(path).suffix.lower() in VMFB.suffixes else ONNX
+
+
 def record_in(folder: Path) -> Record | None:
     """The folder's record. None if it has none that can be read."""
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
@@ -229,6 +239,20 @@ def sealed_files(path: Path) -> set[Path]:
         return set()
     weights = data_file(path)
     return {path, weights} if weights.is_file() and seal[2].decode() == sha256(weights) else {path}
+
+
+def graph_of(binary: Path) -> Path:
+    """The ONNX file that an IREE binary was compiled from. It ends with the binary's digest."""
+    return binary.with_name(f"{binary.name}.onnx")
+
+
+def is_binary_of_its_graph(binary: Path) -> bool:
+    if not (binary.is_file() and graph_of(binary).is_file()):
+        return False
+    digest = sha256(binary).encode()
+    with graph_of(binary).open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - len(digest)))
+        return file.read() == digest
 
 
 def _seal_in(path: Path) -> re.Match[bytes] | None:

@@ -11,7 +11,7 @@ from ptq.commands import tables, verify
 from ptq.commands.harness import Result
 from ptq.errors import PtqError
 from ptq.files import data_file
-from ptq.outputs import EXPORTS, Output, record_in
+from ptq.outputs import EXPORTS, VMFB, Output, graph_of, onnx_kind, record_in
 
 if TYPE_CHECKING:
     from ptq.targets import Target
@@ -26,6 +26,8 @@ _RELEASE = {
 
 def text(result: Result) -> str:
     wrote = f"Wrote {result['out']} ({tables.size(result['bytes'])})."
+    if result["onnx"] not in (None, result["out"]):
+        wrote += f" It was compiled from {result['onnx']}, which the GPU does not need."
     if "loader" in result:
         wrote += f" Load it with Optimum's {result['loader']} (checked with optimum-onnx 0.1)."
     matches = f"It matches the checkpoint: {len(result['layers'])} checks passed."
@@ -65,7 +67,9 @@ def _destination(format: str | None, named: str | None, own: str | None) -> tupl
 def main(
     shared: o.Shared,
     folder: o.Checkpoint,
-    out: Annotated[Path, Option(help="The file or folder to write", metavar="PATH")],
+    out: Annotated[
+        Path, Option(help="The file or folder to write. For iree, also a .vmfb", metavar="PATH")
+    ],
     format: Annotated[
         str | None, Option(help=f"One of {', '.join(EXPORTS)}. Default: the target's")
     ] = None,
@@ -85,6 +89,9 @@ def main(
     with_past: Annotated[
         bool, Option("--with-past", help="For ONNX: take and return past keys and values")
     ] = False,
+    last_token: Annotated[
+        bool, Option("--last-token", help="With --with-past: score only the last token")
+    ] = False,
     kv_cache: Annotated[
         bool, Option("--kv-cache", help="For compressed-tensors: scale an FP8 cache on --data")
     ] = False,
@@ -96,6 +103,7 @@ def main(
     from ptq.checkpoint.manifest import read_manifest
     from ptq.commands import opening, results
     from ptq.export.formats import FORMATS, Request
+    from ptq.export.onnx.iree.binary import require_compiler
     from ptq.export.onnx.releases import oldest_release
     from ptq.export.onnx.trace.axes import parse_shapes
     from ptq.export.onnx.writing import OnnxOptions
@@ -105,27 +113,32 @@ def main(
     manifest = read_manifest(folder)
     format, runtime = _destination(format, target, manifest.target)
     this = f"and this export is {format}, for {runtime.title}"
-    if format != "onnx" and (with_past or shape):
-        raise PtqError(f"--shape and --with-past go with --format onnx, {this}")
+    if format != "onnx" and (with_past or shape or last_token):
+        raise PtqError(f"--last-token, --shape and --with-past go with --format onnx, {this}")
     if kv_cache and not (format == "compressed-tensors" and shared.optional_data):
         raise PtqError("--kv-cache goes with --format compressed-tensors and --data")
     exporter, graph_for = (
         FORMATS[format],
         runtime if isinstance(runtime, OnnxTarget) else ONNXRUNTIME,
     )
-    for_onnx = OnnxOptions(graph_for, with_past, parse_shapes(shape or ()))
+    own_dtype = shared.model.torch_dtype() is not None
+    shapes = parse_shapes(shape or ())
+    for_onnx = OnnxOptions(graph_for, with_past, shapes, last_token=last_token, half=not own_dtype)
+    kind = onnx_kind(out) if format == "onnx" else EXPORTS[format]
+    graph = graph_of(out) if kind == VMFB else out
     inputs = opening.input_files(shared.model, shared.optional_data, folder)
-    output = Output(out, EXPORTS[format], overwrite).checked(inputs)
+    output = Output(out, kind, overwrite).checked(inputs)
+    if kind == VMFB:
+        require_compiler(output, graph_for)
 
     options = opening.streaming_if(exporter.streams, shared.model)
     model = opening.open_checkpoint(folder, opening.widened_if(exporter.traces, folder, options))
-    own_dtype = options.torch_dtype() is not None
     batches = opening.check_batches(model, folder, shared) if exporter.traces or kv_cache else []
     verdict = exporter.write(model, Request(output, batches, for_onnx, own_dtype))
     record = record_in(out)
     files = [out / name for name in record.files] if record else [out, data_file(out)]
     graphs = [file for file in files if file == out or file.suffix == ".onnx"]
-    fields = results.verdict_fields(folder, model, verdict, out if format == "onnx" else None)
+    fields = results.verdict_fields(folder, model, verdict, graph if format == "onnx" else None)
     fields |= {"loader": task_of(model).loader} if format == "optimum" else {}
     fields |= {"gpus": results.gpu_counts(model)} if format == "compressed-tensors" else {}
     distance = manifest.distance or {}

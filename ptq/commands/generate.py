@@ -41,7 +41,7 @@ def main(
     ],
     exported: Annotated[
         Path | None,
-        Option(help="An ONNX file, or a compressed-tensors or Optimum folder", metavar="PATH"),
+        Option(help="An ONNX or .vmfb file, or an exported folder", metavar="PATH"),
     ] = None,
     max_new_tokens: Annotated[int, Option(help="The most tokens in an answer", min=1)] = 64,
 ) -> Result:

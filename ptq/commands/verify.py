@@ -83,6 +83,7 @@ def _graph_rows(result: Result) -> list[list[str]]:
         reached = f"{iree['layers'] - len(iree['missed'])} of {iree['layers']} quantized layers"
         kernels = f"of {iree['kernels']} kernels, {' and '.join(counts)} matrix instructions"
         rows += [[f"IREE for {iree['gpu']}", kernels], ["On those kernels", reached]]
+        rows += [_work_row(kind, work) for kind, work in iree["work"].items()]
         by_reason = defaultdict(list)
         for name, reason in iree["missed"].items():
             by_reason[reason].append(name)
@@ -91,6 +92,16 @@ def _graph_rows(result: Result) -> list[list[str]]:
         failed = any(record["check"] == "iree" for record in result["layers"])
         rows.append(["IREE", "failed" if failed else "not run"])
     return rows
+
+
+def _work_row(kind: str, work: Result) -> list[str]:
+    """The share of a call's multiply-adds on matrix instructions of 8 bits, and then the rest."""
+    rest, total = dict(work["multiply_adds"]), max(1, sum(work["multiply_adds"].values()))
+    fast = {name: rest.pop(name) for name in ("fp8", "int8") if name in rest} or {"fp8": 0}
+    shares = [f"{count / total:.1%} on {name.upper()} instructions" for name, count in fast.items()]
+    shares += [f"{count / total:.1%} in {name}" for name, count in rest.items()]
+    sizes = ", ".join(f"{word} {size}" for word, size in work["sizes"].items())
+    return [f"Multiply-adds of a {kind}", ", ".join(shares) + (f" (at {sizes})" if sizes else "")]
 
 
 @o.command(text, o.OPTIONAL_MODEL, o.DATA_TO_CHECK, o.STREAMING)

@@ -43,6 +43,16 @@ class Skip:
 
 
 @dataclass(frozen=True)
+class Work:
+    """The multiply-adds of one call of a graph, in its matmuls and convolutions."""
+
+    sizes: dict[str, int]
+    """Of the dynamic axes."""
+    multiply_adds: dict[str, int]
+    """By where they run: `fp8` or `int8` for those matrix instructions, or else a description."""
+
+
+@dataclass(frozen=True)
 class Compilation:
     """What IREE's assembly for a GPU holds. Equal kernels are merged, so layers may share one."""
 
@@ -54,6 +64,8 @@ class Compilation:
     layers: int
     missed: dict[str, str]
     """Each of the quantized layers that does not reach such instructions, with the reason."""
+    work: dict[str, Work]
+    """For a `prompt` and a `step`, if the graph takes both. Otherwise for one `call`."""
 
 
 @dataclass(frozen=True)

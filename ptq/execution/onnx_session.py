@@ -90,6 +90,11 @@ class Session:
             if runtime.provider not in {part.ep_name for part in parts}:
                 raise RuntimeFailure(f"{runtime.provider} left the whole graph to the CPU")
 
+    def typed(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The inputs, in float16 where the graph takes that."""
+        halves = {v.name for v in self._session.get_inputs() if v.type == "tensor(float16)"}
+        return {name: t.half() if name in halves else t for name, t in inputs.items()}
+
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Run the graph, and return every output by name. FP8 outputs come back as uint8 bytes."""
         options = onnxruntime.RunOptions()

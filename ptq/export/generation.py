@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import onnx_ir as ir
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +15,8 @@ from ptq.execution.fixed_shapes import Tensors, run_fitted
 from ptq.execution.onnx_session import Session, session_of_export
 from ptq.export.formats import format_of
 from ptq.export.onnx.graph import Graph
+from ptq.export.onnx.iree import tools as iree_tools
+from ptq.export.onnx.iree.running import session_in_iree
 from ptq.export.optimum.parts import ENCODER, FIRST_STEP, LATER_STEP, WHOLE
 from ptq.export.optimum.reading import FolderRunner
 from ptq.export.optimum.tasks import DECODER_IDS, DECODER_MASK, MASK
@@ -21,6 +24,8 @@ from ptq.layers import quant_layers
 from ptq.models.decoding import NextScores
 from ptq.models.hugging_face import config_of, quiet
 from ptq.models.past import PAST, empty_past, past_axes
+from ptq.outputs import VMFB, graph_of, is_binary_of_its_graph, onnx_kind
+from ptq.targets import IREE
 
 Run = Callable[[Tensors], Tensors]
 Shapes = Mapping[str, Sequence[object]]
@@ -41,16 +46,41 @@ class Writer(NamedTuple):
 def open_export(model: Any, path: Path, prompt: Tensor) -> Writer:
     """Open the export of the checkpoint `model`, to answer `prompt`: token ids of shape [1, n]."""
     if path.is_file():
-        _require_same_layers(model, path)
-        return _of_graph(model, session_of_export(path), path, prompt)
+        return _of_file(model, path, prompt)
     _, reader = format_of(path)
     _require_same_config(model, path)
     loaded = reader.load(model, path)
     if not isinstance(loaded, FolderRunner):
         return Writer(loaded)
     if loaded.task.kind == "decoder":
-        return _of_graph(model, loaded.sessions[WHOLE], path, prompt)
+        session = loaded.sessions[WHOLE]
+        return _of_graph(model, session.run, session.inputs, path, prompt)
     return Writer(model, _in_three_graphs(loaded.sessions, prompt))
+
+
+def _of_file(model: Any, path: Path, prompt: Tensor) -> Writer:
+    """A graph for IREE runs in IREE, and any other in ONNX Runtime."""
+    binary = path if onnx_kind(path) == VMFB else None
+    if binary and not is_binary_of_its_graph(binary):
+        raise PtqError(
+            f"{graph_of(binary)} is missing, or {binary} was not compiled from it. The binary "
+            "does not name its inputs, so keep the two together."
+        )
+    graph = Graph(graph_of(binary) if binary else path)
+    _require_same_layers(model, graph)
+    run: Run
+    if graph.target is IREE and iree_tools.is_installed():
+        run = session_in_iree(graph, binary).run
+    else:
+        if graph.target is IREE:
+            warn(f"IREE is not installed, so ONNX Runtime runs {graph.path}. Install .[iree]")
+        run = session_of_export(graph.path).run
+    halves = {value.name for value in graph.nodes.inputs if value.dtype == ir.DataType.FLOAT16}
+
+    def typed(inputs: Tensors) -> Tensors:
+        return run({name: t.half() if name in halves else t for name, t in inputs.items()})
+
+    return _of_graph(model, typed, graph.interface.shapes, path, prompt)
 
 
 def _not_its_export(path: Path, reason: str) -> PtqError:
@@ -66,17 +96,16 @@ def _require_same_config(model: Any, folder: Path) -> None:
             raise _not_its_export(folder, f"its {key} is {theirs}, and the model's is {ours}")
 
 
-def _require_same_layers(model: Any, file: Path) -> None:
-    graph = Graph(file)
-    layers = {call.layer for call in (*graph.sites, *graph.unused)}
+def _require_same_layers(model: Any, graph: Graph) -> None:
+    file, layers = graph.path, {call.layer for call in (*graph.sites, *graph.unused)}
     if foreign := layers - dict(model.named_modules()).keys():
         raise _not_its_export(file, f"the model has no {listing(sorted(foreign), 2)}")
     if differing := layers ^ quant_layers(model).keys():
         warn(f"only one of {file} and the checkpoint quantizes {listing(sorted(differing), 2)}")
 
 
-def _of_graph(model: Any, session: Session, path: Path, prompt: Tensor) -> Writer:
-    shapes, length = session.inputs, prompt.shape[1]
+def _of_graph(model: Any, run_graph: Run, shapes: Shapes, path: Path, prompt: Tensor) -> Writer:
+    length = prompt.shape[1]
     needed = {_IDS, DECODER_IDS} if model.config.is_encoder_decoder else {_IDS}
     pasts = [name for name, _ in past_axes(shapes)]
     if not needed <= shapes.keys() <= {*needed, MASK, DECODER_MASK, _POSITIONS, *pasts}:
@@ -93,7 +122,7 @@ def _of_graph(model: Any, session: Session, path: Path, prompt: Tensor) -> Write
     size = getattr(model.get_output_embeddings(), "out_features", None)
 
     def run(inputs: Tensors) -> Tensors:
-        outputs = run_fitted(session.run, shapes, {name: inputs[name] for name in shapes})
+        outputs = run_fitted(run_graph, shapes, {name: inputs[name] for name in shapes})
         if (logits := outputs.get("logits")) is None or logits.dim() != 3:
             raise _not_its_export(path, "it gives no logits for each token")
         if size not in (None, logits.shape[2]):
@@ -158,7 +187,7 @@ def _with_past(model: Any, run: Run, shapes: Shapes) -> NextScores:
             outputs = run(inputs)
             past.update({n: t[:, :, gap : gap + stop] for n, t in _as_past(outputs).items()})
             if stop == ids.shape[1]:
-                return outputs["logits"][:, new.shape[1] - 1]
+                return outputs["logits"][:, : new.shape[1]][:, -1]  # there may be only that one
 
     return next_scores
 

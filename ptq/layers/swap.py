@@ -12,7 +12,7 @@ from ptq.errors import PtqError
 from ptq.execution.batches import require_module
 from ptq.execution.patching import patched
 from ptq.execution.placement import inherit_placement
-from ptq.layers.base import QuantLayer, QuantModule
+from ptq.layers.base import QuantLayer, QuantModule, parts_of
 from ptq.layers.conv import QuantConv, QuantConv1d, QuantConv2d
 from ptq.layers.embedding import QuantEmbedding
 from ptq.layers.guards import already_tied, refuse_resizing, refuse_save_pretrained
@@ -112,3 +112,14 @@ def set_mode(model: Model, mode: str, *, fast_accum: bool = False) -> Model:
     for layer in quant_layers(model).values():
         layer.qop, layer.fast_accum = mode == "qop", fast_accum
     return model
+
+
+def inputs_unrounded(layers: Mapping[str, QuantLayer]) -> AbstractContextManager[None]:
+    """Let the layers round only their weights, so that no flipped rounding can hide an error."""
+
+    def unrounded(_: str, layer: QuantLayer, x: Tensor) -> Tensor:
+        own = parts_of(layer)
+        smoothed = own.inputs.transform(x.float(), own.inputs.spatial)
+        return own.unrounded_output(smoothed).to(layer.float_dtype)
+
+    return forwards_replaced(layers, unrounded)

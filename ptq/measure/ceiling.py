@@ -59,6 +59,11 @@ def far_from_float(figures: Mapping[str, float], quality: Quality) -> str | None
     return max(each).words if max(each).value > 1 else None
 
 
+def share_of_ceiling(figures: Mapping[str, float], quality: Quality | None) -> float:
+    """How much of the nearest limit these `Evaluation.figures` take. Infinite if they have none."""
+    return max((s.value for s in _standings(figures, {}, quality or Quality())), default=math.inf)
+
+
 def in_limits(distance: float, limit: float) -> float:
     return math.inf if math.isnan(distance) else max(0, distance) / max(limit, 1e-30)
 

@@ -74,6 +74,10 @@ def _runner(
     if not (path := Path(model).expanduser()).is_file():
         raise PtqError(f"the ONNX file {path} does not exist")
     session = session_of_export(path)
+    if past.LAST_TOKEN in session.metadata:
+        raise PtqError(f"{path} scores only the last token. Evaluate one without --last-token.")
     if any(name.startswith(f"{past.PAST}.") for name in session.inputs):
-        return lambda batch: session.run(past.first_step(reference, batch, session.inputs))
+        return lambda batch: session.run(
+            session.typed(past.first_step(reference, batch, session.inputs))
+        )
     return lambda batch: run_fitted(session.run, session.inputs, named_inputs(reference, batch))

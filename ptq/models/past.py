@@ -21,6 +21,8 @@ from ptq.execution.patching import patched
 from ptq.models.hugging_face import is_causal_language_model
 
 PAST = "past_key_values"
+LAST_TOKEN = "ptq.last_token"
+"""In the metadata of a graph that scores only the last token."""
 MASK_AXIS = ("attention_mask", 1)
 """The mask's token axis, which is as long as the past and the new tokens together."""
 Past = dict[str, dict[str, Tensor]]
@@ -28,8 +30,11 @@ Past = dict[str, dict[str, Tensor]]
 
 
 @contextmanager
-def with_past(model: Any, enabled: bool = True) -> Iterator[None]:
-    """Make the model take `past_key_values` and return `present`, both as a `Past`."""
+def with_past(model: Any, enabled: bool = True, last_token: bool = False) -> Iterator[None]:
+    """Make the model take `past_key_values` and return `present`, both as a `Past`.
+
+    With `last_token`, its logits are those of the last position alone: [batch, 1, vocabulary].
+    """
     if enabled and not is_causal_language_model(model):
         raise PtqError("only a causal language model from transformers has past keys and values")
     if enabled and (state := _other_state(model)):
@@ -48,13 +53,16 @@ def with_past(model: Any, enabled: bool = True) -> Iterator[None]:
         cache = DynamicCache()  # without a config, so that a sliding window drops nothing
         for index, pair in past_key_values.items():
             cache.update(pair["key"], pair["value"], int(index))
-        inputs = {
+        inputs: dict[str, Any] = {
             "attention_mask": attention_mask,
             "cache" if "cache" in parameters else PAST: cache,
         }
         if "position_ids" in parameters:
             inputs["position_ids"] = position_ids
+        if last_token and "logits_to_keep" in parameters:  # spares the head the other tokens
+            inputs["logits_to_keep"] = 1
         logits = original(input_ids=input_ids, use_cache=True, **inputs).logits
+        logits = logits[:, -1:] if last_token else logits
         layers = enumerate(cache.layers)
         present = {str(i): {"key": layer.keys, "value": layer.values} for i, layer in layers}  # type: ignore[union-attr]
         if not present or any(t is None for pair in present.values() for t in pair.values()):

@@ -14,7 +14,7 @@ class OnnxTarget(Target):
     mixes_in_a_graph: bool = True
     """Whether one graph may have layers in INT8 and layers in FP8."""
     multiplies_codes: bool = False
-    """It takes layers in QOp's form, and not as QDQ nodes. That form needs static shapes."""
+    """It takes layers in QOp's form, and not as QDQ nodes."""
     prefers_static_shapes: bool = False
     pad_modes: tuple[str, ...] = ("constant", "reflect", "edge", "wrap")
     """The modes of ONNX's Pad that it has."""

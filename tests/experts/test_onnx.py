@@ -9,6 +9,7 @@ from torch import nn
 
 import ptq
 from ptq.execution.onnx_session import Runtime, Session
+from ptq.export.onnx.iree import tools as iree_tools
 from tests import models
 from tests.equivalence.test_faults import change_tensor, failures
 from tests.experts.mixtures import mixture
@@ -130,6 +131,12 @@ def test_the_dense_form_keeps_a_dynamic_scale_to_the_experts_own_tokens(tmp_path
     dynamic = {"scaling": "dynamic", "granularity": "tensor"}
     export(tmp_path / "m.onnx", "tensorrt", inputs=dynamic)
     assert "NonZero" not in operators(tmp_path / "m.onnx")
+
+
+def test_an_experts_rows_are_found_in_the_tiles_for_iree(tmp_path, monkeypatch):
+    monkeypatch.setattr(iree_tools, "is_installed", lambda: False)
+    verdict = export(tmp_path / "m.onnx", "iree")[-1]
+    assert verdict.ok and "experts" in {record.check for record in verdict.layers}
 
 
 def test_experts_left_in_float_are_checked_and_stay_stacked(tmp_path):

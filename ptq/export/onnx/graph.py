@@ -18,7 +18,7 @@ from ptq.errors import PtqError, explained
 from ptq.execution.batches import named_outputs
 from ptq.export.onnx.interface import Interface
 from ptq.layers import QuantLayer
-from ptq.models.past import PAST
+from ptq.models.past import LAST_TOKEN, PAST
 from ptq.targets import OnnxTarget, onnx_target
 
 LAYER_TAG = "ptq.layer"
@@ -28,6 +28,7 @@ GUARD_TAG = "ptq.guard"
 PRODUCTS = ("MatMul", "Conv", "MatMulInteger", "ConvInteger")
 _CALL, _TARGET, _UNUSED = "ptq.call", "ptq.target", "ptq.unused_calls"
 _EXPERTS, _ROLE, _EMBEDDING = "ptq.experts", "ptq.role", "ptq.embedding"
+_HALVED = "ptq.halved"
 
 
 class Call(NamedTuple):
@@ -52,8 +53,12 @@ class Call(NamedTuple):
         return {_EXPERTS: self.layer, _CALL: str(self.number), _ROLE: role}
 
 
-def mark(model: ir.Model, target: OnnxTarget, unused: Iterable[Call]) -> None:
+def mark(
+    model: ir.Model, target: OnnxTarget, unused: Iterable[Call], halved: bool, last_token: bool
+) -> None:
     """`unused` are the calls that no output depends on, which the graph is right to lack."""
+    flags = {_HALVED: halved, LAST_TOKEN: last_token}
+    model.metadata_props.update({key: "true" for key, is_set in flags.items() if is_set})
     model.metadata_props[_TARGET] = target.name
     model.metadata_props[_UNUSED] = json.dumps(sorted(unused))
 
@@ -78,6 +83,15 @@ def is_never_negative(value: Any) -> bool:
     while (source := value.producer()) and source.op_type == "MaxPool":
         value = source.inputs[0]
     return source is not None and source.op_type == "Relu"
+
+
+def is_float16(value: Any) -> bool:
+    """Of a float value. Where the tracer left its type out, the nodes that lead to it decide."""
+    while value.dtype is None and (source := value.producer()) and source.inputs:
+        if source.op_type == "Cast":
+            return bool(source.attributes.get_int("to") == ir.DataType.FLOAT16)
+        value = source.inputs[1 if source.op_type in ("Where", "CastLike") else 0]
+    return bool(value.dtype == ir.DataType.FLOAT16)
 
 
 def graph_outputs(result: Any, input_names: Container[str]) -> dict[str, Tensor]:
@@ -118,6 +132,9 @@ class Graph:
             self.unused = {
                 Call(*call) for call in json.loads(model.metadata_props.get(_UNUSED, "[]"))
             }
+            self.is_halved = _HALVED in model.metadata_props
+            """Whether it was traced from the `half_twin` of a float32 model."""
+            self.last_token = LAST_TOKEN in model.metadata_props
             self.interface = Interface.of(model)
             self.outputs = [str(value.name) for value in model.graph.outputs]
             passes.RemoveUnusedNodesPass()(model)  # a bypassed node must not stand for its layer

@@ -21,6 +21,7 @@ from ptq.execution.resizing import with_samples
 from ptq.execution.signature import dtype_name
 from ptq.export.onnx.checks.constants import check_weights
 from ptq.export.onnx.graph import Graph
+from ptq.export.onnx.half import half_twin
 from ptq.export.onnx.probes.calls import Probes
 from ptq.export.onnx.trace.axes import Example
 from ptq.export.onnx.trace.experts import expand_marks, experts_traceable
@@ -37,12 +38,13 @@ def against_float_export(
 ) -> dict[str, Any]:
     """Time both files with default options, at the admitted sizes nearest to each batch size."""
     graph, rows = Graph(file), []
+    model = half_twin(model) if graph.is_halved else model
     findings, layers = Findings(), quant_layers(model)
     check_weights(layers, graph, findings)
     if {call.layer for call in graph.sites} - layers.keys() or not findings.verdict().ok:
         raise PtqError(f"{file} is not an export of this checkpoint: their weights differ")
     with tempfile.TemporaryDirectory(prefix="ptq-") as folder:
-        with inference(model), past.with_past(model, graph.has_past):
+        with inference(model), past.with_past(model, graph.has_past, graph.last_token):
             probes = Probes(model, graph, [with_samples(example, size) for size in batch_sizes])
             traced_on, work = probes.plain(), dict(_workloads(probes))
         files = {"float": Path(folder, "float.onnx"), "onnx": file}
@@ -75,7 +77,7 @@ def write_float(model: nn.Module, batch: Batch, like: Graph, fused: bool, path: 
     with (
         on_cpu(model),
         inference(model),
-        past.with_past(model, like.has_past),
+        past.with_past(model, like.has_past, like.last_token),
         experts_traceable(model, like.target),
     ):
         traced = trace(model, {}, example, fused).model

@@ -1,7 +1,8 @@
 """`export_onnx`: trace, expand the layers, write, verify, and only then put the file in place."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ import torch
 from torch import nn
 
 from ptq.equivalence import Verdict
-from ptq.errors import PtqError, listing, warn
-from ptq.execution.batches import Batch, as_batch, named_inputs, require_module
+from ptq.errors import PtqError, explained, listing, warn
+from ptq.execution.batches import Batch, as_batch, float_dtype_of, named_inputs, require_module
 from ptq.execution.labels import inputs_only
 from ptq.execution.patching import inference
 from ptq.execution.placement import on_cpu, on_one_device
@@ -21,7 +22,9 @@ from ptq.execution.resizing import Axis, resized
 from ptq.export import features
 from ptq.export.onnx.checks.stages import failing_small_sizes, verify_file, verify_graph
 from ptq.export.onnx.graph import is_blocked, mark
+from ptq.export.onnx.half import half_twin, objection
 from ptq.export.onnx.interface import Interface, Shape, Sizes
+from ptq.export.onnx.iree.binary import require_compiler, written
 from ptq.export.onnx.nodes.expansion import expand_placeholders
 from ptq.export.onnx.nodes.guards import admit_any_empty_past, enforce
 from ptq.export.onnx.trace.axes import Example, checked_shapes, examples_to_trace, varied_axes
@@ -32,9 +35,9 @@ from ptq.files import PathLike, data_file
 from ptq.layers import parts_of, quant_layers
 from ptq.models import past
 from ptq.models.provenance import source_files
-from ptq.outputs import ONNX, SEAL, Output
+from ptq.outputs import SEAL, VMFB, Output, onnx_kind
 from ptq.progress import log
-from ptq.targets import ONNXRUNTIME, Feature, OnnxTarget, onnx_target
+from ptq.targets import IREE, ONNXRUNTIME, Feature, OnnxTarget, onnx_target
 from ptq.version import __version__
 
 _MOST_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes
@@ -47,12 +50,20 @@ class OnnxOptions:
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     for_optimum: bool = False
     """Whether the graph is one of an Optimum folder's, whose exporter checks the layers itself."""
+    last_token: bool = False
+    half: bool = False
+    """Whether to try float16 around the layers of a float32 model."""
+    binary: Path | None = None
+    """Where to keep what IREE compiles for the GPU."""
 
     def __post_init__(self) -> None:
-        words = [axis for shape in self.shapes.values() for axis in shape if isinstance(axis, str)]
-        if words and self.target.multiplies_codes:
+        if self.last_token and not self.with_past:
+            raise PtqError("--last-token goes with --with-past")
+        length = [*self.shapes.get("input_ids", ()), 1, 1][1]
+        if self.last_token and isinstance(length, int) and length > 1:
             raise PtqError(
-                f"{self.target.name} needs static shapes. Give a number in place of {words[0]!r}."
+                f"with input_ids fixed at {length} tokens, the last one may be padding. Leave out "
+                "--last-token, or let that axis be dynamic."
             )
 
 
@@ -63,23 +74,32 @@ def export_onnx(
     target: str = "onnxruntime",
     *,
     with_past: bool = False,
+    last_token: bool = False,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
+    half: bool = True,
     overwrite: bool = False,
 ) -> Verdict:
     """Write an ONNX graph for a target runtime, and return its verdict.
 
     `batch` is one example of the model's inputs. Batch and sequence axes are dynamic, as is any
-    that varied in calibration; for `iree`, every axis is fixed. `shapes` overrides that by input:
-    a number fixes an axis, a word names a dynamic one, and the same word ties two.
+    that varied in calibration. `shapes` overrides that by input: a number fixes an axis, a
+    word names a dynamic one, and the same word ties two.
 
-    `with_past` gives a decoder past keys and values. Weights past 2 GB go into a second file,
-    `path` with `.data` added. If an equivalence check fails, this raises `VerificationError` and
+    For `iree`, a `path` that ends in `.vmfb` gets the binary for MI300, with the graph beside it.
+    For that target, what lies around the layers is in float16 where that is safe, unless `half` is
+    false.
+
+    `with_past` gives a decoder past keys and values, and `last_token` scores only the last token.
+    Weights past 2 GB go into a second file, `path` with `.data` added.
+
+    If an equivalence check fails, this raises `VerificationError` and
     leaves `path` as it was. A file there that ptq did not write needs `overwrite`.
     """
-    options = OnnxOptions(onnx_target(target), with_past, checked_shapes(shapes or {}))
+    shapes = checked_shapes(shapes or {})
+    options = OnnxOptions(onnx_target(target), with_past, shapes, last_token=last_token, half=half)
     require_module(model)
     batches = list(inputs_only(model, [as_batch(batch)]))
-    return export_verified(model, batches, Output.at(path, ONNX, overwrite), options)
+    return export_verified(model, batches, Output.at(path, onnx_kind(path), overwrite), options)
 
 
 @without_autocast()
@@ -88,11 +108,37 @@ def export_verified(
 ) -> Verdict:
     """Trace on the first batch, and verify on all of them."""
     require_representable(model, options.target)
-    with on_one_device(model), output.checked(source_files(model)).written() as new:
-        verdict, interface = write_graph(model, batches, new, options)
+    if output.kind == VMFB:
+        require_compiler(output, options.target)
+    with on_one_device(model), written(output.checked(source_files(model))) as (new, binary):
+        options = replace(options, binary=binary)
+        found = _write_in_half(model, batches, new, options)
+        verdict, interface = found or write_graph(model, batches, new, replace(options, half=False))
         require_ok(verdict, output.path)
         warn_of_limits(interface, options, varied_axes(model, batches))
     return verdict
+
+
+def _write_in_half(
+    model: nn.Module, batches: list[Batch], path: Path, options: OnnxOptions
+) -> tuple[Verdict, Interface] | None:
+    """`write_graph` of the model's `half_twin`. None if that is not wanted, safe or provable."""
+    if not (options.half and options.target is IREE and float_dtype_of(model) == torch.float32):
+        return None
+    try:
+        with explained("the model cannot be copied"):
+            twin = half_twin(model)
+        if not (reason := objection(model, twin, batches)):
+            log.info("Computing in float16 around the quantized layers")
+            verdict, interface = write_graph(twin, batches, path, options)
+            if verdict:
+                return verdict, interface
+            reason = f"in float16, {verdict}"
+    except PtqError as error:
+        reason = str(error)
+    data_file(path).unlink(missing_ok=True)
+    log.info(f"The graph stays in float32 around the quantized layers: {reason}")
+    return None
 
 
 def write_graph(
@@ -110,7 +156,8 @@ def _written_and_verified(
     model: nn.Module, batches: list[Batch], traced: Traced, path: Path, options: OnnxOptions
 ) -> tuple[Verdict, Interface]:
     """The tracer cannot see a branch on a size of 1. Where one shows, the file refuses it."""
-    interface, check = traced.interface, verify_graph if options.for_optimum else verify_file
+    interface = traced.interface
+    check = verify_graph if options.for_optimum else partial(verify_file, binary=options.binary)
     # From a hub, Optimum downloads a graph's weights only under its own name for them.
     weights = f"{path.name}_data" if options.for_optimum else data_file(path).name
     _write(traced.model, interface, path, weights)
@@ -162,15 +209,16 @@ def _traces(
     """Graphs in order of preference, each with the example's own sizes, which it should admit."""
     layers, target = quant_layers(model), options.target
     fused = target is ONNXRUNTIME and features.recipe_of(model).server == target.name
-    with inference(model), past.with_past(model, options.with_past):
-        batch = _example_step(model, batches[0], target) if options.with_past else batches[0]
+    as_a_step = partial(past.with_past, model, options.with_past, options.last_token)
+    with inference(model), as_a_step():
+        batch = _example_step(model, batches[0]) if options.with_past else batches[0]
         own = {name: tuple(tensor.shape) for name, tensor in named_inputs(model, batch).items()}
         varied = set() if options.with_past else varied_axes(model, batches)
-        examples = examples_to_trace(model, batch, options.shapes, varied, target.multiplies_codes)
+        examples = examples_to_trace(model, batch, options.shapes, varied)
     for example in examples:
         log.info("Tracing the model")
         # On the CPU: the tracer puts placeholders there, and a GPU has operators that ONNX lacks.
-        with on_cpu(model), inference(model), past.with_past(model, options.with_past):
+        with on_cpu(model), inference(model), as_a_step():
             with experts_traceable(model, target):
                 traced = trace(model, layers, example, fused)
             wanted = traced.interface.sizes_of(own)
@@ -180,7 +228,8 @@ def _traces(
         _check_words_kept(traced.interface, options.shapes)
         if options.for_optimum and options.with_past:
             admit_any_empty_past(traced.model.graph)
-        mark(traced.model, target, unused=[call for call in traced.calls if call not in present])
+        unused = [call for call in traced.calls if call not in present]
+        mark(traced.model, target, unused, options.half, options.last_token)
         traced.model.producer_name, traced.model.producer_version = "ptq", __version__
         traced.model.doc_string = None if options.for_optimum else SEAL
         yield traced, wanted
@@ -197,14 +246,10 @@ def _takes(interface: Interface, example: Example, own: Mapping[str, tuple[int, 
     )
 
 
-def _example_step(model: nn.Module, batch: Batch, target: OnnxTarget) -> Batch:
-    """For static shapes, the step of the example's last token."""
-    ids, mask = past.tokens_of(model, batch)
-    start = ids.shape[1] - 1
-    if not target.multiplies_codes:
-        # Batch, past and new tokens all differ in size, so that no two are taken for one axis.
-        ids, start = resized(resized(ids, 0, 2), 1, 8), 5
-        mask = torch.ones_like(ids)
+def _example_step(model: nn.Module, batch: Batch) -> Batch:
+    """Batch, past and new tokens all differ in size, so that no two are taken for one axis."""
+    ids, start = resized(resized(past.tokens_of(model, batch)[0], 0, 2), 1, 8), 5
+    mask = torch.ones_like(ids)
     return past.step(ids, mask, start, ids.shape[1], past.present_of(model, ids, mask))
 
 
@@ -227,7 +272,7 @@ def warn_of_limits(interface: Interface, options: OnnxOptions, varied: set[Axis]
             f"{listing(list(interface.example))}. Fix them, as in "
             f"--shape {name}={','.join(map(str, sizes))}"
         )
-    if target.multiplies_codes or options.shapes:
+    if options.shapes:
         return
     if "batch" not in interface.free_axes:
         warn("the model's code fixes the batch size, so the graph takes only the example's")

@@ -250,7 +250,8 @@ def test_the_commands_print_the_shapes_and_fit_data_to_them(cli, folders, tmp_pa
         (("--shape", "input_ids=1x128"), "commas stand between"),
         (("--shape", "input_ids=1,8", "--shape", "input_ids=1,9"), "twice"),
         (("--shape", "input_ids=1,8", "--format", "comfyui"), "go with --format onnx"),
-        (("--shape", "input_ids=1,n", "--target", "iree"), "iree needs static shapes"),
+        (("--last-token",), "goes with --with-past"),
+        (("--shape", "input_ids=1,8", "--with-past", "--last-token"), "may be padding"),
     ):
         assert_refused(cli("export", "q", "--out", "other.onnx", *flags), message)
     assert_refused(

@@ -17,8 +17,8 @@ from ptq.execution.patching import inference
 from ptq.execution.precision import full_precision
 from ptq.execution.resizing import resized
 from ptq.export.onnx.checks.lockstep import tolerance_for
-from ptq.layers import QuantLayer, parts_of, quant_layers
-from ptq.layers.swap import forwards_replaced
+from ptq.layers import quant_layers
+from ptq.layers.swap import inputs_unrounded
 from ptq.models import past
 
 TOKENS = 8  # of the sequence that is decoded in two steps
@@ -42,15 +42,9 @@ def check_steps(model: nn.Module, in_steps: Callable[[], Tensor], inputs: Tensor
 
     The layers do not round their inputs here, so that no flipped rounding can hide a fault.
     """
-
-    def unrounded(_: str, layer: QuantLayer, x: Tensor) -> Tensor:
-        own = parts_of(layer)
-        smoothed = own.inputs.transform(x.float(), own.inputs.spatial)
-        return own.unrounded_output(smoothed).to(layer.float_dtype)
-
     layers, choices = quant_layers(model), RecordedChoices()
     tolerance = tolerance_for(layers)
-    with full_precision(), forwards_replaced(layers, unrounded):
+    with full_precision(), inputs_unrounded(layers):
         with inference(model), choices.recording():
             found = in_steps()
         # Each of two equal steps has made half of the choices, for half of the tokens.

@@ -39,8 +39,13 @@ def check_weights(layers: Mapping[str, QuantLayer], graph: Graph, findings: Find
         if len(found) < len(parts) or len({part.shape for part in found}) > 1:
             findings.fail(call.layer, "weights", "its weight is not a constant of the right form")
         else:
-            expected = expected if layer.geometry.spatial else expected.T
-            if graph.target.multiplies_codes and layer.geometry.spatial == 1:
+            if graph.target.multiplies_codes and site.products[0].op_type.startswith("MatMul"):
+                # Zeros may fill the last tiles, and a convolution may multiply its patches.
+                expected, rows = expected.flatten(1), len(expected) // len(found)
+                found = [part.T[:rows, : expected.shape[1]] for part in found]
+            elif not layer.geometry.spatial:
+                expected = expected.T
+            elif graph.target.multiplies_codes and layer.geometry.spatial == 1:
                 expected = expected[:, :, None]
             compare_exactly(findings, call.layer, torch.cat(found), expected)
 

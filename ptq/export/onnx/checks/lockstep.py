@@ -226,10 +226,17 @@ class Lockstep:
 
     def _layer_codes(self, site: Site, layer: QuantLayer, own: Tensor) -> Tensor:
         """A Q node's output laid out like the layer's `own` codes: signed, and without padding."""
-        stored = self._layer_value(site.codes).to(own.device).view(torch.uint8)
-        geometry = layer.geometry
+        geometry, multiplies_codes = layer.geometry, self.graph.target.multiplies_codes
+        if multiplies_codes and not geometry.spatial:  # zeros fill the last tiles
+            rows = self.values[site.codes].flatten(0, -2)[:, : geometry.in_channels]
+            chosen = self._expert.selection if self._expert else None
+            stored = (
+                rows[: own.shape[:-1].numel()] if chosen is None else rows[: len(chosen)][chosen]
+            )
+        else:
+            stored = self._layer_value(site.codes)
+        stored = stored.to(own.device).view(torch.uint8)
         stored = stored ^ 0x80 if own.dtype == torch.int8 and site.offset else stored
-        multiplies_codes = self.graph.target.multiplies_codes
         if multiplies_codes and geometry.skips_positions:  # the Q sees only the positions in use
             whole = padded(geometry, own.view(torch.uint8))
             strided: Any = (..., *(slice(None, None, step) for step in geometry.stride))

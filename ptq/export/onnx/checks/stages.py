@@ -24,6 +24,7 @@ from ptq.export.onnx.checks.lockstep import Lockstep, followed_values
 from ptq.export.onnx.checks.subgraphs import check_embeddings, check_lookups, check_ranges
 from ptq.export.onnx.checks.target_rules import broken_rules
 from ptq.export.onnx.graph import LAYER_TAG, Graph, graph_outputs
+from ptq.export.onnx.half import half_twin
 from ptq.export.onnx.interface import Sizes
 from ptq.export.onnx.iree import tools as iree_tools
 from ptq.export.onnx.iree.checks import Run, judged_by_iree
@@ -41,12 +42,21 @@ _MAY_DIFFER = {"QuantizeLinear", "DequantizeLinear", "Identity", "Transpose"}
 
 
 def verify_file(
-    model: nn.Module, batches: Batches, onnx: Path, provider: str | None = None
+    model: nn.Module,
+    batches: Batches,
+    onnx: Path,
+    provider: str | None = None,
+    binary: Path | None = None,
 ) -> Verdict:
-    """Check the model's layers, and then the graph in that execution provider of ONNX Runtime."""
+    """Check the model's layers, and then the graph in that execution provider of ONNX Runtime.
+
+    `binary` is where to keep what IREE compiles for the GPU.
+    """
     provider, graph, findings = provider_named(provider), Graph(onnx), Findings()
     data = check_model(model, batches, findings)
+    model = half_twin(model) if graph.is_halved else model
     with _checker(model, graph, data, provider, findings) as checker:
+        checker.binary = binary
         checker.check()
     cache = (check_decoder(model, past.tokens_of(model, data[0])[0]),) if graph.has_past else ()
     return findings.verdict() + Verdict(cache)
@@ -69,7 +79,11 @@ def failing_small_sizes(model: nn.Module, batch: Batch, onnx: Path) -> list[Size
 def _checker(
     model: nn.Module, graph: Graph, data: list[Batch], provider: str, findings: Findings
 ) -> Iterator["_GraphChecker"]:
-    with inference(model), full_precision(), past.with_past(model, graph.has_past):
+    with (
+        inference(model),
+        full_precision(),
+        past.with_past(model, graph.has_past, graph.last_token),
+    ):
         yield _GraphChecker(model, graph, data, provider, findings)
 
 
@@ -80,6 +94,7 @@ class _GraphChecker:
         self.model, self.layers, self.graph = model, quant_layers(model), graph
         self.maker, self.findings = Probes(model, graph, data), findings
         self.probes: list[Probe] = []
+        self.binary: Path | None = None
         integer_kernels = provider != CPU or "uint8" in graph.target.types
         self.runtime = Runtime(graph.path, provider, integer_kernels)
 
@@ -197,9 +212,12 @@ class _GraphChecker:
             warn(reason)
             return
         try:
-            self.findings.iree = judged_by_iree(self.layers, self.graph, examples, self._steps)
+            self.findings.iree = judged_by_iree(
+                self.layers, self.graph, examples, self._steps, self.maker, self.binary
+            )
         except RuntimeFailure as failure:
-            self.findings.fail(GRAPH, "iree", str(failure))
+            hint = ". It may take fixed axes: try --shape" if self.graph.interface.example else ""
+            self.findings.fail(GRAPH, "iree", f"{failure}{hint}")
 
     def _steps(self, run: Run, depth: Depth, label: str) -> Iterator[Lockstep]:
         for probe in bar(label, [probe for probe in self.probes if probe.depth >= depth]):

@@ -19,6 +19,7 @@ _TYPES = {
     ir.DataType.UINT8: "uint8",
     ir.DataType.INT4: "int4",
 }
+_KEEP_THE_RANGE = ("Max", "Cast", "Slice", "Gather", "Transpose", "Reshape", "Unsqueeze", "Pad")
 
 
 def broken_rules(graph: ir.Graph, target: OnnxTarget) -> Iterator[tuple[ir.Node, str]]:
@@ -84,7 +85,7 @@ def _is_in_range(quantizer: ir.Node) -> bool:
         return constant.numpy().item() if constant and constant.size == 1 else math.nan
 
     source: Any = quantizer.inputs[0].producer()  # type: ignore[union-attr]
-    while source and source.op_type in ("Max", "Slice", "Cast"):
+    while source and source.op_type in _KEEP_THE_RANGE:
         source = source.inputs[0].producer()
     if source is None or source.op_type != "Clip" or len(source.inputs) != 3:
         return source is not None and source.op_type == "QuantizeLinear"

@@ -1,6 +1,7 @@
 """Compiling a graph for MI300, and reading from the assembly which layers got 8-bit kernels."""
 
 import re
+import shutil
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import takewhile
@@ -10,6 +11,8 @@ from ptq.equivalence.verdict import Compilation
 from ptq.errors import PtqError
 from ptq.export.onnx.graph import PRODUCTS, Graph
 from ptq.export.onnx.iree import tools as iree_tools
+from ptq.export.onnx.iree.work import work_of
+from ptq.export.onnx.probes.calls import Probes
 from ptq.layers import QuantLayer
 
 # The phase `flow` lists each launch of a kernel, with the lines of the source that it came from.
@@ -31,8 +34,13 @@ _MATRIX_INSTRUCTIONS = {
 }
 
 
-def compile_for_gpu(layers: Mapping[str, QuantLayer], graph: Graph, mlir: Path) -> Compilation:
-    iree_tools.compiled(mlir, (*iree_tools.FOR_GPU, *_DUMPS))
+def compile_for_gpu(
+    layers: Mapping[str, QuantLayer], graph: Graph, mlir: Path, probes: Probes, keep: Path | None
+) -> Compilation:
+    """The binary is moved to `keep`, if that is given."""
+    binary = iree_tools.compiled(mlir, (*iree_tools.FOR_GPU, *_DUMPS))
+    if keep is not None:
+        shutil.move(binary, keep)
     assembly = "".join(path.read_text() for path in mlir.with_name("isa").glob("*.rocmasm"))
     kernels = dict(_KERNEL.findall(assembly))
     using = {
@@ -42,6 +50,9 @@ def compile_for_gpu(layers: Mapping[str, QuantLayer], graph: Graph, mlir: Path) 
     launches = _launches(next(mlir.with_name("phases").glob("*.flow.mlir")))
     products = [node for node in graph.proto.graph.node if node.op_type in PRODUCTS]
     lines = dict(zip((node.output[0] for node in products), _product_lines(mlir), strict=False))
+    instructions = {
+        name: kind for name, line in lines.items() for kind in using if launches[line] & using[kind]
+    }
     missed = {}
     for call, site in graph.sites.items():
         if (layer := layers.get(call.layer)) is not None:
@@ -57,6 +68,7 @@ def compile_for_gpu(layers: Mapping[str, QuantLayer], graph: Graph, mlir: Path) 
         int8_kernels=len(using["int8"]),
         layers=len({call.layer for call in graph.sites}),
         missed=missed,
+        work=work_of(layers, graph, probes, instructions),
     )
 
 
@@ -88,4 +100,6 @@ def _reason(layer: QuantLayer, kernels: set[str]) -> str:
     described = re.sub(r"^.*?dispatch_\d+_?", "", min(kernels))
     if min(geometry.shape[1], geometry.shape[0] // geometry.groups) < 16:
         return "it has fewer than 16 input or output channels, and IREE chose a vector kernel"
-    return f"IREE chose a vector kernel, as it does for few rows ({described})"
+    if geometry.spatial and re.search(r"[_x]Dx", described):
+        return "IREE chose a vector kernel for an image of dynamic size. Fix that with --shape"
+    return f"IREE chose a vector kernel ({described})"

@@ -13,7 +13,7 @@ from ptq.export.onnx.checks.lockstep import Lockstep
 from ptq.export.onnx.graph import Graph
 from ptq.export.onnx.iree import tools as iree_tools
 from ptq.export.onnx.iree.assembly import compile_for_gpu
-from ptq.export.onnx.probes.calls import Depth
+from ptq.export.onnx.probes.calls import Depth, Probes
 from ptq.layers import QuantLayer
 from ptq.numerics.codes import encode
 from ptq.numerics.formats import FORMATS
@@ -25,17 +25,25 @@ Steps = Callable[[Run, Depth, str], Iterator[Lockstep]]
 
 
 def judged_by_iree(
-    layers: Mapping[str, QuantLayer], graph: Graph, examples: Mapping[str, Tensor], steps: Steps
+    layers: Mapping[str, QuantLayer],
+    graph: Graph,
+    examples: Mapping[str, Tensor],
+    steps: Steps,
+    probes: Probes,
+    binary: Path | None,
 ) -> Compilation:
-    """`examples` has, for their shapes, the values that lockstep on codes follows."""
+    """`examples` has, for their ranks, the values that lockstep on codes follows.
+
+    `binary` is where to keep what is compiled for the GPU.
+    """
     inputs = list(graph.interface.shapes)
     with tempfile.TemporaryDirectory(prefix="ptq-") as scratch:
         log.info(f"Compiling with IREE for {iree_tools.GPU}")
         mlir = iree_tools.imported(graph.path, Path(scratch))
-        compilation = compile_for_gpu(layers, graph, mlir)
+        compilation = compile_for_gpu(layers, graph, mlir, probes, binary)
 
         log.info("Compiling with IREE for this CPU")
-        session = iree_tools.CpuSession(mlir, inputs, graph.outputs)
+        session = iree_tools.cpu_session(mlir, inputs, graph.outputs)
         for step in steps(session.run, Depth.END_TO_END, "Checking IREE end to end"):
             step.end_to_end("iree-end-to-end")
         del session
@@ -43,7 +51,7 @@ def judged_by_iree(
         inner = [name for name in (*examples, *graph.routing) if name not in graph.outputs]
         exposed = _with_outputs(graph, inner, examples, Path(scratch, "exposed"))
         mlir = iree_tools.imported(exposed, exposed.parent)
-        session = iree_tools.CpuSession(mlir, inputs, [*graph.outputs, *inner])
+        session = iree_tools.cpu_session(mlir, inputs, [*graph.outputs, *inner])
         formats = {
             site.codes: layers[call.layer].record.inputs.format
             for call, site in graph.sites.items()
@@ -71,7 +79,8 @@ def _with_outputs(
         cast = ir.node("Cast", [values[name]], {"to": ir.DataType.FLOAT})
         output = cast.outputs[0]
         output.name, output.dtype = f"{name}/exposed", ir.DataType.FLOAT
-        output.shape = ir.Shape(examples[name].shape) if name in examples else values[name].shape
+        inferred = ir.Shape([None] * examples[name].dim()) if name in examples else None
+        output.shape = inferred or values[name].shape
         model.graph.append(cast)
         model.graph.outputs.append(output)
     folder.mkdir()

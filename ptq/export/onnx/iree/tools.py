@@ -1,6 +1,7 @@
-"""Compiling an ONNX file with IREE, for MI300 or this machine's CPU, and running the CPU build."""
+"""Compiling an ONNX file with IREE, for MI300 or this machine's CPU, and running the result."""
 
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -10,12 +11,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from onnx import load
 from torch import Tensor
 
 from ptq.errors import cause
 from ptq.execution.onnx_session import RuntimeFailure
+from ptq.export.onnx.graph import GUARD_TAG
 
-GPU = "gfx942"
+GPU, GPU_DRIVER = "gfx942", "hip"
 FOR_GPU = ("--iree-hal-target-device=hip", f"--iree-rocm-target={GPU}")
 FOR_CPU = (
     "--iree-hal-target-device=local",
@@ -33,7 +36,34 @@ def imported(onnx: Path, folder: Path) -> Path:
     mlir = folder / f"{onnx.stem}.mlir"
     tool = [sys.executable, "-m", "iree.compiler.tools.import_onnx"]
     _run("import", [*tool, str(onnx.resolve()), "-o", str(mlir)])
+    _assert_the_guard(onnx, mlir)
     return mlir
+
+
+def _assert_the_guard(onnx: Path, mlir: Path) -> None:
+    """IREE does not check the Reshape by which a graph refuses other sizes, so add an assertion.
+
+    The guard's nodes come first in a graph, and its one Where reads whether the sizes are admitted.
+    """
+    nodes = load(onnx, format="protobuf", load_external_data=False).graph.node
+    guard = [node for node in nodes if any(p.key == GUARD_TAG for p in node.metadata_props)]
+    if not guard:
+        return
+    message = re.sub(r'[^ -~]|["\\]', "?", guard[-1].name)
+    plain = mlir.rename(mlir.with_suffix(".plain"))
+    with plain.open(encoding="utf-8") as source, mlir.open("w", encoding="utf-8") as result:
+        for line in source:
+            if where := re.search(r'"onnx\.Where"\((%\w+),.*?: \((\S+,i1>),', line):
+                result.write(
+                    f"    %admitted = torch.aten.Bool.Tensor {where[1]} : {where[2]} -> !torch.bool"
+                    f'\n    torch.runtime.assert %admitted, "{message}"\n{line}'
+                )
+                break
+            result.write(line)
+        else:
+            raise RuntimeFailure("IREE cannot import the graph: the check of its sizes is lost")
+        shutil.copyfileobj(source, result)
+    plain.unlink()
 
 
 def compiled(mlir: Path, flags: Sequence[str]) -> Path:
@@ -52,15 +82,28 @@ def _run(verb: str, command: list[str], folder: Path | None = None) -> None:
         raise RuntimeFailure(f"IREE cannot {verb} the graph: {errors[0][:300]}")
 
 
-class CpuSession:
-    """Compiles and runs an imported graph on this CPU. The folder of `mlir` must outlive it."""
+def has_amd_gpu() -> bool:
+    import iree.runtime
 
-    def __init__(self, mlir: Path, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    try:
+        return bool(iree.runtime.get_driver(GPU_DRIVER).query_available_devices())
+    except (RuntimeError, ValueError):  # ROCm is not installed
+        return False
+
+
+class Session:
+    """Runs a binary on the first device of one of IREE's drivers."""
+
+    def __init__(
+        self, binary: Path, driver: str, inputs: Sequence[str], outputs: Sequence[str]
+    ) -> None:
         import iree.runtime
 
         self.inputs, self.outputs = inputs, outputs
-        binary = compiled(mlir, FOR_CPU)
-        module: Any = iree.runtime.load_vm_flatbuffer_file(str(binary), driver="local-task")
+        try:
+            module: Any = iree.runtime.load_vm_flatbuffer_file(str(binary), driver=driver)
+        except Exception as error:
+            raise RuntimeFailure(f"IREE cannot load {binary}: {cause(error)}") from error
         names = module.vm_module.function_names
         self._function = module[next(n for n in names if "$" not in n and not n.startswith("__"))]
 
@@ -73,3 +116,8 @@ class CpuSession:
         results = results if isinstance(results, tuple | list) else [results]
         copies = (torch.from_numpy(np.array(result.to_host())) for result in results)
         return dict(zip(self.outputs, copies, strict=True))
+
+
+def cpu_session(mlir: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Session:
+    """Compile an imported graph for this CPU, and open the result."""
+    return Session(compiled(mlir, FOR_CPU), "local-task", inputs, outputs)

@@ -33,7 +33,8 @@ def embedding_nodes(nodes: Nodes, embedding: QuantEmbedding, ids: ir.Value, rank
 def _codes(nodes: Nodes, table: Quantized, ids: ir.Value, rank: int) -> ir.Value:
     """The codes of the rows, as float32 numbers."""
     fmt, of_head = table.scheme.format, nodes.existing("weight_codes")
-    if fmt.name == "int8" and of_head is not None:  # the head has them as [in, out]
+    # The head has them as [in, out], unless it has padded them.
+    if fmt.name == "int8" and of_head and of_head.shape and of_head.shape[0] == table.shape[1]:
         chosen = nodes.op("Gather", of_head, ids, axis=1)
         y = nodes.cast(nodes.op("Transpose", chosen, perm=[*range(1, rank + 1), 0]))
         has_offset = of_head.dtype == ir.DataType.UINT8

@@ -8,13 +8,13 @@ import onnx_ir as ir
 import onnx_ir.passes.common as passes
 from torch import nn
 
-from ptq.errors import PtqError
 from ptq.export.onnx.graph import Call
 from ptq.export.onnx.nodes.builder import Nodes
 from ptq.export.onnx.nodes.embedding import embedding_nodes
 from ptq.export.onnx.nodes.integer import integer_layer, is_one_kernel, runtime_one
 from ptq.export.onnx.nodes.qdq import choose_storage, fuses_exactly, qdq_layer
 from ptq.export.onnx.nodes.qop import qop_layer
+from ptq.export.onnx.nodes.softmax import expand_dynamic_softmaxes
 from ptq.export.onnx.trace.experts import expand_marks
 from ptq.export.onnx.trace.tracing import PLACEHOLDER_DOMAIN
 from ptq.layers import quant_embeddings, quant_layers
@@ -41,12 +41,7 @@ def expand_placeholders(
         layer, nodes, old = layers[call.layer], Nodes(graph, call, target), node.outputs[0]
         x: Any = node.inputs[0]
         if target.multiplies_codes:
-            if x.shape is None or not x.shape.is_static():
-                raise PtqError(
-                    f"{target.name} needs static shapes, and that of the input of {call.layer} "
-                    "depends on the data. Leave that layer in float, or choose another target."
-                )
-            y = qop_layer(nodes, layer, x, list(x.shape))
+            y = qop_layer(nodes, layer, x, attribute["rank"])
         elif fused and may_fuse and is_one_kernel(layer):
             y = integer_layer(nodes, layer, x, one())
         else:
@@ -57,6 +52,8 @@ def expand_placeholders(
         _replace(node, nodes, y)
         calls.add(call)
     _expand_embeddings(graph, source, target)
+    if target.multiplies_codes:
+        expand_dynamic_softmaxes(graph)
     model.opset_imports.pop(PLACEHOLDER_DOMAIN, None)
     if fused:  # with the same constants, ONNX Runtime quantizes the input of siblings only once
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)

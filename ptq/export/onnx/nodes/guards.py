@@ -1,7 +1,7 @@
 """The nodes that make a graph fail on sizes that its interface does not admit."""
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -90,9 +90,15 @@ class _Builder:
         return self.op("Constant", dtype=tensor.dtype, value=tensor)
 
     def ties(self) -> Iterator[ir.Value]:
-        """A runtime does not check that axes with the same name are equal."""
+        """A runtime does not check that axes with the same name are equal.
+
+        Their squared differences are summed. IREE does that on the host, whereas it would pass a
+        flag for each to one kernel, which cannot take as many as a deep decoder has.
+        """
         for first, *others in self.sizes.values():
-            yield from (self.op("Equal", first, other, dtype=_BOOL) for other in others)
+            if gaps := [self.op("Sub", first, other) for other in others]:
+                total = reduce(partial(self.op, "Add"), [self.op("Mul", gap, gap) for gap in gaps])
+                yield self.op("Equal", total, self.constant([0]), dtype=_BOOL)
 
     def value(self, expression: Expression) -> ir.Value:
         if isinstance(expression, str):

@@ -9,14 +9,14 @@ takes MatMulInteger or ConvInteger in their place. The rest is what IREE 3.14 ne
 - Its Q does not saturate, so a Clip comes first.
 - On a CPU, its Q gives 0 for an FP8 subnormal that should round up to the smallest normal value.
   So the graph divides by the scale itself, and rounds the subnormals before the Q.
-- Nothing may stand between a Cast and its operator. So a linear layer's input is reshaped to rank
-  2, and a convolution's is padded, before the Q.
+- Nothing may stand between a Cast and its operator. So a linear layer's input is laid out as
+  `rows.py` says, and a convolution's is padded, before the Q.
 - It has no such kernel for a strided 1 x 1 convolution, or for one with groups. Those become plain
   convolutions of slices of the input.
 - It has no integer convolution in one dimension, so that one gets a height of 1.
+- It has no such kernel for a convolution of a dynamic batch. That becomes a matmul of its patches.
 """
 
-from math import prod
 from typing import Any
 
 import onnx_ir as ir
@@ -25,6 +25,7 @@ from torch import Tensor
 
 from ptq.export.onnx.graph import output_units
 from ptq.export.onnx.nodes.builder import Nodes, finished_output, padded, transformed_input
+from ptq.export.onnx.nodes.rows import Rows, patches
 from ptq.layers import QuantLayer, parts_of
 from ptq.layers.geometry import Geometry
 from ptq.numerics.formats import FORMATS
@@ -32,16 +33,14 @@ from ptq.numerics.formats import FORMATS
 _TO_THE_END = 2**63 - 1
 
 
-def qop_layer(nodes: Nodes, layer: QuantLayer, x: ir.Value, shape: list[int]) -> ir.Value:
-    """`shape` is that of `x`."""
+def qop_layer(nodes: Nodes, layer: QuantLayer, x: ir.Value, rank: int) -> ir.Value:
     geometry, format = layer.geometry, layer.record.inputs.format
-    unbatched = geometry.spatial > 0 and len(shape) == geometry.spatial + 1
-    reshapes = not geometry.spatial and len(shape) != 2
-    if reshapes:
-        x = nodes.op("Reshape", x, nodes.integers(prod(shape[:-1]), shape[-1]))
-    x, dynamic_scale = transformed_input(nodes, layer, x, unbatched)
+    unbatched = geometry.spatial > 0 and rank == geometry.spatial + 1
+    shape = list(x.shape or [None] * rank)
+    rows = None if geometry.spatial else Rows(nodes, x, [*shape[:-1], geometry.in_channels])
+    x, dynamic_scale = transformed_input(nodes, layer, rows.flattened() if rows else x, unbatched)
     scale = torch.tensor(1.0) if layer.input_scale is None else layer.input_scale
-    x = padded(nodes, layer, x)
+    x = rows.tiled(x) if rows else padded(nodes, layer, x)
     if geometry.skips_positions:
         ends, axes = [_TO_THE_END] * geometry.spatial, range(2, 2 + geometry.spatial)
         bounds = ([0] * geometry.spatial, ends, axes, geometry.stride)
@@ -50,11 +49,12 @@ def qop_layer(nodes: Nodes, layer: QuantLayer, x: ir.Value, shape: list[int]) ->
         x = nodes.op("Unsqueeze", x, nodes.integers(2))
     codes, input_factor = _encoded(nodes, "input", x, scale, format)
     weight, weight_factor = nodes.stored(parts_of(layer).weight.codes, format, "weight")
-    if geometry.spatial:
-        y = _convolution(nodes, geometry, codes, weight)
+    if rows is None:
+        y = _convolution(nodes, geometry, codes, weight, None if unbatched else shape)
         y = nodes.op("Squeeze", y, nodes.integers(2)) if geometry.spatial == 1 else y
     else:
-        y = _product(nodes, "MatMul", codes, nodes.constant("weight_codes", weight.T))
+        y = _product(nodes, "MatMul", codes, nodes.constant("weight_codes", rows.weight(weight)))
+        y = rows.untiled(y, geometry.shape[0])
 
     units = output_units(layer)
     rescale = (scale * input_factor) * (layer.weight_scale * weight_factor) / units
@@ -68,8 +68,8 @@ def qop_layer(nodes: Nodes, layer: QuantLayer, x: ir.Value, shape: list[int]) ->
         y, factor = _encoded(nodes, "output", y, step, layer.record.output_format)
         real = nodes.constant("output_units", geometry.on_channels(layer.output_scale * factor))
         y = nodes.op("Mul", nodes.cast(y), real)
-    if reshapes:
-        y = nodes.op("Reshape", y, nodes.integers(*shape[:-1], geometry.shape[0]))
+    if rows:
+        y = rows.unflattened(y, geometry.shape[0])
     return finished_output(nodes, layer, y, unbatched)
 
 
@@ -106,8 +106,13 @@ def _product(
     return nodes.op(op_type, nodes.cast(codes), nodes.cast(weight), **attributes)
 
 
-def _convolution(nodes: Nodes, geometry: Geometry, codes: ir.Value, weight: Tensor) -> ir.Value:
-    """A depthwise convolution stays whole: it has no matrix product to find."""
+def _convolution(
+    nodes: Nodes, geometry: Geometry, codes: ir.Value, weight: Tensor, shape: list[Any] | None
+) -> ir.Value:
+    """A depthwise convolution stays whole: it has no matrix product to find.
+
+    `shape` is that of the layer's input, if it has a batch axis.
+    """
     parts = 1 if geometry.is_depthwise else geometry.groups
     weight, height = (weight[:, :, None], [1]) if geometry.spatial == 1 else (weight, [])
     attributes: dict[str, Any] = {
@@ -116,16 +121,26 @@ def _convolution(nodes: Nodes, geometry: Geometry, codes: ir.Value, weight: Tens
         "dilations": [*height, *geometry.dilation],
         "group": geometry.groups // parts,
     }
-    if parts == 1:
+    is_fixed = [isinstance(size, int) for size in shape or [1]]
+    by_patches = not (is_fixed[0] or geometry.is_depthwise) and all(is_fixed[2:])
+    if parts == 1 and not by_patches:
         return _product(nodes, "Conv", codes, nodes.constant("weight_codes", weight), **attributes)
 
     # Slice takes no FP8, so the codes pass through float32, and a Q of scale 1 restores them.
     values, results = nodes.cast(codes), []
     restore = nodes.constant("one", 1.0), nodes.constant("zero_code", weight.new_zeros(()))
     width = geometry.in_channels // parts
-    for index, rows in enumerate(weight.chunk(parts)):
+    for index, own in enumerate(weight.chunk(parts)):
         bounds = map(nodes.integers, (index * width, (index + 1) * width, 1))
-        part = nodes.op("QuantizeLinear", nodes.op("Slice", values, *bounds), *restore)
-        own = nodes.constant(f"group_{index}.weight_codes", rows)
-        results.append(_product(nodes, "Conv", part, own, **attributes))
-    return nodes.op("Concat", *results, axis=1)
+        part = nodes.op("Slice", values, *bounds) if parts > 1 else values
+        if shape and by_patches:
+            rows = Rows(nodes, *patches(nodes, geometry, part, shape))
+            part = nodes.op("QuantizeLinear", rows.tiled(rows.flattened()), *restore)
+            matrix = nodes.constant(f"group_{index}.weight_matrix", rows.weight(own.flatten(1)))
+            y = rows.untiled(_product(nodes, "MatMul", part, matrix), len(own))
+            results.append(nodes.op("Transpose", rows.unflattened(y, len(own)), perm=[0, 3, 1, 2]))
+        else:
+            part = nodes.op("QuantizeLinear", part, *restore)
+            kernel = nodes.constant(f"group_{index}.weight_codes", own)
+            results.append(_product(nodes, "Conv", part, kernel, **attributes))
+    return nodes.op("Concat", *results, axis=1) if parts > 1 else results[0]

@@ -68,20 +68,20 @@ def checked_shapes(shapes: Any) -> dict[str, Shape]:
 
 
 def examples_to_trace(
-    model: nn.Module, batch: Batch, asked: Mapping[str, Shape], varied: set[Axis], static: bool
+    model: nn.Module, batch: Batch, asked: Mapping[str, Shape], varied: set[Axis]
 ) -> list[Example]:
     """Examples in order of preference. Each next one is closer to `batch`, and claims less.
 
     The first has another size for every dynamic axis, and none of 1, since the tracer takes equal
     axes for one and a size of 1 for a constant. Those sizes may lead the model down another branch
     than `batch` does, and the later examples are for that case. `varied` are the axes known to
-    vary. With `static`, every axis is fixed.
+    vary.
     """
     inputs = named_inputs(model, batch)
     requested = _by_axis(inputs, asked)
     require_within_limits(model, batch, {a: n for a, n in requested.items() if isinstance(n, int)})
-    varied = set() if static else varied & _sizes(inputs).keys()
-    dynamic = set() if static else varied | _usually_dynamic(inputs)
+    varied = varied & _sizes(inputs).keys()
+    dynamic = varied | _usually_dynamic(inputs)
     changed = {a: w for a, w in requested.items() if w != inputs[a[0]].shape[a[1]]}
     enlarged = _without_ones(model, batch, dynamic | changed.keys())
     groups = _groups(model, enlarged, dynamic, requested, varied | changed.keys())

@@ -1,0 +1,102 @@
+"""Computing everything around the quantized layers in float16, where that is safe."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ptq.errors import PtqError, cause
+from ptq.execution.batches import Batch, call, map_leaves, named_outputs, named_tensors
+from ptq.execution.patching import inference, seeded, twin_of
+from ptq.export.features import recipe_of
+from ptq.layers import quant_layers
+from ptq.layers.base import FixedDtypeBuffers, QuantModule
+from ptq.layers.records import record_of
+from ptq.layers.swap import inputs_unrounded
+from ptq.measure.ceiling import share_of_ceiling
+from ptq.measure.estimates import summed_up
+from ptq.measure.meaning import Meaning
+from ptq.measure.terms import batch_terms
+from ptq.models.pooling import pooling_of
+from ptq.recipe import Recipe
+
+# Other inputs than the ones at hand may give larger values, so a quarter of the range is the limit.
+_LARGEST_VALUE = torch.finfo(torch.float16).max / 4
+_MOST_OF_CEILING = 0.05
+
+
+def half_twin(model: nn.Module) -> nn.Module:
+    """A copy in float16 that shares the codes. Only its past is float16 to the caller.
+
+    As in a model that transformers loads in float16, buffers that are not saved stay in float32.
+    Those are constants such as RoPE's frequencies, which need their precision.
+    """
+
+    @cache  # by identity, so that tied weights stay tied
+    def halved(tensor: Tensor) -> Tensor:
+        half = _narrowed(tensor.detach())
+        return nn.Parameter(half, False) if isinstance(tensor, nn.Parameter) else half
+
+    twin = twin_of(model)
+    for module in twin.modules():
+        if isinstance(module, QuantModule):
+            module.float_dtype = torch.float16
+        elif not isinstance(module, FixedDtypeBuffers):  # scales stay in float32
+            tensors: Any
+            for tensors in (module._parameters, module._buffers):
+                for name, tensor in tensors.items():
+                    if tensor is not None and name not in module._non_persistent_buffers_set:
+                        tensors[name] = halved(tensor)
+    twin.register_forward_pre_hook(lambda _, *given: map_leaves(_narrowed, given), with_kwargs=True)
+    twin.register_forward_hook(_outputs_widened)
+    return twin
+
+
+def _narrowed(x: Tensor) -> Tensor:
+    return x.half() if x.dtype == torch.float32 else x
+
+
+def _outputs_widened(_: nn.Module, __: Any, result: Any) -> Any:
+    if isinstance(result, dict) and result.keys() == {"logits", "present"}:
+        return result | {"logits": result["logits"].float()}
+    return map_leaves(lambda x: x.float() if x.dtype == torch.float16 else x, result)
+
+
+def objection(model: nn.Module, twin: nn.Module, batches: Sequence[Batch]) -> str | None:
+    """Why the `half_twin` should not stand in for the model. None if it may.
+
+    The layers do not round their inputs here, so that the distance is float16's alone.
+    """
+    meaning, terms, peaks = Meaning(model, None, pooling_of(model)), [], [0.0]
+
+    def watch(_: nn.Module, __: Any, result: Any) -> None:
+        halves = (t for t in named_tensors(result).values() if t.dtype == torch.float16)
+        peaks.extend(t.abs().nan_to_num(torch.inf).max().item() for t in halves if t.numel())
+
+    def outputs(of: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        with inference(of), inputs_unrounded(quant_layers(of)), seeded():
+            return named_outputs(call(of, batch))
+
+    hooks = [module.register_forward_hook(watch, prepend=True) for module in twin.modules()]
+    try:
+        for batch, labels in (meaning.as_used(batch, None) for batch in batches):
+            expected, found = outputs(model, batch), outputs(twin, batch)
+            if [t.dtype for t in found.values()] != [t.dtype for t in expected.values()]:
+                return "its outputs would change their types"
+            terms.append(batch_terms(meaning, batch, labels, expected, found))
+        figures = summed_up(terms).figures()
+    except PtqError as error:
+        return cause(error)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if max(peaks) > _LARGEST_VALUE:
+        return f"its values reach {max(peaks):,.0f}, too near the end of float16's range"
+    ceiling, so_far = recipe_of(model).quality, record_of(model).distance
+    added = share_of_ceiling(figures, ceiling or Recipe.load({}).quality)
+    used = share_of_ceiling(so_far, ceiling) if ceiling and so_far else 0
+    if added > min(_MOST_OF_CEILING, 1 - used):
+        return f"float16 would take {added:.1%} of the quality ceiling, on top of {used:.1%}"
+    return None
