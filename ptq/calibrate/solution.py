@@ -14,6 +14,7 @@ from ptq.calibrate.transform.proof import apply
 from ptq.calibrate.walk.results import BlockResult
 from ptq.execution.patching import undone
 from ptq.layers import swap_layers
+from ptq.layers.attention import CalibratedAttention
 from ptq.models import kv_cache
 from ptq.recipe import Recipe
 
@@ -32,6 +33,7 @@ class Solution:
     cache_scales: dict[str, Any]
     blocks: list[BlockResult]
     """Held here so that the next solution can reuse them."""
+    attention: CalibratedAttention | None
 
     def apply(self) -> None:
         apply(self.folded.edits)
@@ -39,6 +41,8 @@ class Solution:
         swap_layers(self.model, self.replacements | merged)
         if self.recipe.kv_cache:
             kv_cache.quantize_caches(self.model, self.recipe.kv_cache, self.cache_scales)
+        if self.attention:
+            self.attention.apply(self.model)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 from torch import nn
 
 from ptq.calibrate.candidate import Candidate
+from ptq.calibrate.observe.attention import calibrate_attention
 from ptq.calibrate.observe.outputs import calibrate_cache
 from ptq.calibrate.per_block import calibrate_or_resume, check_weights
 from ptq.calibrate.selection import Selection, select_layers, without_unreached
@@ -100,6 +101,7 @@ class Solver:
             results = self._walk(todo, recipe, len(norms)) if todo else []
             folded = Folded.merged(result.folded for result in results)
             scales = calibrate_cache(cache, self.calls, folded, ranks) if cache else {}
+            attention = calibrate_attention(recipe.attention, self.calls, folded)
             solved = known | {n: layer for each in results for n, layer in each.layers.items()}
             self._reached.update(solved)
             selection = without_unreached(selection, solved, recipe)
@@ -109,7 +111,9 @@ class Solver:
         # Only rank 0 has a streamed model's layers. The others have just their names.
         tables = () if ranks.rank and is_paged(self.model) else selection.tables
         replacements = new | quantized_embeddings(tables, new)
-        return Solution(self.model, recipe, selection, replacements, folded, norms, scales, results)
+        return Solution(
+            self.model, recipe, selection, replacements, folded, norms, scales, results, attention
+        )
 
     def _walk(self, layers: list[Candidate], recipe: Recipe, merged: int) -> list[BlockResult]:
         ranks, steps = self.calls.ranks, recipe.block_tuning_steps

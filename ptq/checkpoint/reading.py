@@ -18,6 +18,7 @@ from ptq.execution.placement import placed
 from ptq.execution.signature import dtype_named
 from ptq.files import PathLike
 from ptq.layers import QuantEmbedding, QuantLayer, build_layer, swap_layers
+from ptq.layers.attention import CalibratedAttention
 from ptq.layers.experts import Experts, is_stacked
 from ptq.layers.geometry import geometry_of, stock_class
 from ptq.layers.records import (
@@ -76,6 +77,9 @@ def read_checkpoint(
         if cache := manifest.kv_cache:  # the scales are filled in like any other buffer
             with explained(f"the model does not match {folder}"):
                 undo.push(quantize_caches(model, cache.spec, unset_scales(cache)))
+        if manifest.attention:
+            with explained(f"the model does not match {folder}"):
+                undo.push(CalibratedAttention.unset(manifest.attention).apply(model))
         _fill(model, folder, manifest, paged_to)
         undo.pop_all()
     vars(model)[LOADED_FROM] = str(folder.absolute())

@@ -73,7 +73,7 @@ def main(
 def _of_checkpoint(folder: Path, shared: o.Shared) -> Result:
     from ptq.checkpoint.manifest import check_files, read_manifest
     from ptq.checkpoint.reading import tensor_names
-    from ptq.commands.results import coverage, folding
+    from ptq.commands.results import attention_fields, coverage, folding
 
     manifest = read_manifest(folder)
     check_files(folder, manifest)
@@ -88,6 +88,7 @@ def _of_checkpoint(folder: Path, shared: o.Shared) -> Result:
         **_layers(manifest.layers, shared, asymmetric),
         "embeddings": _embeddings(manifest.embeddings),
         **coverage([*manifest.layers.values(), *manifest.embeddings.values()], manifest.skipped),
+        "attention": attention_fields(manifest.attention),
         "folding": folding(manifest.layers.values(), manifest.folded_norms),
         "float_bytes": manifest.provenance.float_bytes,
         "quantized_bytes": sum(file.bytes for file in manifest.tensor_files.values()),

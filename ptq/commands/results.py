@@ -14,7 +14,14 @@ from ptq.checkpoint.writing import write_checkpoint
 from ptq.equivalence import Verdict
 from ptq.layers import parts_of, quant_layers
 from ptq.layers.embedding import embedding_records
-from ptq.layers.records import LayerRecord, Skipped, amend_record, mean_bits, record_of
+from ptq.layers.records import (
+    LayerRecord,
+    QuantizedAttention,
+    Skipped,
+    amend_record,
+    mean_bits,
+    record_of,
+)
 from ptq.models.loading import ModelOptions
 from ptq.models.provenance import size_in_bytes
 from ptq.outputs import Output
@@ -33,6 +40,7 @@ def saved(model: nn.Module, options: ModelOptions, out: Output) -> dict[str, Any
     return {
         "checkpoint": str(out.path),
         **coverage([*layers, *embedding_records(model).values()], record.skipped),
+        "attention": attention_fields(record.attention),
         "folding": folding(layers, record.folded_norms),
         "gpus": gpu_counts(model) if (record.recipe or {}).get("server") == "vllm" else None,
         "float_bytes": record.provenance.float_bytes,
@@ -49,6 +57,14 @@ def coverage(quantized: Collection[LayerRecord], skipped: Sequence[Skipped]) -> 
         "bits_per_weight": mean_bits(quantized),
         "skipped": [layer.model_dump() for layer in skipped],
     }
+
+
+def attention_fields(record: QuantizedAttention | None) -> dict[str, Any] | None:
+    """Which modules' attention is quantized, and which is not. None if the recipe has none."""
+    if record is None:
+        return None
+    modules = list(record.modules)
+    return {"format": record.spec.format, "modules": modules, "in_float": record.in_float}
 
 
 def folding(layers: Iterable[LayerRecord], norms: Sequence[str]) -> dict[str, int] | None:

@@ -62,6 +62,11 @@ def coverage(result: Result, verb: str = "Quantized", most: int = 3) -> list[lis
     by_reason = defaultdict(list)
     for layer in result["skipped"]:
         by_reason[layer["reason"]].append(layer["name"])
+    if attention := result.get("attention"):
+        count, floats = len(attention["modules"]), attention["in_float"]
+        rows.append(["Attention", f"{count} of {count + len(floats)} in {attention['format']}"])
+        for name, reason in floats.items():
+            by_reason[reason].append(f"the attention of {name}")
     rows += [["In float", f"{listing(names, most)}: {why}"] for why, names in by_reason.items()]
     if folding := result.get("folding"):
         counts = f"{folding['folded']} of {folding['folded'] + folding['explicit']} multipliers"

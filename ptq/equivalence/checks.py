@@ -6,7 +6,7 @@ every embedding, each row has to be its codes times their scales.
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -21,6 +21,7 @@ from ptq.execution.labels import inputs_only
 from ptq.execution.patching import inference
 from ptq.execution.precision import full_precision
 from ptq.layers import QuantEmbedding, QuantLayer, parts_of, quant_embeddings, quant_layers
+from ptq.layers.attention import QuantAttention, products_replaced, quant_attentions
 from ptq.layers.embedding import table_of
 from ptq.layers.experts import Experts, experts_in
 from ptq.layers.swap import forwards_replaced
@@ -51,6 +52,7 @@ def check_model(model: nn.Module, batches: Batches, findings: Findings) -> list[
         if not (data := list(inputs_only(model, collected(model, batches)))):
             raise PtqError("cannot verify: there is no data")
         with forwards_replaced(layers, forward), ExitStack() as hooks:
+            hooks.enter_context(_attention_checked(model, findings))
             for experts in experts_in(model).values():
                 hooks.enter_context(experts.register_forward_pre_hook(_run_idle, with_kwargs=True))
             for batch in bar("Checking QDQ and QOp", data):
@@ -109,6 +111,39 @@ def _check_layer(name: str, layer: QuantLayer, x: Tensor, findings: Findings) ->
         error = _error(layer, output, reference, magnitude, tolerance, slack)
         findings.add(name, check, error, tolerance, detail)
     return outputs["qdq"]
+
+
+@contextmanager
+def _attention_checked(model: nn.Module, findings: Findings) -> Iterator[None]:
+    """While this is open, each matmul of attention is checked as a layer is."""
+    reached = set()
+
+    def product(name: str, attention: QuantAttention, matmul: str, a: Tensor, b: Tensor) -> Tensor:
+        outputs = {"qdq": attention.qdq_product(matmul, a, b)}
+        if not (a.numel() and b.numel()):
+            return outputs["qdq"]
+        if not (a.isfinite().all() and b.isfinite().all()):
+            raise PtqError(f"cannot verify: an operand of {name} holds NaN or infinity")
+        reached.add(attention)
+        outputs["qop"], real = attention.qop_product(matmul, a, b), []
+        for operand, x in zip(matmul, (a, b), strict=True):
+            x, scale = attention.quantizer(operand).prepare(x)
+            codes = _nearest_code(x / scale, attention.scheme.format)
+            wrong = attention.scheme.round(x, scale).double() != codes
+            findings.add(name, "codes", wrong.double().mean().item(), 0.0)
+            real.append(codes * scale)
+        reference, magnitude = real[0] @ real[1], real[0].abs() @ real[1].abs()
+        tolerance = (8 + 4 * math.sqrt(a.shape[-1])) * 2.0**-23
+        for check, output in outputs.items():
+            error = (output - reference).abs() / magnitude.clamp(min=1e-30)
+            findings.add(name, check, error.max().item(), tolerance)
+        return outputs["qdq"]
+
+    with products_replaced(model, product):
+        yield
+    if unreached := [name for name, m in quant_attentions(model).items() if m not in reached]:
+        reason = f"the data did not reach the attention of {listing(unreached)}"
+        findings.skip("qop", reason, len(unreached))
 
 
 def _error(

@@ -8,6 +8,7 @@ from torch import nn
 
 from ptq.errors import PtqError, listing
 from ptq.layers import QuantLayer, parts_of, quant_embeddings, quant_layers
+from ptq.layers.attention import quant_attentions
 from ptq.layers.records import record_of
 from ptq.numerics.formats import FORMATS, MOST_INT8_TERMS
 from ptq.recipe import Recipe
@@ -29,6 +30,7 @@ _KNOWN_FIELDS = {"format", "block_rows", "block_columns", "power_of_two", "margi
 _KNOWN_FIELDS |= {"scale_format", "rotation"}
 # A built-in recipe counts as the one in use even if these keys were changed.
 _CHOICE_OF_LAYERS = {"include", "exclude", "kv_cache", "embeddings", "overrides", "quality"}
+_CHOICE_OF_LAYERS |= {"attention"}
 
 
 def require(
@@ -84,6 +86,7 @@ def features_of(model: nn.Module) -> dict[str, list[str]]:
     found[Feature.EXPERTS] += record.unstacked_experts
     found[Feature.EMBEDDINGS] += quant_embeddings(model)
     found[Feature.KV_CACHE] += record.kv_cache.attentions if record.kv_cache else ()
+    found[Feature.ATTENTION] += quant_attentions(model)
     return {feature: names for feature, names in found.items() if names}
 
 

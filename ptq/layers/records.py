@@ -14,7 +14,15 @@ from ptq.layers.geometry import Geometry
 from ptq.numerics.formats import format_named
 from ptq.numerics.scales import from_storage
 from ptq.numerics.schemes import Scheme
-from ptq.recipe.settings import CacheSpec, EightBitName, InputSpec, Spec, Strict, WeightSpec
+from ptq.recipe.settings import (
+    AttentionSpec,
+    CacheSpec,
+    EightBitName,
+    InputSpec,
+    Spec,
+    Strict,
+    WeightSpec,
+)
 
 # A layer's buffers. All but the first two may be absent.
 WEIGHT_TENSORS = ("weight_codes", "weight_scale", "weight_zero_point", "weight_global_scale")
@@ -159,6 +167,23 @@ class QuantizedCache(Strict):
     """Those that round their queries too."""
 
 
+class AttentionLayout(Strict):
+    """How one module attends. An imported one, which has no means, has 0 for its sizes."""
+
+    heads: int = 0
+    width: int = 0
+    """Of each head's queries and keys."""
+    spelled_out: bool = False
+    """Whether it has two matmuls of its own, in place of `scaled_dot_product_attention`."""
+
+
+class QuantizedAttention(Strict):
+    spec: AttentionSpec
+    modules: dict[str, AttentionLayout]
+    in_float: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it)
+    """The modules whose attention is not quantized, each with the reason."""
+
+
 class Provenance(Strict):
     """Where the float model came from."""
 
@@ -184,6 +209,7 @@ class ModelRecord(Strict):
     unstacked_experts: tuple[str, ...] = ()
     """The modules whose stacked weights became a pair of layers for each expert."""
     kv_cache: QuantizedCache | None = None
+    attention: QuantizedAttention | None = None
     distance: dict[str, float] | None = None
     """How far the outputs are from the float model's, on held-out data."""
     warnings: tuple[str, ...] = ()

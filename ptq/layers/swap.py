@@ -12,6 +12,7 @@ from ptq.errors import PtqError
 from ptq.execution.batches import require_module
 from ptq.execution.patching import patched
 from ptq.execution.placement import inherit_placement
+from ptq.layers.attention import quant_attentions
 from ptq.layers.base import QuantLayer, QuantModule, parts_of
 from ptq.layers.conv import QuantConv, QuantConv1d, QuantConv2d
 from ptq.layers.embedding import QuantEmbedding
@@ -111,6 +112,8 @@ def set_mode(model: Model, mode: str, *, fast_accum: bool = False) -> Model:
         raise PtqError(f"the mode is 'qdq' or 'qop', not {mode!r}")
     for layer in quant_layers(model).values():
         layer.qop, layer.fast_accum = mode == "qop", fast_accum
+    for attention in quant_attentions(model).values():
+        attention.qop = mode == "qop"
     return model
 
 

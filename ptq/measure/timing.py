@@ -12,6 +12,7 @@ from torch import nn
 from ptq.execution.batches import Batch, device_of, forward, map_leaves
 from ptq.execution.patching import patched, twin_of
 from ptq.layers import quant_embeddings, quant_layers, swap_layers
+from ptq.layers.attention import remove_attention
 from ptq.operators import OPERATORS
 
 NEW_TOKENS = 16
@@ -32,6 +33,7 @@ def float_twin(model: nn.Module) -> nn.Module:
         plain[embedding] = nn.Embedding.from_pretrained(embedding.weight)
         plain[embedding].weight = plain[embedding.holder or embedding].weight
     swap_layers(twin, plain)
+    remove_attention(twin)
     return twin
 
 

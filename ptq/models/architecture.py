@@ -10,6 +10,7 @@ from torch import nn
 
 from ptq.errors import explained
 from ptq.layers import QuantLayer, quant_embeddings
+from ptq.layers.attention import QuantAttention
 from ptq.layers.experts import experts_in
 from ptq.layers.geometry import geometry_of, stock_class
 from ptq.layers.records import record_of
@@ -60,6 +61,7 @@ def describe(model: Any) -> Architecture | None:
         *record.folded_norms,
         *experts_in(model),
         *(f"{name}.{kv_cache.CHILD}" for name in kv_cache.cache_scales(model)),
+        *(name for name, m in model.named_modules() if isinstance(m, QuantAttention)),
         *["pooler"] * (not architecture.pooler),
     }
     ours, theirs = (dict(_structure(each, "", changed)) for each in (model, stock))

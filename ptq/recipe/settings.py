@@ -191,6 +191,19 @@ class CacheSpec(Spec):
     """Headroom: each scale is multiplied by 2 to this power, which costs FP8 no precision."""
 
 
+class AttentionSpec(Spec):
+    """How the queries, keys, probabilities and values of attention's two matmuls are quantized."""
+
+    format: Literal["e4m3fnuz", "e4m3fn"] = "e4m3fnuz"
+    """The format of the codes."""
+    margin: Annotated[int, Field(ge=0, le=16), BeforeValidator(_not_a_boolean)] = 1
+    """Headroom: each scale but the probabilities' is multiplied by 2 to this power."""
+    centre: bool = True
+    """Take each head's mean out of its queries and keys before rounding them."""
+    exclude: Patterns = ()
+    """The modules whose attention stays in float."""
+
+
 class EmbeddingSpec(Strict):
     """How the tables of embeddings are quantized. One tied to a head has the head's settings."""
 
@@ -370,6 +383,8 @@ class RecipeKeys(LayerSettings):
     """Keep this server's rules: which layers it fuses, and which it needs in float."""
     kv_cache: Annotated[CacheSpec | None, BeforeValidator(_optional_section)] = None
     """Quantize the cache of keys and values too."""
+    attention: Annotated[AttentionSpec | None, BeforeValidator(_optional_section)] = None
+    """Quantize the operands of attention's two matmuls too."""
     block_tuning_steps: Annotated[int, Field(ge=0), BeforeValidator(_not_a_boolean)] = 0
     """Then tune each block's roundings and scales by gradient, for this many steps."""
     expert_tokens: Literal["routed", "all"] = "routed"

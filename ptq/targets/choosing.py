@@ -11,7 +11,8 @@ from ptq.targets.features import TURNED_OFF_BY, Feature, formats, scale_formats
 DEFAULTS = {8: "fp8-mi300", 4: "int4"}
 """For each number of bits, the recipe when no target is named."""
 # What a recipe in fewer bits takes over from the user's.
-_KEPT_IN_FEWER_BITS = ("include", "exclude", "quantize_head", "embeddings", "kv_cache")
+_KEPT_IN_FEWER_BITS: tuple[str, ...] = ("include", "exclude", "quantize_head", "embeddings")
+_KEPT_IN_FEWER_BITS += ("kv_cache", "attention")
 
 
 def target_named(name: str | None) -> Target | None:
@@ -98,6 +99,7 @@ def features_of(recipe: Recipe, settings: LayerSettings) -> Iterator[str]:
     yield from sorted(scale_formats(*{spec.scale_format for spec in specs} - {"float32"}))
     has = {
         Feature.KV_CACHE: recipe.kv_cache,
+        Feature.ATTENTION: recipe.attention,
         Feature.EMBEDDINGS: recipe.embeddings,
         Feature.FLOAT_INPUTS: not rounds,
         Feature.WEIGHT_GROUPS: weights.group_size and weights.group_rows == 1,

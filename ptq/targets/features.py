@@ -14,6 +14,7 @@ class Feature(StrEnum):
     EXPERTS = "quantized experts"
     EMBEDDINGS = "quantized embeddings"
     KV_CACHE = "a quantized KV cache"
+    ATTENTION = "quantized attention"
     FLOAT_INPUTS = "inputs that stay in float"
     WEIGHT_GROUPS = "weight scales for groups"
     WEIGHT_TILES = "weight scales for tiles"
@@ -39,6 +40,7 @@ class Feature(StrEnum):
 # The line of a recipe that turns a feature off and leaves the rest of the recipe as it is.
 TURNED_OFF_BY: dict[str, str] = {
     Feature.KV_CACHE: "kv_cache: none",
+    Feature.ATTENTION: "attention: none",
     Feature.EMBEDDINGS: "embeddings: none",
     Feature.SHIFT: "inputs: {shift: false}",
     Feature.ROTATION: "inputs: {rotation: none}",

@@ -3,7 +3,7 @@
 import glob
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from ptq.calibrate.refine.sensitivity import Effect
@@ -21,6 +21,7 @@ Place = Literal["adjusted", "dynamic", "eight_bit", "float"]
 _COSTS = {"gptq": 0.1, "channel_scales": 0.1, "shift": 0.03, "align": 0.02, "dynamic": 0.3}
 # The shares of an operand's error that are expected to be left. Each trial measures what really is.
 _LEFT = {"gptq": 0.6, "channel_scales": 0.6, "shift": 0.8, "align": 0.88, "eight_bit": 0.03}
+_ATTENTION_COST = 0.2  # of all of a model's attention in float, which has no weights to count
 _GPTQ_ROWS = 4  # for each column of the weight. With fewer, GPTQ gains nothing on new data
 
 
@@ -36,6 +37,8 @@ class Move(NamedTuple):
     size: int = 0
     """The bytes that it adds."""
     override: Mapping[str, Any] = {}
+    attention: str | None = None
+    """In place of layers, the module whose attention goes to float."""
 
 
 def units(
@@ -106,6 +109,16 @@ def ordered_moves(
     return sorted(moves, key=lambda move: -move.gain / move.cost)
 
 
+def with_attention(
+    moves: Sequence[Move], names: Collection[str], effects: Mapping[str, Effect]
+) -> list[Move]:
+    """The layers' moves, and among them one to float for each of these modules' attention."""
+    cost = _ATTENTION_COST / max(1, len(names))
+    own = [Move((), "float", effects.get(n, Effect()).total, cost, attention=n) for n in names]
+    # The move that leaves no layer quantized stays the last.
+    return [*sorted([*moves[:-1], *own], key=lambda move: -move.gain / move.cost), *moves[-1:]]
+
+
 class _Stop(NamedTuple):
     """A unit at one place: the effect that is left, how far it has gone, and the bytes added."""
 
@@ -162,4 +175,7 @@ def moved(recipe: Recipe, moves: Sequence[Move], experts: Mapping[str, ExpertPla
             keys["exclude"].append(pattern)
         else:
             keys["overrides"].append({"match": pattern, **move.override})
+    for move in moves:
+        if move.attention is not None:  # the model's own name is empty, which no pattern may be
+            keys["attention"]["exclude"].append(glob.escape(move.attention) or "re:")
     return Recipe(**keys)

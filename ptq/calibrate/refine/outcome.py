@@ -40,6 +40,8 @@ def repairs_made(repairer: Repairer, best: Trial, moves: Sequence[Move]) -> Repa
             shares = f"{weights:.1%} of the weights and {work:.1%} of their work"
             layers = f"{len(names)} layer{'s' * (len(names) > 1)}"
             changes.append(f"{layers}, with {shares}, {verb}: {listing(names, 3)}")
+    if names := [move.attention for move in moves if move.attention is not None]:
+        changes.append(f"The attention of {listing(names, 3)} went to float")
     added = repairer.size_of(best.solution) - repairer.size_of(repairer.first.solution)
     return Repairs(repairer.first.standing.words, tuple(changes), added, fields)
 

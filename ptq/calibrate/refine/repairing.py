@@ -16,6 +16,7 @@ from ptq.calibrate.refine.moves import (
     moved,
     ordered_moves,
     units,
+    with_attention,
 )
 from ptq.calibrate.refine.sensitivity import Effect, effects
 from ptq.calibrate.solution import Solution
@@ -109,7 +110,9 @@ class Repairer:
                 batches, metric = judge.worst_batches(trial), trial.standing.metric
                 found |= effects(solution, judge.meaning, batches, metric, dynamic)
         movers = units(records, solution.recipe, self.experts, self.targets)
-        return records, ordered_moves(layers, movers, found, self.targets)
+        moves = ordered_moves(layers, movers, found, self.targets)
+        attentions = solution.attention.modules if solution.attention else {}
+        return records, with_attention(moves, attentions, found)
 
     def _tried(self, moves: Sequence[Move]) -> Trial:
         recipe = moved(self.first.solution.recipe, moves, self.experts)

@@ -22,11 +22,13 @@ from ptq.calibrate.solution import Solution
 from ptq.calibrate.transform.batchnorm import norms_merged
 from ptq.errors import PtqError, cause, listing, warn
 from ptq.execution import paging
+from ptq.execution.attention import QK, redirected
 from ptq.execution.batches import call, map_leaves, named_outputs
 from ptq.execution.hooks import inputs_hooked, outputs_hooked
-from ptq.execution.patching import inference, seeded
+from ptq.execution.patching import inference, patched, seeded
 from ptq.execution.spool import Spool
 from ptq.layers import QuantLayer, parts_of
+from ptq.layers.attention import QuantAttention
 from ptq.measure.meaning import Meaning, Reading
 from ptq.measure.terms import LEAST_SQNR, SINGLE_SCORE
 from ptq.progress import bar
@@ -49,7 +51,7 @@ def effects(
     metric: str,
     may_be_dynamic: Container[str],
 ) -> dict[str, Effect]:
-    """Each quantized layer's and embedding's effect on `metric`, in the float model."""
+    """The effect on `metric` of each quantized layer, embedding and attention, in float."""
     model, quantized = solution.model, solution.replacements
     names = {module: name for name, module in model.named_modules() if module in quantized}
     inputs: dict[nn.Module, Tensor] = {}
@@ -58,16 +60,32 @@ def effects(
     local: dict[str, float] = {}
 
     def tap(module: nn.Module, y: Tensor) -> Tensor:
-        """Add each error to the output, times a zero whose gradient is then g·d for each token."""
         layer, name = quantized[module], names[module]
         with torch.no_grad(), paging.resident(paging.own_tensors([layer])):
             outputs = _outputs(layer, inputs.pop(module), name in may_be_dynamic)
-            errors = torch.stack([(each - y).to(y.dtype) for each in outputs]).nan_to_num_()
-            local[name] = (errors[0].float().norm() / y.float().norm()).nan_to_num().item() ** 2
-        shape = list(errors.shape)
-        shape[-1 - layer.record.geometry.spatial] = 1
+            errors = torch.stack([(each - y).to(y.dtype) for each in outputs])
+        return tapped(name, y, errors, -1 - layer.record.geometry.spatial)
+
+    def tap_attention(name: str, own: QuantAttention, matmul: str, a: Tensor, b: Tensor) -> Tensor:
+        y = a.float() @ b.float()
+        with torch.no_grad():
+            error = own(matmul, a, b) - y
+            if matmul == QK and not own.layout.spelled_out:  # its scores lack a row's constant
+                error -= error.mean(dim=-1, keepdim=True)
+        return tapped(name, y, error[None], -1)
+
+    def tapped(name: str, y: Tensor, errors: Tensor, channels: int) -> Tensor:
+        """Add each error to the output, times a zero whose gradient is then g·d for each token."""
+        errors, shape = errors.nan_to_num_(), list(errors.shape)
+        local[name] = (errors[0].float().norm() / y.float().norm()).nan_to_num().item() ** 2
+        shape[channels] = 1
         taps.append((name, zeros := errors.new_zeros(shape, requires_grad=True)))
         return y + (zeros * errors).sum(dim=0)
+
+    attentions = []
+    for name, own in solution.attention.modules.items() if solution.attention else ():
+        owner, multiply = model.get_submodule(name), partial(tap_attention, name, own)
+        attentions.append((owner, redirected(owner, multiply, own.layout.spelled_out)))
 
     generator = torch.Generator().manual_seed(0)
     # The first hook runs before the folds are taken out of the input, and the last after they are
@@ -79,6 +97,7 @@ def effects(
         norms_merged(solution.norms),
         inputs_hooked(names, inputs.__setitem__),
         solution.folded.simulated(model),
+        patched("forward", attentions),
     ):
         for batch, labels in bar("Ranking layers", batches):
             with torch.enable_grad(), _saved_on_disk(model), _without_gradient_passed_over():
