@@ -80,7 +80,10 @@ def _graph_rows(result: Result) -> list[list[str]]:
     if iree := result["iree"]:
         kinds = [kind for kind in ("fp8", "int8") if iree[f"{kind}_kernels"]] or ["fp8"]
         counts = (f"{iree[f'{kind}_kernels']} use {kind.upper()}" for kind in kinds)
-        reached = f"{iree['layers'] - len(iree['missed'])} of {iree['layers']} quantized layers"
+        missed, matmuls = iree["missed"].keys(), set(iree["attention"])
+        reached = f"{iree['layers'] - len(missed - matmuls)} of {iree['layers']} quantized layers"
+        if matmuls:
+            reached += f", and {len(matmuls - missed)} of {len(matmuls)} matmuls of attention"
         kernels = f"of {iree['kernels']} kernels, {' and '.join(counts)} matrix instructions"
         rows += [[f"IREE for {iree['gpu']}", kernels], ["On those kernels", reached]]
         rows += [_work_row(kind, work) for kind, work in iree["work"].items()]

@@ -63,7 +63,9 @@ class Compilation:
     int8_kernels: int
     layers: int
     missed: dict[str, str]
-    """Each of the quantized layers that does not reach such instructions, with the reason."""
+    """Each quantized layer or matmul that does not reach such instructions, with the reason."""
+    attention: tuple[str, ...]
+    """The quantized matmuls of attention."""
     work: dict[str, Work]
     """For a `prompt` and a `step`, if the graph takes both. Otherwise for one `call`."""
 

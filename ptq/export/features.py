@@ -13,7 +13,14 @@ from ptq.layers.records import record_of
 from ptq.numerics.formats import FORMATS, MOST_INT8_TERMS
 from ptq.recipe import Recipe
 from ptq.targets import Target
-from ptq.targets.features import TURNED_OFF_BY, Feature, formats, scale_formats
+from ptq.targets.features import (
+    TURNED_OFF_BY,
+    Feature,
+    attention_features,
+    formats,
+    lacked,
+    scale_formats,
+)
 
 # The feature that each of a layer's tensors needs. None means that every exporter supports it.
 _TENSORS = {
@@ -40,7 +47,8 @@ def require(
 
     `problems` adds what the exporter has found itself: each description, with its layers' names.
     """
-    refused = {f: names for f, names in features_of(model).items() if f not in target.accepts}
+    used = features_of(model)
+    refused = {feature: used[feature] for feature in lacked(used, target.accepts)}
     refused |= {problem: names for problem, names in (problems or {}).items() if names}
     if refused:
         faults = "; ".join(f"{feature} ({listing(names, 3)})" for feature, names in refused.items())
@@ -86,7 +94,9 @@ def features_of(model: nn.Module) -> dict[str, list[str]]:
     found[Feature.EXPERTS] += record.unstacked_experts
     found[Feature.EMBEDDINGS] += quant_embeddings(model)
     found[Feature.KV_CACHE] += record.kv_cache.attentions if record.kv_cache else ()
-    found[Feature.ATTENTION] += quant_attentions(model)
+    for name, attention in quant_attentions(model).items():
+        for feature in attention_features(attention.scheme.format.name, attention.centres):
+            found[feature].append(name)
     return {feature: names for feature, names in found.items() if names}
 
 

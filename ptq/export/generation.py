@@ -21,6 +21,7 @@ from ptq.export.optimum.parts import ENCODER, FIRST_STEP, LATER_STEP, WHOLE
 from ptq.export.optimum.reading import FolderRunner
 from ptq.export.optimum.tasks import DECODER_IDS, DECODER_MASK, MASK
 from ptq.layers import quant_layers
+from ptq.layers.attention import quant_matmuls
 from ptq.models.decoding import NextScores
 from ptq.models.hugging_face import config_of, quiet
 from ptq.models.past import PAST, empty_past, past_axes
@@ -98,6 +99,7 @@ def _require_same_config(model: Any, folder: Path) -> None:
 
 def _require_same_layers(model: Any, graph: Graph) -> None:
     file, layers = graph.path, {call.layer for call in (*graph.sites, *graph.unused)}
+    layers -= quant_matmuls(model).keys()
     if foreign := layers - dict(model.named_modules()).keys():
         raise _not_its_export(file, f"the model has no {listing(sorted(foreign), 2)}")
     if differing := layers ^ quant_layers(model).keys():

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ptq.execution.attention import QK, redirected
+from ptq.execution.attention import PV, QK, redirected
 from ptq.execution.patching import patched
 from ptq.layers.base import FixedDtypeBuffers, no_autocast
 from ptq.layers.records import (
@@ -53,8 +53,15 @@ class QuantAttention(FixedDtypeBuffers):
         for key in ("q_scale", "k_scale", "p_scale", "v_scale", "q_mean", "k_mean"):
             self.register_buffer(key, tensors.get(key))
 
+    @property
+    def centres(self) -> bool:
+        return self.q_mean is not None
+
+    def scale(self, operand: str) -> Tensor:
+        return self.get_buffer(f"{operand}_scale")
+
     def quantizer(self, operand: str) -> Quantizer:
-        return Quantizer(self.scheme, self._buffers[f"{operand}_scale"])
+        return Quantizer(self.scheme, self.scale(operand))
 
     def forward(self, matmul: str, a: Tensor, b: Tensor) -> Tensor:
         """`a @ b` in float32, where `matmul` is `QK` or `PV`."""
@@ -84,7 +91,7 @@ class QuantAttention(FixedDtypeBuffers):
         """Multiply the codes, then rescale. torch has no batched FP8 matmul, so they are floats."""
         if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
             return self.qdq_product(matmul, a, b)
-        left, right = (self.get_buffer(f"{operand}_scale") for operand in matmul)
+        left, right = map(self.scale, matmul)
         return torch.bmm(self.scheme.round(a, left), self.scheme.round(b, right)) * (left * right)
 
     def _rounded(self, operand: str, x: Tensor) -> Tensor:
@@ -168,6 +175,12 @@ def quant_attentions(model: nn.Module) -> dict[str, QuantAttention]:
     return {n.rpartition(".")[0]: m for n, m in found if isinstance(m, QuantAttention)}
 
 
+def quant_matmuls(model: nn.Module) -> dict[str, tuple[QuantAttention, str]]:
+    """By its name in checks and graphs, each matmul's module, and whether it is `QK` or `PV`."""
+    found = quant_attentions(model).items()
+    return {_named(name, each): (module, each) for name, module in found for each in (QK, PV)}
+
+
 def products_replaced(
     model: nn.Module, product: Callable[[str, QuantAttention, str, Tensor, Tensor], Tensor]
 ) -> AbstractContextManager[None]:
@@ -178,11 +191,11 @@ def products_replaced(
     """
 
     def bound(owner: str, module: QuantAttention, matmul: str, a: Tensor, b: Tensor) -> Tensor:
-        return product(matmul_name(owner, matmul), module, matmul, a, b)
+        return product(_named(owner, matmul), module, matmul, a, b)
 
     found = quant_attentions(model).items()
     return patched("product", [(module, partial(bound, name, module)) for name, module in found])
 
 
-def matmul_name(owner: str, matmul: str) -> str:
+def _named(owner: str, matmul: str) -> str:
     return f"{owner}.{matmul}".lstrip(".")

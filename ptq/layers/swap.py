@@ -12,7 +12,7 @@ from ptq.errors import PtqError
 from ptq.execution.batches import require_module
 from ptq.execution.patching import patched
 from ptq.execution.placement import inherit_placement
-from ptq.layers.attention import quant_attentions
+from ptq.layers.attention import products_replaced, quant_attentions
 from ptq.layers.base import QuantLayer, QuantModule, parts_of
 from ptq.layers.conv import QuantConv, QuantConv1d, QuantConv2d
 from ptq.layers.embedding import QuantEmbedding
@@ -117,12 +117,15 @@ def set_mode(model: Model, mode: str, *, fast_accum: bool = False) -> Model:
     return model
 
 
-def inputs_unrounded(layers: Mapping[str, QuantLayer]) -> AbstractContextManager[None]:
-    """Let the layers round only their weights, so that no flipped rounding can hide an error."""
+@contextmanager
+def inputs_unrounded(model: nn.Module) -> Iterator[None]:
+    """Let the model round only its weights, so that no flipped rounding can hide an error."""
 
     def unrounded(_: str, layer: QuantLayer, x: Tensor) -> Tensor:
         own = parts_of(layer)
         smoothed = own.inputs.transform(x.float(), own.inputs.spatial)
         return own.unrounded_output(smoothed).to(layer.float_dtype)
 
-    return forwards_replaced(layers, unrounded)
+    matmuls = products_replaced(model, lambda *given: torch.bmm(*given[-2:]))
+    with forwards_replaced(quant_layers(model), unrounded), matmuls:
+        yield

@@ -1,4 +1,4 @@
-"""Observing the activations that have a `Quantizer` but no weight: outputs, and a KV cache."""
+"""Observing the activations that have a `Quantizer` but no weight: outputs, caches, attention."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any

@@ -6,7 +6,14 @@ from ptq.errors import PtqError, listing
 from ptq.numerics.formats import UNQUANTIZED, format_named
 from ptq.recipe import LayerSettings, Recipe, RecipeLike
 from ptq.targets import TARGETS, VLLM, Target, target_of, vllm
-from ptq.targets.features import TURNED_OFF_BY, Feature, formats, scale_formats
+from ptq.targets.features import (
+    TURNED_OFF_BY,
+    Feature,
+    attention_features,
+    formats,
+    lacked,
+    scale_formats,
+)
 
 DEFAULTS = {8: "fp8-mi300", 4: "int4"}
 """For each number of bits, the recipe when no target is named."""
@@ -52,7 +59,7 @@ def chosen_recipe(
         return recipe
     base = recipe.settings_for([])
     stacked = [base, *(base.overridden(override).settled() for override in recipe.overrides)]
-    refused = [f for each in stacked for f in features_of(recipe, each) if f not in target.accepts]
+    refused = lacked((f for each in stacked for f in features_of(recipe, each)), target.accepts)
     if target is VLLM and not refused:
         refused = [
             f"weights in {vllm.scheme_key(s.weights)} with inputs in {vllm.scheme_key(s.inputs)}"
@@ -97,9 +104,10 @@ def features_of(recipe: Recipe, settings: LayerSettings) -> Iterator[str]:
     dynamic = rounds and inputs.scaling == "dynamic"
     yield from sorted(formats(*(spec.format for spec in specs)))
     yield from sorted(scale_formats(*{spec.scale_format for spec in specs} - {"float32"}))
+    if recipe.attention:
+        yield from attention_features(recipe.attention.format, recipe.attention.centre)
     has = {
         Feature.KV_CACHE: recipe.kv_cache,
-        Feature.ATTENTION: recipe.attention,
         Feature.EMBEDDINGS: recipe.embeddings,
         Feature.FLOAT_INPUTS: not rounds,
         Feature.WEIGHT_GROUPS: weights.group_size and weights.group_rows == 1,

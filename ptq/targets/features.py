@@ -4,6 +4,7 @@ Any other feature is refused by name before a file is written. So a new format, 
 stays out of every export until a target lists it.
 """
 
+from collections.abc import Iterable, Set
 from enum import StrEnum
 
 
@@ -15,6 +16,8 @@ class Feature(StrEnum):
     EMBEDDINGS = "quantized embeddings"
     KV_CACHE = "a quantized KV cache"
     ATTENTION = "quantized attention"
+    FNUZ_ATTENTION = "attention in e4m3fnuz"
+    CENTRED_ATTENTION = "attention with centred queries and keys"
     FLOAT_INPUTS = "inputs that stay in float"
     WEIGHT_GROUPS = "weight scales for groups"
     WEIGHT_TILES = "weight scales for tiles"
@@ -41,6 +44,8 @@ class Feature(StrEnum):
 TURNED_OFF_BY: dict[str, str] = {
     Feature.KV_CACHE: "kv_cache: none",
     Feature.ATTENTION: "attention: none",
+    Feature.FNUZ_ATTENTION: "attention: e4m3fn",
+    Feature.CENTRED_ATTENTION: "attention: {centre: false}",
     Feature.EMBEDDINGS: "embeddings: none",
     Feature.SHIFT: "inputs: {shift: false}",
     Feature.ROTATION: "inputs: {rotation: none}",
@@ -48,6 +53,18 @@ TURNED_OFF_BY: dict[str, str] = {
     Feature.HALF_BIAS: "bias_correction: false",
     Feature.OUTPUT_SCALE: "quantize_conv_outputs: false",
 }
+
+
+def attention_features(format: str, centre: bool) -> list[Feature]:
+    has = {Feature.FNUZ_ATTENTION: format == "e4m3fnuz", Feature.CENTRED_ATTENTION: centre}
+    return [Feature.ATTENTION, *(feature for feature, applies in has.items() if applies)]
+
+
+def lacked(features: Iterable[str], accepts: Set[str]) -> list[str]:
+    """Those of the features that a target lacks. Without attention, how it is done is no matter."""
+    found = [feature for feature in features if feature not in accepts]
+    details = (Feature.FNUZ_ATTENTION, Feature.CENTRED_ATTENTION) * (Feature.ATTENTION in found)
+    return [feature for feature in found if feature not in details]
 
 
 def formats(*names: str) -> set[str]:

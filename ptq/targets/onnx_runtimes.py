@@ -37,13 +37,16 @@ _IN_ANY_GRAPH |= {Feature.MERGED_BATCHNORM, Feature.EXPERTS, Feature.OTHER_OPERA
 _IN_ANY_GRAPH |= {Feature.MULTIPLIER, Feature.SHIFT, Feature.DYNAMIC, Feature.ADJUSTED_DYNAMIC}
 _IN_ANY_GRAPH |= {Feature.CHANNEL_SCALES, Feature.ADDED_BIAS, Feature.HALF_BIAS}
 _IN_ANY_GRAPH |= {Feature.OUTPUT_SCALE, Feature.CHANNEL_OUTPUT_SCALES}
+_IN_ANY_GRAPH |= {Feature.ATTENTION, Feature.CENTRED_ATTENTION}
+_FNUZ = formats("e4m3fnuz") | {Feature.FNUZ_ATTENTION}
 
 ONNXRUNTIME = OnnxTarget(
     "onnxruntime",
     "ONNX Runtime",
     recipes=("int8-onnxruntime-fast", "int8-onnxruntime", "int8", "int8-best", "int4", "int4-best"),
     accepts=_IN_ANY_GRAPH
-    | formats("e4m3fnuz", "e5m2", "e5m2fnuz", "int4")
+    | _FNUZ
+    | formats("e5m2", "e5m2fnuz", "int4")
     | scale_formats("bfloat16", "float16")  # written as float32
     | {Feature.FLOAT_INPUTS, Feature.WEIGHT_GROUPS, Feature.INT4_ZERO_POINT, Feature.ZERO_POINT}
     | {Feature.EMBEDDINGS, Feature.MIXED_FORMATS, Feature.LONG_INTEGER_SUM},
@@ -56,7 +59,7 @@ IREE = OnnxTarget(
     "iree",
     "IREE",
     recipes=("fp8-mi300", "fp8-mi300-best", "int8"),
-    accepts=_IN_ANY_GRAPH | formats("e4m3fnuz") | {Feature.EMBEDDINGS},
+    accepts=_IN_ANY_GRAPH | _FNUZ | {Feature.EMBEDDINGS},
     types=("e4m3fnuz", "int8"),
     release="3.14",
     evidence="checked",  # the oldest that the extra `iree` installs
@@ -67,7 +70,7 @@ MIGRAPHX = OnnxTarget(  # by src/onnx/parse_pad.cpp and src/simplify_qdq.cpp of 
     "migraphx",
     "MIGraphX",
     recipes=("fp8-mi300", "fp8-mi300-best", "int8"),
-    accepts=_IN_ANY_GRAPH | formats("e4m3fnuz") | {Feature.ZERO_POINT, Feature.LONG_INTEGER_SUM},
+    accepts=_IN_ANY_GRAPH | _FNUZ | {Feature.ZERO_POINT, Feature.LONG_INTEGER_SUM},
     types=("e4m3fnuz", "int8"),
     release="2.16",
     prefers_static_shapes=True,

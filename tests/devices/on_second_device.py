@@ -80,6 +80,7 @@ def as_rank(rank, port, args):
 def test_two_ranks_stream_to_the_result_of_one(llama, on_gpu):
     """This comes first, since forking is safe only before any library has started threads."""
     args = ("calibrate", "--model", "model", *DATA, "--recipe", "int8-best", *QUICK)
+    args += ("--set", "attention=true")
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = str(free.getsockname()[1])

@@ -238,9 +238,7 @@ def test_the_commands_report_it(cli, folders, tmp_path):
     [
         lambda model, _, out: ptq.export_compressed_tensors(model, out),
         lambda model, _, out: ptq.export_comfyui(model, out.with_suffix(".safetensors")),
-        lambda model, batch, out: ptq.export_optimum(model, batch, out),
         lambda model, _, out: ptq.export_quant_params(model, out),
-        lambda model, batch, out: ptq.export_onnx(model, batch, out.with_suffix(".onnx")),
     ],
 )
 def test_an_exporter_that_cannot_hold_it_refuses_it_by_name(export, tmp_path):

@@ -29,6 +29,7 @@ PRODUCTS = ("MatMul", "Conv", "MatMulInteger", "ConvInteger")
 _CALL, _TARGET, _UNUSED = "ptq.call", "ptq.target", "ptq.unused_calls"
 _EXPERTS, _ROLE, _EMBEDDING = "ptq.experts", "ptq.role", "ptq.embedding"
 _HALVED = "ptq.halved"
+_MATMUL = "ptq.attention"
 
 
 class Call(NamedTuple):
@@ -47,6 +48,10 @@ class Call(NamedTuple):
     def lookup_tags(self) -> dict[str, str]:
         """For the nodes of a quantized embedding."""
         return {_EMBEDDING: self.layer, _CALL: str(self.number)}
+
+    def matmul_tags(self) -> dict[str, str]:
+        """For the nodes of one matmul of a quantized attention."""
+        return {_MATMUL: self.layer, _CALL: str(self.number)}
 
     def experts_tags(self, role: str) -> dict[str, str]:
         """For the node that marks one of the values of a call of a module of experts."""
@@ -116,6 +121,15 @@ class Site:
     """Whether the codes are stored with 128 added."""
 
 
+class MatmulSite(NamedTuple):
+    """Where one call of a matmul of attention lies in the graph."""
+
+    inputs: tuple[ir.Value, ...]
+    codes: tuple[str, ...]
+    output: str
+    product: ir.Node
+
+
 class Graph:
     """An ONNX file that ptq exported, perhaps edited since."""
 
@@ -138,7 +152,7 @@ class Graph:
             self.interface = Interface.of(model)
             self.outputs = [str(value.name) for value in model.graph.outputs]
             passes.RemoveUnusedNodesPass()(model)  # a bypassed node must not stand for its layer
-            tagged = defaultdict(list)
+            tagged, matmuls = defaultdict(list), defaultdict(list)
             self.mixtures: dict[Call, dict[str, str]] = {}
             """For each call of a module of experts, the names of its values: `argument_0` and so
             on, `chosen` (as in `Routes`) and `output`."""
@@ -147,6 +161,8 @@ class Graph:
             for node in model.graph:
                 if LAYER_TAG in (tags := node.metadata_props):
                     tagged[Call(tags[LAYER_TAG], int(tags[_CALL]))].append(node)
+                elif _MATMUL in tags:
+                    matmuls[Call(tags[_MATMUL], int(tags[_CALL]))].append(node)
                 elif _EMBEDDING in tags:
                     self.lookups[Call(tags[_EMBEDDING], int(tags[_CALL]))].append(node)
                 elif _EXPERTS in tags:
@@ -169,6 +185,7 @@ class Graph:
                         f"{tensor.path}, which holds its weights, is missing or truncated"
                     )
         self.sites = {call: site for call, nodes in tagged.items() if (site := _site(nodes))}
+        self.matmuls = {call: own for call, nodes in matmuls.items() if (own := _matmul(nodes))}
 
     @property
     def has_past(self) -> bool:
@@ -239,6 +256,16 @@ def _names_read(node: onnx.NodeProto) -> Iterator[str]:
     for attribute in node.attribute:
         for inner in attribute.g.node:
             yield from _names_read(inner)
+
+
+def _matmul(nodes: list[ir.Node]) -> MatmulSite | None:
+    """None if a node is missing, which lockstep then reports."""
+    inputs = tuple(x for node in nodes if node.op_type == "Identity" for x in node.inputs if x)
+    codes = [str(node.outputs[0].name) for node in nodes if node.op_type == "QuantizeLinear"]
+    products = [node for node in nodes if node.op_type == "MatMul"]
+    if len(inputs) != 2 or len(codes) < 2 or len(products) != 1:
+        return None
+    return MatmulSite(inputs, tuple(codes[:2]), str(nodes[-1].outputs[0].name), products[0])
 
 
 def _site(nodes: list[ir.Node]) -> Site | None:

@@ -11,7 +11,6 @@ from ptq.errors import PtqError, cause
 from ptq.execution.batches import Batch, call, map_leaves, named_outputs, named_tensors
 from ptq.execution.patching import inference, seeded, twin_of
 from ptq.export.features import recipe_of
-from ptq.layers import quant_layers
 from ptq.layers.base import FixedDtypeBuffers, QuantModule
 from ptq.layers.records import record_of
 from ptq.layers.swap import inputs_unrounded
@@ -76,7 +75,7 @@ def objection(model: nn.Module, twin: nn.Module, batches: Sequence[Batch]) -> st
         peaks.extend(t.abs().nan_to_num(torch.inf).max().item() for t in halves if t.numel())
 
     def outputs(of: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        with inference(of), inputs_unrounded(quant_layers(of)), seeded():
+        with inference(of), inputs_unrounded(of), seeded():
             return named_outputs(call(of, batch))
 
     hooks = [module.register_forward_hook(watch, prepend=True) for module in twin.modules()]

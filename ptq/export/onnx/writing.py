@@ -33,6 +33,7 @@ from ptq.export.onnx.trace.tracing import Traced, trace
 from ptq.export.state import require_ok
 from ptq.files import PathLike, data_file
 from ptq.layers import parts_of, quant_layers
+from ptq.layers.attention import quant_attentions
 from ptq.models import past
 from ptq.models.provenance import source_files
 from ptq.outputs import SEAL, VMFB, Output, onnx_kind
@@ -190,6 +191,7 @@ def require_representable(model: nn.Module, target: OnnxTarget) -> None:
             "float32, which keeps every code and scale: --dtype float32, or model.float()"
         )
     formats = {name: layer.record.weights.format for name, layer in layers.items()}
+    formats |= {name: own.scheme.format.name for name, own in quant_attentions(model).items()}
     mixed = not target.mixes_in_a_graph and len(set(formats.values())) > 1
     problems = {
         "INT8 and FP8 in one graph": [n for n, f in formats.items() if mixed and f == "int8"]

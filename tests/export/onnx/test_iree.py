@@ -184,9 +184,10 @@ def test_an_sdxl_unet(tmp_path):
     one_level["mid_block_type"] = None  # it repeats the down block's layers, at the same shapes
     whole = sdxl().unet
     unet = type(whole).from_config(whole.config, up_block_types=("UpBlock2D",), **one_level)
-    model = ptq.quantize(unet, [batch], "fp8-mi300")
+    model = ptq.quantize(unet, [batch], {"extends": "fp8-mi300", "attention": "e4m3fnuz"})
     compiled = export_fixed(model, batch, tmp_path / "m.onnx").iree
     assert len(compiled.missed) < compiled.layers / 2 and all(compiled.missed.values())
+    assert len(compiled.attention) == 4 and not compiled.missed.keys() & compiled.attention
 
 
 @needs_iree

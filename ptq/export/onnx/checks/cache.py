@@ -44,7 +44,7 @@ def check_steps(model: nn.Module, in_steps: Callable[[], Tensor], inputs: Tensor
     """
     layers, choices = quant_layers(model), RecordedChoices()
     tolerance = tolerance_for(layers)
-    with full_precision(), inputs_unrounded(layers):
+    with full_precision(), inputs_unrounded(model):
         with inference(model), choices.recording():
             found = in_steps()
         # Each of two equal steps has made half of the choices, for half of the tokens.

@@ -7,8 +7,9 @@ fault shows where it is.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from ptq.export.onnx.checks.routing import ExpertRows, Routing, ties_shaken
 from ptq.export.onnx.graph import Call, Graph, Site, graph_outputs
 from ptq.export.onnx.probes.calls import Probe
 from ptq.layers import QuantLayer, parts_of
+from ptq.layers.attention import QuantAttention, products_replaced
 from ptq.layers.parts import Parts
 from ptq.layers.swap import forwards_replaced
 from ptq.numerics.codes import decode, encode
@@ -56,6 +58,7 @@ def followed_values(
     graph: Graph, layers: Mapping[str, QuantLayer], only_codes: bool
 ) -> Iterator[str]:
     """The values that a graph has to expose: for `on_codes`, or else for `on_values`."""
+    yield from (codes for matmul in graph.matmuls.values() for codes in matmul.codes)
     for this, site in graph.sites.items():
         yield site.codes
         if not only_codes:
@@ -105,11 +108,15 @@ class Lockstep:
             rounded = _as_deployed(parts).fake_quantize(shaken)
             return parts.finish(parts.unrounded_output(rounded), layer.float_dtype)
 
+        def jittered_matmul(_: str, own: QuantAttention, matmul: str, *operands: Tensor) -> Tensor:
+            return own.qdq_product(matmul, *(self._shaken(x, 1e-3) for x in operands))
+
         expected = self._outputs()
         errors = {name: self._distance(self.values[name], t, name) for name, t in expected.items()}
         allowed = dict.fromkeys(expected, self.tolerance)
         ties = ties_shaken(self.tolerance, self._generator) if self.graph.top_k else nullcontext()
-        with forwards_replaced(self.layers, jittered), ties:
+        matmuls = products_replaced(self.model, jittered_matmul)
+        with forwards_replaced(self.layers, jittered), matmuls, ties:
             for _ in range(_MOST_FLOOR_RUNS):
                 if all(errors[name] <= allowed[name] for name in errors):
                     break  # more runs could only raise the floor
@@ -146,7 +153,20 @@ class Lockstep:
                 self.findings.fail(name, check, self._detail("the graph lacks this layer's nodes"))
             return layer.qdq_forward(x)
 
-        with forwards_replaced(self.layers, forward), routing.followed(self.model, self.layers):
+        def product(name: str, own: QuantAttention, matmul: str, *operands: Tensor) -> Tensor:
+            this = Call(name, counts[name])
+            counts[name] += 1
+            if this in self.graph.matmuls:
+                return self._shaken(self._follow_matmul(this, own, matmul, operands), shake)
+            if this not in self.graph.unused:
+                self.findings.fail(name, check, self._detail("the graph lacks this matmul's nodes"))
+            return own.qdq_product(matmul, *operands)
+
+        with (
+            forwards_replaced(self.layers, forward),
+            products_replaced(self.model, product),
+            routing.followed(self.model, self.layers),
+        ):
             outputs = self._outputs(shake)
         self._expert = None
         misrouted = {_Point(*this, "in its routing"): e for this, e in routing.errors.items()}
@@ -217,6 +237,31 @@ class Lockstep:
         error = _beyond_rounding(decode(codes), decode(own), exact, self._distance)
         self._errors[_Point(*this, "in its codes")] = error
         return decode(_adopted(codes, own)).mul_(scale)
+
+    def _follow_matmul(
+        self, this: Call, attention: QuantAttention, matmul: str, operands: Sequence[Tensor]
+    ) -> Tensor:
+        """Check the graph's codes for both operands of a matmul of attention, and multiply them."""
+        rounded = []
+        for operand, x, name in zip(matmul, operands, self.graph.matmuls[this].codes, strict=True):
+            exact, scale = attention.quantizer(operand).in_codes(x)
+            own = encode(exact, attention.scheme.format)
+            codes = self.values[name].to(own.device).view(own.dtype)
+            error = _beyond_rounding(
+                decode(codes), decode(own), exact, partial(self._apart, operand)
+            )
+            self._errors[_Point(*this, f"in its codes of {operand}")] = error
+            rounded.append(decode(_adopted(codes, own)).mul_(scale))
+        return torch.bmm(*rounded)
+
+    def _apart(self, operand: str, found: Tensor, expected: Tensor) -> float:
+        """`_distance` for an operand of attention, which has the heads in its batch axis."""
+        batch = len(self.masks[0]) if self.masks else 1
+        if len(found) % batch:
+            return relative_l2(found, expected)
+        tokens = 3 if operand == "k" else 2  # the keys are transposed
+        a, b = (x.unflatten(0, (batch, -1)).movedim(tokens, 1) for x in (found, expected))
+        return self._distance(a, b)
 
     def _follow_output(self, this: Call, name: str, rounded: Tensor) -> Tensor:
         layer, theirs = self.layers[this.layer], self._layer_value(name)

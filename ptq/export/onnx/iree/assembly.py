@@ -61,6 +61,9 @@ def compile_for_gpu(
                 own = launches[lines[str(product.outputs[0].name)]]
                 if not own & wanted:
                     missed[call.layer] = _reason(layer, own)
+    for call, matmul in graph.matmuls.items():
+        if not launches[lines[str(matmul.product.outputs[0].name)]] & using["fp8"]:
+            missed[call.layer] = "IREE chose a vector kernel for this matmul of attention"
     return Compilation(
         gpu=iree_tools.GPU,
         kernels=len(kernels),
@@ -69,6 +72,7 @@ def compile_for_gpu(
         layers=len({call.layer for call in graph.sites}),
         missed=missed,
         work=work_of(layers, graph, probes, instructions),
+        attention=tuple(dict.fromkeys(call.layer for call in graph.matmuls)),
     )
 
 

@@ -56,6 +56,7 @@ def judged_by_iree(
             site.codes: layers[call.layer].record.inputs.format
             for call, site in graph.sites.items()
         }
+        formats |= {codes: "e4m3fnuz" for site in graph.matmuls.values() for codes in site.codes}
 
         def run(feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
             values = session.run(feeds)

@@ -29,9 +29,12 @@ def work_of(
     nodes = [node for node in graph.nodes if node.op_type in _COUNTED]
     sites = {site: layers[call.layer] for call, site in graph.sites.items()}
     in_layers = {node for site in sites for node in site.products}
+    matmuls = graph.matmuls.values()
+    in_layers |= {matmul.product for matmul in matmuls}
     others = [node for node in nodes if node not in in_layers]
     values = (value for node in others for value in (*node.inputs[:3], *node.outputs[:1]) if value)
     names = {str(value.name) for value in values} | {site.output for site in sites}
+    names |= {name for each in matmuls for name in (str(each.inputs[0].name), each.output)}
     session, work = _session_of_shapes(graph, names), {}
     for kind, probe in _calls(graph, probes):
         inputs = named_inputs(probes.model, probe.batch)
@@ -43,6 +46,9 @@ def work_of(
             for node in site.products:
                 part = instructions.get(str(node.outputs[0].name), "other quantized layers")
                 counts[part] += count // len(site.products)
+        for matmul in matmuls:
+            part = instructions.get(str(matmul.product.outputs[0].name), "other quantized layers")
+            counts[part] += prod(shapes[matmul.output]) * shapes[matmul.inputs[0].name][-1]
         for node in others:
             part = instructions.get(str(node.outputs[0].name)) or _float_part(node)
             counts[part] += _multiply_adds(node, shapes)

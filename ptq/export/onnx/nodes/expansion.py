@@ -9,6 +9,7 @@ import onnx_ir.passes.common as passes
 from torch import nn
 
 from ptq.export.onnx.graph import Call
+from ptq.export.onnx.nodes.attention import matmul_nodes
 from ptq.export.onnx.nodes.builder import Nodes
 from ptq.export.onnx.nodes.embedding import embedding_nodes
 from ptq.export.onnx.nodes.integer import integer_layer, is_one_kernel, runtime_one
@@ -18,6 +19,7 @@ from ptq.export.onnx.nodes.softmax import expand_dynamic_softmaxes
 from ptq.export.onnx.trace.experts import expand_marks
 from ptq.export.onnx.trace.tracing import PLACEHOLDER_DOMAIN
 from ptq.layers import quant_embeddings, quant_layers
+from ptq.layers.attention import quant_matmuls
 from ptq.layers.embedding import embedding_records
 from ptq.targets import OnnxTarget
 
@@ -51,6 +53,7 @@ def expand_placeholders(
             y = qdq_layer(nodes, layer, x, attribute["rank"], may_fuse, next_to_q)
         _replace(node, nodes, y)
         calls.add(call)
+    calls |= _expand_attention(graph, source, target)
     _expand_embeddings(graph, source, target)
     if target.multiplies_codes:
         expand_dynamic_softmaxes(graph)
@@ -58,6 +61,17 @@ def expand_placeholders(
     if fused:  # with the same constants, ONNX Runtime quantizes the input of siblings only once
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
         passes.DeduplicateInitializersPass(size_limit=_LONGEST_VECTOR)(model)
+    return calls
+
+
+def _expand_attention(graph: ir.Graph, source: nn.Module, target: OnnxTarget) -> set[Call]:
+    matmuls, calls = quant_matmuls(source), set()
+    for node in [n for n in graph if (n.domain, n.op_type) == (PLACEHOLDER_DOMAIN, "Product")]:
+        call = Call(*(node.attributes[key].value for key in ("matmul", "call")))
+        nodes = Nodes(graph, call, target)
+        nodes.tags = call.matmul_tags()
+        _replace(node, nodes, matmul_nodes(nodes, *matmuls[call.layer], *node.inputs))
+        calls.add(call)
     return calls
 
 

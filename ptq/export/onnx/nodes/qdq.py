@@ -71,18 +71,18 @@ def qdq_layer(
         x = padded(nodes, layer, x)
     if inputs.rounds:
         scale = torch.tensor(1.0) if inputs.scale is None else inputs.scale
-        x = _quantize_dequantize(nodes, "input", x, scale, inputs.scheme.format)
+        x = quantize_dequantize(nodes, "input", x, scale, inputs.scheme.format)
     y = _product(nodes, layer, x, dynamic_scale)
 
     if layer.output_scale is not None and layer.record.output_format is not None:
         output_format = FORMATS[layer.record.output_format]
         y = y if may_fuse else nodes.barrier(y)
         if layer.output_scale.dim():
-            y = _quantize_dequantize(nodes, "output", y, torch.tensor(1.0), output_format)
+            y = quantize_dequantize(nodes, "output", y, torch.tensor(1.0), output_format)
             units = nodes.constant("output_units", geometry.on_channels(layer.output_scale))
             y = nodes.op("Mul", y, units)
         else:
-            y = _quantize_dequantize(nodes, "output", y, layer.output_scale, output_format)
+            y = quantize_dequantize(nodes, "output", y, layer.output_scale, output_format)
         y = y if may_fuse and not next_to_q else nodes.barrier(y)
     return finished_output(nodes, layer, y, unbatched)
 
@@ -96,7 +96,7 @@ def has_small_weights(layer: QuantLayer) -> bool:
     return bool(reach.max() <= PAIR_LIMIT)
 
 
-def _quantize_dequantize(
+def quantize_dequantize(
     nodes: Nodes, side: str, x: ir.Value, scale: Tensor, fmt: Format
 ) -> ir.Value:
     zero_code, factor = nodes.stored(torch.zeros((), dtype=fmt.dtype), fmt.name, side)

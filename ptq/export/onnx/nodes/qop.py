@@ -47,7 +47,7 @@ def qop_layer(nodes: Nodes, layer: QuantLayer, x: ir.Value, rank: int) -> ir.Val
         x = nodes.op("Slice", x, *(nodes.integers(*each) for each in bounds))
     if geometry.spatial == 1:
         x = nodes.op("Unsqueeze", x, nodes.integers(2))
-    codes, input_factor = _encoded(nodes, "input", x, scale, format)
+    codes, input_factor = encoded(nodes, "input", x, scale, format)
     weight, weight_factor = nodes.stored(parts_of(layer).weight.codes, format, "weight")
     if rows is None:
         y = _convolution(nodes, geometry, codes, weight, None if unbatched else shape)
@@ -65,7 +65,7 @@ def qop_layer(nodes: Nodes, layer: QuantLayer, x: ir.Value, rank: int) -> ir.Val
         y = nodes.op("Add", y, nodes.constant("bias", geometry.on_channels(bias / units)))
     if layer.output_scale is not None and layer.record.output_format is not None:
         step = torch.tensor(1.0) if layer.output_scale.dim() else layer.output_scale
-        y, factor = _encoded(nodes, "output", y, step, layer.record.output_format)
+        y, factor = encoded(nodes, "output", y, step, layer.record.output_format)
         real = nodes.constant("output_units", geometry.on_channels(layer.output_scale * factor))
         y = nodes.op("Mul", nodes.cast(y), real)
     if rows:
@@ -73,7 +73,7 @@ def qop_layer(nodes: Nodes, layer: QuantLayer, x: ir.Value, rank: int) -> ir.Val
     return finished_output(nodes, layer, y, unbatched)
 
 
-def _encoded(
+def encoded(
     nodes: Nodes, side: str, x: ir.Value, scale: Tensor, format: str
 ) -> tuple[ir.Value, int]:
     """The codes of `x`, and what their scale was multiplied by for the target's type."""

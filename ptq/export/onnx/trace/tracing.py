@@ -29,6 +29,7 @@ from ptq.export.onnx.trace.decomposition import for_onnx_export
 from ptq.export.onnx.trace.fusing import rewrite_for_fusion
 from ptq.export.onnx.trace.guards import traced_interface
 from ptq.layers import QuantEmbedding, QuantLayer, quant_embeddings
+from ptq.layers.attention import products_replaced
 
 OPSET = 19  # the first with FP8, and the one that ONNX Runtime, TensorRT and MIGraphX all take
 _BLOCKED_OPSET = 21  # the first with int4, and with scales for groups
@@ -78,7 +79,8 @@ def trace(
     placeholders: list[Any] = [(m, partial(_layer_call, m, n, calls)) for n, m in layers.items()]
     placeholders += [(m, partial(_lookup, m, name)) for name, m in quant_embeddings(model).items()]
     blocked = any(is_blocked(layer) for layer in layers.values())
-    with left_as_it_was(model), patched("forward", placeholders), _quiet_and_quick():
+    matmuls = products_replaced(model, partial(_matmul_call, calls))
+    with left_as_it_was(model), patched("forward", placeholders), matmuls, _quiet_and_quick():
         try:
             program: Any = torch.onnx.export(
                 for_onnx_export(_Flat(model, batch, calls).eval(), tensors, (dynamic,)),
@@ -131,6 +133,13 @@ def _layer_call(
     calls[name] += 1
     attributes = {"layer": name, "call": number, "rank": input.dim()}
     return placeholder("Layer", input, layer.float_dtype, shape, **attributes)
+
+
+def _matmul_call(calls: Counter[str], name: str, _: Any, __: str, a: Tensor, b: Tensor) -> Tensor:
+    attributes: dict[str, Any] = {"matmul": name, "call": calls[name]}
+    calls[name] += 1
+    op, shape = f"{PLACEHOLDER_DOMAIN}::Product", [*a.shape[:2], b.shape[2]]
+    return torch.onnx.ops.symbolic(op, (a, b), attributes, dtype=a.dtype, shape=shape, version=1)
 
 
 def _lookup(embedding: QuantEmbedding, name: str, input: Tensor) -> Tensor:
