@@ -57,6 +57,8 @@ def chosen_recipe(
         raise PtqError(f"the recipe's weights have {bits_of(recipe)} bits, and not {bits!r}")
     if target is None:
         return recipe
+    if recipe.attention and Feature.CENTRED_ATTENTION not in target.accepts:
+        recipe = Recipe.load(recipe, ["attention.centre=false"])  # it has no place for the means
     base = recipe.settings_for([])
     stacked = [base, *(base.overridden(override).settled() for override in recipe.overrides)]
     refused = lacked((f for each in stacked for f in features_of(recipe, each)), target.accepts)

@@ -10,7 +10,8 @@ SHARKTANK = Target(
     recipes=("fp8-mi300", "int8"),
     accepts=formats("e4m3fnuz", "e4m3fn", "e5m2", "e5m2fnuz", "int8")
     | {Feature.OTHER_OPERATOR, Feature.LONG_INTEGER_SUM, Feature.ADDED_BIAS, Feature.HALF_BIAS}
-    | {Feature.CHANNEL_SCALES, Feature.ZERO_POINT, Feature.MULTIPLIER, Feature.OUTPUT_SCALE},
+    | {Feature.CHANNEL_SCALES, Feature.ZERO_POINT, Feature.MULTIPLIER, Feature.OUTPUT_SCALE}
+    | {Feature.ATTENTION, Feature.FNUZ_ATTENTION},
     release="3.9",
     evidence="checked",  # docs/benchmarks.md
 )

@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 
@@ -186,3 +187,36 @@ def test_transposed_weights_are_refused_too(tmp_path):
 def test_what_sharktank_would_fail_on_is_named(tmp_path):
     with pytest.warns(match="sharktank.*no matmul for e5m2.*attn"):
         ptq.export_quant_params(from_entry(input_zp_dtype="torch.float8_e5m2"), tmp_path)
+
+
+def test_attention_has_an_entry_for_each_operand_and_comes_back(tmp_path):
+    plain, batches = models.llama(num_hidden_layers=1), models.token_batches(1)
+    keys, name = models.recipe(attention="e4m3fnuz"), "model.layers.0.self_attn"
+    centred = ptq.quantize(copy.deepcopy(plain), batches, keys)
+    with pytest.raises(ptq.PtqError, match=rf"centred .*\({name}\).*`attention: .centre: false.`"):
+        ptq.export_quant_params(centred, tmp_path)
+    model = ptq.quantize(copy.deepcopy(plain), batches, keys, target="sharktank")
+    ptq.export_quant_params(model, tmp_path)
+    entries = json.loads((tmp_path / "quant_params.json").read_text())
+    assert entries[f"{name}.out_k"] == {
+        "act_scale": model.get_submodule(name).ptq_attention.k_scale.item(),
+        "act_scale_shape": [],
+        "act_zp": 0,
+        "act_zp_shape": [],
+        "act_zp_dtype": "torch.float8_e4m3fnuz",
+    }
+    assert entries[f"{name}.output_softmax_quant"]["act_scale"] == pytest.approx(1 / 240)
+    ptq.save(ptq.import_quant_params(tmp_path, copy.deepcopy(plain)), tmp_path / "q")
+    found = models.output(ptq.load(tmp_path / "q"), batches[0])
+    assert models.distance(found, models.output(model, batches[0])) < 1e-6
+
+    for change, message in (
+        ({"act_zp": 3}, "act_zp 0"),
+        ({"act_scale": [1, 2]}, "single numbers"),
+        ({"act_zp_dtype": "torch.int8"}, "expected one of"),
+        ({"act_zp_dtype": "torch.float8_e4m3fn"}, "in one format"),
+    ):
+        changed = entries | {f"{name}.out_v": entries[f"{name}.out_v"] | change}
+        (tmp_path / "quant_params.json").write_text(json.dumps(changed))
+        with pytest.raises(ptq.PtqError, match=message):
+            ptq.import_quant_params(tmp_path, plain)

@@ -13,6 +13,7 @@ from ptq.calibrate.selection import select_layers
 from ptq.errors import PtqError, explained, listing, warn
 from ptq.execution.placement import placed
 from ptq.execution.precision import without_autocast
+from ptq.export.quant_params.attention import is_attention_entry, read_attention
 from ptq.files import PathLike
 from ptq.layers import QuantLayer, build_layer, swap_layers
 from ptq.layers.geometry import geometry_of, obstacle, stock_class
@@ -42,9 +43,14 @@ def import_quant_params(folder: PathLike, model: Model, *, skip_unsupported: boo
     layers, refused = dict[str, QuantLayer](), dict[str, str]()
     for name, entry in entries.items():
         try:
-            layers[name] = _layer(model, name, entry, stored)
+            if not is_attention_entry(name, entry):
+                layers[name] = _layer(model, name, entry, stored)
         except PtqError as error:
             refused[name] = str(error)
+    attention, unfit = read_attention(model, entries)
+    refused |= unfit
+    if not (layers or refused):
+        raise PtqError("the entries quantize only attention, and ptq needs a quantized layer too")
     reasons = listing([f"{name} ({reason})" for name, reason in refused.items()], 3)
     if refused and not (skip_unsupported and layers):
         hint = " To leave them in float, pass --skip-unsupported." if layers else ""
@@ -66,6 +72,8 @@ def import_quant_params(folder: PathLike, model: Model, *, skip_unsupported: boo
         floats[name] = Skipped(name=name, reason=reason, weights=weights)
     left = tuple(layer for name, layer in floats.items() if name not in layers)
     attach_record(model, ModelRecord(skipped=left, provenance=provenance))
+    if attention:
+        attention.apply(model)
     return model
 
 

@@ -10,11 +10,14 @@ from torch import Tensor, nn
 from ptq.checkpoint.shards import write_tensors
 from ptq.equivalence import Findings, Verdict
 from ptq.equivalence.readback import check_equal
+from ptq.errors import PtqError, listing
 from ptq.execution.precision import without_autocast
 from ptq.export import features, state
 from ptq.export.quant_params import sharktank
+from ptq.export.quant_params.attention import attention_entries, read_attention
 from ptq.files import PathLike
 from ptq.layers import QuantLayer, parts_of, quant_layers
+from ptq.layers.attention import CHILD, quant_attentions
 from ptq.layers.quant_params import ENTRIES_FILE, WEIGHTS_FILE, read_entry
 from ptq.models.companions import copy_licence, remove_local_paths
 from ptq.models.configs import config_json
@@ -34,6 +37,13 @@ def export_quant_params(model: nn.Module, folder: PathLike, *, overwrite: bool =
 def export_verified(model: nn.Module, output: Output) -> Verdict:
     layers = quant_layers(model)
     features.require(model, SHARKTANK)
+    spelled_out = [name for name, own in quant_attentions(model).items() if own.layout.spelled_out]
+    if spelled_out:
+        raise PtqError(
+            "sharktank has quantized attention only as scaled_dot_product_attention, and that of "
+            f"{listing(spelled_out, 3)} is spelled out. Calibrate the model with that function, or "
+            "with `attention: none` in the recipe."
+        )
     sharktank.require_read_rightly(layers)
     sharktank.require_biases_in_range(layers)
     sharktank.warn_of_failures(layers)
@@ -42,14 +52,15 @@ def export_verified(model: nn.Module, output: Output) -> Verdict:
         (new / "config.json").write_text(config_json(model) or "{}", encoding="utf-8")
         remove_local_paths(new)
         copy_licence(model, new)
-        modules = state.tensors_by_module(model, _layer_tensors).items()
+        found = state.tensors_by_module(model, _layer_tensors).items()
+        modules = [(name, own) for name, own in found if not name.endswith(CHILD)]
         tensors = {f"{name}.{k}".lstrip("."): t for name, own in modules for k, t in own.items()}
         if is_denoiser(model):  # sharktank's UNet fails if its tensors differ in dtype
             tensors = {k: t.float() if t.is_floating_point() else t for k, t in tensors.items()}
         write_tensors(tensors, new / WEIGHTS_FILE)
-        entries = {name: _entry(layer) for name, layer in layers.items()}
+        entries = {name: _entry(layer) for name, layer in layers.items()} | attention_entries(model)
         (new / ENTRIES_FILE).write_text(json.dumps(entries), encoding="utf-8")
-        return state.require_ok(_check(layers, new), output.path)
+        return state.require_ok(_check(model, layers, new), output.path)
 
 
 def _layer_tensors(layer: QuantLayer) -> dict[str, Tensor | None]:
@@ -80,7 +91,7 @@ def _entry(layer: QuantLayer) -> dict[str, Any]:
     return entry
 
 
-def _check(layers: dict[str, QuantLayer], folder: Path) -> Verdict:
+def _check(model: nn.Module, layers: dict[str, QuantLayer], folder: Path) -> Verdict:
     findings, stored = Findings(), load_file(folder / WEIGHTS_FILE)
     entries = json.loads((folder / ENTRIES_FILE).read_bytes())
     for name, layer in layers.items():
@@ -91,4 +102,11 @@ def _check(layers: dict[str, QuantLayer], folder: Path) -> Verdict:
                 found = found.reshape(expected.shape)
             check_equal(findings, name, found, expected, key)
         check_equal(findings, name, stored.get(f"{name}.bias"), parts_of(layer).bias, "bias")
+    imported, _ = read_attention(model, entries)
+    for name, attention in quant_attentions(model).items():
+        theirs = (
+            imported.modules[name].state_dict() if imported and name in imported.modules else {}
+        )
+        for key, expected in attention.state_dict().items():
+            check_equal(findings, name, theirs.get(key), expected, key)
     return findings.verdict()
