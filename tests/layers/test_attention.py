@@ -231,21 +231,22 @@ def test_the_commands_report_it(cli, folders, tmp_path):
     for result in (made, cli("inspect", tmp_path / "q")):
         assert "1 of 2 in e4m3fnuz" in result.out
         assert "the attention of model.layers.1.self_attn: excluded" in result.out
+    assert cli("report", tmp_path / "q", "--out", tmp_path / "r.html").code == 0
+    assert "e4m3fnuz in 1 of 2 modules" in (tmp_path / "r.html").read_text()
 
 
 @pytest.mark.parametrize(
     "export",
     [
-        lambda model, _, out: ptq.export_compressed_tensors(model, out),
-        lambda model, _, out: ptq.export_comfyui(model, out.with_suffix(".safetensors")),
-        lambda model, _, out: ptq.export_quant_params(model, out),
+        ptq.export_compressed_tensors,
+        lambda model, out: ptq.export_comfyui(model, out.with_suffix(".safetensors")),
     ],
 )
 def test_an_exporter_that_cannot_hold_it_refuses_it_by_name(export, tmp_path):
     batches = models.token_batches(1)
     model = ptq.quantize(models.llama(num_hidden_layers=1), batches, recipe("e4m3fn"))
     with pytest.raises(ptq.PtqError, match=r"quantized attention \(model\.layers\.0\.self_attn\)"):
-        export(model, batches[0], tmp_path / "out")
+        export(model, tmp_path / "out")
     assert not list(tmp_path.iterdir())
 
 
