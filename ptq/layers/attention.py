@@ -19,7 +19,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ptq.execution.attention import PV, QK, redirected
+from ptq.execution.attention import PV, QK, for_each_head, redirected
 from ptq.execution.patching import patched
 from ptq.layers.base import FixedDtypeBuffers, no_autocast
 from ptq.layers.records import (
@@ -65,6 +65,11 @@ class QuantAttention(FixedDtypeBuffers):
 
     def forward(self, matmul: str, a: Tensor, b: Tensor) -> Tensor:
         """`a @ b` in float32, where `matmul` is `QK` or `PV`."""
+        heads = self.layout.heads
+        if a.dim() == 4 and a.shape[1] != heads and a.shape[1] * a.shape[2] == heads:
+            # For a single token, transformers passes a group's heads as the rows of one head.
+            y = self(matmul, a.reshape(len(a), heads, 1, a.shape[3]), for_each_head(b, heads))
+            return y.reshape(*a.shape[:3], y.shape[3])
         with no_autocast(a):
             a, b = a.float(), b.float()
             if a.shape[:-2] != b.shape[:-2]:
@@ -115,9 +120,6 @@ class QuantAttention(FixedDtypeBuffers):
             return self.q_mean, self.k_mean.T
         if heads == own:
             return self.q_mean[:, None], self.k_mean[:, :, None]
-        # For a single token, transformers passes the heads of each group as the rows of one head.
-        if heads * queries.shape[-2] == own and queries.dim() == 4:
-            return self.q_mean.unflatten(0, (heads, -1)), self.k_mean[:: own // heads, :, None]
         return None
 
     def extra_repr(self) -> str:
