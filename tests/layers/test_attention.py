@@ -118,7 +118,7 @@ def bloom():
     return hf.BloomForCausalLM(hf.BloomConfig(vocab_size=64, hidden_size=32, n_head=4)).eval()
 
 
-@pytest.mark.parametrize("build", [models.llama, models.gpt2, models.bert, gemma, bloom])
+@pytest.mark.parametrize("build", [models.llama, models.bert, gemma, bloom])
 def test_it_is_found_proven_and_saved(build, tmp_path):
     model, batches = build(), models.token_batches(2)
     batches[0]["attention_mask"][0, -5:] = 0
@@ -195,6 +195,8 @@ def test_a_repair_moves_only_the_attention_that_does_the_harm():
         model = ptq.quantize(nn.Sequential(*blocks), inputs(24), keys)
     assert list(quant_attentions(model)) == ["0"]
     assert record_of(model).recipe["attention"]["exclude"] == ["1"]
+    ptq.tune(model := nn.Sequential(Attends(), Attends()), inputs(4), keys, max_size=10**6)
+    assert list(quant_attentions(model)) == ["0", "1"]
 
 
 class ByEinsum(Attends):

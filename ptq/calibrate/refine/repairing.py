@@ -87,7 +87,9 @@ class Repairer:
     def to_fill(self, most_bytes: int) -> tuple[Trial, list[Move]]:
         """The best moves that leave the model within this size."""
         room = most_bytes - self.size_of(self.first.solution)
-        while moves := _affordable(self.moves[:-1], room):
+        # Attention in float would take no bytes, so it would always go, and undo the recipe's key.
+        of_layers = [move for move in self.moves[:-1] if move.attention is None]
+        while moves := _affordable(of_layers, room):
             trial = self._tried(moves)
             if (excess := self.size_of(trial.solution) - most_bytes) <= 0:
                 return trial, moves
