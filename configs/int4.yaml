@@ -6,6 +6,7 @@ weights:
   format: int4
   group_size: 64
   scale_format: bfloat16
+  signed_scales: true
   range: weighted
   rounding: gptq
   sequential: true

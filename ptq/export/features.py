@@ -119,6 +119,7 @@ def _features(layer: QuantLayer) -> Iterator[str]:
         Feature.WEIGHT_TILES: weights.grouped and weights.block_rows != 1,
         Feature.ZERO_POINT: has_zero_point and weights.format.bits == 8,
         Feature.INT4_ZERO_POINT: has_zero_point and weights.format.bits == 4,
+        Feature.SIGNED_SCALES: layer.record.weights.signed_scales,
         Feature.INPUT_GROUPS: inputs.grouped,
         Feature.ROTATION: parts.inputs.transform.rotation,
         Feature.MIXED_FORMATS: rounds and weights.format != inputs.format,

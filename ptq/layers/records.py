@@ -281,7 +281,10 @@ def check_tensors(record: LayerRecord, tensors: Mapping[str, Tensor | None]) -> 
             raise PtqError(f"{name} holds NaN or infinity")
         if name == "weight_codes" and not _all_finite(tensor):
             raise PtqError(f"{name} holds NaN or infinity")
-        if name.endswith("_scale") and not (tensor > 0).all():
+        if name == "weight_scale" and record.weights.signed_scales:
+            if not tensor.all():
+                raise PtqError(f"{name} holds a zero")
+        elif name.endswith("_scale") and not (tensor > 0).all():
             raise PtqError(f"{name} has to be positive")
 
 

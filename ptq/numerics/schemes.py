@@ -100,6 +100,7 @@ class Scheme(NamedTuple):
         power: Tensor | None = None,
         zero_point: bool = False,
         limit_pairs: bool = False,
+        signed: bool = False,
         global_scale: Tensor | None = None,
         errors: Callable[..., Tensor] | None = None,
     ) -> Scales:
@@ -107,8 +108,14 @@ class Scheme(NamedTuple):
 
         `power`, for the method `weighted`, is the mean square of the input that each weight
         multiplies. `errors` is a quicker stand-in for `Scheme.rounding_errors`.
+
+        Integers have one more code below zero than above. With `signed`, a block whose largest
+        weight is positive gets a negative scale, so that this weight can take that code.
         """
         rows, fmt, middle = self.blocks(weight), self.format, None
+        if signed:
+            signs = torch.where(rows.amax(dim=1) > -rows.amin(dim=1), -1.0, 1.0)
+            rows = rows * signs[:, None]
         if zero_point:
             low, high = rows.amin(dim=1).clamp(max=0), rows.amax(dim=1).clamp(min=0)
             middle = (low + high) / 2
@@ -122,13 +129,16 @@ class Scheme(NamedTuple):
             above = real - (real.double() * percentile / 100).ceil().long().minimum(real)
             clipped = rows.abs().topk(int(above.max()) + 1, dim=1).values.gather(1, above)[:, 0]
             amax = torch.where(clipped > 0, clipped, amax)  # a sparse row would lose everything
-        elif method == "mse" or (method == "weighted" and power is not None):
+        if method == "mse" or (method == "weighted" and power is not None):
             counts = rows.new_ones(())
             if method == "weighted" and power is not None:
                 counts = self.blocks((power / power.max().clamp(min=1e-30)).expand_as(weight))
             trials = self._trial_ranges(method)
             amax = self.best_range(rows, counts, amax, trials, errors, global_scale, middle)
+        elif signed:
+            amax = amax * (fmt.largest / -fmt.lowest)
         scale, shape = self.scale_for(amax, global_scale), self.scale_shape(weight.shape)
+        scale = scale * signs if signed else scale
         zeros = None if middle is None else self._zero_point(middle, scale).reshape(shape)
         return Scales(scale.reshape(shape), zeros, global_scale)
 

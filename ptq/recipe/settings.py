@@ -152,6 +152,8 @@ class WeightSpec(CalibratedSpec):
     """How many output channels share each group's scale, which makes the group a tile."""
     zero_point: bool = False
     """Fit each range from its lowest weight to its highest. For int4."""
+    signed_scales: bool = False
+    """Give each group's scale the sign that lets its largest weight take the code -8. For int4."""
     rounding: Literal["nearest", "gptq"] = "nearest"
     """gptq makes up for each column's rounding error in the columns still to be rounded."""
     range: Literal["max", "percentile", "mse", "weighted"] = "max"
@@ -160,6 +162,14 @@ class WeightSpec(CalibratedSpec):
     """With gptq, solve the layer on the inputs that the quantized layers before it give."""
     limit_pairs: bool = False
     """Keep a linear layer's neighbouring int8 codes within what AVX2's fastest kernel can sum."""
+
+
+def _can_have_signs(weights: Mapping[str, Any]) -> bool:
+    """Whether `signed_scales` applies to weights with these keys."""
+    is_in_groups = weights.get("format") == "int4" and weights.get("group_size")
+    has_sign_bit = weights.get("scale_format") not in ("e4m3fn", "e8m0")
+    is_plain = not (weights.get("zero_point") or weights.get("power_of_two"))
+    return bool(is_in_groups and has_sign_bit and is_plain)
 
 
 class InputSpec(CalibratedSpec):
@@ -315,6 +325,10 @@ class LayerSettings(Strict):
             "weights.zero_point needs weights.format: int4, and a range other than percentile": (
                 weights.zero_point and (weights.format != "int4" or weights.range == "percentile")
             ),
+            "weights.signed_scales needs int4 in groups, with scales in float32, bfloat16 or "
+            "float16, no zero_point and no power_of_two": (
+                weights.signed_scales and not _can_have_signs(vars(weights))
+            ),
             "weights.sequential needs weights.rounding: gptq": (
                 weights.sequential and weights.rounding != "gptq"
             ),
@@ -410,6 +424,7 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
     """Merge mappings key by key. Any other value in `changes` replaces the one in `base`.
 
     `sequential` only refines GPTQ, so a change that turns GPTQ off takes an inherited one with it.
+    Likewise, inherited `signed_scales` end with a change to weights that cannot have them.
     """
     merged = dict(base)
     if changes.get("rounding") == "nearest" and base.get("sequential"):
@@ -417,4 +432,6 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
     for key, value in changes.items():
         both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
         merged[key] = merge(base[key], value) if both else value
+    if base.get("signed_scales") and "signed_scales" not in changes:
+        merged["signed_scales"] = _can_have_signs(merged)
     return merged

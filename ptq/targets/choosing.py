@@ -120,6 +120,7 @@ def features_of(recipe: Recipe, settings: LayerSettings) -> Iterator[str]:
         Feature.MIXED_FORMATS: rounds and weights.format != inputs.format,
         Feature.CHANNEL_SCALES: weights.granularity == "channel" and not weights.group_size,
         Feature.INT4_ZERO_POINT: weights.zero_point and bits == 4,
+        Feature.SIGNED_SCALES: weights.signed_scales,
         Feature.MULTIPLIER: smoothing.alpha != "none" and smoothing.fold != "only",
         Feature.SHIFT: inputs.shift,
         Feature.DYNAMIC: dynamic,

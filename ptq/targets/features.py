@@ -29,6 +29,7 @@ class Feature(StrEnum):
     CHANNEL_SCALES = "per-channel weight scales"
     ZERO_POINT = "a zero point"
     INT4_ZERO_POINT = "a zero point in 4 bits"
+    SIGNED_SCALES = "negative scales"
     MULTIPLIER = "an unfolded multiplier"
     SHIFT = "a shift"
     DYNAMIC = "a dynamic input scale"
@@ -47,6 +48,7 @@ TURNED_OFF_BY: dict[str, str] = {
     Feature.FNUZ_ATTENTION: "attention: e4m3fn",
     Feature.CENTRED_ATTENTION: "attention: {centre: false}",
     Feature.EMBEDDINGS: "embeddings: none",
+    Feature.SIGNED_SCALES: "weights: {signed_scales: false}",
     Feature.SHIFT: "inputs: {shift: false}",
     Feature.ROTATION: "inputs: {rotation: none}",
     Feature.ADDED_BIAS: "bias_correction: false",

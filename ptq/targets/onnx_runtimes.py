@@ -49,7 +49,7 @@ ONNXRUNTIME = OnnxTarget(
     | formats("e5m2", "e5m2fnuz", "int4")
     | scale_formats("bfloat16", "float16")  # written as float32
     | {Feature.FLOAT_INPUTS, Feature.WEIGHT_GROUPS, Feature.INT4_ZERO_POINT, Feature.ZERO_POINT}
-    | {Feature.EMBEDDINGS, Feature.MIXED_FORMATS, Feature.LONG_INTEGER_SUM},
+    | {Feature.EMBEDDINGS, Feature.MIXED_FORMATS, Feature.LONG_INTEGER_SUM, Feature.SIGNED_SCALES},
     evidence="oldest",  # export/onnx/releases.py finds it for each file
     shares_inputs=True,
     types=("e4m3fnuz", "e4m3fn", "e5m2", "e5m2fnuz", "int8", "uint8", "int4"),

@@ -59,6 +59,7 @@ class BlockLearner:
         # Below a power of two, a float format's codes are twice as dense.
         self.moves *= torch.where(self._rounded() == codes, 1.0, 0.5)
         self.growth = torch.zeros_like(self.weight.scale)
+        self.signs = self.weight.scales().sign().to(torch.int8)
         # A scale for a whole tensor may be shared with other layers, and an INT8 bias lies on a
         # grid that the scale sets.
         has_grid = stand_in.parts.bias is not None and stand_in.parts.bias_step() is not None
@@ -66,8 +67,9 @@ class BlockLearner:
 
     def scale(self) -> Tensor:
         weight = self.weight
-        grown = weight.scale * self.growth.exp()
-        return scales.nearest(grown, weight.scheme.scale_format, weight.global_scale)
+        grown = weight.scale.abs() * self.growth.exp()
+        size = scales.nearest(grown, weight.scheme.scale_format, weight.global_scale)
+        return size.copysign(weight.scale)
 
     def decode(self) -> Tensor:
         """Give the stand-in the present weight, and return it."""
@@ -77,7 +79,8 @@ class BlockLearner:
 
     def take_gradient(self, gradient: Tensor) -> None:
         """Pass the weight's gradient straight through the rounding. Adam ignores its size."""
-        self.moves.grad = gradient
+        # Under a negative scale, a larger code is a smaller weight.
+        self.moves.grad = gradient * self.signs
         if self.scales_move:
             blocks = self.weight.scheme.blocks(gradient * self.stand_in.weight.detach())
             self.growth.grad = blocks.sum(dim=1).reshape(self.growth.shape)

@@ -31,6 +31,7 @@ def weight_scales(
         power=power,
         zero_point=spec.zero_point,
         limit_pairs=spec.limit_pairs and weight.dim() == 2,
+        signed=spec.signed_scales,
         global_scale=global_scale,
         errors=kernels.rounding_errors,
     )

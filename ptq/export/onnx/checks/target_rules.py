@@ -52,7 +52,8 @@ def _quantizer_problem(node: ir.Node, target: OnnxTarget) -> str | None:
     scale, zero = (constant.numpy().astype("float32") for constant in constants)
     if _type_of(node) not in target.types:
         return f"{target.name} has no {_type_of(node) or constants[1].dtype}"
-    if not (scale > 0).all():
+    may_be_negative = _type_of(node) == "int4" and Feature.SIGNED_SCALES in target.accepts
+    if not ((abs(scale) if may_be_negative else scale) > 0).all():
         return "its scale has to be positive"
     if zero.any() and Feature.ZERO_POINT not in target.accepts:
         return "its zero point has to be 0"
