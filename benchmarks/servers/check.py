@@ -8,9 +8,10 @@ blake3 cachetools cbor2 cloudpickle einops fastapi msgspec openai prometheus_cli
 pybase64 pyzmq
 
 Each server reads the config, builds its own model with its own schemes and kernels for a Blackwell
-GPU, and runs its `load_weights`. comparing.py then checks the weights, scales and rotations. What
-is stood in for is in stand_ins.py: the GPU, compiled kernels, process groups, and packages that are
-not installed. No weight is repacked for a kernel, nothing is computed, and no socket is opened.
+GPU (for W4A8, a Hopper), and runs its `load_weights`. comparing.py then checks the weights, scales
+and rotations. What is stood in for is in stand_ins.py: the GPU, compiled kernels, process groups,
+and packages that are not installed. No weight is repacked for a kernel, nothing is computed, and no
+socket is opened.
 
 Exports that ptq says can be split also have to load in vLLM as the first of two GPUs. transformers
 loads each export too, and runs it.
@@ -44,13 +45,24 @@ _MAY_REFUSE = ("SGLang", "transformers")
 
 
 def loaded_by(server: str, gpus: int, folders: list[Path], options: Any) -> Outcomes:
-    root, report = options.keep, options.keep / f"{server}-{gpus}.json"
+    """Each kind of GPU takes a process, which needs the float models too."""
+    floats, outcomes = [folder for folder in folders if folder.name == "float"], Outcomes()
+    for gpu, is_w4a8 in ("H100", True), ("B200", False):
+        own = [f for f in folders if f not in floats and f.name.startswith("w4a8") == is_w4a8]
+        if own or not (is_w4a8 or outcomes):
+            outcomes |= loaded_on(gpu, server, gpus, floats + own, options)
+    return outcomes
+
+
+def loaded_on(gpu: str, server: str, gpus: int, folders: list[Path], options: Any) -> Outcomes:
+    root, report = options.keep, options.keep / f"{server}-{gpus}-{gpu}.json"
     paths = filter(None, [getattr(options, server), options.packages])
     settings = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "HF_HUB_OFFLINE": "1"}
     settings |= dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK"), "1")
     settings |= dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), "127.0.0.1")
     settings |= dict.fromkeys(("XDG_CACHE_HOME", "SGLANG_CACHE_DIR"), str(root / "cache"))
-    command = [sys.executable, Path(__file__).with_name("loading.py"), server, str(gpus), report]
+    script = Path(__file__).with_name("loading.py")
+    command = [sys.executable, script, server, gpu, str(gpus), report]
     with report.with_suffix(".log").open("w") as log:
         streams = {"stdout": log, "stderr": log}
         subprocess.run([*command, *folders], env=os.environ | settings, check=True, **streams)

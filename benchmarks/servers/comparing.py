@@ -47,7 +47,8 @@ def faults(
                 yield f"{name} is in float, and rotated"
             continue
         for stack, expert, tensors in _matrices(module):
-            weight, own = _decoded(tensors, module.matched["weights"]), _inputs(module, tensors)
+            weight = _decoded(tensors, module.matched["weights"], _takes_cutlass_w4a8(module))
+            own = _inputs(module, tensors)
             biases = tensors["bias"].tolist() if "bias" in tensors else [None] * len(weight)
             if stack == "w13_" and _is_up_first(module):
                 weight = weight.roll(len(weight) // 2, 0)
@@ -148,7 +149,32 @@ def _inputs(module: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
     return inputs
 
 
-def _decoded(tensors: dict[str, Tensor], args: Any) -> Tensor:
+def _takes_cutlass_w4a8(module: Any) -> bool:
+    kernel = getattr(getattr(module, "scheme", None), "kernel", None)
+    of_experts = getattr(getattr(module, "quant_method", None), "w4a8_backend", None)
+    is_dense = type(kernel).__name__ == "CutlassW4A8LinearKernel"
+    return is_dense or getattr(of_experts, "name", None) == "CUTLASS"
+
+
+class _OnGpu(Tensor):
+    is_cuda = True
+
+
+def _split_by_vllm(scale: Tensor) -> tuple[Tensor, Tensor]:
+    """What vLLM's own code makes of W4A8's scales: FP8 values, and a factor for each row."""
+    from vllm import config
+    from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
+    from vllm.model_executor.layers.quantization.utils import quant_utils
+
+    with config.set_current_vllm_config(config.VllmConfig()):
+        quantizer = QuantFP8(static=False, group_shape=quant_utils.GroupShape.PER_TOKEN)
+    found = quant_utils.convert_bf16_scales_to_fp8(
+        quantizer.forward_native, scale.bfloat16().as_subclass(_OnGpu)
+    )
+    return found[0].as_subclass(Tensor).float(), found[1].as_subclass(Tensor)
+
+
+def _decoded(tensors: dict[str, Tensor], args: Any, via_fp8: bool) -> Tensor:
     codes, scale = tensors.get("weight_packed", tensors.get("weight")), tensors["weight_scale"]
     if codes.dtype == torch.int32:
         codes = _fields(codes, args.num_bits) - 2 ** (args.num_bits - 1)
@@ -164,6 +190,9 @@ def _decoded(tensors: dict[str, Tensor], args: Any) -> Tensor:
         return wide[: len(codes), : codes.shape[1]]
 
     weight = codes.float()
+    if via_fp8:  # the kernel looks each code up in CUTLASS's `packed_scale_t`, a table in FP8
+        in_fp8, factor = _split_by_vllm(scale)
+        return (weight * spread(in_fp8)).to(torch.float8_e4m3fn).float() * factor
     if not args.symmetric:
         weight -= spread(_fields(tensors["weight_zero_point"].T, 4).T - 8)
     weight *= spread(scale.reshape(-1) if scale.dim() == 0 else scale)

@@ -36,6 +36,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     **{n: {"extends": n} for n in builtin_recipes() if ptq.Recipe.load(n).server == "vllm"},
     "fp8 repaired": _repaired("fp8-vllm", _ATTENTION),
     "int4 repaired": _repaired("int4", _FIRST_MLP),
+    "w4a8 repaired": _repaired("w4a8", _ATTENTION),
     "nvfp4 repaired": _repaired("nvfp4", _ATTENTION),
     "excluded": {
         "extends": "fp8-vllm",

@@ -1,6 +1,6 @@
 """Loads exports with one server's own code, and compares what it then holds with what was meant.
 
-check.py runs this in a process of its own, as: loading.py vllm|sglang GPUS REPORT EXPORT...
+check.py runs this in a process of its own, as: loading.py vllm|sglang B200|H100 GPUS REPORT EXPORT...
 """
 
 import json
@@ -123,9 +123,9 @@ def outcome(load: Loader, folder: Path, gpus: int, places: dict[Path, Any]) -> t
 
 
 if __name__ == "__main__":
-    server, gpus, report, *folders = sys.argv[1:]
+    server, gpu, gpus, report, *folders = sys.argv[1:]
     missing = stand_ins.MissingPackages(server)
-    stand_ins.pretend_gpu()
+    stand_ins.pretend_gpu(gpu)
     torch.set_default_dtype(torch.bfloat16)
     logging.disable(logging.INFO)
     with torch.no_grad(), stand_ins.OnTheHost():

@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-CAPABILITY = (10, 0)  # Blackwell, which has a kernel for every recipe
+CAPABILITIES = {"B200": (10, 0), "H100": (9, 0)}
 
 
 class _Anything(type):
@@ -101,11 +101,12 @@ class OnTheHost(TorchFunctionMode):
         )
 
 
-def pretend_gpu() -> None:
-    properties = SimpleNamespace(major=CAPABILITY[0], minor=CAPABILITY[1], name="NVIDIA B200")
+def pretend_gpu(gpu: str) -> None:
+    major, minor = CAPABILITIES[gpu]
+    properties = SimpleNamespace(major=major, minor=minor, name=f"NVIDIA {gpu}")
     vars(properties).update(total_memory=2**37, multi_processor_count=148, is_integrated=False)
     answers = {"is_available": True, "device_count": 8, "current_device": 0}
-    answers |= {"get_device_capability": CAPABILITY, "get_device_name": properties.name}
+    answers |= {"get_device_capability": (major, minor), "get_device_name": properties.name}
     answers |= {"get_device_properties": properties, "mem_get_info": (2**37, 2**37)}
     answers |= {"is_current_stream_capturing": False, "is_bf16_supported": True}
     for name, answer in answers.items():

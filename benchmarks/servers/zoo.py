@@ -63,7 +63,10 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     "Qwen3NextForCausalLM": _MOE
     | _HYBRID
     | {"num_experts": 4, "shared_expert_intermediate_size": 128},
-    "MixtralForCausalLM": _MOE | {"num_local_experts": 4, "intermediate_size": 128},
+    # Wide enough for experts in W4A8, on two GPUs.
+    "MixtralForCausalLM": _MOE
+    | {"num_local_experts": 4, "hidden_size": 256, "intermediate_size": 512}
+    | {"head_dim": 128},
     "Qwen2MoeForCausalLM": _MOE | {"num_experts": 4, "shared_expert_intermediate_size": 128},
     "MiniMaxM2ForCausalLM": _MOE | {"num_local_experts": 4, "intermediate_size": 128},
     "Qwen3MoeForCausalLM": _MOE | {"num_experts": 4, "num_hidden_layers": 2},

@@ -53,7 +53,7 @@ def for_server(
         for name, layer in layers.items():
             specs, is_part = (layer.settings.weights, layer.settings.inputs), name in parts
             shape = layer.geometry.shape[0], layer.geometry.reduction
-            if reason := vllm.misfit(*specs, shape, name, is_part or layer.routed):
+            if reason := vllm.misfit(*specs, shape, name, is_part, layer.routed):
                 reasons.setdefault(name, reason)
                 misfits.add(name)
         runs = {name: layer for name, layer in layers.items() if name not in reasons}
@@ -84,7 +84,7 @@ def gpu_counts(model: Any) -> list[int] | None:
     if not is_transformers_model(model):
         return None
     records = {name: layer.record for name, layer in quant_layers(model).items()}
-    return vllm.gpu_counts(records, model.config)
+    return vllm.gpu_counts(records, expert_places(model), model.config)
 
 
 def why_float_table(model: Any, recipe: Recipe, embedding: Any, weights: WeightSpec) -> str:

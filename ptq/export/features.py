@@ -34,7 +34,7 @@ _TENSORS = {
 # The fields of Scheme and InputTransform that `_features` handles. Any other field that is set
 # counts as an unknown feature.
 _KNOWN_FIELDS = {"format", "block_rows", "block_columns", "power_of_two", "margin", "shift", "mul"}
-_KNOWN_FIELDS |= {"scale_format", "rotation"}
+_KNOWN_FIELDS |= {"scale_format", "rotation", "via_fp8"}
 # A built-in recipe counts as the one in use even if these keys were changed.
 _CHOICE_OF_LAYERS = {"include", "exclude", "kv_cache", "embeddings", "overrides", "quality"}
 _CHOICE_OF_LAYERS |= {"attention"}
@@ -120,6 +120,7 @@ def _features(layer: QuantLayer) -> Iterator[str]:
         Feature.ZERO_POINT: has_zero_point and weights.format.bits == 8,
         Feature.INT4_ZERO_POINT: has_zero_point and weights.format.bits == 4,
         Feature.SIGNED_SCALES: layer.record.weights.signed_scales,
+        Feature.VIA_FP8: weights.via_fp8,
         Feature.INPUT_GROUPS: inputs.grouped,
         Feature.ROTATION: parts.inputs.transform.rotation,
         Feature.MIXED_FORMATS: rounds and weights.format != inputs.format,

@@ -141,7 +141,7 @@ def vector_reads(weight: Quantized) -> bool:
 @cache
 def _vector_reads(scheme: Scheme, shape: tuple[int, ...]) -> bool:
     fmt, group = scheme.format, scheme.block_columns
-    if len(shape) != 2 or not shape[0] or shape[1] < _VECTOR_WIDTH:
+    if len(shape) != 2 or not shape[0] or shape[1] < _VECTOR_WIDTH or scheme.via_fp8:
         return False
     if scheme.block_rows not in (None, 1) or scheme.scale_format not in (None, "bfloat16"):
         return False

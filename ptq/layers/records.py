@@ -137,6 +137,7 @@ def scheme_of(spec: Spec) -> Scheme:
         spec.power_of_two,
         spec.margin,
         None if scale_format == "float32" else scale_format,
+        getattr(spec, "via_fp8", False),
     )
 
 

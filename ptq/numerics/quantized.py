@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ptq.numerics import scales
-from ptq.numerics.codes import decode, decode_finite
+from ptq.numerics.codes import decode, decode_finite, round_with_gradient
+from ptq.numerics.formats import FORMATS
 from ptq.numerics.quantizer import Quantizer
 from ptq.numerics.schemes import Scheme
 
@@ -52,8 +53,17 @@ class Quantized(NamedTuple):
         return self.scheme.spread(self.scale, self.shape)
 
     def centered(self, values: Tensor | None = None) -> Tensor:
-        """The codes minus the zero point, if any. `values` replaces the stored codes if given."""
+        """The weight in units of its scales: the codes, minus the zero point if there is one.
+
+        `values` replaces the stored codes if given. With `via_fp8` the result is a little off the
+        codes: a kernel that multiplies in FP8 first rounds each code times its scale to FP8.
+        """
         codes = self.scheme.unpack(self.codes, self.shape) if values is None else values
+        if self.scheme.via_fp8:
+            in_fp8, factor = scales.split_for_fp8(scale := self.scale)
+            products = decode(codes) * self.scheme.spread(in_fp8, self.shape)
+            back = self.scheme.spread(factor / scale, self.shape)
+            return round_with_gradient(products, FORMATS["e4m3fn"]) * back
         if self.zero_point is None:
             return codes
         return decode(codes) - self.scheme.spread(self.zero_point, self.shape)

@@ -15,6 +15,7 @@ from ptq.numerics.formats import FORMATS, Format
 
 _E4M3 = FORMATS["e4m3fn"]
 _EXPONENT_BITS = 0x7F800000
+_SMALLEST_FP8_SCALE = 1 / (_E4M3.largest * 512)  # in vLLM's quantizer
 
 
 def dtype_of(scale_format: str | None) -> torch.dtype:
@@ -58,6 +59,23 @@ def nearest(scale: Tensor, scale_format: str | None, global_scale: Tensor | None
         return codes.masked_fill_(codes == 0, 0.125).mul_(global_scale)
     info = torch.finfo(dtype := dtype_of(scale_format))
     return scale.clamp(info.smallest_normal * info.eps, info.max).to(dtype).float()
+
+
+def split_for_fp8(scale: Tensor) -> tuple[Tensor, Tensor]:
+    """The [rows, groups] scales of int4 codes, as e4m3fn values and one factor for each row.
+
+    vLLM's W4A8 kernel holds them so (`convert_bf16_scales_to_fp8` in its quant_utils.py). A row's
+    largest value is 56, so that any code times any value is within the range of e4m3fn.
+    """
+    unit = (scale.abs().amax(dim=1, keepdim=True) / _E4M3.largest).clamp(min=_SMALLEST_FP8_SCALE)
+    return round_(round_(scale / unit, _E4M3) / 8, _E4M3), unit * 8
+
+
+def nearest_for_fp8(scale: Tensor) -> Tensor:
+    """The bfloat16 scales nearest to what `split_for_fp8` makes of these. None becomes zero."""
+    values, factor = split_for_fp8(scale)
+    sizes = values.abs().clamp(min=_E4M3.smallest_step) * factor
+    return nearest(sizes, "bfloat16", None).copysign(scale)
 
 
 def to_storage(scale: Tensor, scale_format: str | None, global_scale: Tensor | None) -> Tensor:

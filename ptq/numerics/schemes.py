@@ -53,6 +53,8 @@ class Scheme(NamedTuple):
     margin: int = 0
     scale_format: str | None = None
     """What a group's scale is stored in, if not float32. `scales.py` has the formats."""
+    via_fp8: bool = False
+    """Whether code * scale is rounded to FP8 when a weight is decoded. See `Quantized.centered`."""
 
     @property
     def has_global_scale(self) -> bool:
@@ -139,6 +141,7 @@ class Scheme(NamedTuple):
             amax = amax * (fmt.largest / -fmt.lowest)
         scale, shape = self.scale_for(amax, global_scale), self.scale_shape(weight.shape)
         scale = scale * signs if signed else scale
+        scale = scales.nearest_for_fp8(scale.reshape(shape)) if self.via_fp8 else scale
         zeros = None if middle is None else self._zero_point(middle, scale).reshape(shape)
         return Scales(scale.reshape(shape), zeros, global_scale)
 

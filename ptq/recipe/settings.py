@@ -154,6 +154,8 @@ class WeightSpec(CalibratedSpec):
     """Fit each range from its lowest weight to its highest. For int4."""
     signed_scales: bool = False
     """Give each group's scale the sign that lets its largest weight take the code -8. For int4."""
+    via_fp8: bool = False
+    """Round each int4 code times its scale to FP8, as vLLM's kernel for FP8 inputs does."""
     rounding: Literal["nearest", "gptq"] = "nearest"
     """gptq makes up for each column's rounding error in the columns still to be rounded."""
     range: Literal["max", "percentile", "mse", "weighted"] = "max"
@@ -164,8 +166,8 @@ class WeightSpec(CalibratedSpec):
     """Keep a linear layer's neighbouring int8 codes within what AVX2's fastest kernel can sum."""
 
 
-def _can_have_signs(weights: Mapping[str, Any]) -> bool:
-    """Whether `signed_scales` applies to weights with these keys."""
+def _is_symmetric_int4(weights: Mapping[str, Any]) -> bool:
+    """Whether weights with these keys are int4 groups that have just a scale, of any value."""
     is_in_groups = weights.get("format") == "int4" and weights.get("group_size")
     has_sign_bit = weights.get("scale_format") not in ("e4m3fn", "e8m0")
     is_plain = not (weights.get("zero_point") or weights.get("power_of_two"))
@@ -327,7 +329,14 @@ class LayerSettings(Strict):
             ),
             "weights.signed_scales needs int4 in groups, with scales in float32, bfloat16 or "
             "float16, no zero_point and no power_of_two": (
-                weights.signed_scales and not _can_have_signs(vars(weights))
+                weights.signed_scales and not _is_symmetric_int4(vars(weights))
+            ),
+            "weights.via_fp8 needs inputs in e4m3fn, and int4 in groups of one row, with bfloat16 "
+            "scales, no zero_point and no power_of_two": weights.via_fp8
+            and (
+                not _is_symmetric_int4(vars(weights))
+                or (inputs.format, weights.scale_format) != ("e4m3fn", "bfloat16")
+                or weights.group_rows > 1
             ),
             "weights.sequential needs weights.rounding: gptq": (
                 weights.sequential and weights.rounding != "gptq"
@@ -433,5 +442,5 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
         both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
         merged[key] = merge(base[key], value) if both else value
     if base.get("signed_scales") and "signed_scales" not in changes:
-        merged["signed_scales"] = _can_have_signs(merged)
+        merged["signed_scales"] = _is_symmetric_int4(merged)
     return merged

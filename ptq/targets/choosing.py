@@ -121,6 +121,7 @@ def features_of(recipe: Recipe, settings: LayerSettings) -> Iterator[str]:
         Feature.CHANNEL_SCALES: weights.granularity == "channel" and not weights.group_size,
         Feature.INT4_ZERO_POINT: weights.zero_point and bits == 4,
         Feature.SIGNED_SCALES: weights.signed_scales,
+        Feature.VIA_FP8: weights.via_fp8,
         Feature.MULTIPLIER: smoothing.alpha != "none" and smoothing.fold != "only",
         Feature.SHIFT: inputs.shift,
         Feature.DYNAMIC: dynamic,

@@ -30,6 +30,7 @@ class Feature(StrEnum):
     ZERO_POINT = "a zero point"
     INT4_ZERO_POINT = "a zero point in 4 bits"
     SIGNED_SCALES = "negative scales"
+    VIA_FP8 = "int4 weights that are decoded to FP8"
     MULTIPLIER = "an unfolded multiplier"
     SHIFT = "a shift"
     DYNAMIC = "a dynamic input scale"

@@ -72,6 +72,9 @@ def _in_eight_bits(weights: WeightSpec, inputs: InputSpec) -> dict[str, Any]:
             change[side] |= {"group_size": None, "scale_format": "float32"}
     if weights.zero_point:
         change["weights"]["zero_point"] = False
+    if weights.via_fp8:  # the matmul stays in FP8, where weights have a scale for each channel
+        change["weights"] = {"format": "e4m3fn", "group_size": None, "scale_format": "float32"}
+        change["weights"]["via_fp8"] = False
     if inputs.rotation and "inputs" in change:
         change["inputs"]["rotation"] = None
     return change

@@ -22,6 +22,8 @@ def why_wrong(config: Any, name: str, weights: WeightSpec, is_expert: bool) -> s
     kind = text.model_type
     if kind in _ALL_IN_FLOAT:
         return f"it would take the codes of a {kind} for float weights"
+    if weights.via_fp8:  # layers/quantization/compressed_tensors/schemes/, beside models/
+        return "it takes W4A8 only for experts, and gives all their tokens one scale"
     if last == "lm_head" and kind not in _QUANTIZED_HEAD:
         return f"it may build the head of {kind} in float"
     is_mxfp4 = (weights.format, weights.scale_format) == ("e2m1", "e8m0")

@@ -5,7 +5,7 @@ benchmarks/servers/check.py tries them on the servers' own code.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ptq.numerics.formats import FORMATS, UNQUANTIZED
@@ -102,6 +102,9 @@ _SPLIT_INPUT |= {"dense", "dense_4h_to_h", "output_linear"}
 _GPU_COUNTS = (1, 2, 4, 8)
 # From kernels/linear/mixed_precision/: Marlin's sizes of group, and the width of its tiles.
 _GROUP_SIZES, _NARROWEST_SHARD = (128, 64, 32), 128
+# What has to divide a layer's sizes in W4A8: cutlass.py there, and for experts
+# layers/quantization/compressed_tensors/compressed_tensors_moe/compressed_tensors_moe_w4a8_fp8.py.
+_W4A8_TILE, _W4A8_EXPERT_TILE = 128, 256
 
 VLLM = Target(
     "vllm",
@@ -110,13 +113,14 @@ VLLM = Target(
     release=VERSION,
     recipes=(
         *("fp8-vllm-dynamic", "fp8-vllm", "fp8-block", "mxfp8", "int8-vllm"),
-        *("int4", "int4-best", "nvfp4", "mxfp4"),
+        *("int4", "int4-best", "w4a8", "nvfp4", "mxfp4"),
     ),
     accepts=formats("e4m3fn", "int8", "int4", "e2m1")
     | scale_formats("bfloat16", "float16", "e4m3fn", "e8m0")
     | {Feature.WEIGHT_GROUPS, Feature.WEIGHT_TILES, Feature.INPUT_GROUPS, Feature.ROTATION}
     | {Feature.GLOBAL_SCALE, Feature.FLOAT_INPUTS, Feature.INT4_ZERO_POINT, Feature.KV_CACHE}
     | {Feature.CHANNEL_SCALES, Feature.DYNAMIC, Feature.LONG_INTEGER_SUM, Feature.EXPERTS}
+    | {Feature.MIXED_FORMATS, Feature.VIA_FP8}
     # Only Marlin's path for INT8 inputs read scales as unsigned, and this release has dropped it.
     | {Feature.EMBEDDINGS, Feature.SIGNED_SCALES},
     fused=tuple(_FUSED),
@@ -167,6 +171,12 @@ _NVFP4, _MXFP4, _MXFP8 = (
 _WEIGHTS_ONLY = "NVIDIA Turing and later, and AMD GPUs"
 _BLACKWELL = "NVIDIA Blackwell"
 _QUARK_ONLY = "takes experts on AMD GPUs only in Quark's format, which this is not"
+# The kernel takes a factor for each row from the scales that its GPU holds. In float16, Humming's
+# kernel runs in its place, and does not round to FP8.
+_HOPPER_ONLY = (
+    "runs on no other GPU. Its weights differ from those of `eval` by FP8's rounding if it is "
+    "served in float16, or split over GPUs"
+)
 SCHEMES = (
     Scheme("e4m3fn per channel", "e4m3fn per token", _FP8),
     Scheme("e4m3fn per channel", "e4m3fn static", "NVIDIA Ada and later", _UNFUSED, False),
@@ -179,6 +189,8 @@ SCHEMES = (
     Scheme(_NVFP4, _NVFP4, _BLACKWELL),
     Scheme(_MXFP4, _MXFP4, _BLACKWELL, _QUARK_ONLY),
     Scheme(_MXFP8, _MXFP8, _BLACKWELL),
+    # With INT8 inputs, vLLM would choose a kernel that leaves them in float.
+    Scheme("int4 per 128 via FP8", "e4m3fn per token", "NVIDIA Hopper", _HOPPER_ONLY),
     Scheme(_NVFP4, "float", _WEIGHTS_ONLY),
     Scheme("e4m3fn per channel", "float", _WEIGHTS_ONLY, for_experts=False),
     Scheme("int4 per group", "float", _WEIGHTS_ONLY),
@@ -196,7 +208,9 @@ def scheme_key(spec: WeightSpec | InputSpec) -> str:
     if isinstance(spec, InputSpec) and spec.scaling == "static":
         return f"{spec.format} static"
     block = str(spec.group_size or spec.granularity)
-    if (rows := getattr(spec, "group_rows", 1)) > 1:
+    if getattr(spec, "via_fp8", False):
+        block += " via FP8"
+    elif (rows := getattr(spec, "group_rows", 1)) > 1:
         block = f"{rows} by {block}"
     elif spec.group_size and FORMATS[spec.format].is_integer:
         block = "group"  # of any size
@@ -226,13 +240,22 @@ def no_kernel(weights: WeightSpec, inputs: InputSpec, is_expert: bool) -> str:
 
 
 def misfit(
-    weights: WeightSpec, inputs: InputSpec, shape: Sequence[int], name: str, is_part: bool
+    weights: WeightSpec,
+    inputs: InputSpec,
+    shape: Sequence[int],
+    name: str,
+    is_part: bool = False,
+    is_expert: bool = False,
 ) -> str | None:
     """Why the layer `name`, of shape [out, in], cannot be loaded with these groups, if it cannot.
 
     Neither vLLM nor compressed-tensors pads a row. `is_part` says that vLLM stacks the layer with
-    others, so that a tile cannot reach past its last row either.
+    others, as it does an expert's, so that a tile cannot reach past its last row either.
     """
+    tile = _W4A8_EXPERT_TILE if is_expert else _W4A8_TILE
+    if weights.via_fp8 and (shape[0] % tile or shape[1] % tile):
+        sizes = f"{shape[1]} inputs and {shape[0]} outputs"
+        return f"vLLM's W4A8 needs {tile} to divide its {sizes}, which the recipe int4 does not"
     is_packed = FORMATS[weights.format].is_integer and inputs.format == UNQUANTIZED.name
     in_a_word = 32 // FORMATS[weights.format].bits if is_packed else None
     for size in (weights.group_size, inputs.group_size, in_a_word):
@@ -240,7 +263,7 @@ def misfit(
             return f"vLLM needs groups of {size} to divide its {shape[1]} inputs"
     rows = shape[0] // 2 if name.endswith("gate_up_proj") else shape[0]
     last = name.rpartition(".")[2]
-    if (is_part or last in _IN_PARTS) and rows % weights.group_rows:
+    if (is_part or is_expert or last in _IN_PARTS) and rows % weights.group_rows:
         return f"vLLM needs tiles of {weights.group_rows} to divide its {rows} outputs"
     if weights.zero_point and rows % (16 if last == "in_proj_ba" else 8):  # that one has two parts
         return f"vLLM packs zero points in eights, which do not fit its {rows} outputs"
@@ -303,9 +326,9 @@ def why_float_embedding(weights: WeightSpec, width: int, is_of_tokens: bool, con
     kind = config.get_text_config().model_type
     if not is_of_tokens or kind not in _QUANTIZED_EMBEDDING:
         return f"vLLM runs this embedding in float in {kind}"
-    if not FORMATS[weights.format].is_integer or weights.zero_point:
-        return "vLLM takes an embedding only in int8 or int4, with no zero points"
-    return misfit(weights, InputSpec(format="none"), (1, width), "", False) or ""
+    if not FORMATS[weights.format].is_integer or weights.zero_point or weights.via_fp8:
+        return "vLLM takes an embedding only in int8 or int4, with no zero points and not via FP8"
+    return misfit(weights, InputSpec(format="none"), (1, width), "") or ""
 
 
 def cache_misfit(spec: CacheSpec, config: Any) -> tuple[str, str] | None:
@@ -327,9 +350,11 @@ def _counts_for(config: Any) -> list[int]:
 def suited_group_size(weights: WeightSpec, width: int, name: str, config: Any) -> int | None:
     """The largest size of group, up to the recipe's, that lets a layer go on the most GPUs.
 
-    A group has to divide each GPU's share of the layer's `width` inputs. Integers have a choice.
+    A group has to divide each GPU's share of the layer's `width` inputs. Integers have a choice,
+    except in W4A8.
     """
-    if not FORMATS[weights.format].is_integer or weights.group_size not in _GROUP_SIZES:
+    has_choice = FORMATS[weights.format].is_integer and not weights.via_fp8
+    if not has_choice or weights.group_size not in _GROUP_SIZES:
         return weights.group_size
     counts = _counts_for(config) if name.rpartition(".")[2] in _SPLIT_INPUT else [1]
     counts = [count for count in counts if width >= count * _NARROWEST_SHARD]
@@ -337,19 +362,20 @@ def suited_group_size(weights: WeightSpec, width: int, name: str, config: Any) -
     return max(sizes, key=lambda size: sum(width % (count * size) == 0 for count in counts))
 
 
-def gpu_counts(records: Mapping[str, Any], config: Any) -> list[int]:
+def gpu_counts(records: Mapping[str, Any], experts: Collection[str], config: Any) -> list[int]:
     """Which of 1, 2, 4 and 8 GPUs a model with these layers' records can be split over."""
     shared = getattr(config.get_text_config(), "num_key_value_heads", None) or max(_GPU_COUNTS)
 
     def fits(name: str, record: Any, count: int) -> bool:
         (rows, columns), last = record.geometry.shape[:2], name.rpartition(".")[2]
+        specs, is_expert = (record.weights, record.inputs), name in experts
         if last in _SPLIT_INPUT:
             shard, left = (rows, columns // count), columns % count
-            return not (left or misfit(record.weights, record.inputs, shard, name, False))
+            return not (left or misfit(*specs, shard, name, False, is_expert))
         count = min(count, shared) if last in ("k_proj", "v_proj") else count  # or they are copied
         is_split = (other_names(name) or last in _IN_PARTS) and "_a_proj" not in last
         shard = rows // count, columns
-        return not (is_split and misfit(record.weights, record.inputs, shard, name, True))
+        return not (is_split and misfit(*specs, shard, name, True, is_expert))
 
     if any(record.inputs.rotation for record in records.values()):
         return [1]

@@ -61,9 +61,10 @@ class BlockLearner:
         self.growth = torch.zeros_like(self.weight.scale)
         self.signs = self.weight.scales().sign().to(torch.int8)
         # A scale for a whole tensor may be shared with other layers, and an INT8 bias lies on a
-        # grid that the scale sets.
+        # grid that the scale sets. Scales that are powers of two or FP8 values are too coarse.
         has_grid = stand_in.parts.bias is not None and stand_in.parts.bias_step() is not None
-        self.scales_move = bool(scheme.block_rows) and not (scheme.power_of_two or has_grid)
+        is_coarse = scheme.power_of_two or scheme.via_fp8
+        self.scales_move = bool(scheme.block_rows) and not (is_coarse or has_grid)
 
     def scale(self) -> Tensor:
         weight = self.weight

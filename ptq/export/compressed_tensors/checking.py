@@ -22,7 +22,7 @@ from ptq.export.compressed_tensors import rules
 from ptq.export.compressed_tensors.config import quantization_config
 from ptq.export.compressed_tensors.layout import Layout
 from ptq.export.compressed_tensors.reading import Export
-from ptq.layers import parts_of
+from ptq.layers import QuantLayer, build_layer, parts_of
 from ptq.layers.embedding import table_of
 from ptq.layers.records import record_of
 from ptq.models import compressed, kv_cache
@@ -110,9 +110,19 @@ def _check_by_consumers(export: Export, batches: Sequence[Batch], findings: Find
             # For a dynamic INT8 scale, compressed-tensors divides by 127.5, where vLLM and ptq
             # divide by 127. So those layers get some slack.
             own_scale = layer.input_scale is None and layer.record.inputs.format == "int8"
-            check_consumer(findings, name, layer, partial(_run_pieces, theirs), 0.02 * own_scale)
+            ours, run = _not_via_fp8(layer), partial(_run_pieces, theirs)
+            check_consumer(findings, name, ours, run, 0.02 * own_scale)
     for batch in batches if loaded is not None else ():
         _check_lockstep(export, loaded, batch, findings)
+
+
+def _not_via_fp8(layer: QuantLayer) -> QuantLayer:
+    """The layer as transformers decodes it. Only vLLM's kernel rounds code * scale to FP8."""
+    if not layer.record.weights.via_fp8:
+        return layer
+    weights = layer.record.weights.model_copy(update={"via_fp8": False})
+    record = layer.record.model_copy(update={"weights": weights})
+    return build_layer(record, layer.state_dict(), layer.float_dtype)
 
 
 def _run_pieces(pieces: list[Any], x: Tensor) -> Tensor:

@@ -40,6 +40,11 @@ def load_folder(model: nn.Module, folder: Path) -> nn.Module:
             f"transformers leaves the inputs of experts in float ({listing(unrounded, 2)}), "
             "so this score is better than a server's. Without --exported they are quantized."
         )
+    if any(layer.record.weights.via_fp8 for layer in export.layers.values()):
+        warn(
+            "transformers does not round int4 weights to FP8, as vLLM's W4A8 kernel does, so this "
+            "score differs from a server's. Without --exported they are rounded."
+        )
     return export.loaded().to(device_of(model))
 
 

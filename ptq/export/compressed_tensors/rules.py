@@ -131,8 +131,8 @@ def _misfits(layout: Layout) -> BrokenRules:
     parts = {name for group in VLLM.fused_groups(layout.layers) for name in group}
     for name, layer in layout.layers.items():
         weights, inputs, expert = layer.record.weights, layer.record.inputs, name in layout.places
-        is_part = name in parts or expert
-        if reason := vllm.misfit(weights, inputs, layer.geometry.shape, name, is_part):
+        shape, is_part = layer.geometry.shape, name in parts
+        if reason := vllm.misfit(weights, inputs, shape, name, is_part, expert):
             yield reason, _SERVER, [name]
         if inputs.rotation and not vllm.rotates(layout.model, name, expert):
             yield vllm.CANNOT_ROTATE, _SERVER, [name]

@@ -87,7 +87,8 @@ def _groups(spec: WeightSpec | InputSpec) -> dict[str, Any]:
 def _format_of(layer: QuantLayer) -> str:
     weights = layer.record.weights
     if FORMATS[weights.format].is_integer:
-        return "int-quantized" if parts_of(layer).inputs.rounds else PACKED_INTEGERS
+        is_w8a8 = parts_of(layer).inputs.rounds and weights.format == "int8"
+        return "int-quantized" if is_w8a8 else PACKED_INTEGERS
     return _BLOCK_FORMATS.get((weights.format, weights.scale_format), "float-quantized")
 
 
