@@ -1,6 +1,7 @@
 """Loads exports with one server's own code, and compares what it then holds with what was meant.
 
-check.py runs this in a process of its own, as: loading.py vllm|sglang B200|H100 GPUS REPORT EXPORT...
+check.py runs this in a process of its own, as:
+loading.py vllm|sglang B200|H100 GPUS REPORT EXPORT...
 """
 
 import json
