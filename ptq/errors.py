@@ -33,10 +33,10 @@ _COLLECTORS: ContextVar[tuple[list[str], ...]] = ContextVar("collectors", defaul
 
 
 @contextmanager
-def warnings_kept() -> Iterator[list[str]]:
-    """Collect ptq's warnings, which are still shown."""
+def warnings_kept(apart: bool = False) -> Iterator[list[str]]:
+    """Collect ptq's warnings, which are still shown. With `apart`, no outer list gets them."""
     messages: list[str] = []
-    token = _COLLECTORS.set((*_COLLECTORS.get(), messages))
+    token = _COLLECTORS.set((messages,) if apart else (*_COLLECTORS.get(), messages))
     try:
         yield messages
     finally:

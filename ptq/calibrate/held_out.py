@@ -11,7 +11,7 @@ from torch import nn
 from ptq.calibrate.observe.observers import spread_keys
 from ptq.calibrate.walk.calls import Calls
 from ptq.calibrate.walk.own_calls import MOST_SAMPLES, OwnCalls
-from ptq.errors import PtqError, warn
+from ptq.errors import PtqError, warn, warnings_kept
 from ptq.execution.batches import Batch, Batches, collected
 from ptq.execution.labels import are_classes, labelled, split_pairs
 from ptq.execution.patching import inference
@@ -155,7 +155,8 @@ class SampleSplit(NamedTuple):
             yield self.held_out
             while read and len(seen) - len(self.used) < MOST_SAMPLES:
                 skip, count = count, len(self.used) + 4 * (count - len(self.used))
-                more = read(min(count, len(self.used) + MOST_SAMPLES), skip)
+                with warnings_kept(apart=True):  # they name the user's files, so none is stored
+                    more = read(min(count, len(self.used) + MOST_SAMPLES), skip)
                 fresh = {key: i for i, key in enumerate(more.identities()) if key not in seen}
                 if not fresh:
                     return

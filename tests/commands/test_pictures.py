@@ -74,7 +74,8 @@ def test_both_towers_are_calibrated(album, cli, make):
     out, is_vision = calibrated(cli, make, "album")
     assert is_vision == {True, False}
     assert "Vision tower" not in out
-    assert cli("eval", "q", "--data", "album", "--json").json["cosine"] > 0.95
+    found = cli("eval", "q", "--data", "album", "--json").json
+    assert found["kl"] < 0.01 if make is llava else found["cosine"] > 0.95
     assert cli("verify", "q", "--data", "album", "--samples", 2).code == 0
 
 

@@ -11,7 +11,7 @@ import pytest
 import ptq
 from tests.equivalence import damage
 
-COUNT = int(os.environ.get("PTQ_DAMAGES", 28))
+COUNT = int(os.environ.get("PTQ_DAMAGES", 31))
 
 
 @pytest.mark.parametrize("subject", damage.SUBJECTS)
