@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ptq.errors import listing
 
+_TINY = 1e-20  # in a smaller sum, squares that underflow float32 could matter
+
 
 @dataclass(frozen=True)
 class Record:
@@ -140,7 +142,18 @@ def relative_l2(found: Tensor, expected: Tensor) -> float:
     difference, size = 0.0, 0.0
     pieces = (t.flatten().split(2**20) for t in (found.to(expected.device), expected))
     for a, b in zip(*pieces, strict=True):  # in pieces, as logits in float64 can be gigabytes
-        a, b = a.double(), b.double()
-        difference += torch.where(a == b, 0, a - b).square().sum().item()
-        size += b.nan_to_num(0, 0, 0).square().sum().item()
+        squares = _sums_of_squares(a, b)
+        difference, size = difference + squares[0], size + squares[1]
     return math.sqrt(difference / size) if size else math.inf if difference else 0.0
+
+
+def _sums_of_squares(a: Tensor, b: Tensor) -> tuple[float, float]:
+    """Of `a - b` and of `b`. In float32, which is much faster, unless they leave its range."""
+    if a.dtype == b.dtype == torch.float32:
+        gap = a - b
+        difference, size = gap.dot(gap).item(), b.dot(b).item()
+        if _TINY < size < math.inf and (_TINY < difference < math.inf or torch.equal(a, b)):
+            return difference, size
+    a, b = a.double(), b.double()
+    gap = torch.where(a == b, 0, a - b)
+    return gap.square().sum().item(), b.nan_to_num(0, 0, 0).square().sum().item()

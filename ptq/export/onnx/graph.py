@@ -4,7 +4,7 @@ import copy
 import json
 import os
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -207,13 +207,27 @@ class Graph:
         }
         return inner
 
-    def exposing(self, names: Iterable[str]) -> bytes:
-        """The serialized graph, with these values and its `routing` added to its outputs."""
+    def exposing(self, names: Iterable[str], fed: Collection[str] = ()) -> bytes:
+        """The serialized graph, with these values and its `routing` added to its outputs.
+
+        The float32 values named in `fed` become inputs, in place of the nodes that compute them.
+        """
         extra, names = onnx.ModelProto(), [*names, *self.routing]
         wanted = (name for name in dict.fromkeys(names) if name not in self.outputs)
         extra.graph.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
-        # Concatenated protobuf messages merge, so the weights need not be serialized again.
-        return self.path.read_bytes() + extra.SerializeToString()
+        if not fed:  # concatenated messages merge, so the weights need not be serialized again
+            return self.path.read_bytes() + extra.SerializeToString()
+        whole, edited = self.proto.graph, extra.graph
+        extra.ir_version = self.proto.ir_version
+        extra.opset_import.extend(self.proto.opset_import)
+        extra.functions.extend(self.proto.functions)
+        edited.node.extend(n for n in whole.node if not any(name in fed for name in n.output))
+        read = {*self.outputs, *(name for node in edited.node for name in _names_read(node))}
+        edited.initializer.extend(each for each in whole.initializer if each.name in read)
+        edited.input.extend([*whole.input, *(_float_input(name) for name in fed)])
+        edited.output.extend(whole.output)
+        edited.value_info.extend(whole.value_info)
+        return extra.SerializeToString()
 
     def part(
         self, pieces: Iterable[tuple[str, Mapping[str, str]]], any_shape: bool = False
@@ -248,6 +262,10 @@ class Graph:
         part.graph.input.extend(value for value in whole.input if value.name in needed)
         part.graph.initializer.extend(each for each in whole.initializer if each.name in needed)
         return part.SerializeToString()
+
+
+def _float_input(name: str) -> onnx.ValueInfoProto:
+    return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
 
 
 def _names_read(node: onnx.NodeProto) -> Iterator[str]:

@@ -28,6 +28,7 @@ from ptq.export.onnx.iree.binary import require_compiler, written
 from ptq.export.onnx.nodes.expansion import expand_placeholders
 from ptq.export.onnx.nodes.guards import admit_any_empty_past, enforce
 from ptq.export.onnx.trace.axes import Example, checked_shapes, examples_to_trace, varied_axes
+from ptq.export.onnx.trace.dry_run import without_products
 from ptq.export.onnx.trace.experts import experts_traceable
 from ptq.export.onnx.trace.tracing import Traced, trace
 from ptq.export.state import require_ok
@@ -216,7 +217,8 @@ def _traces(
         batch = _example_step(model, batches[0]) if options.with_past else batches[0]
         own = {name: tuple(tensor.shape) for name, tensor in named_inputs(model, batch).items()}
         varied = set() if options.with_past else varied_axes(model, batches)
-        examples = examples_to_trace(model, batch, options.shapes, varied)
+        with without_products(model):
+            examples = examples_to_trace(model, batch, options.shapes, varied)
     for example in examples:
         log.info("Tracing the model")
         # On the CPU: the tracer puts placeholders there, and a GPU has operators that ONNX lacks.

@@ -20,6 +20,7 @@ from ptq.execution.precision import full_precision
 from ptq.export.onnx.checks.attention import check_matmul_ranges
 from ptq.export.onnx.checks.cache import check_decoder
 from ptq.export.onnx.checks.constants import check_float_tensors, check_weights
+from ptq.export.onnx.checks.decoded import decoded_weights
 from ptq.export.onnx.checks.experts import check_experts
 from ptq.export.onnx.checks.lockstep import Lockstep, followed_values
 from ptq.export.onnx.checks.subgraphs import check_embeddings, check_lookups, check_ranges
@@ -123,14 +124,14 @@ class _GraphChecker:
         def is_right(probe: Probe | None) -> bool:
             self.probes, self.findings = [probe] if probe else [], Findings()
             try:
-                for step in self._steps(session.run, Depth.LOCKSTEP, "Trying a small size"):
+                for step in self._steps(run, Depth.LOCKSTEP, "Trying a small size"):
                     step.on_values()
             except RuntimeFailure:
                 return False
             return self.findings.verdict().ok
 
         try:
-            session = self._session_on_values()
+            run = self._run_on_values()
         except RuntimeFailure:
             return []
         failing: list[Sizes] = []
@@ -164,14 +165,15 @@ class _GraphChecker:
         check_float_tensors(self.model, graph, findings)
         return True
 
-    def _session_on_values(self) -> Session:
+    def _run_on_values(self) -> Run:
         points = followed_values(self.graph, self.layers, only_codes=False)
-        exposed = self.graph.exposing(n for n in points if n not in self.graph.interface.shapes)
-        return Session(self.runtime, exposed, optimize=False)
+        exposed = [name for name in points if name not in self.graph.interface.shapes]
+        weights = decoded_weights(self.graph, self.runtime)
+        session = Session(self.runtime, self.graph.exposing(exposed, weights), optimize=False)
+        return lambda inputs: session.run({**inputs, **weights})
 
     def _check_lockstep(self) -> None:
-        session = self._session_on_values()
-        for step in self._steps(session.run, Depth.LOCKSTEP, "Checking in lockstep"):
+        for step in self._steps(self._run_on_values(), Depth.LOCKSTEP, "Checking in lockstep"):
             step.on_values()
 
     def _check_subgraphs(self) -> None:

@@ -28,14 +28,6 @@ _VIEWS = {
     aten.unsqueeze,
     aten.view,
 }
-_FIELDS: tuple[str, ...] = (
-    "graph_signature",
-    "state_dict",
-    "range_constraints",
-    "module_call_graph",
-    "constants",
-)
-_FIELDS += ("example_inputs", "verifiers")  # the default verifier refuses in-place operators
 
 
 class _RarelyDecomposed(ExportedProgram):
@@ -69,8 +61,8 @@ def for_onnx_export(model: nn.Module, inputs: tuple[Tensor, ...], dynamic_shapes
                 strict=False,
                 prefer_deferred_runtime_asserts_over_guards=True,
             )
-            fields = {name: getattr(traced, name) for name in _FIELDS}
-            return _RarelyDecomposed(traced.graph_module, traced.graph, **fields)
+            traced.__class__ = _RarelyDecomposed  # a new program would copy and check the graph
+            return traced
     return model
 
 
@@ -105,4 +97,3 @@ def _unsqueeze_as_reals(module: GraphModule) -> None:
                 pairs = added(aten.view_as_real.default, x)
                 pairs = added(aten.unsqueeze.default, pairs, axis % old.meta["val"].dim())
             old.target, old.args = aten.view_as_complex.default, (pairs,)
-    module.recompile()

@@ -26,8 +26,10 @@ from ptq.export.onnx.graph import Call, graph_outputs, is_blocked
 from ptq.export.onnx.interface import Interface
 from ptq.export.onnx.trace.axes import Example
 from ptq.export.onnx.trace.decomposition import for_onnx_export
+from ptq.export.onnx.trace.dry_run import without_products
 from ptq.export.onnx.trace.fusing import rewrite_for_fusion
 from ptq.export.onnx.trace.guards import traced_interface
+from ptq.export.onnx.trace.shortcuts import shortcuts
 from ptq.layers import QuantEmbedding, QuantLayer, quant_embeddings
 from ptq.layers.attention import products_replaced
 
@@ -66,7 +68,7 @@ def trace(
     """With `fused`, what lies between the layers is written as `fusing.py` has it."""
     batch = example.batch
     inputs = named_inputs(model, batch)
-    with left_as_it_was(model):
+    with left_as_it_was(model), without_products(model):
         outputs = graph_outputs(call(model, batch), inputs)
     if not inputs or not outputs:
         raise PtqError(f"the model has no tensor {'outputs' if inputs else 'inputs'} to export")
@@ -161,7 +163,8 @@ def _quiet_and_quick() -> Iterator[None]:
     gc.disable()
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stdout(sink), redirect_stderr(sink):
-            yield
+            with shortcuts():
+                yield
     finally:
         logging.disable(disabled)
         config.do_not_emit_stack_traces = no_traces
