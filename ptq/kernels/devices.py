@@ -2,9 +2,10 @@
 
 import os
 import platform
+from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,14 @@ from ptq.errors import PtqError
 
 # One thread of `vector.py` outruns a few of torch's, which make several passes over the data.
 _MOST_THREADS_TO_BEAT = 4
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 @cache
@@ -28,7 +37,7 @@ def _architecture(device: torch.device) -> str:
     return f"sm{properties.major}{properties.minor}"
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def architecture(device: torch.device) -> str:
     """`sm90`, `gfx942` and the like for a GPU, `cpu` or `cpu-vnni`, or else the device's type."""
     return _architecture(device)

@@ -17,6 +17,7 @@ from ptq.kernels.simd import STEP, pointer
 INT8, FLOAT_INT8, FP8, INT4 = range(4)
 """The kinds of dot product."""
 _CACHED_ROWS = 32  # of the weight, which every input row meets before the next ones are read
+_ROWS_AT_ONCE = 4  # of the input, which share the decoding of a weight
 
 
 def _compiled(function: Callable[..., Any], parallel: bool = False) -> Any:
@@ -143,29 +144,46 @@ def _arranged(x: Any, rows: Any, inputs: Any, grid: Any, rounds: Any, kind: Any)
     return out[:rows]
 
 
+def _dots_of(rows: int) -> Any:
+    """A function that multiplies so many input rows at once by the weight's rows in a range."""
+
+    @numba.njit(inline="always")
+    def dots(x: Any, weight: Any, groups: Any, y: Any, count: Any, start: Any, stop: Any) -> None:
+        kind, codes, size, _, _, scale_step, group_bits, shift, mask, _ = weight
+        for n in range(start, stop):
+            own = codes + n * size
+            if kind == INT8:
+                sums = simd.dot_int8(rows, x, own, size)
+            elif kind == FLOAT_INT8:
+                sums = simd.dot_float_int8(rows, x, own, size)
+            elif kind == FP8:
+                sums = simd.dot_fp8(rows, x, own, size, int16(shift), int16(mask))
+            else:
+                sums = simd.dot_int4(rows, x, own, size, groups + 4 * n * scale_step, group_bits)
+            for row in range(rows):
+                pointer(y, float32)[row * count + n] = sums[row]
+
+    return dots
+
+
+_dots_of_one, _dots_of_several = _dots_of(1), _dots_of(_ROWS_AT_ONCE)
+
+
 @_compiled
 def _dot_rows(x: Any, inputs: Any, weight: Any, result: Any, first: Any, last: Any) -> None:
-    kind, codes, size, _, _, scale_step, group_bits, shift, mask, factor = weight
+    kind, scale_step, factor = weight[0], weight[5], weight[9]
     (out, count, bias), scales = result, _scales(weight, first, last)
-    groups, bits = np.int64(scales.ctypes.data) - 4 * first * scale_step, int16(mask)
+    groups, stride = np.int64(scales.ctypes.data) - 4 * first * scale_step, x.strides[0]
     for start in range(first, last, _CACHED_ROWS):
-        stop = min(start + _CACHED_ROWS, last)
-        for row in range(len(x)):
-            a = np.int64(x.ctypes.data) + row * x.strides[0]
-            y = pointer(out + 4 * row * count, float32)
-            if kind == INT8:
-                for n in range(start, stop):
-                    y[n] = simd.dot_int8(a, codes + n * size, size)
-            elif kind == FLOAT_INT8:
-                for n in range(start, stop):
-                    y[n] = simd.dot_float_int8(a, codes + n * size, size)
-            elif kind == FP8:
-                for n in range(start, stop):
-                    y[n] = simd.dot_fp8(a, codes + n * size, size, int16(shift), bits)
+        stop, row = min(start + _CACHED_ROWS, last), 0
+        while row < len(x):
+            some, sums = (np.int64(x.ctypes.data) + row * stride, stride), out + 4 * row * count
+            if row + _ROWS_AT_ONCE <= len(x):
+                _dots_of_several(some, weight, groups, sums, count, start, stop)
+                row += _ROWS_AT_ONCE
             else:
-                for n in range(start, stop):
-                    own = groups + 4 * n * scale_step
-                    y[n] = simd.dot_int4(a, codes + n * size, size, own, group_bits)
+                _dots_of_one(some, weight, groups, sums, count, start, stop)
+                row += 1
     for row in range(len(x)):
         y = pointer(out + 4 * row * count, float32)
         of_input = pointer(inputs[3], float32)[row * inputs[4]] if inputs[3] else float32(1)

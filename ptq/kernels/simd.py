@@ -4,11 +4,14 @@ numba widens every integer to 64 bits, so that a SIMD register would hold few of
 The IR names no instruction set, so LLVM picks this processor's: the int8 dot product becomes
 `vpmaddwd` on AVX2, and `vpdpwssd` with VNNI.
 
-Each dot product takes the address of one input row, laid out as `loops.py` does it, the address of
-one row of weights, and that row's size in bytes, which is at least `STEP`.
+Each dot product returns a tuple, with a sum for each of a constant number of input rows. It takes
+that number; the rows' address and stride, laid out as `loops.py` does it; the address of one row of
+weights; and that row's size in bytes, which is at least `STEP`.
 """
 
 from collections.abc import Callable
+from functools import partial, reduce
+from itertools import cycle
 from typing import Any
 
 import numba
@@ -17,6 +20,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 intrinsic: Any = numba.extending.intrinsic  # a caller leaves out the first argument
+literal_intrinsic: Any = intrinsic(prefer_literal=True)  # it sees the values of constants
 
 STEP = 32
 """The bytes of weights that a dot product takes at once."""
@@ -24,6 +28,7 @@ _AHEAD = 1024  # bytes. The processor's own prefetching stops at the end of each
 
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 _F32, _ADDRESS = ir.FloatType(), numba.int64
+_CODES, _HALF_STEP = ir.VectorType(_I8, STEP), ir.VectorType(_F32, STEP // 2)
 _FUSED = ("contract",)  # a multiplication and an addition may become one instruction
 
 
@@ -65,114 +70,123 @@ def decode_int4(_: Any, weights: Any, zero: Any, scale: Any, out: Any) -> Any:
     return numba.void(_ADDRESS, numba.float32, numba.float32, _ADDRESS), build
 
 
-@intrinsic
-def dot_int8(_: Any, inputs: Any, weights: Any, size: Any) -> Any:
+@literal_intrinsic
+def dot_int8(_: Any, rows: Any, inputs: Any, weights: Any, size: Any) -> Any:
     """int16 inputs times int8 weights, summed in integers."""
+    wide = ir.VectorType(_I32, STEP)
 
-    def build(context: Any, b: Any, _: Any, given: Any) -> Any:
-        def step(index: Any, codes: Any) -> Any:
-            x = _load(b, given[0], index, ir.VectorType(_I16, STEP))
-            wide = ir.VectorType(_I32, STEP)
-            products = b.mul(b.sext(x, wide), b.sext(codes, wide))
-            return b.add(*(_lanes(b, products, range(odd, STEP, 2)) for odd in (0, 1)))
+    def step(b: Any, _: Any, index: Any, codes: Any, row: Any) -> list[Any]:
+        x = _load(b, row, index, ir.VectorType(_I16, STEP))
+        products = b.mul(b.sext(x, wide), b.sext(codes, wide))
+        return [b.add(*(_lanes(b, products, range(odd, STEP, 2)) for odd in (0, 1)))]
 
-        return b.sitofp(_summed(b, given, ir.VectorType(_I32, STEP // 2), step), _F32)
-
-    return numba.float32(_ADDRESS, _ADDRESS, numba.int64), build
+    return _dot(rows, (), ir.VectorType(_I32, STEP // 2), step)
 
 
-@intrinsic
-def dot_float_int8(_: Any, inputs: Any, weights: Any, size: Any) -> Any:
+@literal_intrinsic
+def dot_float_int8(_: Any, rows: Any, inputs: Any, weights: Any, size: Any) -> Any:
     """float32 inputs times int8 weights."""
 
-    def build(context: Any, b: Any, _: Any, given: Any) -> Any:
-        return _float_dot(b, given, lambda codes: b.sitofp(codes, ir.VectorType(_F32, STEP)))
+    def step(b: Any, _: Any, index: Any, codes: Any, row: Any) -> list[Any]:
+        halves = (_lanes(b, codes, range(start, start + STEP // 2)) for start in (0, STEP // 2))
+        return _times_halves(b, row, index, [b.sitofp(half, _HALF_STEP) for half in halves])
 
-    return numba.float32(_ADDRESS, _ADDRESS, numba.int64), build
+    return _dot(rows, (), _HALF_STEP, step)
 
 
-@intrinsic
-def dot_fp8(_: Any, inputs: Any, weights: Any, size: Any, shift: Any, mask: Any) -> Any:
+@literal_intrinsic
+def dot_fp8(_: Any, rows: Any, inputs: Any, weights: Any, size: Any, shift: Any, mask: Any) -> Any:
     """float32 inputs times the `fp8_value` of the weights. A step takes the even ones first."""
+    words = ir.VectorType(_I16, STEP // 2)
 
-    def build(context: Any, b: Any, _: Any, given: Any) -> Any:
-        words, order = ir.VectorType(_I16, STEP // 2), ir.VectorType(_I32, STEP)(list(range(STEP)))
-        shifts, masks = (_repeated(b, each, STEP) for each in given[3:])
+    def step(b: Any, given: Any, index: Any, codes: Any, row: Any) -> list[Any]:
+        shifts, masks = (_repeated(b, each, words.count) for each in given)
+        pairs = b.bitcast(codes, words)
+        on_top = b.shl(pairs, words([8] * words.count)), pairs
+        return _times_halves(b, row, index, [_from_fp8(b, each, shifts, masks) for each in on_top])
 
-        def decode(codes: Any) -> Any:
-            pairs = b.bitcast(codes, words)
-            on_top = b.shuffle_vector(b.shl(pairs, words([8] * words.count)), pairs, order)
-            return _from_fp8(b, on_top, shifts, masks)
-
-        return _float_dot(b, given, decode)
-
-    return numba.float32(_ADDRESS, _ADDRESS, numba.int64, numba.int16, numba.int16), build
+    return _dot(rows, (numba.int16, numba.int16), _HALF_STEP, step)
 
 
-@intrinsic
-def dot_int4(_: Any, inputs: Any, weights: Any, size: Any, scales: Any, group_bits: Any) -> Any:
+@literal_intrinsic
+def dot_int4(
+    _: Any, rows: Any, inputs: Any, weights: Any, size: Any, scales: Any, group_bits: Any
+) -> Any:
     """float32 inputs times packed int4 weights, each `2**group_bits` of which have a scale.
 
-    A step has 8 words of 8 weights, and moves one weight of each to the word's top at a time.
+    A step has 8 words of 8 weights, and moves one weight of each to the word's top at a time. So
+    the sums are `2**28` times too large.
     """
     words, reals = ir.VectorType(_I32, 8), ir.VectorType(_F32, 8)
 
-    def build(context: Any, b: Any, _: Any, given: Any) -> Any:
+    def step(b: Any, given: Any, index: Any, codes: Any, row: Any) -> list[Any]:
         def scale_at(column: Any) -> Any:
-            return _repeated(b, _load(b, given[3], b.lshr(column, given[4]), _F32), 8)
+            return _repeated(b, _load(b, given[0], b.lshr(column, given[1]), _F32), 8)
 
-        def step(index: Any, codes: Any) -> Any:
-            signed = b.xor(b.bitcast(codes, words), words([-0x77777778] * 8))  # each nibble less 8
-            sums: list[Any] = []
-            for place in range(8):
-                top = b.and_(b.shl(signed, words([28 - 4 * place] * 8)), words([-(2**28)] * 8))
-                x = _load(b, given[0], b.add(b.mul(index, _I64(8)), _I64(place)), reals)
-                term = b.fmul(x, b.sitofp(top, reals), flags=_FUSED)
-                sums.append(term if place < 2 else b.fadd(sums[-2], term, flags=_FUSED))
-            total = b.fadd(*sums[-2:])
-            first = b.mul(index, _I64(2 * STEP))
-            halves = scale_at(first), scale_at(b.add(first, _I64(STEP)))
-            scale = b.shuffle_vector(*halves, words([0, 1, 2, 3, 12, 13, 14, 15]))
-            return b.fmul(total, scale, flags=_FUSED)
+        signed = b.xor(b.bitcast(codes, words), words([-0x77777778] * 8))  # each nibble less 8
+        sums: list[Any] = []
+        for place in range(8):
+            x = _load(b, row, b.add(b.mul(index, _I64(8)), _I64(place)), reals)
+            top = b.and_(b.shl(signed, words([28 - 4 * place] * 8)), words([-(2**28)] * 8))
+            term = b.fmul(x, b.sitofp(top, reals), flags=_FUSED)
+            sums.append(term if place < 2 else b.fadd(sums[-2], term, flags=_FUSED))
+        first = b.mul(index, _I64(2 * STEP))
+        halves = scale_at(first), scale_at(b.add(first, _I64(STEP)))
+        scale = b.shuffle_vector(*halves, words([0, 1, 2, 3, 12, 13, 14, 15]))
+        return [b.fmul(b.fadd(*sums[-2:]), scale, flags=_FUSED)]
 
-        return b.fmul(_summed(b, given, reals, step), _F32(2.0**-28))
-
-    return numba.float32(_ADDRESS, _ADDRESS, numba.int64, _ADDRESS, numba.int64), build
+    return _dot(rows, (_ADDRESS, numba.int64), reals, step)
 
 
-def _float_dot(b: Any, given: Any, decode: Callable[[Any], Any]) -> Any:
-    reals = ir.VectorType(_F32, STEP)
-
-    def step(index: Any, codes: Any) -> Any:
-        return b.fmul(_load(b, given[0], index, reals), decode(codes), flags=_FUSED)
-
-    return _summed(b, given, reals, step)
+def _times_halves(b: Any, row: Any, index: Any, halves: list[Any]) -> list[Any]:
+    first = b.mul(index, _I64(2))
+    inputs = (_load(b, row, b.add(first, _I64(half)), _HALF_STEP) for half in (0, 1))
+    return [b.fmul(x, half, flags=_FUSED) for x, half in zip(inputs, halves, strict=True)]
 
 
-def _summed(b: Any, given: Any, kind: Any, step: Callable[[Any, Any], Any]) -> Any:
-    """The sum of all lanes of `step(index, codes)` along a row of weights.
+def _dot(rows: Any, more: tuple[Any, ...], kind: Any, step: Callable[..., list[Any]]) -> Any:
+    """The signature and the code of a dot product whose further arguments have the types `more`.
 
-    If the row is no multiple of `STEP`, the last step overlaps the one before.
+    For each input row, it sums all lanes of the terms, of type `kind`, that `step` gives along the
+    weights. LLVM sees that the rows' steps decode the same weights, and does that once. If the
+    size is no multiple of `STEP`, the last step overlaps the one before.
     """
-    _, row, size, *_ = given
-    add = b.add if kind.element == _I32 else lambda x, y: b.fadd(x, y, flags=_FUSED)
-    total, whole = cgutils.alloca_once(b, kind), b.udiv(size, _I64(STEP))
-    b.store(kind(None), total)
+    count = rows.literal_value
+    result = numba.types.UniTuple(numba.float32, count)
+    # An addition waits for the one before it, so a single row keeps two sums.
+    chains = 2 if count == 1 else 1
 
-    def take(index: Any, start: Any) -> None:
-        codes = _load(b, b.add(row, start), _I64(0), ir.VectorType(_I8, STEP))
-        b.store(add(b.load(total), step(index, codes)), total)
+    def build(context: Any, b: Any, _: Any, given: Any) -> Any:
+        _, inputs, weights, size, *further = given
+        first, stride = cgutils.unpack_tuple(b, inputs)
+        add = b.add if kind.element == _I32 else partial(b.fadd, flags=_FUSED)
+        totals = [
+            [cgutils.alloca_once_value(b, kind(None)) for _ in range(chains)] for _ in range(count)
+        ]
 
-    with cgutils.for_range(b, whole) as loop:
-        start = b.mul(loop.index, _I64(STEP))
-        _prefetch(b, b.add(row, b.add(start, _I64(_AHEAD))))
-        take(loop.index, start)
-    with b.if_then(b.icmp_unsigned("!=", b.urem(size, _I64(STEP)), _I64(0))):
-        take(whole, b.sub(size, _I64(STEP)))
-    lanes = b.load(total)
-    while (half := lanes.type.count // 2) > 0:
-        lanes = add(_lanes(b, lanes, range(half)), _lanes(b, lanes, range(half, 2 * half)))
-    return b.extract_element(lanes, _I32(0))
+        def take(index: Any, start: Any) -> None:
+            codes = _load(b, b.add(weights, start), _I64(0), _CODES)
+            for number, own in enumerate(totals):
+                row = b.add(first, b.mul(stride, _I64(number)))
+                for total, term in zip(cycle(own), step(b, further, index, codes, row)):
+                    b.store(add(b.load(total), term), total)
+
+        def summed(own: list[Any]) -> Any:
+            lanes = reduce(add, map(b.load, own))
+            while (half := lanes.type.count // 2) > 0:
+                lanes = add(_lanes(b, lanes, range(half)), _lanes(b, lanes, range(half, 2 * half)))
+            total = b.extract_element(lanes, _I32(0))
+            return b.sitofp(total, _F32) if kind.element == _I32 else total
+
+        with cgutils.for_range(b, whole := b.udiv(size, _I64(STEP))) as loop:
+            start = b.mul(loop.index, _I64(STEP))
+            _prefetch(b, b.add(weights, b.add(start, _I64(_AHEAD))))
+            take(loop.index, start)
+        with b.if_then(b.icmp_unsigned("!=", b.urem(size, _I64(STEP)), _I64(0))):
+            take(whole, b.sub(size, _I64(STEP)))
+        return context.make_tuple(b, result, [summed(own) for own in totals])
+
+    return result(rows, numba.types.UniTuple(_ADDRESS, 2), _ADDRESS, numba.int64, *more), build
 
 
 def _from_fp8(b: Any, words: Any, shift: Any, mask: Any) -> Any:

@@ -19,8 +19,9 @@ from ptq.numerics.schemes import Scheme
 
 SCALED_MM, INT_MM, BLOCK_MM, FLOAT, VECTOR = "scaled_mm", "int_mm", "block_mm", "float", "vector"
 TRITON_CONV, TRITON_INT4, TRITON_BLOCKS = "triton_conv", "triton_int4", "triton_blocks"
-FEW_ROWS = 4
-"""Up to this many rows, a CPU is quicker to decode the weights as it multiplies."""
+FEW_ROWS, FEW_ROWS_FOR_FLOAT = 4, 48
+"""Up to this many rows, a CPU is quicker to decode the weights as it multiplies. The second holds
+where the other choice is the float kernel, which decodes them all first."""
 _VECTOR_WIDTH = 32  # the codes that the vector kernel reads at once: `simd.STEP`
 
 
@@ -120,15 +121,24 @@ class Choice(NamedTuple):
 
 def kernel_for_input(x: Tensor, weight: Quantized, needs: Requirements) -> str:
     """The kernel that one call of a layer takes."""
-    if needs.fits_vector and has_few_rows(x) and vector_reads(weight):
+    if suits_vector(x, needs) and vector_reads(weight):
         return VECTOR
     kernel = kernel_for(weight.codes.device, *needs)
     return kernel if x.numel() else FLOAT
 
 
-def has_few_rows(x: Tensor) -> bool:
-    """Whether this is an input for the vector kernel, as in generation on a CPU."""
-    return devices.suits_vector_kernels(x) and 0 < x.numel() <= FEW_ROWS * x.shape[-1]
+def suits_vector(x: Tensor, needs: Requirements) -> bool:
+    """Whether this is an input for the vector kernel: a short prompt, or a step of generation."""
+    return needs.fits_vector and (has_few_rows(x) or has_few_rows(x, _most_rows(x.device, needs)))
+
+
+def has_few_rows(x: Tensor, most: int = FEW_ROWS) -> bool:
+    return devices.suits_vector_kernels(x) and 0 < x.numel() <= most * x.shape[-1]
+
+
+def _most_rows(device: torch.device, needs: Requirements) -> int:
+    is_float = device.type == "cpu" and kernel_for(device, *needs) == FLOAT
+    return FEW_ROWS_FOR_FLOAT if is_float else FEW_ROWS
 
 
 def vector_reads(weight: Quantized) -> bool:
@@ -158,12 +168,12 @@ def choose(device: torch.device, needs: Requirements) -> Choice:
     if encodes_in_triton(device, needs.inputs, needs.weights) and kernel != FLOAT:
         reason += "; Triton quantizes inputs with a static scale or one for each token"
     if arch.startswith("cpu") and needs.fits_vector:
-        few = f"; up to {FEW_ROWS} rows take ptq's vector kernel"
+        few = f"; up to {_most_rows(device, needs)} rows take ptq's vector kernel"
         reason += few if devices.has_vector_kernel() else "; no vector kernel, as numba is off"
     return Choice(kernel, reason)
 
 
-@torch.compiler.assume_constant_result
+@devices.constant_when_compiled
 def kernel_for(device: torch.device, *needs: Any) -> str:
     """The name of the kernel that `choose` picks for the fields of `Requirements`, in a forward.
 
@@ -172,7 +182,7 @@ def kernel_for(device: torch.device, *needs: Any) -> str:
     return _announced(devices.architecture(device), Requirements(*needs), devices.wants_triton())
 
 
-@torch.compiler.assume_constant_result
+@devices.constant_when_compiled
 def encodes_in_triton(device: torch.device, inputs: str, weights: str) -> bool:
     """Whether Triton makes the input's codes, for one of the other kernels to multiply."""
     arch = devices.architecture(device)

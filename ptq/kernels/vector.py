@@ -47,12 +47,14 @@ _GRIDS = {fmt.name: _grid(fmt) for fmt in (*FORMATS.values(), UNQUANTIZED)}
 
 @cache
 def _layout(scheme: Scheme, width: int) -> tuple[Any, ...]:
-    """The kind, a row's bytes, its scales, a group's bits, and for FP8 a shift, mask and factor."""
+    """The kind; a row's bytes and scales; a group's bits; FP8's shift and mask; a sum's factor."""
     fmt, group = scheme.format, scheme.block_columns
     scales = -(-width // group) if group else scheme.block_rows or 0
     row = width * fmt.bits // 8, scales, group.bit_length() - 1 if group else _WHOLE_ROW
+    if fmt.bits == 4:
+        return loops.INT4, *row, 0, 0, 2.0**-28
     if fmt.is_integer:
-        return loops.INT4 if fmt.bits == 4 else loops.FLOAT_INT8, *row, 0, 0, 1.0
+        return loops.FLOAT_INT8, *row, 0, 0, 1.0
     up, mask, factor = AS_FLOAT16[fmt.dtype]  # the kernels start with the code in the top byte
     return loops.FP8, *row, 8 - up, mask & -1 << up, factor
 

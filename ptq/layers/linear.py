@@ -24,7 +24,7 @@ class QuantLinear(QuantLayer):
     def _qop(self, x: Tensor) -> Tensor:
         """In generation, setting the vector kernel up takes longer than running it. So keep it."""
         needs = self._requirements
-        fits = needs.fits_vector and x.ndim and x.shape[-1] == needs.terms and table.has_few_rows(x)
+        fits = x.ndim and x.shape[-1] == needs.terms and table.suits_vector(x, needs)
         # A torch function mode may be paging the weight in and out.
         if not fits or has_torch_function_unary(x) or torch.is_autocast_enabled("cpu"):
             return super()._qop(x)

@@ -67,9 +67,16 @@ def test_packed_weights_and_float_inputs_match_float64(monkeypatch, keys, thread
     ptq.quantize(model, [torch.randn(50, 192)], {"extends": "int4", "server": None} | keys)
     try:
         torch.set_num_threads(threads)
-        verdict = ptq.verify(model, [torch.randn(192, rows).T for rows in (1, 3, 9)])
+        verdict = ptq.verify(model, [torch.randn(192, rows).T for rows in (1, 3, 9, 50)])
     finally:
         torch.set_num_threads(1)
+    assert verdict.ok, verdict
+
+
+def test_the_scales_of_groups_may_be_negative():
+    model = ptq.quantize(nn.Sequential(nn.Linear(192, 7)), [torch.randn(50, 192)], "int4")
+    model[0].weight_scale.view(-1)[::2].neg_()
+    verdict = ptq.verify(model, [torch.randn(rows, 192) for rows in (1, 9, 50)])
     assert verdict.ok, verdict
 
 
@@ -125,7 +132,7 @@ def test_every_cpu_path_matches_float64(monkeypatch, format, vector, inputs):
     for k, n in ((1, 5), (5, 1), (67, 35)):
         model = nn.Sequential(nn.Linear(k, n))
         ptq.quantize(model, [torch.randn(50, k)], models.recipe(format, inputs=inputs))
-        verdict = ptq.verify(model, [torch.randn(k, rows).T for rows in (1, 4, 5, 40)])
+        verdict = ptq.verify(model, [torch.randn(k, rows).T for rows in (1, 4, 5, 47, 50)])
         assert verdict.ok, verdict
 
 
@@ -144,7 +151,10 @@ def test_int8_sums_do_not_saturate_or_overflow():
 
 def test_threads_and_forked_processes_get_the_same_results():
     model = ptq.set_mode(ptq.quantize(nn.Sequential(nn.Linear(40, 9)), [torch.randn(9, 40)]), "qop")
-    inputs, threads = [torch.randn(1 + 7 * (i % 2), 40) for i in range(64)], torch.get_num_threads()
+    inputs, threads = (
+        [torch.randn(1 + 49 * (i % 2), 40) for i in range(64)],
+        torch.get_num_threads(),
+    )
     with torch.inference_mode():
         expected = [model(x) for x in inputs]
     with ThreadPoolExecutor(4) as pool:
@@ -162,7 +172,7 @@ def test_threads_and_forked_processes_get_the_same_results():
 
 
 @pytest.mark.parametrize("mode", ["qdq", "qop"])
-@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("rows", [1, 50])
 def test_a_tracer_sees_every_step(mode, rows):
     model = ptq.quantize(nn.Sequential(nn.Linear(64, 8)), [torch.randn(50, 64)], "int8")
     traced_on, x = torch.randn(2, rows, 64)
