@@ -13,3 +13,9 @@ def main() -> None:
     # Importing torch and transformers makes millions of objects that never become garbage.
     gc.set_threshold(100_000, 20, 20)
     raise SystemExit(run(app))
+
+
+# CPython keeps frames in chunks of 16 kB, and maps and unmaps a chunk whenever the depth of calls
+# crosses its edge, as it does all the time in importing and tracing. A huge frame gets a chunk with
+# room for all the calls below it.
+main.__code__ = main.__code__.replace(co_stacksize=2**17)

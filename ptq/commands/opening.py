@@ -17,6 +17,7 @@ from ptq.data.samples import Samples, check_data, read_samples
 from ptq.data.sampling import DataOptions
 from ptq.errors import PtqError, warn
 from ptq.execution.batches import Batch, float_dtype_of
+from ptq.execution.heap import reuse_freed_memory
 from ptq.execution.patching import inference
 from ptq.execution.resizing import accepts, batch_size, with_samples
 from ptq.execution.signature import make_inputs
@@ -30,6 +31,8 @@ from ptq.models.streaming import fits
 from ptq.outputs import CHECKPOINT, Output, files_outside_outputs, record_in
 from ptq.progress import log
 from ptq.recipe.reading import recipe_files
+
+_COPIES_IN_CHECKS = 12  # roughly, with the decoded weights and the exposed values
 
 
 def processor_loader(
@@ -124,14 +127,22 @@ def open_checkpoint(folder: Path, options: ModelOptions) -> nn.Module:
     """Load a checkpoint, streaming its weights if `options.low_memory` calls for that."""
     log.info(f"Loading {folder}")
     device, dtype = options.torch_device(), options.torch_dtype()
-    size = sum(file.bytes for file in read_manifest(folder).tensor_files.values())
-    if options.low_memory or (options.low_memory is None and not fits(size, device)):
+    if options.low_memory or (options.low_memory is None and not fits(_bytes_of(folder), device)):
         if options.model or dtype:
             raise PtqError("a streamed checkpoint takes neither --model nor --dtype")
         return read_checkpoint(folder, None, options.trust_remote_code, paged_to=device)
     skeleton = load_float_model(replace(options, low_memory=False)) if options.model else None
     model = on_device(load(folder, skeleton, trust_remote_code=options.trust_remote_code), options)
     return model if dtype is None else model.to(dtype)
+
+
+def prepare_to_check_graphs(folder: Path) -> None:
+    """Set this process's memory up for the many copies that the checks make of the weights."""
+    reuse_freed_memory(2**30 + _COPIES_IN_CHECKS * _bytes_of(folder))
+
+
+def _bytes_of(folder: Path) -> int:
+    return sum(file.bytes for file in read_manifest(folder).tensor_files.values())
 
 
 def open_reference(folder: Path, options: ModelOptions) -> nn.Module:

@@ -129,6 +129,8 @@ def main(
             raise PtqError("give either --onnx or --exported")
         format, reader = format_of(exported)
         has_graphs = format.traces
+    if has_graphs:
+        opening.prepare_to_check_graphs(folder)
     options = opening.streaming_if(not has_graphs, shared.model)
     model = opening.open_checkpoint(folder, opening.widened_if(has_graphs, folder, options))
     batches = opening.check_batches(model, folder, shared)

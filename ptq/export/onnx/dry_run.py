@@ -1,6 +1,6 @@
 """Calling a model only to learn whether it takes some shapes, and what its outputs are named.
 
-The tracer sees no values, so the trials that prepare for it need no true ones either.
+Neither depends on values in a model that can be traced, since the tracer sees none.
 """
 
 from contextlib import AbstractContextManager

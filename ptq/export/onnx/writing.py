@@ -21,6 +21,7 @@ from ptq.execution.precision import without_autocast
 from ptq.execution.resizing import Axis, resized
 from ptq.export import features
 from ptq.export.onnx.checks.stages import failing_small_sizes, verify_file, verify_graph
+from ptq.export.onnx.dry_run import without_products
 from ptq.export.onnx.graph import is_blocked, mark
 from ptq.export.onnx.half import half_twin, objection
 from ptq.export.onnx.interface import Interface, Shape, Sizes
@@ -28,7 +29,6 @@ from ptq.export.onnx.iree.binary import require_compiler, written
 from ptq.export.onnx.nodes.expansion import expand_placeholders
 from ptq.export.onnx.nodes.guards import admit_any_empty_past, enforce
 from ptq.export.onnx.trace.axes import Example, checked_shapes, examples_to_trace, varied_axes
-from ptq.export.onnx.trace.dry_run import without_products
 from ptq.export.onnx.trace.experts import experts_traceable
 from ptq.export.onnx.trace.tracing import Traced, trace
 from ptq.export.state import require_ok

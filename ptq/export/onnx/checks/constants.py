@@ -121,4 +121,9 @@ def _rearranged(node: ir.Node) -> Tensor | None:
 
 
 def _as_float(tensor: ir.TensorProtocol) -> Tensor:
-    return torch.from_numpy(np.array(tensor.numpy(), dtype=np.float32))
+    array = tensor.numpy()
+    if "FLOAT8" not in tensor.dtype.name:
+        return torch.from_numpy(np.array(array, dtype=np.float32))
+    # Looking each code up is several times faster than converting it.
+    values = np.arange(256, dtype=np.uint8).view(array.dtype).astype(np.float32)
+    return torch.from_numpy(values.take(array.reshape(-1).view(np.uint8))).reshape(array.shape)

@@ -91,6 +91,12 @@ class Lockstep:
         self._expert: ExpertRows | None = None
         """Set while an expert's layer is being compared."""
 
+    def overflows(self) -> bool:
+        """Whether the graph has NaN or infinity at a layer's input, or in its outputs."""
+        names = [*(str(site.input.name) for site in self.graph.sites.values()), *self.graph.outputs]
+        wide = (self.values[name] for name in names if self.values[name].element_size() > 1)
+        return not all(value.sum(dtype=torch.float32).isfinite() for value in wide)
+
     def on_values(self) -> None:
         """Follow each layer's input and output."""
         self._check("lockstep", self._follow_values)

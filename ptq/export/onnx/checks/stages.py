@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from ptq.equivalence import Findings, Verdict
 from ptq.equivalence.checks import check_model
-from ptq.errors import cause, listing, warn
+from ptq.errors import PtqError, cause, listing, warn
 from ptq.execution.batches import Batch, Batches, call, named_inputs
 from ptq.execution.onnx_session import CPU, Runtime, RuntimeFailure, Session, provider_named
 from ptq.execution.patching import inference, left_as_it_was
@@ -25,6 +26,7 @@ from ptq.export.onnx.checks.experts import check_experts
 from ptq.export.onnx.checks.lockstep import Lockstep, followed_values
 from ptq.export.onnx.checks.subgraphs import check_embeddings, check_lookups, check_ranges
 from ptq.export.onnx.checks.target_rules import broken_rules
+from ptq.export.onnx.dry_run import without_products
 from ptq.export.onnx.graph import LAYER_TAG, Graph, graph_outputs
 from ptq.export.onnx.half import half_twin
 from ptq.export.onnx.interface import Sizes
@@ -101,7 +103,6 @@ class _GraphChecker:
         self.runtime = Runtime(graph.path, provider, integer_kernels)
 
     def check(self) -> None:
-        self.probes = self.maker.all(self.findings)
         if not self._check_file():
             self.findings.skip("lockstep", "an earlier check failed")
             return
@@ -145,9 +146,8 @@ class _GraphChecker:
 
     def _check_file(self) -> bool:
         """What needs no runtime. Returns whether the file is fit to compare with the model."""
-        graph, findings = self.graph, self.findings
-        batch = [probe.batch for probe in self.probes if probe.depth == Depth.END_TO_END][-1]
-        with left_as_it_was(self.model):
+        graph, findings, batch = self.graph, self.findings, self.maker.example
+        with left_as_it_was(self.model), without_products(self.model):
             outputs = list(graph_outputs(call(self.model, batch), named_inputs(self.model, batch)))
         if set(outputs) != set(graph.outputs):
             findings.fail(GRAPH, "onnx", f"its outputs are {graph.outputs}, the model's {outputs}")
@@ -173,8 +173,24 @@ class _GraphChecker:
         return lambda inputs: session.run({**inputs, **weights})
 
     def _check_lockstep(self) -> None:
-        for step in self._steps(self._run_on_values(), Depth.LOCKSTEP, "Checking in lockstep"):
-            step.on_values()
+        run = self._run_on_values()
+        with self.maker.trying(partial(self._passes, run)):
+            for probe in bar("Checking in lockstep", self.maker.all(self.findings)):
+                self.probes.append(probe)
+                if not probe.passed and (step := self._step(run, probe, self.findings)):
+                    step.on_values()
+
+    def _passes(self, run: Run, probe: Probe) -> bool:
+        """Try a probe that the model may yet reject, and keep the records only if it passes."""
+        with suppress(PtqError):
+            step = self._step(run, probe, trial := Findings()) if self.findings.verdict() else None
+            if step and not step.overflows():
+                step.on_values()
+                if verdict := trial.verdict():
+                    for r in verdict.layers:
+                        self.findings.add(r.name, r.check, r.error, r.tolerance, r.detail)
+                    return True
+        return False
 
     def _check_subgraphs(self) -> None:
         common = self.runtime, self.findings
@@ -225,14 +241,19 @@ class _GraphChecker:
 
     def _steps(self, run: Run, depth: Depth, label: str) -> Iterator[Lockstep]:
         for probe in bar(label, [probe for probe in self.probes if probe.depth >= depth]):
-            inputs = named_inputs(self.model, probe.batch)
-            try:
-                values = inputs | run(inputs)
-            except RuntimeFailure:
-                if probe.admitted:
-                    raise
-                continue
-            yield Lockstep(self.model, self.layers, self.graph, probe, values, self.findings)
+            if step := self._step(run, probe, self.findings):
+                yield step
+
+    def _step(self, run: Run, probe: Probe, findings: Findings) -> Lockstep | None:
+        """None if the graph refuses a probe that it is right to refuse."""
+        inputs = named_inputs(self.model, probe.batch)
+        try:
+            values = inputs | run(inputs)
+        except RuntimeFailure:
+            if probe.admitted:
+                raise
+            return None
+        return Lockstep(self.model, self.layers, self.graph, probe, values, findings)
 
 
 def _check_operators(

@@ -1,9 +1,10 @@
 """The calls that a graph is checked on: the user's, and others from all over what it admits."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from itertools import combinations
+from itertools import chain, combinations
 from math import prod
 
 import torch
@@ -46,6 +47,8 @@ class Probe:
     """What is special about it, for messages. It is empty for the user's own batches."""
     admitted: bool = True
     """If not, the file is right to refuse it."""
+    passed: bool = False
+    """Whether it went through lockstep as it was made."""
 
 
 class Probes:
@@ -55,6 +58,7 @@ class Probes:
         """`data` are plain batches, without a past."""
         self.model, self.interface, self.data = model, graph.interface, data
         self.has_past = graph.has_past
+        self._passes: Callable[[Probe], bool] | None = None
         self.numbers = thresholds.in_graph(graph.nodes)
         if not self.has_past:
             for batch in data:
@@ -62,23 +66,41 @@ class Probes:
         self.base = self.interface.nearest(self._sizes_of(data[0]))
         self.batch_axes = {shape[0] for shape in self.interface.shapes.values() if shape}
         self.usual = self.interface.nearest({w: self._usual(w) for w in self.base})
-        example = self._at(self.usual, data[0])
-        if not self._model_accepts(example):
-            self.usual, example = self.base, self._at(self.base, data[0])
+        self.example = self._at(self.usual, data[0])
+        if not self._model_accepts(self.example):
+            self.usual, self.example = self.base, self._at(self.base, data[0])
         self.tiny = self.interface.nearest(dict.fromkeys(self.base, 2))
         if not self._model_accepts(self._at(self.tiny, data[0])):
             self.tiny = self._few_samples(2)
-        self.embedded = embedded_inputs(model, example)
+        self.embedded = embedded_inputs(model, self.example)
         self.values = Values(self.embedded, [*self.numbers, *thresholds.special_tokens(model)])
 
-    def all(self, findings: Findings) -> list[Probe]:
+    @contextmanager
+    def trying(self, passes: Callable[[Probe], bool]) -> Iterator[None]:
+        """While this is open, each made-up probe is first given to `passes`, to try in lockstep.
+
+        If it passes, the model has accepted it too, and need not be called just to see that.
+        """
+        self._passes = passes
+        try:
+            yield
+        finally:
+            self._passes = None
+
+    def all(self, findings: Findings) -> Iterator[Probe]:
         """Every probe. Those that cannot be made are noted in `findings` as skipped."""
+        yield from self.given()
         small = (probe for _, probe in self.small(self.tiny))
-        admitted = (*self._ordinary(), *small, *self._long(findings), *self._far_past_the_range())
         reason = "on these made-up inputs, the model itself fails or overflows"
-        findings.skip("lockstep", reason, sum(probe is None for probe in admitted))
+        for probe in chain(
+            self._ordinary(), small, self._long(findings), self._far_past_the_range()
+        ):
+            if probe:
+                yield probe
+            else:
+                findings.skip("lockstep", reason)
         # Outside the file's conditions, a size that the model rejects too needs no check.
-        return [*self.given(), *filter(None, (*admitted, *self._breaking_conditions()))]
+        yield from filter(None, self._breaking_conditions())
 
     def small(self, others: Sizes) -> Iterator[tuple[Sizes, Probe | None]]:
         """Each axis at its smallest, then pairs of them, then all. The tracer never looks there."""
@@ -106,9 +128,12 @@ class Probes:
                 batch = self._at(sizes, self.data[0], padding, gain if fresh else None)
             except PtqError:  # working out its past failed
                 continue
+            label = ", ".join(features) or "made-up inputs"
+            probe = Probe(batch, depth, label, self.interface.admits(sizes))
+            if probe.admitted and self._passes and self._passes(probe):
+                return replace(probe, passed=True)
             if self._model_accepts(batch):
-                label = ", ".join(features) or "made-up inputs"
-                return Probe(batch, depth, label, self.interface.admits(sizes))
+                return probe
         return None
 
     def plain(self) -> Batch:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ptq.execution.batches import Batch, call, calls_watched, named_inputs
 from ptq.execution.padding import mask_polarity
 from ptq.execution.patching import left_as_it_was
+from ptq.export.onnx.dry_run import without_products
 
 Padding = Literal["none", "right", "everywhere"]
 
@@ -31,7 +32,7 @@ def embedded_inputs(model: nn.Module, batch: Batch) -> dict[str, int]:
                 rows[name] = min(len(args[1]), rows.get(name, len(args[1])))
             return func(*args, **(kwargs or {}))
 
-    with left_as_it_was(model), calls_watched(model, on_model), Lookups():
+    with left_as_it_was(model), without_products(model), calls_watched(model, on_model), Lookups():
         call(model, batch)
     return rows
 

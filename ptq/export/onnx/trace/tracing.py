@@ -22,11 +22,11 @@ from torch import Tensor, nn
 from ptq.errors import PtqError, cause
 from ptq.execution.batches import Batch, call, device_of, forward, named_inputs, with_tensors
 from ptq.execution.patching import left_as_it_was, patched
+from ptq.export.onnx.dry_run import without_products
 from ptq.export.onnx.graph import Call, graph_outputs, is_blocked
 from ptq.export.onnx.interface import Interface
 from ptq.export.onnx.trace.axes import Example
 from ptq.export.onnx.trace.decomposition import for_onnx_export
-from ptq.export.onnx.trace.dry_run import without_products
 from ptq.export.onnx.trace.fusing import rewrite_for_fusion
 from ptq.export.onnx.trace.guards import traced_interface
 from ptq.export.onnx.trace.shortcuts import shortcuts
@@ -82,7 +82,8 @@ def trace(
     placeholders += [(m, partial(_lookup, m, name)) for name, m in quant_embeddings(model).items()]
     blocked = any(is_blocked(layer) for layer in layers.values())
     matmuls = products_replaced(model, partial(_matmul_call, calls))
-    with left_as_it_was(model), patched("forward", placeholders), matmuls, _quiet_and_quick():
+    layer_calls = patched("forward", placeholders)
+    with left_as_it_was(model), layer_calls, matmuls, _quiet_and_quick(), shortcuts():
         try:
             program: Any = torch.onnx.export(
                 for_onnx_export(_Flat(model, batch, calls).eval(), tensors, (dynamic,)),
@@ -163,8 +164,7 @@ def _quiet_and_quick() -> Iterator[None]:
     gc.disable()
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stdout(sink), redirect_stderr(sink):
-            with shortcuts():
-                yield
+            yield
     finally:
         logging.disable(disabled)
         config.do_not_emit_stack_traces = no_traces
