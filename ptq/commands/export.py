@@ -128,11 +128,11 @@ def main(
     graph = graph_of(out) if kind == VMFB else out
     inputs = opening.input_files(shared.model, shared.optional_data, folder)
     output = Output(out, kind, overwrite).checked(inputs)
+    if exporter.traces:
+        opening.prepare_to_check_graphs(folder)
     if kind == VMFB:
         require_compiler(output, graph_for)
 
-    if exporter.traces:
-        opening.prepare_to_check_graphs(folder)
     options = opening.streaming_if(exporter.streams, shared.model)
     model = opening.open_checkpoint(folder, opening.widened_if(exporter.traces, folder, options))
     batches = opening.check_batches(model, folder, shared) if exporter.traces or kv_cache else []

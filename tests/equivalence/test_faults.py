@@ -12,10 +12,12 @@ from onnx import numpy_helper
 from torch import nn
 
 import ptq
-from ptq.equivalence.verdict import Findings
+from ptq.equivalence.verdict import Findings, relative_l2
 from ptq.execution.batches import as_batch
-from ptq.execution.onnx_session import Session
+from ptq.execution.onnx_session import Runtime, Session
+from ptq.export.onnx.checks import decoded
 from ptq.export.onnx.checks import stages as checks
+from ptq.export.onnx.graph import Graph
 from ptq.export.onnx.probes.values import embedded_inputs
 from ptq.numerics import schemes
 from tests import models
@@ -141,6 +143,24 @@ def test_a_fault_in_the_graph_is_caught_at_its_layer(exported, tmp_path, fault):
     assert (layer, "lockstep") in failures(verdict)
     if fault is not dropped_quantizer:  # there, lockstep has no value to go on from
         assert {name for name, _ in failures(verdict)} == {layer}
+
+
+def test_without_room_for_the_decoded_weights_the_verdict_is_the_same(exported, monkeypatch):
+    model, batches, path, _ = exported
+    graph, expected = Graph(path), ptq.verify(model, batches, onnx=path)
+    assert len(decoded.decoded_weights(graph, Runtime(path))) >= len(graph.sites)
+    monkeypatch.setattr(decoded, "free_bytes", lambda _: 0)
+    assert not decoded.decoded_weights(graph, Runtime(path))
+    assert ptq.verify(model, batches, onnx=path).layers == expected.layers
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e-12, 1.0, 1e30])
+@pytest.mark.parametrize("share", [0.0, 1e-6, 0.5])
+def test_the_distance_is_that_of_float64_at_any_magnitude(size, share):
+    expected = torch.randn(5000) * size
+    found = expected * (1 + share * torch.randn(5000))
+    exact = (found.double() - expected.double()).norm() / expected.double().norm()
+    assert relative_l2(found, expected) == pytest.approx(exact.item(), rel=1e-5, abs=0)
 
 
 def test_one_code_among_many_is_caught(exported):

@@ -12,7 +12,6 @@ from ptq.execution.onnx_session import CPU, Runtime, Session
 from ptq.export.onnx.graph import Graph
 
 _DECODING = ("DequantizeLinear", "Cast", "Transpose")  # the last for a head tied to its embedding
-_FEWEST_WEIGHTS = 2**20  # fewer are not worth a session
 _SHARE_OF_MEMORY = 0.25
 
 
@@ -27,10 +26,8 @@ def decoded_weights(graph: Graph, runtime: Runtime) -> dict[str, Tensor]:
         is_decoding = node.op_type in _DECODING and not node.outputs[0].is_graph_output()
         if is_decoding and stored and stored[0] is not None and None not in stored:
             sizes[str(node.outputs[0].name)] = stored[0].size
-    count = sum(sizes.values())
-    if runtime.provider != CPU or count < _FEWEST_WEIGHTS:
-        return {}
-    if 4 * count > _SHARE_OF_MEMORY * free_bytes(HOST):
+    fits = 4 * sum(sizes.values()) <= _SHARE_OF_MEMORY * free_bytes(HOST)
+    if not (sizes and fits and runtime.provider == CPU):
         return {}
     values = Session(runtime, graph.part((name, {}) for name in sizes), optimize=False).run({})
     return {name: value for name, value in values.items() if value.dtype == torch.float32}

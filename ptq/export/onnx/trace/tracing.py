@@ -82,8 +82,7 @@ def trace(
     placeholders += [(m, partial(_lookup, m, name)) for name, m in quant_embeddings(model).items()]
     blocked = any(is_blocked(layer) for layer in layers.values())
     matmuls = products_replaced(model, partial(_matmul_call, calls))
-    layer_calls = patched("forward", placeholders)
-    with left_as_it_was(model), layer_calls, matmuls, _quiet_and_quick(), shortcuts():
+    with left_as_it_was(model), patched("forward", placeholders), matmuls, _quiet_and_quick():
         try:
             program: Any = torch.onnx.export(
                 for_onnx_export(_Flat(model, batch, calls).eval(), tensors, (dynamic,)),
@@ -154,7 +153,7 @@ def _lookup(embedding: QuantEmbedding, name: str, input: Tensor) -> Tensor:
 def _quiet_and_quick() -> Iterator[None]:
     """Silence the tracer, which prints whole graphs when it fails and warnings when it does not.
 
-    Also spare it the garbage collector, and a stack trace for each node.
+    Also spare it the garbage collector, a stack trace for each node, and what `shortcuts` does.
     """
     config: Any = torch.fx.config
     disabled, collecting, sink = logging.root.manager.disable, gc.isenabled(), io.StringIO()
@@ -163,7 +162,12 @@ def _quiet_and_quick() -> Iterator[None]:
     logging.disable(logging.CRITICAL)
     gc.disable()
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(sink), redirect_stderr(sink):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(sink),
+            redirect_stderr(sink),
+            shortcuts(),
+        ):
             yield
     finally:
         logging.disable(disabled)
