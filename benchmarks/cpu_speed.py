@@ -39,7 +39,7 @@ def main() -> None:
     if arguments.plain:
         os.environ["PTQ_NUMBA"] = "0"
         torch.backends.mkldnn.enabled = False
-    reference, batches = protocol.load_model(), protocol.windows(arguments.data, "valid", 2)
+    reference, batches = protocol.load_model(), protocol.windows(arguments.data, "valid", 1)
     print(protocol.machine(), end="\n\n")
     generating = "QOp, generating", "With the head quantized"
     protocol.row("Recipe", "QDQ, 256 tokens", "QOp, 256 tokens", *generating, "Memory")
@@ -53,7 +53,7 @@ def main() -> None:
         models = {"qdq": qdq, "qop": ptq.set_mode(copy.deepcopy(qdq), "qop")}
         prompt = protocol.ratios(protocol.prompt_timer, reference, models, batches[0])
         writers = {"qop": models["qop"], "whole": ptq.set_mode(whole, "qop")}
-        answer = protocol.ratios(answer_timer, reference, writers, batches[0]["input_ids"])
+        answer = protocol.ratios(answer_timer, reference, writers, batches[0]["input_ids"], 5)
         layers = quant_layers(qdq)
         before = sum(size_in_bytes(reference.get_submodule(name)) for name in layers)
         memory = sum(map(size_in_bytes, layers.values())) / before
