@@ -128,6 +128,8 @@ def main(
     graph = graph_of(out) if kind == VMFB else out
     inputs = opening.input_files(shared.model, shared.optional_data, folder)
     output = Output(out, kind, overwrite).checked(inputs)
+    if exporter.traces:
+        opening.prepare_to_check_graphs(folder)
     if kind == VMFB:
         require_compiler(output, graph_for)
 

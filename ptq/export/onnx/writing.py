@@ -21,6 +21,7 @@ from ptq.execution.precision import without_autocast
 from ptq.execution.resizing import Axis, resized
 from ptq.export import features
 from ptq.export.onnx.checks.stages import failing_small_sizes, verify_file, verify_graph
+from ptq.export.onnx.dry_run import without_products
 from ptq.export.onnx.graph import is_blocked, mark
 from ptq.export.onnx.half import half_twin, objection
 from ptq.export.onnx.interface import Interface, Shape, Sizes
@@ -216,7 +217,8 @@ def _traces(
         batch = _example_step(model, batches[0]) if options.with_past else batches[0]
         own = {name: tuple(tensor.shape) for name, tensor in named_inputs(model, batch).items()}
         varied = set() if options.with_past else varied_axes(model, batches)
-        examples = examples_to_trace(model, batch, options.shapes, varied)
+        with without_products(model):
+            examples = examples_to_trace(model, batch, options.shapes, varied)
     for example in examples:
         log.info("Tracing the model")
         # On the CPU: the tracer puts placeholders there, and a GPU has operators that ONNX lacks.

@@ -22,12 +22,14 @@ from torch import Tensor, nn
 from ptq.errors import PtqError, cause
 from ptq.execution.batches import Batch, call, device_of, forward, named_inputs, with_tensors
 from ptq.execution.patching import left_as_it_was, patched
+from ptq.export.onnx.dry_run import without_products
 from ptq.export.onnx.graph import Call, graph_outputs, is_blocked
 from ptq.export.onnx.interface import Interface
 from ptq.export.onnx.trace.axes import Example
 from ptq.export.onnx.trace.decomposition import for_onnx_export
 from ptq.export.onnx.trace.fusing import rewrite_for_fusion
 from ptq.export.onnx.trace.guards import traced_interface
+from ptq.export.onnx.trace.shortcuts import shortcuts
 from ptq.layers import QuantEmbedding, QuantLayer, quant_embeddings
 from ptq.layers.attention import products_replaced
 
@@ -66,7 +68,7 @@ def trace(
     """With `fused`, what lies between the layers is written as `fusing.py` has it."""
     batch = example.batch
     inputs = named_inputs(model, batch)
-    with left_as_it_was(model):
+    with left_as_it_was(model), without_products(model):
         outputs = graph_outputs(call(model, batch), inputs)
     if not inputs or not outputs:
         raise PtqError(f"the model has no tensor {'outputs' if inputs else 'inputs'} to export")
@@ -151,7 +153,7 @@ def _lookup(embedding: QuantEmbedding, name: str, input: Tensor) -> Tensor:
 def _quiet_and_quick() -> Iterator[None]:
     """Silence the tracer, which prints whole graphs when it fails and warnings when it does not.
 
-    Also spare it the garbage collector, and a stack trace for each node.
+    Also spare it the garbage collector, a stack trace for each node, and what `shortcuts` does.
     """
     config: Any = torch.fx.config
     disabled, collecting, sink = logging.root.manager.disable, gc.isenabled(), io.StringIO()
@@ -160,7 +162,12 @@ def _quiet_and_quick() -> Iterator[None]:
     logging.disable(logging.CRITICAL)
     gc.disable()
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(sink), redirect_stderr(sink):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(sink),
+            redirect_stderr(sink),
+            shortcuts(),
+        ):
             yield
     finally:
         logging.disable(disabled)
