@@ -26,6 +26,7 @@ class LayerProgress:
     """A later layer's multiplier, if that is folded into this layer's outputs."""
     histogram: Histogram | None = None
     hessian: Hessian | None = None
+    output_hessian: Tensor | None = None
     inputs: Quantizer = field(init=False)
     shared_weight_scale: Tensor | None = None
     """The scale that it has in common with the layers that a server fuses it with."""

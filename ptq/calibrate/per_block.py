@@ -1,7 +1,7 @@
 """The stages that one block goes through: observe, transform, solve, tune."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from math import prod
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.layer_progress import LayerProgress
+from ptq.calibrate.observe.gradients import observe_gradients
 from ptq.calibrate.observe.observing import observe_inputs, observe_transformed
 from ptq.calibrate.observe.outputs import quantize_outputs
 from ptq.calibrate.observe.sequential import FloatInputs, observe_drifted, stages
@@ -22,11 +23,11 @@ from ptq.calibrate.walk.journal import Journal
 from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.calibrate.walk.replay import Block
 from ptq.calibrate.walk.results import BlockResult, tensor_name
-from ptq.calibrate.walk.stand_ins import StandIn, standing_in
+from ptq.calibrate.walk.stand_ins import StandIn, computed_once, standing_in
 from ptq.errors import PtqError, warn, warnings_kept
 from ptq.execution import paging
 from ptq.execution.batches import device_of
-from ptq.execution.patching import left_as_it_was
+from ptq.execution.patching import left_as_it_was, patched
 from ptq.measure.diagnosis import note
 
 
@@ -37,7 +38,8 @@ def calibrate_block(block: Block, ranks: ProcessGroup, tuning_steps: int) -> Blo
     """
     rotations, rotated_weights = proven_rotations(block, ranks)
     floats = FloatInputs(block)  # call order, masks, and inputs for sequential layers
-    with edited(rotated_weights), warnings_kept() as messages, closing(floats.spool):
+    with edited(rotated_weights), warnings_kept() as messages, ExitStack() as spools:
+        spools.enter_context(closing(floats.spool))
         # Observe each layer's input, and choose its transform.
         with floats.sums_watched(block.layers):
             layers = observe_inputs(block, ranks, on_input=floats)
@@ -52,26 +54,34 @@ def calibrate_block(block: Block, ranks: ProcessGroup, tuning_steps: int) -> Blo
             fitting = replace(block, batch_limit=count)
             floats.forget_from(count)
         observe_transformed(fitting, layers, ranks)
+        observe_gradients(fitting, layers, floats.masks, ranks)
         _choose_input_quantizers(layers, ranks)
 
         # Solve each layer on one rank. Sequential layers see the earlier stages quantized.
         solved: list[LayerProgress] = []
+        forwards: list[tuple[nn.Module, Callable[..., Tensor]]] = []
         in_stages = any(map(_is_sequential, layers))
         order = ranks.from_first(lambda: list(floats.calls))
         for stage in stages(layers, order) if in_stages else [layers]:
             if sequential := [*filter(_is_sequential, stage)]:
-                with standing_in(layer.stand_in for layer in solved):
+                with patched("forward", forwards):
                     observe_drifted(fitting, sequential, floats, ranks)
             results = ranks.joined({p.name: solve(p) for p in stage if p.owner == ranks.rank})
             for layer in stage:
                 layer.result, layer.hessian = results[layer.name], None
                 if in_stages or tuning_steps:
                     layer.stand_in = StandIn(layer.result, layer.candidate.module, folded)
+                    forwards.append(
+                        (layer.candidate.module, _forward(layer, block, floats, spools))
+                    )
             solved += stage
 
         # Tune the layers together.
         if tuning_steps and solved:
             tune_block(block, solved, floats.masks, tuning_steps, ranks)
+        elif in_stages:  # now, while the earlier stages' outputs are at hand
+            with patched("forward", forwards):
+                block.pass_on(quantized=True)
         quantize_outputs(block, solved, ranks)
         for message in (m for theirs in ranks.gather(messages) for m in theirs):
             if message not in messages:  # only rank 0's warnings reach the user
@@ -150,6 +160,20 @@ def _largest_by_group(scales: Mapping[str, tuple[str | None, Tensor | None]]) ->
         if scale is not None:
             largest[group] = largest.get(group, scale).maximum(scale)
     return {name: largest[group].clone() for name, (group, s) in scales.items() if s is not None}
+
+
+def _forward(
+    layer: LayerProgress, block: Block, floats: FloatInputs, spools: ExitStack
+) -> Callable[..., Tensor]:
+    """A solved layer's stand-in for the later stages, in all of which it gets the same inputs.
+
+    A CPU takes longer to compute its outputs again than to keep them. A GPU does not.
+    """
+    has_room = block.module is not None and not paging.is_paged(block.model)
+    if has_room and layer.stand_in.weight.is_cpu and floats.runs_once(layer.candidate):
+        outputs = spools.enter_context(closing(block.new_spool()))
+        return computed_once(layer.stand_in, lambda: block.runner.batch, outputs)
+    return layer.stand_in
 
 
 def _is_sequential(layer: LayerProgress) -> bool:

@@ -54,7 +54,7 @@ def windows(
     if not texts:
         return []
     encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-    before, after = _special_ids(tokenizer)
+    before, after = special_ids(tokenizer)
     length = max(1, length - len(before) - len(after))
     generator = random.Random(options.seed) if options.shuffle else None
     cuts = [_cut(_without_special_ids(ids, before, []), length, generator) for ids in encoded]
@@ -82,7 +82,7 @@ def _cut(ids: list[int], length: int, generator: random.Random | None) -> list[T
     return [*sorted(pieces, key=len, reverse=True), tokens[:start]]
 
 
-def _special_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
+def special_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
     """The tokens that the tokenizer puts before a prompt, and after it."""
     encoded = tokenizer("a", return_special_tokens_mask=True)
     ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
@@ -124,7 +124,7 @@ def encoded_rows(
     wholes = [_tokenized(example, tokenizer, None) for example in examples]
     known = [_chat_preamble(example, tokenizer) for example in examples]
     shared = preambles.lengths([whole["input_ids"] for whole in wholes], known, length)
-    closing, rows = _special_ids(tokenizer)[1], []
+    closing, rows = special_ids(tokenizer)[1], []
     for example, whole, preamble in zip(examples, wholes, shared, strict=True):
         ids = whole["input_ids"]
         if len(ids) <= length:
@@ -149,7 +149,7 @@ def encoded_rows(
 def prompt_ids(prompt: str, processor: Any) -> tuple[Tensor, bool]:
     """A prompt's ids, of shape [1, tokens], and whether it went through a chat template."""
     tokenizer = tokenizer_of(processor)
-    before, after = _special_ids(tokenizer)
+    before, after = special_ids(tokenizer)
     text = _bare(prompt, *map(tokenizer.convert_ids_to_tokens, (before, after)))
     templated = next((each for each in (processor, tokenizer) if each.chat_template), None)
     if templated is not None:  # a processor's template takes a message as a list of parts
@@ -179,7 +179,7 @@ def _tokenized(example: Example, tokenizer: Any, length: int | None) -> Any:
         text, has_special_tokens = chats.rendered(turns, example.tools, tokenizer)
         texts = (text,)
     if not (has_special_tokens or example.words):
-        before, after = map(tokenizer.convert_ids_to_tokens, _special_ids(tokenizer))
+        before, after = map(tokenizer.convert_ids_to_tokens, special_ids(tokenizer))
         texts = tuple(_bare(text, before, after) for text in texts)
     with explained(f"cannot tokenize {texts[0][:60]!r}"):
         return tokenizer(

@@ -7,7 +7,7 @@ from ptq.kernels.decoding import float_mm
 from ptq.kernels.devices import reads_only_fnuz
 from ptq.kernels.matmul import linear
 from ptq.kernels.operands import Operand
-from ptq.kernels.rounding import fake_quantized, rounding_errors
+from ptq.kernels.rounding import fake_quantized, round_columns, rounding_errors
 from ptq.kernels.table import (
     BLOCK_MM,
     FLOAT,

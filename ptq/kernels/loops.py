@@ -80,6 +80,20 @@ def rounding_errors(rows: Any, counts: Any, scales: Any, grid: Any, out: Any) ->
 
 
 @_compiled
+def round_columns(columns: Any, exact: Any, spread: Any, steps: Any, grid: Any) -> None:
+    """GPTQ's inner loop. `steps` has a row for each column, or one for them all."""
+    for j in range(len(columns)):
+        column, error, step = columns[j], exact[j], steps[j % len(steps)]
+        for i in range(j):
+            share, earlier = spread[i, j], exact[i]
+            for k in range(len(column)):
+                column[k] += share * earlier[k]
+        for k in range(len(column)):
+            column[k] = _nearest(column[k] / step[k], grid)
+            error[k] -= column[k] * step[k]
+
+
+@_compiled
 def _scales(weight: Any, first: Any, last: Any) -> Any:
     """The scales of some rows, in float32."""
     scales, scale_bytes, scale_step = weight[3:6]

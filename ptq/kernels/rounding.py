@@ -1,5 +1,7 @@
 """Rounding, with the same results as in `numerics`, but in one pass where a kernel can do that."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -40,6 +42,33 @@ def rounding_errors(
     if middle is None and not scheme.format.is_table and devices.suits_one_pass_kernels(rows):
         return optional.vector().rounding_errors(rows, counts, tried, scheme.format)
     return scheme.rounding_errors(rows, counts, tried, middle)
+
+
+def round_columns(
+    scheme: Scheme,
+    columns: Tensor,
+    exact: Tensor,
+    spread: Tensor,
+    steps: Tensor | None,
+    bounds: Sequence[Tensor],
+) -> None:
+    """GPTQ's inner loop. `columns` become their codes, and `exact` becomes each column's error.
+
+    Before it is rounded, column j takes over `spread[:, i, j]` of each earlier column i's error.
+    The other tensors are [groups, columns, rows]. With no `steps`, they are in units of codes.
+    """
+    is_plain = len(columns) == 1 and not (bounds or scheme.format.is_table)
+    if is_plain and devices.suits_one_pass_kernels(columns):
+        steps = None if steps is None else steps[0]
+        optional.vector().round_columns(columns[0], exact[0], spread[0], steps, scheme.format)
+        return
+    for j in range(columns.shape[1]):
+        column = columns[:, j : j + 1].baddbmm(spread[:, None, :j, j], exact[:, :j])
+        if bounds:
+            column.clamp_(*(each[:, j, None] for each in bounds))
+        codes, values = scheme.round_column(column, None if steps is None else steps[:, j, None])
+        columns[:, j : j + 1] = codes
+        exact[:, j : j + 1].sub_(values)
 
 
 def _rounds_in_one_pass(inputs: Quantizer, x: Tensor) -> bool:

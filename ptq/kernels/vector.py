@@ -86,6 +86,15 @@ def rounding_errors(rows: Tensor, counts: Tensor, scales: Tensor, fmt: Format) -
     return out
 
 
+def round_columns(
+    columns: Tensor, exact: Tensor, spread: Tensor, steps: Tensor | None, fmt: Format
+) -> None:
+    """`rounding.round_columns` for one group."""
+    steps = columns.new_ones(1, columns.shape[1]) if steps is None else steps
+    arrays = (each.numpy() for each in (columns, exact, spread.contiguous(), steps))
+    loops.round_columns(*arrays, _GRIDS[fmt.name])
+
+
 def decoded(weight: Quantized, rows: range, out: Tensor) -> Tensor:
     """Some rows of `weight.dequantize()`, written to the start of the float32 buffer `out`."""
     width, zeros = weight.shape[1], _address(weight.zero_point, weight.stored_scale.numel())

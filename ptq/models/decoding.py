@@ -96,6 +96,28 @@ def greedy(
     return ids[1 if model.config.is_encoder_decoder else prompt.shape[1] :].tolist()
 
 
+def sampled(model: Any, prompts: Tensor, draws: Tensor, barred: list[int]) -> Tensor:
+    """The prompts, each continued by a token for each column of `draws`, and by none of `barred`.
+
+    A draw is a number from 0 to 1 that picks a token by the model's own probabilities.
+    """
+    from transformers import GenerationConfig
+
+    draws, never = draws.to(model.device), torch.tensor(barred, dtype=torch.int64).to(model.device)
+
+    def pick(ids: Tensor, scores: Tensor) -> Tensor:
+        totals = scores.index_fill(1, never, -torch.inf).softmax(dim=1).cumsum(dim=1)
+        target = draws[:, ids.shape[1] - prompts.shape[1], None] * totals[:, -1:]
+        return (totals > target).float()  # greedy decoding takes the first of these
+
+    settings = GenerationConfig(max_new_tokens=draws.shape[1], do_sample=False, use_cache=True)
+    ids = prompts.to(model.device)
+    with quiet(), inference(model), explained("the model cannot write samples of its own"):
+        model.generation_config = settings  # `inference` puts its own back
+        mask = torch.ones_like(ids)
+        return model.generate(input_ids=ids, attention_mask=mask, logits_processor=[pick]).cpu()
+
+
 def ends(tokens: list[int], most: int, settings: Any) -> bool:
     """Whether the model itself ended this answer of at most `most` tokens."""
     if len(tokens) == most and settings.forced_eos_token_id is not None:

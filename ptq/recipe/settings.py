@@ -156,12 +156,15 @@ class WeightSpec(CalibratedSpec):
     """Give each group's scale the sign that lets its largest weight take the code -8. For int4."""
     via_fp8: bool = False
     """Round each int4 code times its scale to FP8, as vLLM's kernel for FP8 inputs does."""
-    rounding: Literal["nearest", "gptq"] = "nearest"
-    """gptq makes up for each column's rounding error in the columns still to be rounded."""
+    rounding: Literal["nearest", "sampled", "gptq"] = "nearest"
+    """gptq makes up for each column's rounding error in the columns still to be rounded.
+    sampled does so from a sample of the input, which takes no further pass over the data."""
     range: Literal["max", "percentile", "mse", "weighted"] = "max"
     """How the scale is chosen. weighted is mse, with each column counted by its input's power."""
     sequential: bool = False
     """With gptq, solve the layer on the inputs that the quantized layers before it give."""
+    guided: bool = False
+    """With gptq, make up for errors in other rows too, as the block's gradients show how."""
     limit_pairs: bool = False
     """Keep a linear layer's neighbouring int8 codes within what AVX2's fastest kernel can sum."""
 
@@ -341,6 +344,9 @@ class LayerSettings(Strict):
             "weights.sequential needs weights.rounding: gptq": (
                 weights.sequential and weights.rounding != "gptq"
             ),
+            "weights.guided needs weights.rounding: gptq": (
+                weights.guided and weights.rounding != "gptq"
+            ),
             "weights.limit_pairs needs weights in int8, with range: max and no groups": (
                 weights.limit_pairs
                 and (weights.format != "int8" or weights.range != "max" or weights.group_size)
@@ -432,12 +438,12 @@ class RecipeFile(RecipeKeys):
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Merge mappings key by key. Any other value in `changes` replaces the one in `base`.
 
-    `sequential` only refines GPTQ, so a change that turns GPTQ off takes an inherited one with it.
+    `sequential` and `guided` only refine GPTQ, so a change that turns it off takes them with it.
     Likewise, inherited `signed_scales` end with a change to weights that cannot have them.
     """
     merged = dict(base)
-    if changes.get("rounding") == "nearest" and base.get("sequential"):
-        merged["sequential"] = False
+    if changes.get("rounding") in ("nearest", "sampled"):
+        merged |= {key: False for key in ("sequential", "guided") if base.get(key)}
     for key, value in changes.items():
         both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
         merged[key] = merge(base[key], value) if both else value

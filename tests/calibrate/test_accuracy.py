@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 import ptq
-from ptq.calibrate.solve.rounding import DAMPING, gptq
+from ptq.calibrate.solve.rounding import DAMPING, Grid, gptq
 from ptq.layers import quant_layers
 from ptq.numerics.codes import decode, encode
 from ptq.numerics.formats import FORMATS
-from ptq.numerics.schemes import Scheme
+from ptq.numerics.schemes import Scales, Scheme
 from tests import models
 from tests.models import distance, output, recipe
 
@@ -62,7 +62,9 @@ def test_gptq_matches_a_float64_least_squares_solve_at_each_column():
         spread = torch.linalg.solve(h[rest][:, rest], h[rest, column])
         w[:, rest] += (w[:, column] - code)[:, None] * spread
         w[:, column] = code
-    assert torch.equal(gptq(weight, hessian[None], Scheme(fmt), torch.ones(())), w.float())
+    assert torch.equal(
+        gptq(weight, hessian[None], Grid.of(weight, Scheme(fmt), Scales(torch.ones(())))), w.float()
+    )
 
 
 @pytest.mark.parametrize("format", ["int8", "e4m3fnuz"])

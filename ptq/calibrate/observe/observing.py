@@ -21,7 +21,7 @@ _FEWEST_ROUTED_ROWS = 32  # an expert that saw fewer tokens gets these settings,
 _UNFITTED = Override(
     match="*",
     inputs=InputSpec.model_validate({**PER_TOKEN, "shift": False}),
-    weights=WeightSpec(rounding="nearest", range="max", sequential=False),
+    weights=WeightSpec(rounding="nearest", range="max", sequential=False, guided=False),
     smoothing=Smoothing(alpha="none"),
     bias_correction=False,
 )

@@ -61,6 +61,10 @@ class FloatInputs:
             del self.calls[name][self.batches[name].total() :]
             del self.sums[name][self.batches[name].total() :]
 
+    def runs_once(self, layer: Candidate) -> bool:
+        """Whether the layer has one call in each batch that reaches it."""
+        return not layer.routed and set(self.batches[layer.name].values()) == {1}
+
     def is_added(self, layer: Candidate) -> bool:
         """Whether the layer's every output was added to another tensor."""
         return self.is_kept(layer) and len(self.sums[layer.name]) == len(self.calls[layer.name])
@@ -154,9 +158,7 @@ class _HessianAccumulator:
             self.hessian.residual_error = like.new_zeros(2, *geometry.shape)
         if corrects and floats.is_kept(stats.candidate) and (inputs.rounds or not is_added):
             self.hessian.drift = like.new_zeros(2, geometry.reduction, geometry.reduction)
-        self.runs_once = not stats.candidate.routed and set(floats.batches[self.name].values()) == {
-            1
-        }
+        self.runs_once = floats.runs_once(stats.candidate)
         self.done_with: int | None = None
         """The latest batch in which the layer's call has been seen to its end."""
         self._calls = self._paired = 0

@@ -39,7 +39,7 @@ class InputStats:
             or settings.bias_correction
             or settings.inputs.shift
             or settings.weights.range == "weighted"
-            or settings.weights.rounding == "gptq"
+            or settings.weights.rounding != "nearest"
         )
 
     def rows_of(self, x: Tensor, masks: list[Tensor]) -> Tensor:

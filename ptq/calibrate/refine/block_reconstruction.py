@@ -7,7 +7,7 @@ and what the blocks before have left in the residual stream.
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,11 +17,9 @@ from ptq.calibrate.layer_progress import LayerProgress
 from ptq.calibrate.refine.learner import BlockLearner, adam
 from ptq.calibrate.walk.calls import Run
 from ptq.calibrate.walk.ranks import ProcessGroup
-from ptq.calibrate.walk.replay import Block
+from ptq.calibrate.walk.replay import Block, output_rows
 from ptq.calibrate.walk.stand_ins import standing_in
 from ptq.errors import explained
-from ptq.execution.batches import named_tensors
-from ptq.execution.padding import real_rows
 from ptq.execution.spool import Spool
 from ptq.measure.diagnosis import note
 
@@ -112,7 +110,7 @@ def _losses(target: _Target, expected: Spool) -> Tensor:
 
     So one huge token does not outweigh all the others. A small row is measured against the median.
     """
-    found, wanted = _rows(target.run(), target.masks), expected[target.batch]
+    found, wanted = output_rows(target.run(), target.masks), expected[target.batch]
     sizes = wanted.square().sum(dim=1)
     return (found - wanted).square().sum(dim=1) / sizes.clamp(min=sizes.median() + 1e-30)
 
@@ -126,7 +124,7 @@ def _targets(block: Block, masks: Mapping[int, list[Tensor]], expected: Spool) -
     """Run the float block, and put its outputs' rows in `expected`. The last rows are held out."""
     sizes = []
     for index, (_, output) in enumerate(block.runs_with_outputs()):
-        expected.append(rows := _rows(output, masks.get(index, [])))
+        expected.append(rows := output_rows(output, masks.get(index, [])))
         sizes.append(len(rows))
     targets, fitted = [], fitted_batches(len(sizes))
     for index, (run, size) in enumerate(zip(block.runs(quantized=True), sizes, strict=True)):
@@ -145,11 +143,3 @@ def _steps(targets: Sequence[_Target]) -> Iterator[list[_Target]]:
             if sum(t.training for t in step) >= _ROWS_IN_A_STEP or len(step) == len(usable):
                 yield step
                 step = []
-
-
-def _rows(output: Any, masks: list[Tensor]) -> Tensor:
-    """A block's main output as [tokens or images, values], without the padding."""
-    floats = [t for t in named_tensors(output).values() if t.is_floating_point() and t.dim()]
-    if not floats:
-        return torch.zeros(0, 1)
-    return (floats[0].flatten(1) if floats[0].dim() > 3 else real_rows(floats[0], masks)).float()

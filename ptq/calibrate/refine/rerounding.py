@@ -14,7 +14,7 @@ from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.layer_progress import LayerProgress
 from ptq.calibrate.observe.observing import observe_inputs, observe_transformed
 from ptq.calibrate.refine.learner import original_weight
-from ptq.calibrate.solve.rounding import gptq
+from ptq.calibrate.solve.rounding import Grid, gptq
 from ptq.calibrate.solve.solving import floored_hessian, mean_output, rotated_hessian
 from ptq.calibrate.transform.smoothing import InputPlan
 from ptq.calibrate.walk.blocks import over_blocks
@@ -25,6 +25,7 @@ from ptq.execution.patching import inference
 from ptq.layers import QuantLayer, parts_of, quant_layers
 from ptq.layers.base import with_codes
 from ptq.measure.routed import RoutedSequences
+from ptq.numerics.schemes import Scales
 from ptq.recipe import LayerSettings, WeightSpec
 
 _DAMPING = 0.04  # less than in calibration, as held-out data will show an overfit
@@ -65,8 +66,9 @@ def _reround(progress: LayerProgress, original: nn.Module) -> QuantLayer:
     assert exact is not None and progress.hessian is not None
     hessian = rotated_hessian(floored_hessian(progress.hessian, stats, transform), transform)
     progress.hessian = None  # it is large
-    options = _DAMPING, weight.zero_point, layer.record.limits_pairs
-    codes = gptq(exact, hessian, weight.scheme, weight.scale, *options)
+    fitted = Scales(weight.scale, weight.zero_point)
+    grid = Grid.of(exact, weight.scheme, fitted, layer.record.limits_pairs)
+    codes = gptq(exact, hessian, grid, _DAMPING)
     if bias is not None:  # correct the bias, so that the mean output does not move
         change = (codes - weight.float_codes()) * weight.scales()
         bias = bias - mean_output(stats, change, transform(stats.mean))

@@ -53,7 +53,7 @@ class Table(NamedTuple):
 def as_table(head: Candidate) -> Candidate:
     """Turn off GPTQ for a tied head: the embedding needs every column accurate."""
     spec = head.settings.weights
-    changes = {"rounding": "nearest", "sequential": False, "via_fp8": False}
+    changes = {"rounding": "nearest", "sequential": False, "guided": False, "via_fp8": False}
     changes["range"] = "mse" if spec.range == "weighted" else spec.range
     settings = head.settings.model_copy(update={"weights": spec.model_copy(update=changes)})
     return replace(head, settings=settings, tied_to_embedding=True)

@@ -1,57 +1,127 @@
 """GPTQ (Frantar et al., 2022): round column by column, and let later columns absorb the error."""
 
+from typing import Any, NamedTuple, Self
+
 import torch
 from torch import Tensor
 
+from ptq import kernels
 from ptq.numerics.pairs import pair_bounds
-from ptq.numerics.schemes import Scheme
+from ptq.numerics.schemes import Scales, Scheme
 
 # The Hessian's diagonal is raised by this share of itself. With less damping, GPTQ overfits a
 # calibration set of a few thousand rows.
 DAMPING = 0.2
 _COLUMNS_AT_ONCE = 64
+_OUTPUT_DAMPING, _TURNS = 0.5, 8
+_WORTH_TURNS = 0.8  # rows are rounded in turns if at most this share of the error should be left
+
+
+class Grid(NamedTuple):
+    """The values that each weight may take. Every tensor is [rows, columns], like the weight."""
+
+    scheme: Scheme
+    steps: Tensor
+    zero_points: Tensor | None
+    bounds: tuple[Tensor, ...]
+    """The lowest and the highest code of each weight, if those are not the format's."""
+
+    @classmethod
+    def of(cls, weight: Tensor, scheme: Scheme, fitted: Scales, limit_pairs: bool = False) -> Self:
+        def spread(values: Tensor) -> Tensor:
+            return scheme.spread(values, weight.shape).expand_as(weight).flatten(1)
+
+        steps, zero_point = spread(fitted.scale), fitted.zero_point
+        bounds = pair_bounds(weight / steps) if limit_pairs else ()
+        return cls(scheme, steps, None if zero_point is None else spread(zero_point), bounds)
+
+    def part(self, index: Any) -> "Grid":
+        """The grid of `weight[index]`."""
+        zero_points = None if self.zero_points is None else self.zero_points[index]
+        return Grid(
+            self.scheme, self.steps[index], zero_points, tuple(b[index] for b in self.bounds)
+        )
+
+    def values(self, codes: Tensor) -> Tensor:
+        return (codes if self.zero_points is None else codes - self.zero_points) * self.steps
 
 
 def gptq(
     weight: Tensor,
     hessian: Tensor,
-    scheme: Scheme,
-    scale: Tensor,
-    damping: float = DAMPING,
-    zero_point: Tensor | None = None,
-    limit_pairs: bool = False,
+    grid: Grid,
+    damping: float | Tensor = DAMPING,
+    output_hessian: Tensor | None = None,
 ) -> Tensor:
-    """The weight's codes, in float32. `hessian` is [a convolution's groups, columns, columns]."""
+    """The weight's codes, in float32. `hessian` is [a convolution's groups, columns, columns].
+
+    `output_hessian`, [tiles, rows, rows], says how the errors of each tile of rows combine. Rows
+    are then rounded in turns, and later rows absorb errors just as later columns do.
+    """
     # Columns with the strongest inputs go first, while many columns remain to absorb their errors.
-    order = hessian.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
-    spread = _error_spread(hessian, order, damping)
-    index = order[:, :, None].expand(-1, -1, len(weight) // len(hessian))
+    order = _strongest_first(hessian)
+    spread, matrix = _error_spread(hessian, order, damping), weight.flatten(1)
+    if output_hessian is None or not (turns := _turns(output_hessian)):
+        return _by_columns(matrix, grid, order, spread).reshape(weight.shape)
+    codes, errors = torch.empty_like(matrix), torch.zeros_like(matrix)
+    for rows, shares in turns:
+        taken_over = shares @ errors.unflatten(0, (len(shares), -1))
+        own = grid.part(rows)
+        codes[rows] = _by_columns(matrix[rows] + taken_over.flatten(0, 1), own, order, spread)
+        errors[rows] = matrix[rows] - own.values(codes[rows])
+    return codes.reshape(weight.shape)
+
+
+def _by_columns(matrix: Tensor, grid: Grid, order: Tensor, spread: Tensor) -> Tensor:
+    groups, scheme = torch.arange(len(order), device=order.device)[:, None], grid.scheme
 
     def by_column(values: Tensor) -> Tensor:
-        return values.reshape(len(hessian), -1, hessian.shape[1]).mT.gather(1, index).contiguous()
+        return values.reshape(len(order), -1, order.shape[1]).mT.contiguous()[groups, order]
 
+    if grid.zero_points is not None:  # a constant added to a weight changes none of the errors
+        matrix = matrix + grid.zero_points * grid.steps
     # Errors move along a row. If the row has one scale, they can be counted in codes throughout.
-    steps = scheme.spread(scale, weight.shape)
-    column_steps = by_column(steps) if scheme.grouped else None
-    if zero_point is not None:  # a constant added to a weight changes none of the errors
-        weight = weight + scheme.spread(zero_point, weight.shape) * steps
-    exact = by_column(weight if scheme.grouped else weight / steps)
-    bounds = [by_column(each) for each in pair_bounds(weight / steps)] if limit_pairs else []
-    columns = exact.clone()  # each takes up the errors before it, and is then replaced by its codes
+    steps = by_column(grid.steps) if scheme.grouped else None
+    errors = by_column(matrix if scheme.grouped else matrix / grid.steps)
+    bounds = [by_column(each) for each in grid.bounds]
+    columns = errors.clone()  # each takes up the errors before it, and then becomes its codes
     for start in range(0, columns.shape[1], _COLUMNS_AT_ONCE):
-        stop = start + _COLUMNS_AT_ONCE
-        near, within = columns[:, start:stop], spread[:, start:stop, start:stop]
-        errors = exact[:, start:stop]
-        for i in range(near.shape[1]):
-            column = near[:, i : i + 1].baddbmm(within[:, None, :i, i], errors[:, :i])
-            if bounds:
-                column.clamp_(*(each[:, start + i, None] for each in bounds))
-            step = None if column_steps is None else column_steps[:, start + i, None]
-            codes, values = scheme.round_column(column, step)
-            near[:, i : i + 1] = codes
-            errors[:, i : i + 1].sub_(values)
-        columns[:, stop:].baddbmm_(spread[:, start:stop, stop:].mT, errors)
-    return torch.empty_like(columns).scatter_(1, index, columns).mT.reshape(weight.shape)
+        near, later = slice(start, stop := start + _COLUMNS_AT_ONCE), slice(stop, None)
+        kernels.round_columns(
+            scheme,
+            columns[:, near],
+            errors[:, near],
+            spread[:, near, near],
+            None if steps is None else steps[:, near],
+            [each[:, near] for each in bounds],
+        )
+        columns[:, later].baddbmm_(spread[:, near, later].mT, errors[:, near])
+    return columns[groups, order.argsort(dim=1)].mT.reshape(matrix.shape)
+
+
+def _turns(output_hessian: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """For each turn, its rows, and their shares of the earlier rows' errors: [tiles, rows, tile].
+
+    Empty if the rows hardly affect each other, as in an MLP. An attention head's do.
+    """
+    order, (tiles, size, _) = _strongest_first(output_hessian), output_hessian.shape
+    upper = _upper_factor(output_hessian, order, _OUTPUT_DAMPING)
+    left = upper.diagonal(dim1=1, dim2=2).square().sum() / upper.square().sum()
+    if not left < _WORTH_TURNS:
+        return []
+    firsts = size * torch.arange(tiles, device=order.device)[:, None]
+    places, count, turns = order.argsort(dim=1)[:, None], -(-size // _TURNS), []
+    for start in range(0, size, count):
+        own = slice(start, start + count)
+        shares = torch.linalg.solve_triangular(
+            upper[:, own, own].mT, upper[:, :, own].mT, upper=False
+        )
+        turns.append(((firsts + order[:, own]).flatten(), shares.take_along_dim(places, dim=2)))
+    return turns
+
+
+def _strongest_first(hessian: Tensor) -> Tensor:
+    return hessian.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
 
 
 def drift_corrected(weight: Tensor, hessian: Tensor, missing: Tensor, damping: float) -> Tensor:
@@ -73,12 +143,18 @@ def drift_corrected(weight: Tensor, hessian: Tensor, missing: Tensor, damping: f
     return weight + change.T * (agreed.nan_to_num(0.0).clamp(min=0) / size)
 
 
-def _error_spread(hessian: Tensor, order: Tensor, damping: float) -> Tensor:
+def _error_spread(hessian: Tensor, order: Tensor, damping: float | Tensor) -> Tensor:
     """[groups, i, j]: how much of column i's error the later column j takes over.
 
     Errors are counted from the exact weight. This is then the U of H = U D Uᵀ, with U upper
     triangular, so the Hessian is never inverted (Chee et al., 2023).
     """
+    upper = _upper_factor(hessian, order, damping)
+    return upper.div_(upper.diagonal(dim1=1, dim2=2).clone()[:, None, :])
+
+
+def _upper_factor(hessian: Tensor, order: Tensor, damping: float | Tensor) -> Tensor:
+    """The upper triangular U for which U Uᵀ is the damped Hessian, taken in this order."""
     # A Cholesky factor is lower triangular, so factor the Hessian in reverse order.
     backwards = order.flip(1)
     group = torch.arange(len(order), device=order.device)[:, None, None]
@@ -89,6 +165,5 @@ def _error_spread(hessian: Tensor, order: Tensor, damping: float) -> Tensor:
     size = h.diagonal(dim1=1, dim2=2).sqrt()
     size = size.where(size > 1e-15, 1.0)
     h = h.div_(size[:, :, None]).div_(size[:, None, :])
-    h.diagonal(dim1=1, dim2=2).fill_(1 + damping)
-    upper = torch.linalg.cholesky(h).mul_(size[:, :, None]).flip(1, 2)
-    return upper.div_(upper.diagonal(dim1=1, dim2=2).clone()[:, None, :])
+    h.diagonal(dim1=1, dim2=2).fill_(1).add_(damping)
+    return torch.linalg.cholesky(h).mul_(size[:, :, None]).flip(1, 2)

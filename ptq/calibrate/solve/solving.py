@@ -1,5 +1,6 @@
 """From what was observed and chosen to one quantized layer: scales, codes and bias."""
 
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ from ptq.calibrate.layer_progress import LayerProgress
 from ptq.calibrate.observe.observers import Hessian
 from ptq.calibrate.observe.statistics import InputStats
 from ptq.calibrate.solve.ranges import global_weight_scale, input_scale, weight_scales
-from ptq.calibrate.solve.rounding import DAMPING, drift_corrected, gptq
+from ptq.calibrate.solve.rounding import DAMPING, Grid, drift_corrected, gptq
+from ptq.calibrate.solve.sampled import sampled_gptq, suits_sampling
 from ptq.calibrate.transform.smoothing import InputPlan
 from ptq.errors import warn
 from ptq.kernels import fake_quantized
@@ -95,18 +97,31 @@ def _rounded(progress: LayerProgress, weight: Tensor, bias: Tensor | None) -> Qu
     stats, inputs, shared_scale = progress.stats, progress.inputs, progress.shared_weight_scale
     spec, transform = stats.candidate.settings.weights, inputs.transform
     hessian, progress.hessian = progress.hessian, None  # they are large, so each is freed at once
-    scheme = scheme_of(spec)
-    if hessian is None:
-        fitted = _fitted_scales(stats, weight, bias, inputs, shared_scale)
-        return Quantized.from_codes(scheme, scheme.round_weight(weight, fitted), *fitted)
-    total, plain = floored_hessian(hessian, stats, transform), transform.rotated(weight)
-    if (missing := hessian.missing(plain)) is not None:
-        weight = transform.rotated(drift_corrected(plain, total[0], missing, _SEQUENTIAL_DAMPING))
-    fitted = _fitted_scales(stats, weight, bias, inputs, shared_scale)
-    damping = _SEQUENTIAL_DAMPING if spec.sequential else DAMPING
-    total, pairs = rotated_hessian(total, transform), spec.limit_pairs and weight.dim() == 2
-    codes = gptq(weight, total, scheme, fitted.scale, damping, fitted.zero_point, pairs)
+    if hessian is not None:
+        total, plain = floored_hessian(hessian, stats, transform), transform.rotated(weight)
+        if (missing := hessian.missing(plain)) is not None:
+            corrected = drift_corrected(plain, total[0], missing, _SEQUENTIAL_DAMPING)
+            weight = transform.rotated(corrected)
+    scheme, fitted = scheme_of(spec), _fitted_scales(stats, weight, bias, inputs, shared_scale)
+    grid = partial(Grid.of, weight, scheme, fitted, spec.limit_pairs and weight.dim() == 2)
+    if hessian is not None:
+        damping = _SEQUENTIAL_DAMPING if spec.sequential else DAMPING
+        total, of_outputs = rotated_hessian(total, transform), _output_hessian(progress)
+        codes = gptq(weight, total, grid(), damping, of_outputs)
+    elif spec.rounding == "sampled" and suits_sampling(stats):
+        codes = sampled_gptq(weight, stats, transform, grid())
+    else:
+        codes = scheme.round_weight(weight, fitted)
     return Quantized.from_codes(scheme, codes, *fitted)
+
+
+def _output_hessian(progress: LayerProgress) -> Tensor | None:
+    """The one of the quantized layer, whose outputs may be multiples of the float layer's."""
+    hessian, mul = progress.output_hessian, progress.output_mul
+    if hessian is None or mul is None:
+        return hessian
+    mul = mul.reshape(len(hessian), -1)
+    return hessian / mul[:, :, None] / mul[:, None, :]
 
 
 def rotated_hessian(hessian: Tensor, transform: InputTransform) -> Tensor:

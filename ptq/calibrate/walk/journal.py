@@ -9,7 +9,7 @@ import hashlib
 import json
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from ptq.errors import PtqError, QualityError, explained
 from ptq.files import partial_prefix, staged
 from ptq.progress import log
 
-_RUN, _LOCK = "run.json", "lock"
+_RUN, _LOCK, _SAMPLES = "run.json", "lock", "samples"
 _WORTH_RESUMING = 60  # seconds
 
 
@@ -48,7 +48,7 @@ class Journal:
         `run` is everything that the result depends on. Resuming is refused if any of it changed.
         """
         if not ((self.folder / _RUN).is_file() and self._has_results()):
-            self.clear()
+            self.clear(but=_SAMPLES)
             with staged(self.folder / _RUN) as new:
                 new.write_text(json.dumps(run))
             return
@@ -61,11 +61,11 @@ class Journal:
                 f"Run it as it was, or delete {self.folder} to start again."
             )
 
-    def clear(self) -> None:
+    def clear(self, but: str = _LOCK) -> None:
         # Delete this file first: without it, whatever else is left is never resumed from.
         (self.folder / _RUN).unlink(missing_ok=True)
         for path in self.folder.iterdir():
-            if path.name != _LOCK:
+            if path.name not in (_LOCK, but):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     @contextmanager
@@ -106,6 +106,17 @@ class Journal:
         with staged(self.result_file(key)) as new, explained(f"cannot write to {self.folder}"):
             tensors = {name: tensor.to("cpu", copy=True) for name, tensor in packed.tensors.items()}
             save_file(tensors, new, {"rest": packed.json})
+
+    def samples(self, key: str, write: Callable[[], Tensor]) -> Tensor:
+        """The model's own samples: an interrupted run's, if that had this `key`, or new ones."""
+        if (path := self.folder / _SAMPLES).is_file():
+            with self._readable(), safe_open(path, "pt") as file:
+                if file.metadata()["key"] == key:
+                    return file.get_tensor("ids").clone()
+        ids = write()
+        with staged(path) as new, explained(f"cannot write to {self.folder}"):
+            save_file({"ids": ids}, new, {"key": key})
+        return ids
 
     def _readable(self) -> Any:
         return explained(f"{self.folder} is damaged. Delete it to start again")

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.walk.calls import Calls, Run, quick_call
 from ptq.errors import PtqError
-from ptq.execution.batches import Batch, calls_watched, float_dtype_of
+from ptq.execution.batches import Batch, calls_watched, float_dtype_of, named_tensors
 from ptq.execution.hooks import Stop, inputs_hooked, outputs_hooked
+from ptq.execution.padding import real_rows
 from ptq.execution.paging import is_paged, own_tensors, resident
 from ptq.execution.patching import left_as_it_was, patched
 from ptq.execution.precision import without_autocast
@@ -62,6 +63,8 @@ class Runner:
     """For each list of blocks, the outputs of its latest finished block in the float model."""
     quantized_outputs: dict[nn.Module, Spool] = field(default_factory=dict)
     """The same, with every finished block quantized."""
+    batch: int = 0
+    """The index of the batch that ran last."""
 
     def run(self, block: nn.Module | None, index: int, quantized: bool) -> Any:
         """The output of `block`, or with None of the model, on batch `index`."""
@@ -69,7 +72,7 @@ class Runner:
         def stop(module: nn.Module, output: Any) -> None:
             raise _BlockDone(output)
 
-        stored = self.quantized_outputs if quantized else self.outputs
+        self.batch, stored = index, self.quantized_outputs if quantized else self.outputs
         earlier = {holder: spool[index] for holder, spool in stored.items()}
         stubs = [(done, _returning(earlier[holder])) for done, holder in self.finished.items()]
         try:
@@ -225,6 +228,14 @@ class FunctionBlock(Block):
 
     def runs(self, quantized: bool = False) -> Iterable[Run]:
         return self.calls.runs()
+
+
+def output_rows(output: Any, masks: list[Tensor]) -> Tensor:
+    """A block's main output as [tokens or images, values], without the padding."""
+    floats = [t for t in named_tensors(output).values() if t.is_floating_point() and t.dim()]
+    if not floats:
+        return torch.zeros(0, 1)
+    return (floats[0].flatten(1) if floats[0].dim() > 3 else real_rows(floats[0], masks)).float()
 
 
 def _returning(output: Any) -> Callable[..., Any]:

@@ -1,12 +1,13 @@
 """Running a block with some of its layers quantized, while the model itself stays in float."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 
 from torch import Tensor, nn
 
 from ptq.calibrate.transform.folded import Folded
 from ptq.execution.patching import patched
+from ptq.execution.spool import Spool
 from ptq.layers import QuantLayer, parts_of
 from ptq.layers.geometry import float_weight
 from ptq.numerics.quantizer import InputTransform
@@ -43,6 +44,22 @@ class StandIn:
         if self._output_mul is not None:
             y = y / geometry.on_channels(self._output_mul)
         return y.to(input.dtype)
+
+
+def computed_once(
+    stand_in: StandIn, batch: Callable[[], int], outputs: Spool
+) -> Callable[..., Tensor]:
+    """The stand-in of a layer that runs once in a batch, with each batch's output remembered."""
+    places: dict[int, int] = {}
+
+    def forward(input: Tensor) -> Tensor:
+        if batch() in places:
+            return outputs[places[batch()]]
+        places[batch()] = len(outputs)
+        outputs.append(output := stand_in(input))
+        return output
+
+    return forward
 
 
 def standing_in(stand_ins: Iterable[StandIn]) -> AbstractContextManager[None]:
