@@ -102,6 +102,8 @@ class Solver:
             folded = Folded.merged(result.folded for result in results)
             scales = calibrate_cache(cache, self.calls, folded, ranks) if cache else {}
             attention = calibrate_attention(recipe.attention, self.calls, folded)
+            if attention:  # it rounds the queries itself, and a second rounding only adds error
+                scales = {name: own._replace(q_scale=None) for name, own in scales.items()}
             solved = known | {n: layer for each in results for n, layer in each.layers.items()}
             self._reached.update(solved)
             selection = without_unreached(selection, solved, recipe)

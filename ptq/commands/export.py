@@ -1,6 +1,7 @@
 """`ptq export`: write a checkpoint in a runtime's format, and verify the result."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -100,6 +101,8 @@ def main(
     """Export a checkpoint for a runtime. The result appears only if it verifies."""
     if format is not None and format not in EXPORTS:
         raise PtqError(f"the format {format!r} is not one of: {', '.join(EXPORTS)}")
+    import torch
+
     from ptq.checkpoint.manifest import read_manifest
     from ptq.commands import opening, results
     from ptq.export.formats import FORMATS, Request
@@ -108,7 +111,7 @@ def main(
     from ptq.export.onnx.trace.axes import parse_shapes
     from ptq.export.onnx.writing import OnnxOptions
     from ptq.export.optimum.tasks import task_of
-    from ptq.targets import ONNXRUNTIME, OnnxTarget
+    from ptq.targets import IREE, ONNXRUNTIME, OnnxTarget
 
     manifest = read_manifest(folder)
     format, runtime = _destination(format, target, manifest.target)
@@ -121,9 +124,13 @@ def main(
         FORMATS[format],
         runtime if isinstance(runtime, OnnxTarget) else ONNXRUNTIME,
     )
-    own_dtype = shared.model.torch_dtype() is not None
+    own_dtype = (dtype := shared.model.torch_dtype()) is not None
+    options = opening.streaming_if(exporter.streams, shared.model)
+    half: bool | torch.dtype = not own_dtype
+    if runtime is IREE and dtype == torch.bfloat16:  # its inputs and outputs stay in float32
+        options, half = replace(options, dtype="float32"), torch.bfloat16
     shapes = parse_shapes(shape or ())
-    for_onnx = OnnxOptions(graph_for, with_past, shapes, last_token=last_token, half=not own_dtype)
+    for_onnx = OnnxOptions(graph_for, with_past, shapes, last_token=last_token, half=half)
     kind = onnx_kind(out) if format == "onnx" else EXPORTS[format]
     graph = graph_of(out) if kind == VMFB else out
     inputs = opening.input_files(shared.model, shared.optional_data, folder)
@@ -131,7 +138,6 @@ def main(
     if kind == VMFB:
         require_compiler(output, graph_for)
 
-    options = opening.streaming_if(exporter.streams, shared.model)
     model = opening.open_checkpoint(folder, opening.widened_if(exporter.traces, folder, options))
     batches = opening.check_batches(model, folder, shared) if exporter.traces or kv_cache else []
     verdict = exporter.write(model, Request(output, batches, for_onnx, own_dtype))

@@ -182,7 +182,7 @@ def widened_if(has_graph: bool, folder: Path, options: ModelOptions) -> ModelOpt
     layers = read_manifest(folder).layers.values() if has_graph and not options.dtype else ()
     if not any(layer.dtype == "bfloat16" for layer in layers):
         return options
-    log.info("ONNX Runtime cannot run bfloat16, so the graph is in float32")
+    log.info("ONNX Runtime cannot run bfloat16, so the checkpoint is opened in float32")
     return replace(options, dtype="float32")
 
 

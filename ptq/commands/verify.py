@@ -85,6 +85,8 @@ def _graph_rows(result: Result) -> list[list[str]]:
         if matmuls:
             reached += f", and {len(matmuls - missed)} of {len(matmuls)} matmuls of attention"
         kernels = f"of {iree['kernels']} kernels, {' and '.join(counts)} matrix instructions"
+        past = f", and {iree['past_dtype']} for the past" if iree["past_dtype"] else ""
+        rows.append(["Types", f"{iree['dtype']} around the layers{past}"])
         rows += [[f"IREE for {iree['gpu']}", kernels], ["On those kernels", reached]]
         rows += [_work_row(kind, work) for kind, work in iree["work"].items()]
         by_reason = defaultdict(list)

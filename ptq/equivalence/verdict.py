@@ -66,6 +66,9 @@ class Compilation:
     """Each quantized layer or matmul that does not reach such instructions, with the reason."""
     attention: tuple[str, ...]
     """The quantized matmuls of attention."""
+    dtype: str
+    """Of what lies around the layers."""
+    past_dtype: str | None
     work: dict[str, Work]
     """For a `prompt` and a `step`, if the graph takes both. Otherwise for one `call`."""
 

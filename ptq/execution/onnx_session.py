@@ -4,19 +4,32 @@ import ctypes
 import tempfile
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime
 import torch
+from onnx_ir.tensor_adapters import TorchTensor
 from torch import Tensor
 
 from ptq.errors import PtqError, cause
+from ptq.execution.onnx_bfloat16 import widened
 
 CPU = "CPUExecutionProvider"
+HALVED = "ptq.halved"
+"""In the metadata of a float32 model's graph: the dtype of half precision around its layers."""
 _SILENT = 4  # errors are raised, so the runtime need not print them too
+_NARROW_TYPES = {
+    "tensor(float16)": torch.float16,
+    "tensor(float8e4m3fn)": torch.float8_e4m3fn,
+    "tensor(float8e4m3fnuz)": torch.float8_e4m3fnuz,
+    "tensor(float8e5m2)": torch.float8_e5m2,
+    "tensor(float8e5m2fnuz)": torch.float8_e5m2fnuz,
+}
 
 
 class RuntimeFailure(PtqError):
@@ -45,6 +58,8 @@ class Runtime:
     It is off for signed INT8 on a CPU, where those kernels saturate. Such a graph is meant for
     another runtime.
     """
+    half: torch.dtype | None = None
+    """The file's `HALVED`. A graph in bfloat16 is `widened` as it is loaded."""
 
 
 class Session:
@@ -67,6 +82,8 @@ class Session:
         options = _options(runtime, optimize)
         if edited:
             options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        if runtime.half == torch.bfloat16:
+            edited = widened(edited or runtime.file.read_bytes())
         # Turn off TF32, which drops 13 of float32's 24 significant bits.
         exact = {"use_tf32": "0"} if runtime.provider == "CUDAExecutionProvider" else {}
         providers: dict[str, Any] = {runtime.provider: exact} | {CPU: {}}
@@ -84,25 +101,20 @@ class Session:
                 nodes = onnx.load(optimized, load_external_data=False).graph.node
                 self.operators.update(node.op_type.removeprefix("Nhwc") for node in nodes)
         self.inputs = {value.name: value.shape for value in self._session.get_inputs()}
+        self._types = {v.name: _NARROW_TYPES.get(v.type) for v in self._session.get_inputs()}
         self.metadata = self._session.get_modelmeta().custom_metadata_map
         if runtime.provider != CPU:
             parts = self._session.get_provider_graph_assignment_info()
             if runtime.provider not in {part.ep_name for part in parts}:
                 raise RuntimeFailure(f"{runtime.provider} left the whole graph to the CPU")
 
-    def typed(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The inputs, in float16 where the graph takes that."""
-        halves = {v.name for v in self._session.get_inputs() if v.type == "tensor(float16)"}
-        return {name: t.half() if name in halves else t for name, t in inputs.items()}
-
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Run the graph, and return every output by name. FP8 outputs come back as uint8 bytes."""
+        """Run the graph, and return every output by name. Inputs get its float16 or FP8."""
         options = onnxruntime.RunOptions()
         options.log_severity_level = _SILENT
         names = [output.name for output in self._session.get_outputs()]
         try:
-            arrays = {name: t.detach().cpu().contiguous().numpy() for name, t in inputs.items()}
-            feed = {name: onnxruntime.OrtValue.ortvalue_from_numpy(a) for name, a in arrays.items()}
+            feed = {name: _value(t, self._types.get(name)) for name, t in inputs.items()}
             values = self._session.run_with_ort_values(names, feed, options)
         except Exception as error:
             shapes = ", ".join(f"{name} {list(t.shape)}" for name, t in list(inputs.items())[:6])
@@ -113,11 +125,18 @@ class Session:
 
 def session_of_export(file: Path) -> Session:
     """A CPU session that computes an export as its own target would."""
-    session = Session(Runtime(file))
+    marks = {}
+    with suppress(Exception):  # ONNX Runtime says what is wrong with the file
+        graph = onnx.load(file, format="protobuf", load_external_data=False)
+        marks = {mark.key: mark.value for mark in graph.metadata_props}
     # A file for another target has signed codes, which can saturate ONNX Runtime's integer kernels.
-    if session.metadata.get("ptq.target", "onnxruntime") != "onnxruntime":
-        return Session(Runtime(file, integer_kernels=False))
-    return session
+    is_own = marks.get("ptq.target", "onnxruntime") == "onnxruntime"
+    return Session(Runtime(file, CPU, is_own, getattr(torch, marks.get(HALVED, ""), None)))
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """For bfloat16 and FP8, the array has a dtype of ml_dtypes."""
+    return TorchTensor(tensor.detach().cpu().contiguous()).numpy()
 
 
 def _options(runtime: Runtime, optimize: bool) -> Any:
@@ -138,9 +157,20 @@ def _options(runtime: Runtime, optimize: bool) -> Any:
     return options
 
 
+def _value(tensor: Tensor, dtype: torch.dtype | None) -> Any:
+    tensor = tensor.to(dtype or (torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype))
+    if dtype is None or dtype.itemsize > 1:
+        return onnxruntime.OrtValue.ortvalue_from_numpy(as_array(tensor))
+    array = as_array(tensor)
+    kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint8), kind)
+
+
 def _tensor(value: Any) -> Tensor:
     if "float8" not in value.data_type():
         return torch.from_numpy(value.numpy())
-    codes = torch.empty(value.shape(), dtype=torch.uint8)  # NumPy has no FP8 type
+    codes = torch.empty(
+        value.shape(), dtype=_NARROW_TYPES[value.data_type()]
+    )  # NumPy has no FP8 type
     ctypes.memmove(codes.data_ptr(), value.data_ptr(), codes.numel())
     return codes

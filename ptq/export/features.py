@@ -93,7 +93,9 @@ def features_of(model: nn.Module) -> dict[str, list[str]]:
     found[Feature.MERGED_BATCHNORM] += record.folded_norms
     found[Feature.EXPERTS] += record.unstacked_experts
     found[Feature.EMBEDDINGS] += quant_embeddings(model)
-    found[Feature.KV_CACHE] += record.kv_cache.attentions if record.kv_cache else ()
+    if cache := record.kv_cache:
+        found[Feature.KV_CACHE] += cache.attentions
+        found[Feature.OTHER_CACHE] += cache.attentions * (cache.spec.format != "e4m3fnuz")
     for name, attention in quant_attentions(model).items():
         for feature in attention_features(attention.scheme.format.name, attention.centres):
             found[feature].append(name)

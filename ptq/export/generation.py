@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import onnx_ir as ir
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -76,12 +75,7 @@ def _of_file(model: Any, path: Path, prompt: Tensor) -> Writer:
         if graph.target is IREE:
             warn(f"IREE is not installed, so ONNX Runtime runs {graph.path}. Install .[iree]")
         run = session_of_export(graph.path).run
-    halves = {value.name for value in graph.nodes.inputs if value.dtype == ir.DataType.FLOAT16}
-
-    def typed(inputs: Tensors) -> Tensors:
-        return run({name: t.half() if name in halves else t for name, t in inputs.items()})
-
-    return _of_graph(model, typed, graph.interface.shapes, path, prompt)
+    return _of_graph(model, run, graph.interface.shapes, path, prompt)
 
 
 def _not_its_export(path: Path, reason: str) -> PtqError:

@@ -77,7 +77,5 @@ def _runner(
     if past.LAST_TOKEN in session.metadata:
         raise PtqError(f"{path} scores only the last token. Evaluate one without --last-token.")
     if any(name.startswith(f"{past.PAST}.") for name in session.inputs):
-        return lambda batch: session.run(
-            session.typed(past.first_step(reference, batch, session.inputs))
-        )
+        return lambda batch: session.run(past.first_step(reference, batch, session.inputs))
     return lambda batch: run_fitted(session.run, session.inputs, named_inputs(reference, batch))

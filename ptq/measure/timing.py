@@ -13,6 +13,7 @@ from ptq.execution.batches import Batch, device_of, forward, map_leaves
 from ptq.execution.patching import patched, twin_of
 from ptq.layers import quant_embeddings, quant_layers, swap_layers
 from ptq.layers.attention import remove_attention
+from ptq.models.kv_cache import remove_caches
 from ptq.operators import OPERATORS
 
 NEW_TOKENS = 16
@@ -34,6 +35,7 @@ def float_twin(model: nn.Module) -> nn.Module:
         plain[embedding].weight = plain[embedding.holder or embedding].weight
     swap_layers(twin, plain)
     remove_attention(twin)
+    remove_caches(twin)
     return twin
 
 

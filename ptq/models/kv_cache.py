@@ -5,7 +5,7 @@ them in 8 bits. Each of the three has one static scale in each attention module.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ptq.errors import PtqError
 from ptq.execution.batches import Batch, call, named_inputs
+from ptq.execution.patching import patched
 from ptq.layers.base import FixedDtypeBuffers
 from ptq.layers.records import QuantizedCache, amend_record, record_of, scheme_of
 from ptq.models.attention import Watch, attentions, is_latent, shows_queries
@@ -50,13 +51,16 @@ class CacheQuantizer(FixedDtypeBuffers):
             self.register_buffer(key, scale)
 
     def forward(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        return self._rounded(keys, self.k_scale), self._rounded(values, self.v_scale)
+        return self.rounded("k", keys), self.rounded("v", values)
 
     def rounded_queries(self, queries: Tensor, *_: Tensor) -> Tensor:
-        return self._rounded(queries, self.q_scale)
+        return self.rounded("q", queries)
 
-    def _rounded(self, x: Tensor, scale: Tensor) -> Tensor:
-        rounded = Quantizer(self.scheme, scale).fake_quantize(x.detach()).to(x.dtype)
+    def quantizer(self, operand: str) -> Quantizer:
+        return Quantizer(self.scheme, self.get_buffer(f"{operand}_scale"))
+
+    def rounded(self, operand: str, x: Tensor) -> Tensor:
+        rounded = self.quantizer(operand).fake_quantize(x.detach()).to(x.dtype)
         return rounded + (x - x.detach()) if x.requires_grad else rounded
 
 
@@ -71,7 +75,7 @@ def quantize_caches(model: nn.Module, spec: CacheSpec, scales: Mapping[str, Scal
     cache = QuantizedCache(spec=spec, attentions=tuple(scales), with_queries=queries)
     amend_record(model, kv_cache=cache)
     undo = ExitStack()
-    undo.callback(_remove, model, scales)
+    undo.callback(remove_caches, model)
     return undo
 
 
@@ -87,7 +91,7 @@ def unset_scales(cache: QuantizedCache) -> dict[str, Scales]:
 def other_scales(model: nn.Module, spec: CacheSpec, scales: Mapping[str, Scales]) -> Iterator[None]:
     """While this is open, the model has these scales in place of any of its own."""
     cache, own = record_of(model).kv_cache, cache_scales(model)
-    _remove(model, own)
+    remove_caches(model)
     try:
         with quantize_caches(model, spec, scales):
             yield
@@ -96,19 +100,44 @@ def other_scales(model: nn.Module, spec: CacheSpec, scales: Mapping[str, Scales]
             quantize_caches(model, cache.spec, own)
 
 
-def _remove(model: nn.Module, names: Iterable[str]) -> None:
-    for attention in map(model.get_submodule, names):
+def remove_caches(model: nn.Module) -> None:
+    """Make the model's cache float again."""
+    for attention in map(model.get_submodule, cache_quantizers(model)):
         quantizer: Any = attention._modules.pop(CHILD)
         Watch.detach(attention, quantizer)
     amend_record(model, kv_cache=None)
 
 
+def cache_quantizers(model: nn.Module) -> dict[str, CacheQuantizer]:
+    """Each `CacheQuantizer`, by the name of its attention module."""
+    found = model.named_modules()
+    return {n.rpartition(".")[0]: m for n, m in found if isinstance(m, CacheQuantizer)}
+
+
+def roundings_replaced(
+    model: nn.Module, rounded: Callable[[str, Quantizer, Tensor], Tensor]
+) -> AbstractContextManager[None]:
+    """While this is open, `rounded` stands in for `CacheQuantizer.rounded`.
+
+    It first gets the rounding's name in checks and graphs, such as `layers.0.self_attn.k`.
+    """
+
+    def bound(owner: str, module: CacheQuantizer, operand: str, x: Tensor) -> Tensor:
+        return rounded(f"{owner}.{operand}", module.quantizer(operand), x)
+
+    found = cache_quantizers(model).items()
+    return patched("rounded", [(module, partial(bound, name, module)) for name, module in found])
+
+
+def cache_unrounded(model: nn.Module) -> AbstractContextManager[None]:
+    return roundings_replaced(model, lambda _, __, x: x)
+
+
 def cache_scales(model: nn.Module) -> dict[str, Scales]:
     """The scales of each attention module that has any."""
     return {
-        name.rpartition(".")[0]: Scales(m.k_scale, m.v_scale, getattr(m, "q_scale", None))
-        for name, m in model.named_modules()
-        if isinstance(m, CacheQuantizer)
+        name: Scales(m.k_scale, m.v_scale, getattr(m, "q_scale", None))
+        for name, m in cache_quantizers(model).items()
     }
 
 

@@ -19,6 +19,7 @@ from ptq.execution.batches import (
 )
 from ptq.execution.patching import patched
 from ptq.models.hugging_face import is_causal_language_model
+from ptq.models.kv_cache import CacheQuantizer, cache_quantizers
 
 PAST = "past_key_values"
 LAST_TOKEN = "ptq.last_token"
@@ -34,6 +35,7 @@ def with_past(model: Any, enabled: bool = True, last_token: bool = False) -> Ite
     """Make the model take `past_key_values` and return `present`, both as a `Past`.
 
     With `last_token`, its logits are those of the last position alone: [batch, 1, vocabulary].
+    With a quantized KV cache, the past holds the codes, as float32 numbers.
     """
     if enabled and not is_causal_language_model(model):
         raise PtqError("only a causal language model from transformers has past keys and values")
@@ -44,6 +46,21 @@ def with_past(model: Any, enabled: bool = True, last_token: bool = False) -> Ite
         )
     original = model.forward
     parameters = inspect.signature(original).parameters
+    quantizers = _quantizers_by_layer(model) if enabled else {}
+
+    def scale(index: str, side: str) -> Tensor:
+        if index not in quantizers:
+            raise PtqError(
+                f"no attention module says that it writes layer {index} of the cache, so that has "
+                "no scales. Calibrate with `kv_cache: none`, or export without a past."
+            )
+        return quantizers[index].k_scale if side == "key" else quantizers[index].v_scale
+
+    def decoded(index: str, side: str, x: Tensor) -> Tensor:
+        return (x.float() * scale(index, side)).to(float_dtype_of(model)) if quantizers else x
+
+    def encoded(index: str, side: str, x: Any) -> Tensor:
+        return x.float() / scale(index, side) if quantizers else x
 
     def forward(
         input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, past_key_values: Past
@@ -52,7 +69,8 @@ def with_past(model: Any, enabled: bool = True, last_token: bool = False) -> Ite
 
         cache = DynamicCache()  # without a config, so that a sliding window drops nothing
         for index, pair in past_key_values.items():
-            cache.update(pair["key"], pair["value"], int(index))
+            keys, values = (decoded(index, side, pair[side]) for side in ("key", "value"))
+            cache.update(keys, values, int(index))
         inputs: dict[str, Any] = {
             "attention_mask": attention_mask,
             "cache" if "cache" in parameters else PAST: cache,
@@ -67,10 +85,21 @@ def with_past(model: Any, enabled: bool = True, last_token: bool = False) -> Ite
         present = {str(i): {"key": layer.keys, "value": layer.values} for i, layer in layers}  # type: ignore[union-attr]
         if not present or any(t is None for pair in present.values() for t in pair.values()):
             raise PtqError("the model keeps another state than a key and a value for each layer")
+        for index, pair in present.items():
+            pair.update({side: encoded(index, side, x) for side, x in pair.items()})
         return {"logits": logits, "present": present}
 
     with patched("forward", [(model, forward)] if enabled else []):
         yield
+
+
+def _quantizers_by_layer(model: Any) -> dict[str, CacheQuantizer]:
+    """Each quantizer of the cache, by the index of the layer that its module writes."""
+    found = {}
+    for name, quantizer in cache_quantizers(model).items():
+        own = vars(model.get_submodule(name))
+        found[str(own.get("layer_idx", own.get("layer_id")))] = quantizer
+    return found
 
 
 def _other_state(model: Any) -> str:

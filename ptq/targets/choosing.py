@@ -110,6 +110,7 @@ def features_of(recipe: Recipe, settings: LayerSettings) -> Iterator[str]:
         yield from attention_features(recipe.attention.format, recipe.attention.centre)
     has = {
         Feature.KV_CACHE: recipe.kv_cache,
+        Feature.OTHER_CACHE: recipe.kv_cache and recipe.kv_cache.format != "e4m3fnuz",
         Feature.EMBEDDINGS: recipe.embeddings,
         Feature.FLOAT_INPUTS: not rounds,
         Feature.WEIGHT_GROUPS: weights.group_size and weights.group_rows == 1,

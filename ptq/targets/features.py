@@ -15,6 +15,7 @@ class Feature(StrEnum):
     EXPERTS = "quantized experts"
     EMBEDDINGS = "quantized embeddings"
     KV_CACHE = "a quantized KV cache"
+    OTHER_CACHE = "a KV cache in another format than e4m3fnuz"
     ATTENTION = "quantized attention"
     FNUZ_ATTENTION = "attention in e4m3fnuz"
     CENTRED_ATTENTION = "attention with centred queries and keys"
@@ -43,6 +44,7 @@ class Feature(StrEnum):
 # The line of a recipe that turns a feature off and leaves the rest of the recipe as it is.
 TURNED_OFF_BY: dict[str, str] = {
     Feature.KV_CACHE: "kv_cache: none",
+    Feature.OTHER_CACHE: "kv_cache: e4m3fnuz",
     Feature.ATTENTION: "attention: none",
     Feature.FNUZ_ATTENTION: "attention: e4m3fn",
     Feature.CENTRED_ATTENTION: "attention: {centre: false}",
@@ -61,9 +63,10 @@ def attention_features(format: str, centre: bool) -> list[Feature]:
 
 
 def lacked(features: Iterable[str], accepts: Set[str]) -> list[str]:
-    """Those of the features that a target lacks. Without attention, how it is done is no matter."""
+    """Those of the features that a target lacks, but for the details of one that it lacks."""
     found = [feature for feature in features if feature not in accepts]
     details = (Feature.FNUZ_ATTENTION, Feature.CENTRED_ATTENTION) * (Feature.ATTENTION in found)
+    details += (Feature.OTHER_CACHE,) * (Feature.KV_CACHE in found)
     return [feature for feature in found if feature not in details]
 
 

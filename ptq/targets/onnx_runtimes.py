@@ -59,7 +59,7 @@ IREE = OnnxTarget(
     "iree",
     "IREE",
     recipes=("fp8-mi300", "fp8-mi300-best", "int8"),
-    accepts=_IN_ANY_GRAPH | _FNUZ | {Feature.EMBEDDINGS},
+    accepts=_IN_ANY_GRAPH | _FNUZ | {Feature.EMBEDDINGS, Feature.KV_CACHE},
     types=("e4m3fnuz", "int8"),
     release="3.14",
     evidence="checked",  # the oldest that the extra `iree` installs

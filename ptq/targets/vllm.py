@@ -117,7 +117,7 @@ VLLM = Target(
     | {Feature.WEIGHT_GROUPS, Feature.WEIGHT_TILES, Feature.INPUT_GROUPS, Feature.ROTATION}
     | {Feature.GLOBAL_SCALE, Feature.FLOAT_INPUTS, Feature.INT4_ZERO_POINT, Feature.KV_CACHE}
     | {Feature.CHANNEL_SCALES, Feature.DYNAMIC, Feature.LONG_INTEGER_SUM, Feature.EXPERTS}
-    | {Feature.EMBEDDINGS},
+    | {Feature.EMBEDDINGS, Feature.OTHER_CACHE},
     fused=tuple(_FUSED),
     in_float=_IN_FLOAT,
 )

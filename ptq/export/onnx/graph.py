@@ -12,10 +12,14 @@ from typing import Any, NamedTuple
 import onnx
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
+import torch
+from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 
 from ptq.errors import PtqError, explained
 from ptq.execution.batches import named_outputs
+from ptq.execution.onnx_session import HALVED
+from ptq.execution.signature import dtype_name, dtype_named
 from ptq.export.onnx.interface import Interface
 from ptq.layers import QuantLayer
 from ptq.models.past import LAST_TOKEN, PAST
@@ -28,8 +32,7 @@ GUARD_TAG = "ptq.guard"
 PRODUCTS = ("MatMul", "Conv", "MatMulInteger", "ConvInteger")
 _CALL, _TARGET, _UNUSED = "ptq.call", "ptq.target", "ptq.unused_calls"
 _EXPERTS, _ROLE, _EMBEDDING = "ptq.experts", "ptq.role", "ptq.embedding"
-_HALVED = "ptq.halved"
-_MATMUL = "ptq.attention"
+_MATMUL, _ROUNDING = "ptq.attention", "ptq.cache"
 
 
 class Call(NamedTuple):
@@ -53,17 +56,25 @@ class Call(NamedTuple):
         """For the nodes of one matmul of a quantized attention."""
         return {_MATMUL: self.layer, _CALL: str(self.number)}
 
+    def rounding_tags(self) -> dict[str, str]:
+        """For the nodes that round the keys, the values or the queries of a quantized KV cache."""
+        return {_ROUNDING: self.layer, _CALL: str(self.number)}
+
     def experts_tags(self, role: str) -> dict[str, str]:
         """For the node that marks one of the values of a call of a module of experts."""
         return {_EXPERTS: self.layer, _CALL: str(self.number), _ROLE: role}
 
 
 def mark(
-    model: ir.Model, target: OnnxTarget, unused: Iterable[Call], halved: bool, last_token: bool
+    model: ir.Model,
+    target: OnnxTarget,
+    unused: Iterable[Call],
+    half: torch.dtype | None,
+    last_token: bool,
 ) -> None:
     """`unused` are the calls that no output depends on, which the graph is right to lack."""
-    flags = {_HALVED: halved, LAST_TOKEN: last_token}
-    model.metadata_props.update({key: "true" for key, is_set in flags.items() if is_set})
+    model.metadata_props.update({HALVED: dtype_name(half)} if half else {})
+    model.metadata_props.update({LAST_TOKEN: "true"} if last_token else {})
     model.metadata_props[_TARGET] = target.name
     model.metadata_props[_UNUSED] = json.dumps(sorted(unused))
 
@@ -90,13 +101,13 @@ def is_never_negative(value: Any) -> bool:
     return source is not None and source.op_type == "Relu"
 
 
-def is_float16(value: Any) -> bool:
+def float_type(value: Any) -> ir.DataType:
     """Of a float value. Where the tracer left its type out, the nodes that lead to it decide."""
     while value.dtype is None and (source := value.producer()) and source.inputs:
         if source.op_type == "Cast":
-            return bool(source.attributes.get_int("to") == ir.DataType.FLOAT16)
+            return ir.DataType(source.attributes.get_int("to"))
         value = source.inputs[1 if source.op_type in ("Where", "CastLike") else 0]
-    return bool(value.dtype == ir.DataType.FLOAT16)
+    return ir.DataType(value.dtype or ir.DataType.FLOAT)
 
 
 def graph_outputs(result: Any, input_names: Container[str]) -> dict[str, Tensor]:
@@ -146,8 +157,9 @@ class Graph:
             self.unused = {
                 Call(*call) for call in json.loads(model.metadata_props.get(_UNUSED, "[]"))
             }
-            self.is_halved = _HALVED in model.metadata_props
-            """Whether it was traced from the `half_twin` of a float32 model."""
+            half = model.metadata_props.get(HALVED)
+            self.half = dtype_named(half) if half else None
+            """The dtype of the `half_twin` that it was traced from, if it was."""
             self.last_token = LAST_TOKEN in model.metadata_props
             self.interface = Interface.of(model)
             self.outputs = [str(value.name) for value in model.graph.outputs]
@@ -158,11 +170,16 @@ class Graph:
             on, `chosen` (as in `Routes`) and `output`."""
             self.lookups: dict[Call, list[ir.Node]] = defaultdict(list)
             """The nodes of each call of a quantized embedding."""
+            self.roundings: dict[Call, str] = {}
+            """The codes of each rounding of a quantized KV cache."""
             for node in model.graph:
                 if LAYER_TAG in (tags := node.metadata_props):
                     tagged[Call(tags[LAYER_TAG], int(tags[_CALL]))].append(node)
                 elif _MATMUL in tags:
                     matmuls[Call(tags[_MATMUL], int(tags[_CALL]))].append(node)
+                elif _ROUNDING in tags and node.op_type == "QuantizeLinear":
+                    this = Call(tags[_ROUNDING], int(tags[_CALL]))
+                    self.roundings[this] = str(node.outputs[0].name)
                 elif _EMBEDDING in tags:
                     self.lookups[Call(tags[_EMBEDDING], int(tags[_CALL]))].append(node)
                 elif _EXPERTS in tags:
@@ -190,6 +207,16 @@ class Graph:
     @property
     def has_past(self) -> bool:
         return f"{PAST}.0.key" in self.interface.shapes
+
+    @property
+    def input_types(self) -> dict[str, torch.dtype]:
+        return {str(x.name): to_torch_dtype(float_type(x)) for x in self.nodes.inputs}
+
+    @property
+    def attention_codes(self) -> list[str]:
+        """The values that hold the codes of attention's operands, and of the KV cache."""
+        operands = (codes for matmul in self.matmuls.values() for codes in matmul.codes)
+        return [*operands, *self.roundings.values()]
 
     @property
     def routing(self) -> list[str]:

@@ -38,7 +38,9 @@ def against_float_export(
 ) -> dict[str, Any]:
     """Time both files with default options, at the admitted sizes nearest to each batch size."""
     graph, rows = Graph(file), []
-    model = half_twin(model) if graph.is_halved else model
+    if graph.half == torch.bfloat16:
+        raise PtqError(f"{file} is in bfloat16, for which ONNX Runtime has no kernels to time")
+    model = half_twin(model, graph.half) if graph.half else model
     findings, layers = Findings(), quant_layers(model)
     check_weights(layers, graph, findings)
     if {call.layer for call in graph.sites} - layers.keys() or not findings.verdict().ok:

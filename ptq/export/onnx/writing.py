@@ -19,12 +19,14 @@ from ptq.execution.patching import inference
 from ptq.execution.placement import on_cpu, on_one_device
 from ptq.execution.precision import without_autocast
 from ptq.execution.resizing import Axis, resized
+from ptq.execution.signature import dtype_name
 from ptq.export import features
 from ptq.export.onnx.checks.stages import failing_small_sizes, verify_file, verify_graph
 from ptq.export.onnx.graph import is_blocked, mark
-from ptq.export.onnx.half import half_twin, objection
+from ptq.export.onnx.half import HALVES, half_twin, objection
 from ptq.export.onnx.interface import Interface, Shape, Sizes
 from ptq.export.onnx.iree.binary import require_compiler, written
+from ptq.export.onnx.nodes.cache import store_past_as_codes
 from ptq.export.onnx.nodes.expansion import expand_placeholders
 from ptq.export.onnx.nodes.guards import admit_any_empty_past, enforce
 from ptq.export.onnx.trace.axes import Example, checked_shapes, examples_to_trace, varied_axes
@@ -35,6 +37,7 @@ from ptq.files import PathLike, data_file
 from ptq.layers import parts_of, quant_layers
 from ptq.layers.attention import quant_attentions
 from ptq.models import past
+from ptq.models.kv_cache import cache_quantizers
 from ptq.models.provenance import source_files
 from ptq.outputs import SEAL, VMFB, Output, onnx_kind
 from ptq.progress import log
@@ -52,8 +55,8 @@ class OnnxOptions:
     for_optimum: bool = False
     """Whether the graph is one of an Optimum folder's, whose exporter checks the layers itself."""
     last_token: bool = False
-    half: bool = False
-    """Whether to try float16 around the layers of a float32 model."""
+    half: bool | torch.dtype = False
+    """Whether to try half precision around the layers of a float32 model, or the dtype to use."""
     binary: Path | None = None
     """Where to keep what IREE compiles for the GPU."""
 
@@ -77,7 +80,7 @@ def export_onnx(
     with_past: bool = False,
     last_token: bool = False,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
-    half: bool = True,
+    half: bool | torch.dtype = True,
     overwrite: bool = False,
 ) -> Verdict:
     """Write an ONNX graph for a target runtime, and return its verdict.
@@ -87,8 +90,8 @@ def export_onnx(
     word names a dynamic one, and the same word ties two.
 
     For `iree`, a `path` that ends in `.vmfb` gets the binary for MI300, with the graph beside it.
-    For that target, what lies around the layers is in float16 where that is safe, unless `half` is
-    false.
+    For that target, what lies around the layers is in float16 or else bfloat16 where that is safe.
+    `half` may name one of the two, or be false for neither.
 
     `with_past` gives a decoder past keys and values, and `last_token` scores only the last token.
     Weights past 2 GB go into a second file, `path` with `.data` added.
@@ -124,21 +127,35 @@ def _write_in_half(
     model: nn.Module, batches: list[Batch], path: Path, options: OnnxOptions
 ) -> tuple[Verdict, Interface] | None:
     """`write_graph` of the model's `half_twin`. None if that is not wanted, safe or provable."""
-    if not (options.half and options.target is IREE and float_dtype_of(model) == torch.float32):
+    is_possible = options.target is IREE and float_dtype_of(model) == torch.float32
+    if isinstance(options.half, torch.dtype):
+        if not is_possible or options.half not in HALVES:
+            raise PtqError("half may name float16 or bfloat16, for a float32 model and iree")
+        if reason := objection(model, twin := half_twin(model, options.half), batches):
+            warn(f"the graph is in {dtype_name(options.half)} as asked, though {reason}")
+        return write_graph(twin, batches, path, options)
+    if not (options.half and is_possible):
         return None
+    reasons = []
     try:
-        with explained("the model cannot be copied"):
-            twin = half_twin(model)
-        if not (reason := objection(model, twin, batches)):
-            log.info("Computing in float16 around the quantized layers")
+        for dtype in HALVES:
+            with explained("the model cannot be copied"):
+                twin = half_twin(model, dtype)
+            if reason := objection(model, twin, batches):
+                reasons.append(reason)
+                continue
+            why = f", since {reasons[0]}" if reasons else ""
+            log.info(f"Computing in {dtype_name(dtype)} around the quantized layers{why}")
             verdict, interface = write_graph(twin, batches, path, options)
             if verdict:
                 return verdict, interface
-            reason = f"in float16, {verdict}"
+            reasons.append(f"in {dtype_name(dtype)}, {verdict}")
+            break
     except PtqError as error:
-        reason = str(error)
+        reasons.append(str(error))
     data_file(path).unlink(missing_ok=True)
-    log.info(f"The graph stays in float32 around the quantized layers: {reason}")
+    why = "; ".join(dict.fromkeys(reasons))
+    log.info(f"The graph stays in float32 around the quantized layers: {why}")
     return None
 
 
@@ -203,6 +220,8 @@ def require_representable(model: nn.Module, target: OnnxTarget) -> None:
         if takes_groups and is_blocked(layer) and parts_of(layer).inputs.rounds
     ]
     features.require(model, target, problems)
+    if not layers:
+        raise PtqError("only the KV cache is quantized, and a graph needs a quantized layer too")
 
 
 def _traces(
@@ -230,8 +249,11 @@ def _traces(
         _check_words_kept(traced.interface, options.shapes)
         if options.for_optimum and options.with_past:
             admit_any_empty_past(traced.model.graph)
+        if options.with_past and cache_quantizers(model):
+            store_past_as_codes(traced.model.graph, target)
+        half = float_dtype_of(model) if options.half else None
         unused = [call for call in traced.calls if call not in present]
-        mark(traced.model, target, unused, options.half, options.last_token)
+        mark(traced.model, target, unused, half, options.last_token)
         traced.model.producer_name, traced.model.producer_version = "ptq", __version__
         traced.model.doc_string = None if options.for_optimum else SEAL
         yield traced, wanted

@@ -20,6 +20,7 @@ from ptq.export.onnx.checks.lockstep import tolerance_for
 from ptq.layers import quant_layers
 from ptq.layers.swap import inputs_unrounded
 from ptq.models import past
+from ptq.models.kv_cache import cache_unrounded
 
 TOKENS = 8  # of the sequence that is decoded in two steps
 
@@ -44,7 +45,7 @@ def check_steps(model: nn.Module, in_steps: Callable[[], Tensor], inputs: Tensor
     """
     layers, choices = quant_layers(model), RecordedChoices()
     tolerance = tolerance_for(layers)
-    with full_precision(), inputs_unrounded(model):
+    with full_precision(), inputs_unrounded(model), cache_unrounded(model):
         with inference(model), choices.recording():
             found = in_steps()
         # Each of two equal steps has made half of the choices, for half of the tokens.

@@ -26,6 +26,7 @@ from ptq.layers import QuantLayer, parts_of
 from ptq.layers.attention import QuantAttention, products_replaced
 from ptq.layers.parts import Parts
 from ptq.layers.swap import forwards_replaced
+from ptq.models.kv_cache import roundings_replaced
 from ptq.numerics.codes import decode, encode
 from ptq.numerics.formats import FORMATS
 from ptq.numerics.quantizer import InputTransform, Quantizer
@@ -50,7 +51,7 @@ class _Point(NamedTuple):
 
 
 def tolerance_for(layers: Mapping[str, QuantLayer]) -> float:
-    """1e-4 in float32. In float16 each operator between two layers rounds to 11 bits."""
+    """1e-4 in float32. In half precision each operator between two layers rounds."""
     return max(1e-4, *(10 * torch.finfo(layer.float_dtype).eps for layer in layers.values()))
 
 
@@ -58,7 +59,7 @@ def followed_values(
     graph: Graph, layers: Mapping[str, QuantLayer], only_codes: bool
 ) -> Iterator[str]:
     """The values that a graph has to expose: for `on_codes`, or else for `on_values`."""
-    yield from (codes for matmul in graph.matmuls.values() for codes in matmul.codes)
+    yield from graph.attention_codes
     for this, site in graph.sites.items():
         yield site.codes
         if not only_codes:
@@ -116,7 +117,10 @@ class Lockstep:
         allowed = dict.fromkeys(expected, self.tolerance)
         ties = ties_shaken(self.tolerance, self._generator) if self.graph.top_k else nullcontext()
         matmuls = products_replaced(self.model, jittered_matmul)
-        with forwards_replaced(self.layers, jittered), matmuls, ties:
+        cache = roundings_replaced(
+            self.model, lambda _, own, x: own.fake_quantize(self._shaken(x.float(), 1e-3)).to(x)
+        )
+        with forwards_replaced(self.layers, jittered), matmuls, cache, ties:
             for _ in range(_MOST_FLOOR_RUNS):
                 if all(errors[name] <= allowed[name] for name in errors):
                     break  # more runs could only raise the floor
@@ -162,8 +166,19 @@ class Lockstep:
                 self.findings.fail(name, check, self._detail("the graph lacks this matmul's nodes"))
             return own.qdq_product(matmul, *operands)
 
+        def rounding(name: str, own: Quantizer, x: Tensor) -> Tensor:
+            this = Call(name, counts[name])
+            counts[name] += 1
+            if codes := self.graph.roundings.get(this):
+                point = _Point(*this, "in the codes of its cache")
+                return self._follow_operand(point, codes, own, x, self._across_heads).to(x)
+            if this not in self.graph.unused:
+                self.findings.fail(name, check, self._detail("the graph does not round it"))
+            return own.fake_quantize(x).to(x)
+
         with (
             forwards_replaced(self.layers, forward),
+            roundings_replaced(self.model, rounding),
             products_replaced(self.model, product),
             routing.followed(self.model, self.layers),
         ):
@@ -244,15 +259,22 @@ class Lockstep:
         """Check the graph's codes for both operands of a matmul of attention, and multiply them."""
         rounded = []
         for operand, x, name in zip(matmul, operands, self.graph.matmuls[this].codes, strict=True):
-            exact, scale = attention.quantizer(operand).in_codes(x)
-            own = encode(exact, attention.scheme.format)
-            codes = self.values[name].to(own.device).view(own.dtype)
-            error = _beyond_rounding(
-                decode(codes), decode(own), exact, partial(self._apart, operand)
-            )
-            self._errors[_Point(*this, f"in its codes of {operand}")] = error
-            rounded.append(decode(_adopted(codes, own)).mul_(scale))
+            point, own = _Point(*this, f"in its codes of {operand}"), attention.quantizer(operand)
+            rounded.append(self._follow_operand(point, name, own, x, partial(self._apart, operand)))
         return torch.bmm(*rounded)
+
+    def _follow_operand(
+        self, point: _Point, name: str, quantizer: Quantizer, x: Tensor, distance: Distance
+    ) -> Tensor:
+        """Check the graph's codes for `x`, under this name, and return what they stand for."""
+        exact, scale = quantizer.in_codes(x)
+        own = encode(exact, quantizer.scheme.format)
+        codes = self.values[name].to(own.device).view(own.dtype)
+        self._errors[point] = _beyond_rounding(decode(codes), decode(own), exact, distance)
+        return decode(_adopted(codes, own)).mul_(scale)
+
+    def _across_heads(self, found: Tensor, expected: Tensor) -> float:
+        return self._distance(found.transpose(1, 2), expected.transpose(1, 2))
 
     def _apart(self, operand: str, found: Tensor, expected: Tensor) -> float:
         """`_distance` for an operand of attention, which has the heads in its batch axis."""

@@ -55,7 +55,7 @@ def verify_file(
     """
     provider, graph, findings = provider_named(provider), Graph(onnx), Findings()
     data = check_model(model, batches, findings)
-    model = half_twin(model) if graph.is_halved else model
+    model = half_twin(model, graph.half) if graph.half else model
     with _checker(model, graph, data, provider, findings) as checker:
         checker.binary = binary
         checker.check()
@@ -97,7 +97,7 @@ class _GraphChecker:
         self.probes: list[Probe] = []
         self.binary: Path | None = None
         integer_kernels = provider != CPU or "uint8" in graph.target.types
-        self.runtime = Runtime(graph.path, provider, integer_kernels)
+        self.runtime = Runtime(graph.path, provider, integer_kernels, graph.half)
 
     def check(self) -> None:
         self.probes = self.maker.all(self.findings)

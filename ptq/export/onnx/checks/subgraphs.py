@@ -38,9 +38,9 @@ def check_ranges(
         feeds[names[this]] = x.abs() if is_never_negative(site.input) else x
     pieces = ((s.output, {str(s.input.name): names[this]}) for this, s in sites.items())
     outputs = Session(runtime, graph.part(pieces), optimize=False).run(feeds)
-    tolerance = tolerance_for(layers)
     for this, site in sites.items():
         layer = layers[this.layer]
+        tolerance = max(1e-4, torch.finfo(layer.float_dtype).eps)  # only the result is rounded
         x = parts_of(layer).inputs.fake_quantize(feeds[names[this]])
         error, _ = compared_output(layer, x, outputs[site.output], relative_l2)
         findings.add(this.layer, "range", error, tolerance, "on inputs past its range")
@@ -95,7 +95,7 @@ def _first_call_after(graph: Graph, input_name: str) -> Call | None:
     Nor may they pass a router, where a tie can send a token either way.
     """
     outputs = {site.output for site in graph.sites.values()} | set(graph.routing)
-    outputs |= {matmul.output for matmul in graph.matmuls.values()}
+    outputs |= {matmul.output for matmul in graph.matmuls.values()} | set(graph.roundings.values())
     reached = {value for value in graph.nodes.inputs if value.name == input_name}
     quantized: set[ir.Value] = set()
     for node in graph.nodes:

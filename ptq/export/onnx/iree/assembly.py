@@ -9,11 +9,14 @@ from pathlib import Path
 
 from ptq.equivalence.verdict import Compilation
 from ptq.errors import PtqError
+from ptq.execution.batches import float_dtype_of
+from ptq.execution.signature import dtype_name
 from ptq.export.onnx.graph import PRODUCTS, Graph
 from ptq.export.onnx.iree import tools as iree_tools
 from ptq.export.onnx.iree.work import work_of
 from ptq.export.onnx.probes.calls import Probes
 from ptq.layers import QuantLayer
+from ptq.models.past import PAST
 
 # The phase `flow` lists each launch of a kernel, with the lines of the source that it came from.
 _DUMPS = (
@@ -71,6 +74,8 @@ def compile_for_gpu(
         int8_kernels=len(using["int8"]),
         layers=len({call.layer for call in graph.sites}),
         missed=missed,
+        dtype=dtype_name(float_dtype_of(probes.model)),
+        past_dtype=dtype_name(graph.input_types[f"{PAST}.0.key"]) if graph.has_past else None,
         work=work_of(layers, graph, probes, instructions),
         attention=tuple(dict.fromkeys(call.layer for call in graph.matmuls)),
     )

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import onnx_ir as ir
-import torch
 from torch import Tensor
 
 from ptq.equivalence.verdict import Compilation
@@ -36,7 +35,7 @@ def judged_by_iree(
 
     `binary` is where to keep what is compiled for the GPU.
     """
-    inputs = list(graph.interface.shapes)
+    inputs = graph.input_types
     with tempfile.TemporaryDirectory(prefix="ptq-") as scratch:
         log.info(f"Compiling with IREE for {iree_tools.GPU}")
         mlir = iree_tools.imported(graph.path, Path(scratch))
@@ -56,13 +55,13 @@ def judged_by_iree(
             site.codes: layers[call.layer].record.inputs.format
             for call, site in graph.sites.items()
         }
-        formats |= {codes: "e4m3fnuz" for site in graph.matmuls.values() for codes in site.codes}
+        formats |= dict.fromkeys(graph.attention_codes, "e4m3fnuz")
 
         def run(feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
             values = session.run(feeds)
-            for name, format in formats.items():  # as the bytes that ONNX Runtime returns
+            for name, format in formats.items():  # as ONNX Runtime returns them
                 stored = FORMATS[str(graph.target.stored_as(format))]
-                values[name] = encode(values[name], stored).view(torch.uint8)
+                values[name] = encode(values[name], stored)
             return values
 
         for step in steps(run, Depth.DEPLOYED, "Checking IREE in lockstep"):
@@ -73,7 +72,7 @@ def judged_by_iree(
 def _with_outputs(
     graph: Graph, names: Iterable[str], examples: Mapping[str, Tensor], folder: Path
 ) -> Path:
-    """A copy of the file that also returns these values, in float32: IREE returns no FP8."""
+    """A copy of the file that also returns these values, in float32."""
     model = ir.load(graph.path, format="protobuf")
     values = ir.convenience.create_value_mapping(model.graph)
     for name in names:

@@ -10,7 +10,7 @@ from ptq.progress import log
 
 def session_in_iree(graph: Graph, binary: Path | None) -> iree_tools.Session:
     """`binary` was compiled from `graph`."""
-    names = list(graph.interface.shapes), graph.outputs
+    names = graph.input_types, graph.outputs
     if binary is not None and iree_tools.has_amd_gpu():
         log.info(f"Running {binary} on the GPU")
         return iree_tools.Session(binary, iree_tools.GPU_DRIVER, *names)

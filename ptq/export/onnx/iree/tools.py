@@ -15,7 +15,7 @@ from onnx import load
 from torch import Tensor
 
 from ptq.errors import cause
-from ptq.execution.onnx_session import RuntimeFailure
+from ptq.execution.onnx_session import RuntimeFailure, as_array
 from ptq.export.onnx.graph import GUARD_TAG
 
 GPU, GPU_DRIVER = "gfx942", "hip"
@@ -25,6 +25,9 @@ FOR_CPU = (
     "--iree-hal-local-target-device-backends=llvm-cpu",
     "--iree-llvmcpu-target-cpu=host",
 )
+
+Types = Mapping[str, torch.dtype]
+"""A graph's inputs, in order."""
 
 
 def is_installed() -> bool:
@@ -94,9 +97,7 @@ def has_amd_gpu() -> bool:
 class Session:
     """Runs a binary on the first device of one of IREE's drivers."""
 
-    def __init__(
-        self, binary: Path, driver: str, inputs: Sequence[str], outputs: Sequence[str]
-    ) -> None:
+    def __init__(self, binary: Path, driver: str, inputs: Types, outputs: Sequence[str]) -> None:
         import iree.runtime
 
         self.inputs, self.outputs = inputs, outputs
@@ -108,16 +109,21 @@ class Session:
         self._function = module[next(n for n in names if "$" not in n and not n.startswith("__"))]
 
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        arrays = [inputs[name].detach().cpu().contiguous().numpy() for name in self.inputs]
+        arrays = [as_array(inputs[name].to(dtype)) for name, dtype in self.inputs.items()]
         try:
             results = self._function(*arrays)
         except Exception as error:
             raise RuntimeFailure(f"IREE cannot run the graph: {cause(error)}") from error
         results = results if isinstance(results, tuple | list) else [results]
-        copies = (torch.from_numpy(np.array(result.to_host())) for result in results)
+        copies = (_tensor(np.array(result.to_host())) for result in results)
         return dict(zip(self.outputs, copies, strict=True))
 
 
-def cpu_session(mlir: Path, inputs: Sequence[str], outputs: Sequence[str]) -> Session:
+def _tensor(array: np.ndarray) -> Tensor:
+    """torch converts neither bfloat16 nor FP8 from NumPy, so those go as integers."""
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+def cpu_session(mlir: Path, inputs: Types, outputs: Sequence[str]) -> Session:
     """Compile an imported graph for this CPU, and open the result."""
     return Session(compiled(mlir, FOR_CPU), "local-task", inputs, outputs)

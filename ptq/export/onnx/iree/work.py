@@ -10,7 +10,7 @@ import onnx
 from ptq.equivalence.verdict import Work
 from ptq.execution.batches import named_inputs
 from ptq.execution.onnx_session import Runtime, Session
-from ptq.export.onnx.graph import PRODUCTS, Graph, is_float16
+from ptq.export.onnx.graph import PRODUCTS, Graph, float_type
 from ptq.export.onnx.interface import Sizes
 from ptq.export.onnx.probes.calls import Depth, Probe, Probes
 from ptq.layers import QuantLayer
@@ -88,7 +88,7 @@ def _session_of_shapes(graph: Graph, names: set[str]) -> Session:
         extra.graph.node.append(onnx.helper.make_node("Shape", [name], [f"{name}/sizes"]))
         extra.graph.output.add(name=f"{name}/sizes")
     edited = graph.path.read_bytes() + extra.SerializeToString()  # concatenated messages merge
-    return Session(Runtime(graph.path), edited, optimize=False)
+    return Session(Runtime(graph.path, half=graph.half), edited, optimize=False)
 
 
 def _multiply_adds(node: Any, shapes: Shapes) -> int:
@@ -113,7 +113,7 @@ def _multiply_adds(node: Any, shapes: Shapes) -> int:
 
 
 def _float_part(node: Any) -> str:
-    dtype = "float16" if is_float16(node.outputs[0]) else "float32"
+    dtype = float_type(node.outputs[0]).numpy().name
     has_weight = any(map(_is_stored, node.inputs[:2]))
     return f"{dtype} {'layers' if has_weight else 'products of activations'}"
 

@@ -11,6 +11,7 @@ from torch import nn
 from ptq.export.onnx.graph import Call
 from ptq.export.onnx.nodes.attention import matmul_nodes
 from ptq.export.onnx.nodes.builder import Nodes
+from ptq.export.onnx.nodes.cache import rounding_nodes
 from ptq.export.onnx.nodes.embedding import embedding_nodes
 from ptq.export.onnx.nodes.integer import integer_layer, is_one_kernel, runtime_one
 from ptq.export.onnx.nodes.qdq import choose_storage, fuses_exactly, qdq_layer
@@ -21,6 +22,7 @@ from ptq.export.onnx.trace.tracing import PLACEHOLDER_DOMAIN
 from ptq.layers import quant_embeddings, quant_layers
 from ptq.layers.attention import quant_matmuls
 from ptq.layers.embedding import embedding_records
+from ptq.models.kv_cache import cache_quantizers
 from ptq.targets import OnnxTarget
 
 _LONGEST_VECTOR = 2**14
@@ -53,7 +55,7 @@ def expand_placeholders(
             y = qdq_layer(nodes, layer, x, attribute["rank"], may_fuse, next_to_q)
         _replace(node, nodes, y)
         calls.add(call)
-    calls |= _expand_attention(graph, source, target)
+    calls |= _expand_attention(graph, source, target) | _expand_roundings(graph, source, target)
     _expand_embeddings(graph, source, target)
     if target.multiplies_codes:
         expand_dynamic_softmaxes(graph)
@@ -71,6 +73,19 @@ def _expand_attention(graph: ir.Graph, source: nn.Module, target: OnnxTarget) ->
         nodes = Nodes(graph, call, target)
         nodes.tags = call.matmul_tags()
         _replace(node, nodes, matmul_nodes(nodes, *matmuls[call.layer], *node.inputs))
+        calls.add(call)
+    return calls
+
+
+def _expand_roundings(graph: ir.Graph, source: nn.Module, target: OnnxTarget) -> set[Call]:
+    quantizers, calls = cache_quantizers(source), set()
+    for node in [n for n in graph if (n.domain, n.op_type) == (PLACEHOLDER_DOMAIN, "Rounding")]:
+        call = Call(*(node.attributes[key].value for key in ("rounding", "call")))
+        nodes, (owner, _, operand) = Nodes(graph, call, target), call.layer.rpartition(".")
+        nodes.tags = call.rounding_tags()
+        x: Any = node.inputs[0]
+        scale = quantizers[owner].get_buffer(f"{operand}_scale")
+        _replace(node, nodes, rounding_nodes(nodes, x, scale, node.outputs[0].dtype))
         calls.add(call)
     return calls
 

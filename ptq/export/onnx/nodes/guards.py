@@ -12,6 +12,7 @@ from ptq.export.onnx.interface import COMPARISONS, OPERATORS, UNLESS_EMPTY, Expr
 from ptq.models.past import PAST
 
 _INT, _FLOAT, _BOOL = ir.DataType.INT64, ir.DataType.DOUBLE, ir.DataType.BOOL
+_FP8 = ir.DataType.FLOAT8E4M3FNUZ
 
 
 def enforce(graph: ir.Graph, interface: Interface) -> None:
@@ -41,7 +42,8 @@ def enforce(graph: ir.Graph, interface: Interface) -> None:
     builder.nodes[-1].name = f"this file needs {'; '.join(needs)}"
     for node, index in readers:
         node.replace_input_with(index, checked)
-    graph.insert_before(graph.node(0), builder.nodes)
+    casts = sum(value.dtype == _FP8 for value in graph.inputs)  # of an FP8 past, which come first
+    graph.insert_before(graph.node(casts), builder.nodes)
 
 
 def admit_any_empty_past(graph: ir.Graph) -> None:
@@ -73,7 +75,10 @@ class _Builder:
         self.nodes: list[ir.Node] = []
         self.sizes: dict[str, list[ir.Value]] = {}
         for value in graph.inputs:
-            for axis, word in enumerate(interface.shapes[str(value.name)]):
+            shape = interface.shapes[str(value.name)]
+            if value.dtype == _FP8:  # ONNX Runtime has no Shape for it, so read that of its Cast
+                value = value.consumers()[0].outputs[0]
+            for axis, word in enumerate(shape):
                 if isinstance(word, str):
                     size = self.op("Gather", self.op("Shape", value), self.constant([axis]))
                     self.sizes.setdefault(word, []).append(size)

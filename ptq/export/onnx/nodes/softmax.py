@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ptq.export.onnx.graph import is_float16
+from ptq.export.onnx.graph import float_type
 
 
 def expand_dynamic_softmaxes(graph: ir.Graph) -> None:
@@ -35,7 +35,7 @@ def _steps(softmax: ir.Node, x: ir.Value, axis: int) -> list[ir.Node]:
         made[-1].outputs[0].name = f"{name}/value"
         return made[-1].outputs[0]
 
-    is_half = is_float16(x)
+    is_half = (dtype := float_type(x)).bitwidth == 16
     wide = op("Cast", x, to=ir.DataType.FLOAT) if is_half else x
     axes = op("Constant", value=ir.tensor(np.array([axis], dtype=np.int64)))
     powers = op("Exp", op("Sub", wide, op("ReduceMax", wide, axes)))
@@ -43,5 +43,5 @@ def _steps(softmax: ir.Node, x: ir.Value, axis: int) -> list[ir.Node]:
     one = op("Constant", value=ir.tensor(np.array(1, dtype=np.float32)))
     y = op("Div", powers, op("Max", op("ReduceSum", powers, axes), one))
     if is_half:
-        op("Cast", y, to=ir.DataType.FLOAT16)
+        op("Cast", y, to=dtype)
     return made

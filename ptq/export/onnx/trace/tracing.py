@@ -30,6 +30,7 @@ from ptq.export.onnx.trace.fusing import rewrite_for_fusion
 from ptq.export.onnx.trace.guards import traced_interface
 from ptq.layers import QuantEmbedding, QuantLayer, quant_embeddings
 from ptq.layers.attention import products_replaced
+from ptq.models.kv_cache import roundings_replaced
 
 OPSET = 19  # the first with FP8, and the one that ONNX Runtime, TensorRT and MIGraphX all take
 _BLOCKED_OPSET = 21  # the first with int4, and with scales for groups
@@ -80,7 +81,14 @@ def trace(
     placeholders += [(m, partial(_lookup, m, name)) for name, m in quant_embeddings(model).items()]
     blocked = any(is_blocked(layer) for layer in layers.values())
     matmuls = products_replaced(model, partial(_matmul_call, calls))
-    with left_as_it_was(model), patched("forward", placeholders), matmuls, _quiet_and_quick():
+    cache = roundings_replaced(model, partial(_rounding_call, calls))
+    with (
+        left_as_it_was(model),
+        patched("forward", placeholders),
+        matmuls,
+        cache,
+        _quiet_and_quick(),
+    ):
         try:
             program: Any = torch.onnx.export(
                 for_onnx_export(_Flat(model, batch, calls).eval(), tensors, (dynamic,)),
@@ -140,6 +148,11 @@ def _matmul_call(calls: Counter[str], name: str, _: Any, __: str, a: Tensor, b: 
     calls[name] += 1
     op, shape = f"{PLACEHOLDER_DOMAIN}::Product", [*a.shape[:2], b.shape[2]]
     return torch.onnx.ops.symbolic(op, (a, b), attributes, dtype=a.dtype, shape=shape, version=1)
+
+
+def _rounding_call(calls: Counter[str], name: str, _: Any, x: Tensor) -> Tensor:
+    calls[name] += 1
+    return placeholder("Rounding", x, x.dtype, x.shape, rounding=name, call=calls[name] - 1)
 
 
 def _lookup(embedding: QuantEmbedding, name: str, input: Tensor) -> Tensor:
