@@ -50,7 +50,7 @@ def work_of(
             part = instructions.get(str(matmul.product.outputs[0].name), "other quantized layers")
             counts[part] += prod(shapes[matmul.output]) * shapes[matmul.inputs[0].name][-1]
         for node in others:
-            part = instructions.get(str(node.outputs[0].name)) or _float_part(node)
+            part = instructions.get(str(node.outputs[0].name)) or _float_part(node, shapes)
             counts[part] += _multiply_adds(node, shapes)
         sizes = graph.interface.sizes_of({name: tuple(t.shape) for name, t in inputs.items()})
         free = {word: sizes[word] for word in graph.interface.free_axes}
@@ -112,9 +112,11 @@ def _multiply_adds(node: Any, shapes: Shapes) -> int:
     return prod(y) * x[0 if node.attributes.get_int("transA", 0) else -1]
 
 
-def _float_part(node: Any) -> str:
+def _float_part(node: Any, shapes: Shapes) -> str:
     dtype = float_type(node.outputs[0]).numpy().name
-    has_weight = any(map(_is_stored, node.inputs[:2]))
+    stored = [shapes[value.name] for value in node.inputs[:2] if _is_stored(value)]
+    # A stored batch of matrices is no layer's weight. Attention's means are one.
+    has_weight = any(node.op_type != "MatMul" or len(shape) <= 2 for shape in stored)
     return f"{dtype} {'layers' if has_weight else 'products of activations'}"
 
 
