@@ -66,7 +66,7 @@ def generate(cli):
 @pytest.fixture
 def unchecked(monkeypatch):
     """The checks of a graph take most of an export's time, and other tests cover them."""
-    monkeypatch.setattr("ptq.export.onnx.writing.verify_file", lambda *_: Verdict(()))
+    monkeypatch.setattr("ptq.export.onnx.writing.verify_file", lambda *_, **__: Verdict(()))
 
 
 @pytest.mark.parametrize("name", ["llama", "bart"])

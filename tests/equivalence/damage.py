@@ -113,7 +113,8 @@ def an_attribute(graph, rng):
 
 
 def an_operator(graph, rng):
-    node = rng.choice([node for node in graph.node if node.op_type in NEAR_MISSES])
+    computing = [node for node in graph.node if not node.name.startswith("ptq.guard/")]
+    node = rng.choice([node for node in computing if node.op_type in NEAR_MISSES])
     node.op_type = NEAR_MISSES[node.op_type]
     return f"the operator of {node.name}"
 

@@ -141,6 +141,14 @@ class MatmulSite(NamedTuple):
     product: ir.Node
 
 
+class RoundingSite(NamedTuple):
+    """Where a quantized KV cache rounds one module's new keys, values or queries."""
+
+    input: Any
+    codes: str
+    output: str
+
+
 class Graph:
     """An ONNX file that ptq exported, perhaps edited since."""
 
@@ -164,22 +172,19 @@ class Graph:
             self.interface = Interface.of(model)
             self.outputs = [str(value.name) for value in model.graph.outputs]
             passes.RemoveUnusedNodesPass()(model)  # a bypassed node must not stand for its layer
-            tagged, matmuls = defaultdict(list), defaultdict(list)
+            tagged, matmuls, roundings = defaultdict(list), defaultdict(list), defaultdict(list)
             self.mixtures: dict[Call, dict[str, str]] = {}
             """For each call of a module of experts, the names of its values: `argument_0` and so
             on, `chosen` (as in `Routes`) and `output`."""
             self.lookups: dict[Call, list[ir.Node]] = defaultdict(list)
             """The nodes of each call of a quantized embedding."""
-            self.roundings: dict[Call, str] = {}
-            """The codes of each rounding of a quantized KV cache."""
             for node in model.graph:
                 if LAYER_TAG in (tags := node.metadata_props):
                     tagged[Call(tags[LAYER_TAG], int(tags[_CALL]))].append(node)
                 elif _MATMUL in tags:
                     matmuls[Call(tags[_MATMUL], int(tags[_CALL]))].append(node)
-                elif _ROUNDING in tags and node.op_type == "QuantizeLinear":
-                    this = Call(tags[_ROUNDING], int(tags[_CALL]))
-                    self.roundings[this] = str(node.outputs[0].name)
+                elif _ROUNDING in tags:
+                    roundings[Call(tags[_ROUNDING], int(tags[_CALL]))].append(node)
                 elif _EMBEDDING in tags:
                     self.lookups[Call(tags[_EMBEDDING], int(tags[_CALL]))].append(node)
                 elif _EXPERTS in tags:
@@ -203,6 +208,14 @@ class Graph:
                     )
         self.sites = {call: site for call, nodes in tagged.items() if (site := _site(nodes))}
         self.matmuls = {call: own for call, nodes in matmuls.items() if (own := _matmul(nodes))}
+        self.roundings = {
+            call: RoundingSite(
+                nodes[0].inputs[0], *(str(n.outputs[0].name) for n in (q, nodes[-1]))
+            )
+            for call, nodes in roundings.items()
+            for q in nodes
+            if q.op_type == "QuantizeLinear"
+        }
 
     @property
     def has_past(self) -> bool:
@@ -216,7 +229,7 @@ class Graph:
     def attention_codes(self) -> list[str]:
         """The values that hold the codes of attention's operands, and of the KV cache."""
         operands = (codes for matmul in self.matmuls.values() for codes in matmul.codes)
-        return [*operands, *self.roundings.values()]
+        return [*operands, *(site.codes for site in self.roundings.values())]
 
     @property
     def routing(self) -> list[str]:

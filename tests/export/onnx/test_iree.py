@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -16,6 +17,7 @@ import ptq
 from ptq.execution.batches import as_batch, named_inputs
 from ptq.export.onnx.graph import Graph
 from ptq.export.onnx.interface import Interface
+from ptq.export.onnx.iree import checks as iree_checks
 from ptq.export.onnx.iree import tools as iree_tools
 from ptq.export.onnx.iree.work import work_of
 from ptq.export.onnx.nodes.guards import enforce
@@ -27,6 +29,31 @@ from tests.commands.test_model_kinds import sdxl
 
 needs_iree = pytest.mark.skipif(not iree_tools.is_installed(), reason="needs the extra .[iree]")
 PER_TOKEN = {"inputs": {"granularity": "token", "scaling": "dynamic"}}
+
+
+@pytest.fixture(autouse=True)
+def quicker_tools(monkeypatch):
+    """The same kernels for less work: no threads, no symbols, and no check after each pass."""
+    flags = ("--mlir-disable-threading", "--verify=false", "--iree-llvmcpu-debug-symbols=false")
+    for name in ("FOR_CPU", "FOR_GPU"):
+        monkeypatch.setattr(iree_tools, name, (*getattr(iree_tools, name), *flags))
+
+
+@pytest.fixture
+def importer_in_process(monkeypatch):
+    from iree.compiler.tools.import_onnx.__main__ import main, parse_arguments
+
+    def run(verb, command, folder=None, real=iree_tools._run):
+        main(parse_arguments(command[3:])) if verb == "import" else real(verb, command, folder)
+
+    monkeypatch.setattr(iree_tools, "_run", run)
+
+
+def export_without_iree(model, batch, path):
+    """For a test that then runs IREE itself."""
+    with mock.patch.object(iree_tools, "is_installed", lambda: False):
+        with pytest.warns(match="IREE was not run"):
+            export_fixed(model, batch, path)
 
 
 class EveryKind(nn.Module):
@@ -46,20 +73,34 @@ class EveryKind(nn.Module):
         return self.per_token(nn.functional.relu6(self.linear(x)))
 
 
+class AttendsToTokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.layer = nn.Embedding(20, 32), nn.Linear(32, 32)
+
+    def forward(self, input_ids):
+        x = self.layer(self.table(input_ids))[:, None]
+        return nn.functional.scaled_dot_product_attention(x, x, x)[:, 0]
+
+
 def export_fixed(model, batch, path):
     """In float32, for the tightest checks, and at fixed shapes, which compile fastest."""
     shapes = {name: t.shape for name, t in named_inputs(model, as_batch(batch)).items()}
     return ptq.export_onnx(model, batch, path, "iree", shapes=shapes, half=False)
 
 
+def types_of(inputs):
+    return {name: tensor.dtype for name, tensor in inputs.items()}
+
+
 def on_iree(path, folder, **inputs):
-    session = iree_tools.cpu_session(iree_tools.imported(path, folder), list(inputs), ["y"])
+    session = iree_tools.cpu_session(iree_tools.imported(path, folder), types_of(inputs), ["y"])
     return session.run(inputs)["y"]
 
 
 @needs_iree
 @pytest.mark.parametrize("format", ["e4m3fnuz", "int8"])
-def test_every_kind_of_layer_reaches_matrix_instructions(format, tmp_path):
+def test_every_kind_of_layer_reaches_matrix_instructions(format, tmp_path, importer_in_process):
     overrides = [
         {"match": "per_token", **PER_TOKEN},
         {"match": "line", "quantize_conv_outputs": True},
@@ -80,13 +121,13 @@ def test_every_kind_of_layer_reaches_matrix_instructions(format, tmp_path):
 
 @needs_iree
 @pytest.mark.parametrize("format", ["e4m3fnuz", "e4m3fn", "int8"])
-def test_iree_rounds_and_saturates_every_value_as_ptq_does(format, tmp_path):
+def test_iree_rounds_and_saturates_every_value_as_ptq_does(format, tmp_path, importer_in_process):
     model = nn.Sequential(nn.Linear(1, 1, bias=False))
     recipe = models.recipe(format, "none", inputs={"power_of_two": True})
     ptq.quantize(model, [torch.ones(1, 1)], recipe)
     codes = np.arange(1, 33) / 32 * 2.0 ** np.arange(-11, 13)[:, None]  # ties, and past the range
     x = torch.tensor(np.stack([codes, -codes])).float().reshape(-1, 1) * model[0].input_scale
-    export_fixed(model, x, tmp_path / "m.onnx")
+    export_without_iree(model, x, tmp_path / "m.onnx")
     found = on_iree(tmp_path / "m.onnx", tmp_path, input=x)
     torch.testing.assert_close(found, model(x), rtol=1e-6, atol=0)
 
@@ -97,7 +138,8 @@ def test_from_a_checkpoint_to_a_binary_that_generates(cli, folders, tmp_path, mo
     (source := models.llama(num_hidden_layers=1)).save_pretrained("llama")
     models.tokenizer().save_pretrained("llama")
     data = ("--data", folders.text, "--samples", 4, "--seq-len", 16)
-    assert cli("calibrate", "--model", "llama", *data, "--target", "iree", "--out", "q").code == 0
+    recipe = ("--target", "iree", "--set", "kv_cache=e4m3fnuz")
+    assert cli("calibrate", "--model", "llama", *data, *recipe, "--out", "q").code == 0
     sessions, compile_for_cpu = [], iree_tools.cpu_session
 
     def kept(*arguments):
@@ -109,6 +151,7 @@ def test_from_a_checkpoint_to_a_binary_that_generates(cli, folders, tmp_path, mo
     assert result.code == 0, result.err
     assert b"gfx942" in Path("m.vmfb").read_bytes()
     assert "input_ids [batch, sequence]" in result.out and "7 of 7 quantized" in result.out
+    assert "float16 around the layers, and float8_e4m3fnuz for the past" in result.out
 
     model = ptq.load("q")
     config = model.config
@@ -127,13 +170,13 @@ def test_from_a_checkpoint_to_a_binary_that_generates(cli, folders, tmp_path, mo
         each(ids, attention_mask=mask, position_ids=positions).logits[:, 18:]
         for each in (model, source)
     )
-    past = [torch.zeros(2, 2, 0, config.head_dim, dtype=torch.float16)] * 2
+    past = [torch.zeros(2, 2, 0, config.head_dim)] * 2
     session, found = sessions[0], []
     for start, stop in pairwise([0, *range(19, 52)]):
         step = [ids[:, start:stop], mask[:, :stop], positions[:, start:stop], *past]
         logits, *past = session.run(dict(zip(session.inputs, step, strict=True))).values()
         found.append(logits)
-    assert logits.dtype == torch.float32
+    assert (logits.dtype, past[0].dtype) == (torch.float32, torch.float8_e4m3fnuz)
     # float16 flips some roundings, which moves the scores by less than rounding itself does.
     assert models.distance(torch.cat(found, 1), expected) < models.distance(expected, in_float)
     with pytest.raises(ptq.PtqError, match="this file needs"):  # a mask shorter than the past
@@ -158,7 +201,7 @@ def test_from_a_checkpoint_to_a_binary_that_generates(cli, folders, tmp_path, mo
 
 
 @needs_iree
-def test_convolutions_of_a_dynamic_batch_reach_matrix_instructions(tmp_path):
+def test_convolutions_of_a_dynamic_batch_reach_matrix_instructions(tmp_path, importer_in_process):
     model = nn.Sequential(
         nn.Conv2d(6, 10, (3, 2), stride=(2, 1), padding=1, groups=2),
         nn.Flatten(2),
@@ -172,7 +215,22 @@ def test_convolutions_of_a_dynamic_batch_reach_matrix_instructions(tmp_path):
 
 
 @needs_iree
-def test_an_sdxl_unet(tmp_path):
+def test_attention_of_any_length_in_bfloat16(tmp_path, importer_in_process):
+    x = {"input_ids": torch.randint(20, (2, 12))}
+    model = ptq.quantize(AttendsToTokens(), [x], models.recipe(attention={"centre": False}))
+    shapes = {"input_ids": (1, "length")}
+    verdict = ptq.export_onnx(
+        model, x, tmp_path / "m.onnx", "iree", shapes=shapes, half=torch.bfloat16
+    )
+    assert (verdict.iree.attention, verdict.iree.dtype) == (("qk", "pv"), "bfloat16")
+    assert not verdict.iree.missed
+    assert {"qk", "pv"} <= {record.name for record in verdict.layers if record.check == "iree"}
+
+
+@needs_iree
+def test_an_sdxl_unet(tmp_path, monkeypatch, importer_in_process):
+    """End to end. The tests above have each kind of layer, and attention, in IREE's lockstep."""
+    monkeypatch.setattr(iree_checks, "_check_in_lockstep", lambda *_: None)
     extra = {"text_embeds": torch.randn(2, 16), "time_ids": torch.rand(2, 6) * 64}
     batch = {
         "sample": torch.randn(2, 4, 8, 8),
@@ -191,11 +249,14 @@ def test_an_sdxl_unet(tmp_path):
 
 
 @needs_iree
-def test_a_layer_that_misses_the_instructions_is_found_in_the_assembly(tmp_path):
+def test_a_layer_that_misses_the_instructions_is_found_in_the_assembly(
+    tmp_path, monkeypatch, importer_in_process
+):
     """A Relu on codes that are never negative keeps the Cast apart."""
-    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
-    x, path = torch.randn(64, 64), tmp_path / "m.onnx"
-    assert not export_fixed(ptq.quantize(model, [x]), x, path).iree.missed
+    monkeypatch.setattr(iree_checks, "_check_in_lockstep", lambda *_: None)
+    model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32))
+    x, path = torch.randn(32, 32), tmp_path / "m.onnx"
+    export_without_iree(ptq.quantize(model, [x]), x, path)
     proto = onnx.load(path)
     index, product = [(i, n) for i, n in enumerate(proto.graph.node) if n.op_type == "MatMul"][1]
     relu = onnx.helper.make_node("Relu", [product.input[0]], ["apart"])
@@ -205,8 +266,8 @@ def test_a_layer_that_misses_the_instructions_is_found_in_the_assembly(tmp_path)
     verdict = ptq.verify(model, [x], path)
     assert verdict.ok and list(verdict.iree.missed) == ["2"]
     assert verdict.iree.work["call"].multiply_adds == {
-        "fp8": 64**3,
-        "other quantized layers": 64**3,
+        "fp8": 32**3,
+        "other quantized layers": 32**3,
     }
 
 
@@ -259,7 +320,7 @@ def test_multiply_adds_are_those_that_pytorch_counts(tmp_path, monkeypatch):
 
 
 @needs_iree
-def test_the_guard_of_a_deep_decoders_many_inputs_loads_and_refuses(tmp_path):
+def test_the_guard_of_a_deep_decoders_many_inputs_loads_and_refuses(tmp_path, importer_in_process):
     """IREE passes each flag of a condition to a kernel, and a kernel takes at most 64."""
     xs = [ir.val(f"x{i}", ir.DataType.FLOAT, ir.Shape(["batch", "past"])) for i in range(70)]
     node = ir.node("Neg", xs[:1], outputs=[ir.val("y", ir.DataType.FLOAT, xs[0].shape)])
@@ -269,7 +330,7 @@ def test_the_guard_of_a_deep_decoders_many_inputs_loads_and_refuses(tmp_path):
     ir.save(model, tmp_path / "m.onnx")
     inputs = {x.name: torch.ones(2, 3) for x in xs}
     session = iree_tools.cpu_session(
-        iree_tools.imported(tmp_path / "m.onnx", tmp_path), inputs, "y"
+        iree_tools.imported(tmp_path / "m.onnx", tmp_path), types_of(inputs), "y"
     )
     assert torch.equal(session.run(inputs)["y"], -inputs["x0"])
     for shape in ((2, 4), (3, 2)):

@@ -169,9 +169,9 @@ class Lockstep:
         def rounding(name: str, own: Quantizer, x: Tensor) -> Tensor:
             this = Call(name, counts[name])
             counts[name] += 1
-            if codes := self.graph.roundings.get(this):
+            if site := self.graph.roundings.get(this):
                 point = _Point(*this, "in the codes of its cache")
-                return self._follow_operand(point, codes, own, x, self._across_heads).to(x)
+                return self._follow_operand(point, site.codes, own, x, self._across_heads).to(x)
             if this not in self.graph.unused:
                 self.findings.fail(name, check, self._detail("the graph does not round it"))
             return own.fake_quantize(x).to(x)

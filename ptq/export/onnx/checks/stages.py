@@ -17,7 +17,7 @@ from ptq.execution.batches import Batch, Batches, call, named_inputs
 from ptq.execution.onnx_session import CPU, Runtime, RuntimeFailure, Session, provider_named
 from ptq.execution.patching import inference, left_as_it_was
 from ptq.execution.precision import full_precision
-from ptq.export.onnx.checks.attention import check_matmul_ranges
+from ptq.export.onnx.checks.attention import check_cache_ranges, check_matmul_ranges
 from ptq.export.onnx.checks.cache import check_decoder
 from ptq.export.onnx.checks.constants import check_float_tensors, check_weights
 from ptq.export.onnx.checks.experts import check_experts
@@ -178,6 +178,7 @@ class _GraphChecker:
         common = self.runtime, self.findings
         check_ranges(self.layers, self.graph, *common)
         check_matmul_ranges(self.model, self.graph, *common)
+        check_cache_ranges(self.model, self.graph, *common)
         check_lookups(self.model, self.graph, *common)
         check_embeddings(self.model, self.graph, self.maker, *common)
         check_experts(self.model, self.graph, self.probes[0].batch, *common)

@@ -95,7 +95,8 @@ def _first_call_after(graph: Graph, input_name: str) -> Call | None:
     Nor may they pass a router, where a tie can send a token either way.
     """
     outputs = {site.output for site in graph.sites.values()} | set(graph.routing)
-    outputs |= {matmul.output for matmul in graph.matmuls.values()} | set(graph.roundings.values())
+    outputs |= {site.output for site in graph.matmuls.values()}
+    outputs |= {site.output for site in graph.roundings.values()}
     reached = {value for value in graph.nodes.inputs if value.name == input_name}
     quantized: set[ir.Value] = set()
     for node in graph.nodes:

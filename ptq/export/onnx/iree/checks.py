@@ -35,38 +35,41 @@ def judged_by_iree(
 
     `binary` is where to keep what is compiled for the GPU.
     """
-    inputs = graph.input_types
     with tempfile.TemporaryDirectory(prefix="ptq-") as scratch:
         log.info(f"Compiling with IREE for {iree_tools.GPU}")
         mlir = iree_tools.imported(graph.path, Path(scratch))
         compilation = compile_for_gpu(layers, graph, mlir, probes, binary)
 
         log.info("Compiling with IREE for this CPU")
-        session = iree_tools.cpu_session(mlir, inputs, graph.outputs)
+        session = iree_tools.cpu_session(mlir, graph.input_types, graph.outputs)
         for step in steps(session.run, Depth.END_TO_END, "Checking IREE end to end"):
             step.end_to_end("iree-end-to-end")
         del session
-
-        inner = [name for name in (*examples, *graph.routing) if name not in graph.outputs]
-        exposed = _with_outputs(graph, inner, examples, Path(scratch, "exposed"))
-        mlir = iree_tools.imported(exposed, exposed.parent)
-        session = iree_tools.cpu_session(mlir, inputs, [*graph.outputs, *inner])
-        formats = {
-            site.codes: layers[call.layer].record.inputs.format
-            for call, site in graph.sites.items()
-        }
-        formats |= dict.fromkeys(graph.attention_codes, "e4m3fnuz")
-
-        def run(feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            values = session.run(feeds)
-            for name, format in formats.items():  # as ONNX Runtime returns them
-                stored = FORMATS[str(graph.target.stored_as(format))]
-                values[name] = encode(values[name], stored)
-            return values
-
-        for step in steps(run, Depth.DEPLOYED, "Checking IREE in lockstep"):
-            step.on_codes("iree")
+        _check_in_lockstep(layers, graph, examples, steps, Path(scratch, "exposed"))
     return compilation
+
+
+def _check_in_lockstep(
+    layers: Mapping[str, QuantLayer],
+    graph: Graph,
+    examples: Mapping[str, Tensor],
+    steps: Steps,
+    folder: Path,
+) -> None:
+    inner = [name for name in (*examples, *graph.routing) if name not in graph.outputs]
+    mlir = iree_tools.imported(_with_outputs(graph, inner, examples, folder), folder)
+    session = iree_tools.cpu_session(mlir, graph.input_types, [*graph.outputs, *inner])
+    formats = {s.codes: layers[call.layer].record.inputs.format for call, s in graph.sites.items()}
+    formats |= dict.fromkeys(graph.attention_codes, "e4m3fnuz")
+
+    def run(feeds: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        values = session.run(feeds)
+        for name, format in formats.items():  # as ONNX Runtime returns them
+            values[name] = encode(values[name], FORMATS[str(graph.target.stored_as(format))])
+        return values
+
+    for step in steps(run, Depth.DEPLOYED, "Checking IREE in lockstep"):
+        step.on_codes("iree")
 
 
 def _with_outputs(
