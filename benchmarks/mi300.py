@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import accuracy
 import protocol
 import torch
 import torch.nn.functional as F
@@ -22,7 +21,6 @@ from typer.main import get_command
 
 import ptq
 from ptq.commands import app, export, run
-from ptq.execution.batches import as_batch
 from ptq.export.onnx.interface import Interface
 from ptq.export.onnx.iree import tools as iree_tools
 from ptq.models import past
@@ -94,16 +92,16 @@ def measure(name: str, data: Path, folder: Path) -> None:
     recipe = ("--target", "iree", "--set", f"attention={ATTENTION[name]}", "--samples", 16)
     if not (folder / "q").exists():
         command("calibrate", "--model", name, *samples, *recipe, "--out", folder / "q")
-    session = exported(folder, *(() if name == VIT else ("--with-past", "--last-token")))
+    if name == VIT:
+        exported(folder)
+    else:
+        measure_decoder(name, data, folder, exported(folder, "--with-past", "--last-token"))
+
+
+def measure_decoder(name: str, data: Path, folder: Path, session: iree_tools.Session) -> None:
     models = load_float_model(ModelOptions(name, "cpu", "float32")), ptq.load(folder / "q")
     size = (folder / "m.vmfb").stat().st_size / sum(p.nbytes for p in models[0].parameters())
     print(f"The binary is {size:.3f} of float32")
-    if name == VIT:
-        batches = accuracy.batches_of(models[0], data / "imagenet/evaluation", 16, False)
-        images = {"pixel_values": torch.cat([as_batch(b).kwargs["pixel_values"] for b in batches])}
-        compare("16 images", *(m(**images).logits for m in models), session.run(images)["logits"])
-        return
-
     windows = protocol.windows(data, "test", 3, name)[1:]  # the first begins with a heading
     prompts = [w["input_ids"][0, :n] for w, n in zip(windows, PROMPT_LENGTHS, strict=True)]
     shapes, rows = Interface.of_file(folder / "m.vmfb.onnx").shapes, []

@@ -155,7 +155,12 @@ def device_of(model: nn.Module) -> torch.device:
 def float_dtype_of(model: nn.Module) -> torch.dtype:
     """The dtype of the first float parameter, else of the first quantized layer, else float32."""
     dtypes = chain(
-        (p.dtype for p in model.parameters() if p.is_floating_point()),
+        (
+            vars(m).get("float_dtype", p.dtype)  # a quantized layer's bias may be wider than it
+            for m in model.modules()
+            for p in m.parameters(recurse=False)
+            if p.is_floating_point()
+        ),
         (vars(m)["float_dtype"] for m in model.modules() if "float_dtype" in vars(m)),
     )
     return next(dtypes, torch.float32)

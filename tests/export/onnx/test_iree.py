@@ -51,9 +51,9 @@ def importer_in_process(monkeypatch):
 
 def export_without_iree(model, batch, path):
     """For a test that then runs IREE itself."""
-    with mock.patch.object(iree_tools, "is_installed", lambda: False):
-        with pytest.warns(match="IREE was not run"):
-            export_fixed(model, batch, path)
+    absent = mock.patch.object(iree_tools, "is_installed", lambda: False)
+    with absent, pytest.warns(match="IREE was not run"):
+        export_fixed(model, batch, path)
 
 
 class EveryKind(nn.Module):
