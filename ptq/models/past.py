@@ -85,8 +85,8 @@ def with_past(model: Any, enabled: bool = True, last_token: bool = False) -> Ite
         present = {str(i): {"key": layer.keys, "value": layer.values} for i, layer in layers}  # type: ignore[union-attr]
         if not present or any(t is None for pair in present.values() for t in pair.values()):
             raise PtqError("the model keeps another state than a key and a value for each layer")
-        for index, pair in present.items():
-            pair.update({side: encoded(index, side, x) for side, x in pair.items()})
+        for index, own in present.items():
+            own.update({side: encoded(index, side, x) for side, x in own.items()})
         return {"logits": logits, "present": present}
 
     with patched("forward", [(model, forward)] if enabled else []):
