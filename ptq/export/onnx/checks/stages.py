@@ -18,7 +18,7 @@ from ptq.execution.batches import Batch, Batches, call, named_inputs
 from ptq.execution.onnx_session import CPU, Runtime, RuntimeFailure, Session, provider_named
 from ptq.execution.patching import inference, left_as_it_was
 from ptq.execution.precision import full_precision
-from ptq.export.onnx.checks.attention import check_matmul_ranges
+from ptq.export.onnx.checks.attention import check_cache_ranges, check_matmul_ranges
 from ptq.export.onnx.checks.cache import check_decoder
 from ptq.export.onnx.checks.constants import check_float_tensors, check_weights
 from ptq.export.onnx.checks.decoded import decoded_weights
@@ -58,7 +58,7 @@ def verify_file(
     """
     provider, graph, findings = provider_named(provider), Graph(onnx), Findings()
     data = check_model(model, batches, findings)
-    model = half_twin(model) if graph.is_halved else model
+    model = half_twin(model, graph.half) if graph.half else model
     with _checker(model, graph, data, provider, findings) as checker:
         checker.binary = binary
         checker.check()
@@ -100,7 +100,7 @@ class _GraphChecker:
         self.probes: list[Probe] = []
         self.binary: Path | None = None
         integer_kernels = provider != CPU or "uint8" in graph.target.types
-        self.runtime = Runtime(graph.path, provider, integer_kernels)
+        self.runtime = Runtime(graph.path, provider, integer_kernels, graph.half)
 
     def check(self) -> None:
         if not self._check_file():
@@ -196,6 +196,7 @@ class _GraphChecker:
         common = self.runtime, self.findings
         check_ranges(self.layers, self.graph, *common)
         check_matmul_ranges(self.model, self.graph, *common)
+        check_cache_ranges(self.model, self.graph, *common)
         check_lookups(self.model, self.graph, *common)
         check_embeddings(self.model, self.graph, self.maker, *common)
         check_experts(self.model, self.graph, self.probes[0].batch, *common)
