@@ -10,6 +10,7 @@ weights:
   range: weighted
   rounding: gptq
   sequential: true
+  guided: true
 inputs: {format: none}
 # Beside GPTQ, smoothing gains little, and proving its folds would nearly double the time.
 smoothing: {alpha: none, fold: only}

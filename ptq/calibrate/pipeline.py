@@ -53,6 +53,7 @@ def quantize(
     target: str | None = None,
     bits: int | None = None,
     held_out: Batches | None = None,
+    own_samples: int = 0,
 ) -> Model:
     """Calibrate on `batches` and swap in quantized layers. Returns the same model, in QDQ mode.
 
@@ -64,10 +65,18 @@ def quantize(
     The result is measured on `held_out`, or else on some of `batches`. If it is past the recipe's
     `quality`, it is repaired, with a warning that says how, or else a `VerificationError` is
     raised. If this raises, the model is as it was.
+
+    A causal language model writes `own_samples` further samples, so that the result also suits
+    other kinds of text than those in `batches`.
     """
     runtime = target_named(target)
     resolved = chosen_recipe(recipe, runtime, bits)
-    outcome = run_pipeline(model, batches, resolved, given_data(model, held_out), runtime)
+    data = given_data(model, held_out)
+    if own_samples != 0:
+        from ptq.calibrate.own_batches import with_own_samples  # the readers of data load slowly
+
+        batches, data = with_own_samples(model, batches, data, own_samples)
+    outcome = run_pipeline(model, batches, resolved, data, runtime)
     if outcome.repairs:
         warn(described(outcome.repairs, outcome.distance))
     return model

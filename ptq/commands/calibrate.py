@@ -6,10 +6,11 @@ from ptq.commands.harness import Result
 
 
 def text(result: Result) -> str:
+    written = " that the model wrote" * result["own_samples"]["are_the_data"]
     return tables.table(
         [
             *quantizing.rows(result),
-            ["From float", tables.distance(result["distance"])],
+            ["From float", tables.distance(result["distance"]) + written],
             *tables.spread(result["distance"]),
             ["Ceiling", f"met: {result['limit']}" if result["limit"] else "none (see quality)"],
             ["Checkpoint", result["checkpoint"]],
@@ -18,7 +19,7 @@ def text(result: Result) -> str:
     )
 
 
-@o.command(text, o.MODEL, o.DATA, o.STREAMING, on_ranks=True)
+@o.command(text, o.MODEL, o.DATA_OR_OWN, o.OWN_SAMPLES, o.STREAMING, on_ranks=True)
 def main(
     shared: o.Shared,
     target: o.TargetName = None,

@@ -27,6 +27,17 @@ def counts(fed: Result) -> str:
     return f"{fed['samples']} samples{tokens}{pictures}"
 
 
+def own_rows(own: Result) -> list[list[str]]:
+    """A table row on the samples that the model wrote, or on why it wrote none."""
+    if own["left_out"]:
+        return [["Own samples", f"left out, since {own['left_out']}"]]
+    chats = f", {own['chats']} of them with a chat" if own["chats"] else ""
+    if own["are_the_data"]:
+        return [["Own samples", f"the model wrote all these{chats}, as there is no --data"]]
+    added = f"and on {own['count']} that the model wrote, {own['tokens']:,} tokens{chats}"
+    return [["Own samples", added]] if own["count"] else []
+
+
 def rows(fed: Result) -> list[list[str]]:
     """Table rows. The sample is quoted as Python would, which escapes what does not print."""
     columns = fed["columns"] and f"columns {', '.join(map(repr, fed['columns']))}"

@@ -91,7 +91,7 @@ def input_files(
 
 
 def new_checkpoint(
-    path: Path, overwrite: bool, options: ModelOptions, data: DataOptions, recipe: str
+    path: Path, overwrite: bool, options: ModelOptions, data: DataOptions | None, recipe: str
 ) -> Output:
     """The checkpoint that `calibrate` or `tune` is to write. Raises if it may not be written."""
     inputs = (*input_files(options, data), *recipe_files(recipe))

@@ -80,6 +80,18 @@ Trust = Annotated[
 
 Data = Annotated[str, _option(_DATA, panel="Data")]
 OptionalData = Annotated[str | None, _option(f"{_DATA}. Default: seeded inputs", panel="Data")]
+DataOrOwn = Annotated[
+    str | None, _option(f"{_DATA}. Default: a language model writes its own", panel="Data")
+]
+OwnSamples = Annotated[
+    int | None,
+    _option(
+        "How many samples a language model writes, to add to the data. "
+        "Default: as many as it has, for recipes under 8 bits",
+        panel="Data",
+        min=0,
+    ),
+]
 Samples = Annotated[int, _option("How many samples to use", panel="Data", min=1)]
 SeqLen = Annotated[
     int | None,
@@ -139,6 +151,8 @@ MODEL: Group = {"model": (Model, _REQUIRED), **_LOADING}
 OPTIONAL_MODEL: Group = {"model": (OptionalModel, None), **_LOADING}
 STREAMING: Group = {"low_memory": (LowMemory, False)}
 DATA: Group = {"data": (Data, _REQUIRED), "samples": (Samples, 128), **_SAMPLING}
+DATA_OR_OWN: Group = {**DATA, "data": (DataOrOwn, None)}
+OWN_SAMPLES: Group = {"own_samples": (OwnSamples, None)}
 LABELS: Group = {"label_column": (LabelColumn, None)}
 # Few samples by default: the equivalence checks need coverage, not statistics, and they run the
 # model some ten times for each sample.

@@ -47,23 +47,31 @@ def run(shared: o.Shared, job: Job) -> Result:
     from ptq.checkpoint.manifest import FILE_WARNING
     from ptq.checkpoint.writing import RECIPE_FILE
     from ptq.commands import opening, results
+    from ptq.commands.own_data import Writing
     from ptq.execution.paging import is_paged
     from ptq.layers.records import add_warnings
 
     path = job.out or shared.default_out(name, "-tuned" if job.budget else "")
     options = opening.streaming_if(True, shared.model)
-    output = opening.new_checkpoint(path, job.overwrite, options, shared.data, name)
+    output = opening.new_checkpoint(path, job.overwrite, options, shared.optional_data, name)
     with ExitStack() as stack:
         with launched_ranks(options.torch_device()) as ranks:
             journal = None if ranks.rank else stack.enter_context(journal_for(path))
             with warnings_kept() as loading_warnings:
-                model = opening.open_float_model(options, shared.data)
+                model = opening.open_float_model(options, shared.optional_data)
                 if job.out is None:
                     opening.refuse_another_models(output, model)
-                split, data = _split(model, options, shared, job)
+                split, data = (
+                    _split(model, options, shared, job) if shared.optional_data else (None, None)
+                )
             if journal:
                 stack.enter_context(journal.cleared_unless_worth_resuming(is_paged(model)))
-            batches = split.used.batches(model)
+            writing = Writing(model, options, shared, ranks, journal)
+            if split is None:
+                split, own = writing.in_place_of_data()
+                batches, data = split.used.batches(model), split.measuring_data(model, None, 0)
+            else:
+                batches, own = writing.added_to(split.used, recipe)
             outcome = run_pipeline(model, batches, recipe, data, target, job.budget, ranks, journal)
         if ranks.rank:
             return {}
@@ -84,6 +92,7 @@ def run(shared: o.Shared, job: Job) -> Result:
         "recipe_file": str(path / RECIPE_FILE),
         "target": target and target.name,
         "fed": feeding.fields(model, split.used),
+        "own_samples": own._asdict(),
         "distance": outcome.distance and asdict(outcome.distance),
         "limit": outcome.limit,
         "repairs": repairs and asdict(repairs),
@@ -159,6 +168,7 @@ def rows(result: Result) -> list[list[str]]:
     return [
         ["Recipe", result["recipe_name"] + for_target],
         ["Calibrated on", feeding.counts(result["fed"])],
+        *feeding.own_rows(result["own_samples"]),
         *feeding.rows(result["fed"]),
         *(blind if result["fed"]["pictures"] == 0 else []),
         *repaired,

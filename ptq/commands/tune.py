@@ -35,7 +35,7 @@ def _bytes(size: str | None) -> int | None:
     raise PtqError(f"--max-size takes a size such as 800MB or 1.5GB; got {size!r}")
 
 
-@o.command(text, o.MODEL, o.DATA, o.LABELS, o.STREAMING, on_ranks=True)
+@o.command(text, o.MODEL, o.DATA, o.LABELS, o.OWN_SAMPLES, o.STREAMING, on_ranks=True)
 def main(
     shared: o.Shared,
     max_kl: Annotated[float | None, Option(help="The budget, as KL from float")] = None,

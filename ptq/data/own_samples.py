@@ -5,14 +5,16 @@ writes all the kinds that it knows: prose, code, lists, other languages. Each sa
 short pieces, since those cover more ground than one long text, and are quicker to write.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ptq.data import chats, text
-from ptq.data.inputs import Sample
+from ptq.data.inputs import SCORED, Inputs
 from ptq.errors import PtqError
+from ptq.execution.labels import LABELS
 from ptq.models.decoding import sampled
 from ptq.models.hugging_face import is_causal_language_model
 from ptq.progress import bar
@@ -47,9 +49,15 @@ def write(model: Any, tokenizer: Any, count: int, length: int, seed: int) -> Ten
     return torch.stack([torch.cat(parts)[:length] for parts in zip(heads, fillings, strict=True)])
 
 
-def as_samples(ids: Tensor, with_mask: bool = True) -> list[Sample]:
-    masks = {"attention_mask": torch.ones_like(ids[0])} if with_mask else {}
-    return [{"input_ids": row, **masks} for row in ids]
+def as_inputs(ids: Tensor, names: Collection[str], batch_size: int = 1) -> Inputs:
+    """The samples, with a mask if the `names` of the user's inputs include one."""
+    masks = {"attention_mask": torch.ones_like(ids[0])} if "attention_mask" in names else {}
+    return Inputs([{"input_ids": row, **masks} for row in ids], batch_size)
+
+
+def other_inputs(names: Collection[str]) -> list[str]:
+    """Those inputs that the model's own samples would lack, such as pictures."""
+    return sorted(set(names) - {"input_ids", "attention_mask", "token_type_ids", SCORED, LABELS})
 
 
 def mixed(given: list[Any], own: list[Any]) -> list[Any]:
