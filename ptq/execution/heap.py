@@ -2,7 +2,7 @@
 
 glibc returns each large block to the system as soon as it is freed, and the next one is then
 faulted in and zeroed page by page. Checking a graph copies its weights many times, and would spend
-a quarter of its time on that.
+up to a quarter of its time on that.
 """
 
 import ctypes
@@ -17,7 +17,7 @@ _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # options of mallopt
 def reuse_freed_memory(peak: int) -> None:
     """From now on, keep freed memory in this process, which expects to need about `peak` bytes.
 
-    Gaps in the heap raise the peak a little, so nothing changes unless twice that is free.
+    Gaps in the heap raise the peak, so nothing changes unless twice that is free.
     """
     if platform.libc_ver()[0] != "glibc" or 2 * peak > free_bytes(HOST):
         return
