@@ -33,7 +33,7 @@ CLASSIFIERS = {
 
 
 def language(arguments: Any) -> None:
-    protocol.row("Recipe", "KL", "Perplexity", "Float perplexity", "Calibration in float passes")
+    protocol.row("Recipe", *protocol.SCORES, "Calibration in float passes")
     for name in [*arguments.recipe, *(MODELOPT if arguments.modelopt else ())]:
         if name in MODELOPT:
             found = peers.run(arguments.modelopt, "accuracy", name, arguments.data)
@@ -44,7 +44,7 @@ def language(arguments: Any) -> None:
                 arguments.model,
                 arguments.test_windows,
             )
-        protocol.row(name, *map(format, found, (".4f", ".2f", ".2f", ".1f")))
+        protocol.row(name, *map(format, found, (*protocol.SCORES.values(), ".1f")))
 
 
 def classifiers(arguments: Any) -> None:
@@ -76,7 +76,7 @@ def tune(arguments: Any) -> None:
         results.append(ptq.tune(model, batches, "int8", max_kl=0.02, held_out=held_out))
         return model
 
-    kl, _, _, passes = protocol.accuracy(tuned, arguments.data)
+    kl, *_, passes = protocol.accuracy(tuned, arguments.data)
     (found,) = results
     protocol.row("Held-out KL", "Test KL", "To dynamic", "To float", "Float passes")
     dynamic = f"{len(found.dynamic_layers)} layers, {found.dynamic_share:.1%}"

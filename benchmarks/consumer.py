@@ -6,7 +6,6 @@ python benchmarks/consumer.py DATA MODEL TEST_WINDOWS FOLDER CACHE
 import gc
 import hashlib
 import json
-import math
 import os
 import sys
 from pathlib import Path
@@ -85,19 +84,13 @@ def bits_per_weight(folder: Path, layers: dict[str, Any]) -> float:
 
 
 def main(data: str, name: str, count: str, folder: str, cache: str) -> Any:
-    batches = protocol.windows(Path(data), "test", int(count), name)
-    paths = float_outputs(name, batches, Path(cache))
+    texts = protocol.test_texts(Path(data), int(count), name)
+    paths = float_outputs(name, [batch for text in texts for batch in text], Path(cache))
     gc.collect()  # the float model must be gone before the next is loaded
     model = load_export(Path(folder))
     layers = quantized_layers(model)
-    totals = torch.zeros(3, dtype=torch.float64)
-    for batch, path in zip(batches, paths, strict=True):
-        totals += protocol.compare(
-            torch.load(path), protocol.log_probabilities(model, batch), batch
-        )
-    kl, loss, float_loss = (totals / len(batches)).tolist()
-    bits = bits_per_weight(Path(folder), layers)
-    return kl, math.exp(loss), math.exp(float_loss), len(layers), bits
+    scores = protocol.scores(model, texts, map(torch.load, paths))
+    return *scores, len(layers), bits_per_weight(Path(folder), layers)
 
 
 if __name__ == "__main__":

@@ -24,9 +24,7 @@ import protocol
 HERE = Path(__file__).parent
 BLOCK_FORMATS, BLOCK_WINDOWS = "int4|fp4|mxfp|block", 32  # settings so named get more windows
 COLUMNS = {
-    "KL": ".4f",
-    "Perplexity": ".2f",
-    "Float perplexity": ".2f",
+    **protocol.SCORES,
     "Layers": "d",
     "Bits per weight": ".3f",
     "Windows": "d",
@@ -40,11 +38,12 @@ def measure(arguments: Any, setting: str, scratch: Path) -> None:
     python, changes = (arguments.peers, []) if is_peer else (sys.executable, arguments.set)
     label, model = " ".join([setting, *changes]), Path(arguments.model).name
     usual = BLOCK_WINDOWS if re.search(BLOCK_FORMATS, setting) else protocol.WINDOWS
-    count, source = arguments.windows or usual, (arguments.data, arguments.model)
+    count = usual if arguments.windows is None else arguments.windows
+    own, source = arguments.own_samples, (arguments.data, arguments.model)
 
     export = scratch / "export"
     cost = protocol.run_script(
-        python, HERE / "producer.py", *source, count, export, setting, *changes
+        python, HERE / "producer.py", *source, count, own, export, setting, *changes
     )
     if arguments.keep:
         kept = arguments.keep / re.sub(r"[^\w.=]+", "-", f"{model} {label}")
@@ -74,7 +73,8 @@ def parse() -> Any:
     add("--set", **several, metavar="KEY=VALUE", help="a change to each of our recipes")
     add("--peers", type=Path, metavar="PYTHON", help="the Python that has the peers")
     add("--peer", **several, choices=peers.EXPORTING, metavar="SETTING", help="of: %(choices)s")
-    add("--windows", type=positive, metavar="N", help="32 for 4 bits and block formats, or 16")
+    add("--windows", type=int, metavar="N", help="32 for 4 bits and block formats, or 16")
+    add("--own-samples", default="default", metavar="N", help="by default as the command has it")
     add("--test-windows", type=positive, default=protocol.WINDOWS, metavar="N")
     add("--keep", type=Path, metavar="FOLDER", help="keep each export here, replacing its last")
     add("--cache", type=Path, metavar="FOLDER", help="keep float's outputs here for later runs")

@@ -1,12 +1,13 @@
-"""The benchmark protocol: SmolLM2-135M-Instruct on WikiText-2, in float32, on one thread."""
+"""The protocol: SmolLM2-135M-Instruct calibrated on WikiText-2, in float32, on one thread."""
 
+import csv
 import json
-import math
 import platform
 import statistics
 import subprocess
+import sysconfig
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,16 @@ import torch
 import transformers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WINDOWS, LENGTH = 16, 256
+WINDOWS, OTHER_WINDOWS, LENGTH = 16, 8, 256
+SCORES = {
+    "KL": ".4f",
+    "First 8 windows": ".4f",
+    "Code": ".4f",
+    "Reviews": ".4f",
+    "Perplexity": ".2f",
+    "Float perplexity": ".2f",
+}
+"""What `scores` returns, with each figure's format."""
 
 Batch = dict[str, torch.Tensor]
 
@@ -28,9 +38,26 @@ def load_model(model: str | Path = MODEL) -> Any:
 def windows(data: Path, split: str, count: int = WINDOWS, model: str = MODEL) -> list[Batch]:
     """The first windows of a split, tokenized as one string with no special tokens."""
     text = (data / "wikitext-2" / f"{split}.txt").read_text(encoding="utf-8")
+    return _cut(text, transformers.AutoTokenizer.from_pretrained(model))[:count]
+
+
+def test_texts(data: Path, count: int = WINDOWS, model: str = MODEL) -> list[list[Batch]]:
+    """The windows to score on: `count` of WikiText, and 8 each of code and of film reviews."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    # The middle of each of the standard library's largest modules.
+    modules = Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")
+    largest = sorted(modules, key=lambda path: -path.stat().st_size)[:OTHER_WINDOWS]
+    whole = (_cut(path.read_text(encoding="utf-8"), tokenizer) for path in largest)
+    with (data / "sst2" / "dev.tsv").open(encoding="utf-8") as file:
+        rows = csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)
+        reviews = _cut("\n".join(row["sentence"] for row in rows), tokenizer)
+    code = [each[len(each) // 2] for each in whole]
+    return [windows(data, "test", count, model), code, reviews[:OTHER_WINDOWS]]
+
+
+def _cut(text: str, tokenizer: Any) -> list[Batch]:
     ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-    return [{"input_ids": window[None].clone()} for window in ids.split(LENGTH)[:count]]
+    return [{"input_ids": window[None].clone()} for window in ids.split(LENGTH)]
 
 
 def as_written(recipe: Any, *changes: str) -> Any:
@@ -68,22 +95,29 @@ def compare(p: torch.Tensor, q: torch.Tensor, batch: Batch) -> torch.Tensor:
     return torch.stack([(p.exp() * (p - q)).sum(-1).mean(), *losses])
 
 
+def scores(model: Any, texts: list[list[Batch]], expected: Iterable[torch.Tensor]) -> list[float]:
+    """`SCORES`, on `test_texts`. `expected` has float's log-probabilities for each window."""
+    floats = iter(expected)
+    with torch.no_grad():
+        wiki, code, reviews = (
+            torch.stack([compare(next(floats), log_probabilities(model, b), b) for b in text])
+            for text in texts
+        )
+    kls = [each[:, 0].mean().item() for each in (wiki, wiki[:OTHER_WINDOWS], code, reviews)]
+    return [*kls, *wiki[:, 1:].mean(dim=0).exp().tolist()]
+
+
 def accuracy(
     quantize: Callable[..., Any], data: Path, name: str = MODEL, count: int = WINDOWS
-) -> tuple[float, float, float, float]:
-    """KL, perplexity, float's perplexity and calibration time, all measured without ptq."""
+) -> list[float]:
+    """`SCORES`, and calibration's time in float passes, all measured without ptq."""
     model, batches = load_model(name), windows(data, "valid", model=name)
-    tests = windows(data, "test", count, name)
+    texts = test_texts(data, count, name)
     one_pass = float_pass(model, batches[:4]) * len(batches) / 4
     with torch.no_grad():
-        expected = [log_probabilities(model, batch) for batch in tests]
+        expected = [log_probabilities(model, batch) for text in texts for batch in text]
     passes = cpu_seconds(lambda: quantize(model, batches)) / one_pass
-    totals = torch.zeros(3, dtype=torch.float64)
-    with torch.no_grad():
-        for p, batch in zip(expected, tests, strict=True):
-            totals += compare(p, log_probabilities(model, batch), batch)
-    kl, loss, float_loss = (totals / count).tolist()
-    return kl, math.exp(loss), math.exp(float_loss), passes
+    return [*scores(model, texts, expected), passes]
 
 
 def prompt_timer(model: Any, batch: Batch) -> Callable[[], float]:

@@ -8,5 +8,4 @@ weights:
   power_of_two: true
   range: max
   sequential: false
-  guided: false
 inputs: {group_size: 128, scale_format: float32}

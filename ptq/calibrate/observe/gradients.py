@@ -23,7 +23,7 @@ from ptq.execution.hooks import outputs_hooked
 from ptq.execution.patching import left_as_it_was
 
 _LARGEST_TILE, _SMALLEST_TILE = 128, 8
-_ENOUGH_ROWS = 4096
+_ENOUGH_ROWS = 2048
 _LOUDEST = 4.0  # a token's gradient counts for at most this many times the median one
 
 

@@ -27,6 +27,18 @@ class Offset(nn.Module):
         return (self.norm(self.layer(x)) + self.offset - self.offset) * self.gain
 
 
+class Joined(nn.Linear):
+    def forward(self, x):
+        return super().forward(torch.cat([x, x.float().sin()], dim=1).to(x.dtype))
+
+
+def test_a_half_tensor_may_be_joined_to_a_float32_one(tmp_path):
+    x = torch.randn(32, 12, dtype=torch.float16)
+    model = nn.Sequential(Joined(24, 8), nn.Linear(8, 4)).half()
+    ptq.quantize(model, [x], models.recipe(include="1"))
+    assert ptq.export_onnx(model, x, tmp_path / "m.onnx").ok
+
+
 def quantized(**keys):
     x = torch.randn(32, 12)
     return ptq.quantize(Offset(**keys), [x], models.recipe(quality={"min_cosine": 0.99})), x

@@ -36,6 +36,7 @@ class _RarelyDecomposed(ExportedProgram):
         if decomp_table is None or not all(_is_ready(node, decomp_table) for node in calls):
             program = super().run_decompositions(decomp_table, *args, **kwargs)
             _unsqueeze_as_reals(program.graph_module)
+            _join_in_one_dtype(program.graph_module)
             return program
         for node in calls:
             if node.target is aten.__and__.Tensor:
@@ -44,6 +45,7 @@ class _RarelyDecomposed(ExportedProgram):
                 node.target, node.args = aten._to_copy.default, node.args[:1]
                 node.kwargs = {"dtype": node.meta["val"].dtype}
         _unsqueeze_as_reals(self.graph_module)
+        _join_in_one_dtype(self.graph_module)
         return self
 
 
@@ -75,6 +77,23 @@ def _is_ready(node: Node, table: Container[Any]) -> bool:
     aliases = any(result.alias_info for result in target._schema.returns)
     unusual = target._schema.is_mutable or torch.Tag.maybe_aliasing_or_mutating in target.tags
     return not (target in table or unusual or (aliases and target.overloadpacket not in _VIEWS))
+
+
+def _join_in_one_dtype(module: GraphModule) -> None:
+    """Cast the parts of each concatenation to its result's dtype, which ONNX does not do itself.
+
+    In half precision, SDXL joins its text's embedding to a float32 one of the picture's size.
+    """
+    graph, joins = module.graph, (aten.cat, aten.concat, aten.concatenate, aten.stack)
+    for join in [n for n in graph.nodes if getattr(n.target, "overloadpacket", None) in joins]:
+        dtype = join.meta["val"].dtype
+        for part in [
+            each for each in dict.fromkeys(join.args[0]) if each.meta["val"].dtype != dtype
+        ]:
+            with graph.inserting_before(join):
+                cast = graph.call_function(aten._to_copy.default, (part,), {"dtype": dtype})
+            cast.meta = part.meta | {"val": part.meta["val"].to(dtype)}
+            join.replace_input_with(part, cast)
 
 
 def _unsqueeze_as_reals(module: GraphModule) -> None:
