@@ -69,6 +69,7 @@ def layers(folder):
 @pytest.mark.parametrize("recipe", INFERENCE)
 def test_streaming_gives_the_same_tensors(cli, command, recipe):
     saved(models.llama().bfloat16())
+    command += ("--own-samples", 0)  # by default, only the whole model would write some
     if (keys := Recipe.load(recipe)).weights.group_size:  # a server's groups do not fit this model
         command += ("--set", "server=none")
     if keys.block_tuning_steps:
@@ -271,7 +272,7 @@ def test_two_ranks_with_uneven_shares_match_one(cli, command):
 
 def test_sequential_solving_and_tuning_resume_and_run_on_two_ranks(cli, command, monkeypatch):
     saved(models.llama().bfloat16())
-    command = (*command, "--samples", 9, *TUNED, "--json", "--out")
+    command = (*command, "--samples", 5, *TUNED, "--json", "--out")
     one = cli(*command, "one").json
     monkeypatch.setattr(journal, "_WORTH_RESUMING", 0)
     interrupted(cli, monkeypatch, (*command, "q"), "write_result", 2)

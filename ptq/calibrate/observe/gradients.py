@@ -20,7 +20,7 @@ from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.calibrate.walk.replay import Block, output_rows
 from ptq.errors import PtqError, cause, warn
 from ptq.execution.hooks import outputs_hooked
-from ptq.execution.patching import left_as_it_was
+from ptq.execution.patching import left_as_it_was, seeded
 
 _LARGEST_TILE, _SMALLEST_TILE = 128, 8
 _ENOUGH_ROWS = 2048
@@ -39,10 +39,10 @@ def observe_gradients(
         return
     sums = {module: _zeros(layer) for module, layer in guided.items()}
     rows, failure = 0, None
-    with left_as_it_was(block.model):
+    with left_as_it_was(block.model), seeded():
         for index, run in enumerate(islice(block.runs(), block.batch_limit)):
             try:
-                rows += _add_batch(sums, run, masks.get(index, []), index * ranks.size + ranks.rank)
+                rows += _add_batch(sums, run, masks.get(index, []))
             except torch.OutOfMemoryError:
                 raise
             except (RuntimeError, PtqError) as error:
@@ -69,7 +69,7 @@ def _zeros(layer: LayerProgress) -> Tensor:
     return layer.stats.sample.new_zeros(channels // size, size, size)
 
 
-def _add_batch(sums: Mapping[nn.Module, Tensor], run: Run, masks: list[Tensor], seed: int) -> int:
+def _add_batch(sums: Mapping[nn.Module, Tensor], run: Run, masks: list[Tensor]) -> int:
     """Add one batch to each layer's sum, and return its number of rows."""
     taps: list[tuple[nn.Module, Tensor]] = []
 
@@ -89,8 +89,7 @@ def _add_batch(sums: Mapping[nn.Module, Tensor], run: Run, masks: list[Tensor], 
         # Each row's error counts relative to the row, as a norm will see it.
         sizes = rows.detach().norm(dim=1, keepdim=True)
         sizes = (sizes / sizes.median()).nan_to_num(1).clamp(min=1)
-        noise = torch.randn(rows.shape, generator=torch.Generator().manual_seed(seed))
-        direction = noise.to(rows.device) / sizes
+        direction = torch.randn_like(rows) / sizes
         found = torch.autograd.grad(rows, [z for _, z in taps], direction, allow_unused=True)
     for (module, _), gradient in zip(taps, found, strict=True):
         if gradient is not None and gradient.numel():
