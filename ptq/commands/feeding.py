@@ -34,8 +34,8 @@ def own_rows(own: Result) -> list[list[str]]:
     chats = f", {own['chats']} of them with a chat" if own["chats"] else ""
     if own["are_the_data"]:
         return [["Own samples", f"the model wrote all these{chats}, as there is no --data"]]
-    added = f"and on {own['count']} that the model wrote, {own['tokens']:,} tokens{chats}"
-    return [["Own samples", added]] if own["count"] else []
+    added = f"also {own['samples']} that the model wrote, {own['tokens']:,} tokens{chats}"
+    return [["Own samples", added]] if own["samples"] else []
 
 
 def rows(fed: Result) -> list[list[str]]:

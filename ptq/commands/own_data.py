@@ -28,7 +28,7 @@ _STREAMED = "a streamed model reads all its weights from disk for each token tha
 
 
 class Written(NamedTuple):
-    count: int = 0
+    samples: int = 0
     tokens: int = 0
     chats: int = 0
     are_the_data: bool = False

@@ -61,17 +61,16 @@ def run(shared: o.Shared, job: Job) -> Result:
                 model = opening.open_float_model(options, shared.optional_data)
                 if job.out is None:
                     opening.refuse_another_models(output, model)
-                split, data = (
-                    _split(model, options, shared, job) if shared.optional_data else (None, None)
-                )
+                given = shared.optional_data and _split(model, options, shared, job)
             if journal:
                 stack.enter_context(journal.cleared_unless_worth_resuming(is_paged(model)))
             writing = Writing(model, options, shared, ranks, journal)
-            if split is None:
+            if given:
+                split, data = given
+                batches, own = writing.added_to(split.used, recipe)
+            else:
                 split, own = writing.in_place_of_data()
                 batches, data = split.used.batches(model), split.measuring_data(model, None, 0)
-            else:
-                batches, own = writing.added_to(split.used, recipe)
             outcome = run_pipeline(model, batches, recipe, data, target, job.budget, ranks, journal)
         if ranks.rank:
             return {}
