@@ -1,4 +1,5 @@
 # Symmetric INT8 weights and inputs, for nearly any hardware.
 extends: fp8-mi300
-weights: {format: int8, range: max}
+# Nearly all the error is in the inputs, so sampled GPTQ would gain nothing.
+weights: {format: int8, range: max, rounding: nearest}
 inputs: {format: int8}

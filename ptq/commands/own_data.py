@@ -1,5 +1,6 @@
 """When a command has a language model write samples, and how many."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -44,7 +45,7 @@ class Writing:
     ranks: ProcessGroup
     journal: Journal | None
 
-    def added_to(self, used: Any, recipe: Recipe) -> tuple[list[Batch], Written]:
+    def added_to(self, used: Any, recipe: Recipe) -> tuple[Iterable[Batch], Written]:
         """The batches of `used`, with the model's own samples if the recipe or the user asks."""
         asked, batches = self.shared.values["own_samples"], used.batches(self.model)
         by_default = is_causal_language_model(self.model) and bits_of(recipe) < 8
