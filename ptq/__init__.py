@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ptq.errors import PtqError, VerificationError
     from ptq.export.comfyui.writing import export_comfyui
     from ptq.export.compressed_tensors.writing import export_compressed_tensors
+    from ptq.export.gguf.writing import export_gguf
     from ptq.export.onnx.writing import export_onnx
     from ptq.export.optimum.writing import export_optimum
     from ptq.export.quant_params.importing import import_quant_params
@@ -40,6 +41,7 @@ __all__ = [
     "evaluate",
     "export_comfyui",
     "export_compressed_tensors",
+    "export_gguf",
     "export_onnx",
     "export_optimum",
     "export_quant_params",
@@ -65,6 +67,7 @@ _HOMES = {
     "calibrate.pipeline": ("quantize", "tune"),
     "export.comfyui.writing": ("export_comfyui",),
     "export.compressed_tensors.writing": ("export_compressed_tensors",),
+    "export.gguf.writing": ("export_gguf",),
     "export.onnx.writing": ("export_onnx",),
     "export.optimum.writing": ("export_optimum",),
     "export.quant_params.writing": ("export_quant_params",),

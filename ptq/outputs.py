@@ -55,10 +55,11 @@ REPORT = Kind("report", (".html", ".htm"))
 ONNX = Kind("onnx", (".onnx",))
 VMFB = Kind("IREE binary", (".vmfb",))
 COMFYUI = Kind("comfyui", (".safetensors", ".sft"))
+GGUF = Kind("gguf", (".gguf",))
 OPTIMUM = Kind("optimum", weights=r"((en|de)coder_(with_past_)?)?model(_merged)?\.onnx(_data)?")
 COMPRESSED_TENSORS = Kind("compressed-tensors", weights=_SHARDED)
 QUANT_PARAMS = Kind("quant-params", weights=r"params\.safetensors|quant_params\.json")
-EXPORTS = {kind.name: kind for kind in (ONNX, OPTIMUM, COMPRESSED_TENSORS, QUANT_PARAMS, COMFYUI)}
+EXPORTS = {k.name: k for k in (ONNX, OPTIMUM, COMPRESSED_TENSORS, QUANT_PARAMS, COMFYUI, GGUF)}
 
 
 class Record(NamedTuple):
@@ -207,6 +208,10 @@ class Output:
 def onnx_kind(path: PathLike) -> Kind:
     """What an ONNX export to this path is: the graph itself, or IREE's binary of it."""
     return VMFB if Path(path).suffix.lower() in VMFB.suffixes else ONNX
+
+
+def is_gguf(path: Path) -> bool:
+    return path.suffix.lower() in GGUF.suffixes and not path.is_dir()
 
 
 def record_in(folder: Path) -> Record | None:

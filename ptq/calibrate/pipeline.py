@@ -4,6 +4,7 @@ run_pipeline           calibrate, measure, repair while past the limit, apply
   Solver               one recipe's layers, apart from the model (in solver.py)
     over_blocks        the loop over the model's blocks (in walk/blocks.py)
       calibrate_block  observe, transform, solve, tune (in per_block.py)
+  solved_in_a_mix      for llama.cpp, a draft first chooses each layer's type (in refine/mixing.py)
   Judge                the distance from float (in refine/judge.py)
   Repairer             rank the layers, and try moves (in refine/repairing.py)
 """
@@ -20,6 +21,7 @@ from ptq.calibrate.exports import exports_of, require_accepted
 from ptq.calibrate.held_out import MeasuringData, by_part, given_data, split_batches
 from ptq.calibrate.refine.budget import Budget, Tuning
 from ptq.calibrate.refine.judge import Judge, Trial, worst_trial
+from ptq.calibrate.refine.mixing import require_mixable, solved_in_a_mix
 from ptq.calibrate.refine.outcome import Repairs, described, past_the_ceiling, repairs_made
 from ptq.calibrate.refine.repairing import Repairer, cautious, size_with
 from ptq.calibrate.selection import require_float_model, select_layers
@@ -38,11 +40,13 @@ from ptq.layers.swap import Model, float_originals, swapped
 from ptq.measure.ceiling import standing
 from ptq.measure.estimates import Evaluation
 from ptq.measure.evaluation import require_finite
+from ptq.models.gguf_metadata import bytes_beyond_tensors, warn_if_template_is_needed
 from ptq.models.provenance import fingerprint, provenance_of, size_in_bytes
+from ptq.numerics.ggml_types import GGML_TYPES
 from ptq.progress import log
 from ptq.recipe import Recipe, RecipeLike
-from ptq.targets import Target, target_of
-from ptq.targets.choosing import chosen_recipe, in_fewer_bits, target_named
+from ptq.targets import LLAMA_CPP, Target, target_of
+from ptq.targets.choosing import chosen_recipe, in_fewer_bits, recipe_to_fit_a_size, target_named
 
 
 def quantize(
@@ -109,6 +113,8 @@ def tune(
     """
     budget = Budget(max_kl, max_drop, max_size, min_cosine, max_score_error)
     runtime = target_named(target)
+    if recipe is None and max_size is not None:
+        recipe = recipe_to_fit_a_size(runtime, bits)
     resolved = chosen_recipe(recipe, runtime, bits)
     batches, held = split_batches(model, batches, held_out, share=2, fewest=2, labels=labels)
     data = MeasuringData(held, logits=logits)
@@ -130,6 +136,7 @@ def tuning_of(model: nn.Module, budget: Budget, outcome: Outcome) -> Tuning:
     assert distance is not None
     size, moves = size_in_bytes(model), (repairs or Repairs()).moves
     if budget.max_size is not None:
+        size += bytes_beyond_tensors(model) if _chooses_types(recipe, budget) else 0
         return Tuning(size <= budget.max_size, size, recipe, distance, **moves)
     ok = budget.standing(distance).value <= 1
     return Tuning(ok, budget.measured(distance), recipe, distance, **moves)
@@ -161,12 +168,18 @@ def run_pipeline(
             selection = select_layers(model, recipe, for_target=bool(target))
             if target:
                 require_accepted(model, selection, recipe, target)
+            require_mixable(model, recipe)
+            if target_of(recipe) is LLAMA_CPP:
+                warn_if_template_is_needed(model)
             provenance = provenance.model_copy(update={"fingerprint": fingerprint(weights)})
             keys, name = recipe.model_dump(mode="json"), target.name if target else None
             record = ModelRecord(recipe=keys, target=name, provenance=provenance)
             with closing(Solver(model, batches, selection, recipe, ranks, journal)) as solver:
                 # 2. Calibrate. The model stays in float.
-                solution = solver.first(recipe, selection, record)
+                if recipe.mix or _chooses_types(recipe, budget):
+                    solution = solved_in_a_mix(solver, recipe, record, budget and budget.max_size)
+                else:
+                    solution = solver.first(recipe, selection, record)
 
                 # 3. Measure, and repair while the result is past the ceiling or the budget.
                 distance, repairs = None, None
@@ -185,6 +198,11 @@ def run_pipeline(
     limit = budget.standing if budget else partial(standing, quality=recipe.quality)
     words = limit(distance).words if distance and (budget or recipe.quality) else None
     return Outcome(solution.recipe, distance, repairs, words)
+
+
+def _chooses_types(recipe: Recipe, budget: Budget | None) -> bool:
+    """Whether the budget is a GGUF file's size, which is met by a mix and not by repairs."""
+    return bool(budget and budget.max_size is not None and recipe.weights.format in GGML_TYPES)
 
 
 _Result = tuple[Solution, Evaluation | None, Repairs | None]
@@ -217,15 +235,15 @@ def _within(
     data = replace(data, may_be_scores=budget.is_for_classes, passes_only_whole=True)
     judge = Judge(solver.model, data, budget.standing, calls.ranks)
     size = calls.ranks.from_first(lambda: size_with(first))
-    if size > (budget.max_size or size) and (lower := in_fewer_bits(first.recipe, target)):
+    most = None if _chooses_types(first.recipe, budget) else budget.max_size
+    if size > (most or size) and (lower := in_fewer_bits(first.recipe, target)):
         log.info(f"The recipe takes {size:,} bytes. Trying 4 bits, without its overrides")
         smaller = solver.again(lower)
         first = smaller if calls.ranks.from_first(lambda: size_with(smaller)) < size else first
     trial: Trial = judge.measure(first, whole=True)  # type: ignore[assignment]
     best, repairs = trial, None
-    if budget.max_size is not None or cautious(trial.standing) > 1:
+    if most is not None or cautious(trial.standing) > 1:
         repairer = Repairer(solver, [judge], trial, [target] if target else [])
-        most = budget.max_size
         best, moves = repairer.to_meet_budget() if most is None else repairer.to_fill(most)
         repairs = repairs_made(repairer, best, moves)
         if best.distance.samples < trial.distance.samples:  # it stopped once it was past the budget

@@ -11,12 +11,13 @@ from ptq.calibrate.serving import for_server, why_float_table
 from ptq.calibrate.solve.embeddings import Table, as_table, why_float
 from ptq.errors import PtqError, listing, warn
 from ptq.layers import QuantLayer
-from ptq.layers.experts import expert_places
+from ptq.layers.experts import ExpertPlace, expert_places
 from ptq.layers.geometry import geometry_of, obstacle, stock_class
 from ptq.layers.records import Skipped
 from ptq.models.provenance import require_values
 from ptq.numerics.formats import FORMATS
-from ptq.recipe import Recipe
+from ptq.numerics.ggml_types import GGML_TYPES
+from ptq.recipe import Recipe, WeightSpec
 from ptq.recipe.patterns import matches, require_match
 
 
@@ -72,7 +73,8 @@ def select_layers(
             assert recipe.embeddings
             tied = [recipe.settings_for(names[m]).weights for m in group if stock_class(m)]
             spec = tied[0] if tied else recipe.embeddings.as_weights()
-            reasons[module] = why_float_table(model, recipe, module, spec)
+            misfit = _misfit(spec, module.embedding_dim)
+            reasons[module] = why_float_table(model, recipe, module, spec) or misfit
         reasons |= _broken_ties(group, reasons, names)
     for module in filter(stock_class, selected):
         if reasons[module]:  # the recipe selected this layer, so warn as well as list it
@@ -80,7 +82,7 @@ def select_layers(
 
     experts = expert_places(model)
     candidates = [
-        Candidate(own[0], m, geometry_of(m), recipe.settings_for(own), experts.get(own[0]))
+        _candidate(own, m, recipe, experts.get(own[0]))
         for m, own in names.items()
         if stock_class(m) and not reasons[m]
     ]
@@ -106,8 +108,31 @@ def select_layers(
             head = next((as_table(by_module[m]) for m in group if m in by_module), None)
             by_module |= {head.module: head} if head else {}
             spec = head.settings.weights if head else recipe.embeddings.as_weights()
-            tables.append(Table(embeddings, spec, head))
+            width = next(iter(embeddings.values())).embedding_dim
+            tables.append(Table(embeddings, _fitted_to(spec, width), head))
     return Selection(list(by_module.values()), tables, skipped)
+
+
+def _candidate(
+    names: list[str], module: nn.Module, recipe: Recipe, expert: ExpertPlace | None
+) -> Candidate:
+    geometry, settings = geometry_of(module), recipe.settings_for(names)
+    weights = _fitted_to(settings.weights, geometry.reduction)
+    settings = settings.model_copy(update={"weights": weights})
+    return Candidate(names[0], module, geometry, settings, expert)
+
+
+def _fitted_to(weights: WeightSpec, width: int) -> WeightSpec:
+    if (own := weights.for_width(width)).format != weights.format:
+        warn(
+            f"rows of {width} get {own.format}, as the blocks of {weights.format} do not divide them"
+        )
+    return own
+
+
+def _misfit(weights: WeightSpec, width: int) -> str:
+    fits = weights.format not in GGML_TYPES or GGML_TYPES[weights.format].for_width(width)
+    return "" if fits else f"the blocks of none of ggml's types divide its rows of {width}"
 
 
 def _unselected(
@@ -187,12 +212,13 @@ def _why_unsupported(module: Any, recipe: Recipe, names: list[str]) -> str:
         return why_float(module, recipe)
     if reason := obstacle(module) or ("" if module.weight.numel() else "its weight is empty"):
         return reason
-    geometry, inputs = geometry_of(module), recipe.settings_for(names).inputs
+    geometry, settings = geometry_of(module), recipe.settings_for(names)
+    inputs = settings.inputs
     if geometry.spatial and (inputs.group_size or inputs.rotation):
         return "a convolution's input takes neither groups nor a rotation"
     if geometry.in_channels % (inputs.rotation or 1):
         return f"a rotation of {inputs.rotation} does not divide its {geometry.in_channels} inputs"
-    return ""
+    return _misfit(settings.weights, geometry.reduction)
 
 
 def _matrices(module: nn.Module) -> list[nn.Parameter]:

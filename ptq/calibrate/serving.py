@@ -14,9 +14,10 @@ from ptq.layers.records import Skipped
 from ptq.models.hugging_face import is_transformers_model
 from ptq.models.naming import Naming
 from ptq.models.published import published_dtype, published_tensors
+from ptq.numerics.ggml_types import GGML_TYPES
 from ptq.recipe import Recipe, WeightSpec
 from ptq.recipe.settings import Override
-from ptq.targets import VLLM, target_of, vllm
+from ptq.targets import LLAMA_CPP, VLLM, target_of, vllm
 from ptq.targets.repairs import PER_TOKEN
 
 _PER_TOKEN = Override.model_validate({"match": "*", "inputs": PER_TOKEN})
@@ -36,6 +37,9 @@ def for_server(
     layers = {layer.name: replace(layer, shares_input=target.shares_inputs) for layer in candidates}
     reasons = {name: reason for name in layers if (reason := target.why_float(name))}
     stacks, places = experts_in(model), expert_places(model)
+    if target is LLAMA_CPP:
+        spatial = (name for name, layer in layers.items() if layer.geometry.spatial)
+        reasons |= dict.fromkeys(spatial, "llama.cpp runs a convolution in float")
     if target is VLLM and is_transformers_model(model):
         naming = Naming(model, published_tensors(model) or ())
         reasons |= naming.obstacles(layers, stacks)
@@ -89,11 +93,14 @@ def gpu_counts(model: Any) -> list[int] | None:
 
 def why_float_table(model: Any, recipe: Recipe, embedding: Any, weights: WeightSpec) -> str:
     """Why the target needs this embedding in float, if it does. It would get `weights`."""
-    if target_of(recipe) is not VLLM:
+    if (target := target_of(recipe)) not in (VLLM, LLAMA_CPP) or target is None:
         return ""
     if not is_transformers_model(model):
-        return "vLLM takes a quantized embedding only in a model of transformers"
+        return f"{target.title} takes a quantized embedding only in a model of transformers"
     is_of_tokens = embedding is model.get_input_embeddings()
+    if target is LLAMA_CPP:
+        suits = is_of_tokens and weights.format in GGML_TYPES
+        return "" if suits else "llama.cpp quantizes only the table of tokens, in ggml's types"
     return vllm.why_float_embedding(weights, embedding.embedding_dim, is_of_tokens, model.config)
 
 

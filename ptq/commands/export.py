@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +13,7 @@ from ptq.commands import tables, verify
 from ptq.commands.harness import Result
 from ptq.errors import PtqError
 from ptq.files import data_file
-from ptq.outputs import EXPORTS, VMFB, Output, graph_of, onnx_kind, record_in
+from ptq.outputs import EXPORTS, VMFB, Output, graph_of, is_gguf, onnx_kind, record_in
 
 if TYPE_CHECKING:
     from ptq.targets import Target
@@ -32,6 +33,8 @@ def text(result: Result) -> str:
     if "loader" in result:
         wrote += f" Load it with Optimum's {result['loader']} (checked with optimum-onnx 0.1)."
     matches = f"It matches the checkpoint: {len(result['layers'])} checks passed."
+    if judged := [each["check"] for each in result["layers"] if each["name"] == "llama.cpp"]:
+        matches += f" llama.cpp has loaded it, and gives the same {' and '.join(judged)}."
     release = _RELEASE[result["runtime"]["evidence"]].format(**result["runtime"])
     release += f" There it {tables.gpus(result['gpus'])}." if result.get("gpus") else ""
     return "\n".join([wrote, matches, _distance(result), release, *verify.details(result)])
@@ -77,8 +80,8 @@ def main(
     target: Annotated[
         str | None,
         Option(
-            help="What will run it: onnxruntime, iree, migraphx, tensorrt, vllm, comfyui or "
-            "sharktank. Default: calibrate's --target, else onnxruntime"
+            help="What will run it: onnxruntime, iree, migraphx, tensorrt, vllm, llama.cpp, "
+            "comfyui or sharktank. Default: calibrate's --target, else onnxruntime"
         ),
     ] = None,
     shape: Annotated[
@@ -96,6 +99,10 @@ def main(
     kv_cache: Annotated[
         bool, Option("--kv-cache", help="For compressed-tensors: scale an FP8 cache on --data")
     ] = False,
+    template: Annotated[
+        Path | None,
+        Option(help="For GGUF: the float model, from llama.cpp's converter", metavar="F16.gguf"),
+    ] = None,
     overwrite: o.Overwrite = False,
 ) -> Result:
     """Export a checkpoint for a runtime. The result appears only if it verifies."""
@@ -114,10 +121,13 @@ def main(
     from ptq.targets import IREE, ONNXRUNTIME, OnnxTarget
 
     manifest = read_manifest(folder)
+    format = format or ("gguf" if is_gguf(out) and not target else None)
     format, runtime = _destination(format, target, manifest.target)
     this = f"and this export is {format}, for {runtime.title}"
     if format != "onnx" and (with_past or shape or last_token):
         raise PtqError(f"--last-token, --shape and --with-past go with --format onnx, {this}")
+    if template and format != "gguf":
+        raise PtqError(f"--template goes with a .gguf file, {this}")
     if kv_cache and not (format == "compressed-tensors" and shared.optional_data):
         raise PtqError("--kv-cache goes with --format compressed-tensors and --data")
     exporter, graph_for = (
@@ -142,7 +152,9 @@ def main(
 
     model = opening.open_checkpoint(folder, opening.widened_if(exporter.traces, folder, options))
     batches = opening.check_batches(model, folder, shared) if exporter.traces or kv_cache else []
-    verdict = exporter.write(model, Request(output, batches, for_onnx, own_dtype))
+    float_model = partial(opening.open_source, folder, options)
+    request = Request(output, batches, for_onnx, own_dtype, template, float_model)
+    verdict = exporter.write(model, request)
     record = record_in(out)
     files = [out / name for name in record.files] if record else [out, data_file(out)]
     graphs = [file for file in files if file == out or file.suffix == ".onnx"]

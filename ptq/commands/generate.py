@@ -8,6 +8,7 @@ from typer import Option
 from ptq.commands import options as o
 from ptq.commands.harness import Result
 from ptq.errors import PtqError, warn
+from ptq.outputs import is_gguf
 from ptq.progress import log
 
 
@@ -41,7 +42,7 @@ def main(
     ],
     exported: Annotated[
         Path | None,
-        Option(help="An ONNX or .vmfb file, or an exported folder", metavar="PATH"),
+        Option(help="An ONNX, .vmfb or .gguf file, or an exported folder", metavar="PATH"),
     ] = None,
     max_new_tokens: Annotated[int, Option(help="The most tokens in an answer", min=1)] = 64,
 ) -> Result:
@@ -62,7 +63,7 @@ def main(
     if exported is not None:
         from ptq.export.formats import format_of
 
-        is_graph = exported.is_file() or format_of(exported)[0].traces
+        is_graph = (exported.is_file() and not is_gguf(exported)) or format_of(exported)[0].traces
         options = opening.widened_if(is_graph, folder, options)
     try:
         reference = opening.open_reference(folder, options)

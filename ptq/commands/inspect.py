@@ -10,6 +10,7 @@ from ptq.commands import options as o
 from ptq.commands import tables
 from ptq.commands.harness import Result
 from ptq.errors import PtqError
+from ptq.numerics.ggml_types import GGML_TYPES
 
 
 def text(result: Result) -> str:
@@ -47,6 +48,7 @@ def _in_words(spec: Result) -> str:
     block = f"tile of {height}x{size}" if height > 1 else f"group of {size}"
     words = [f"{spec['format']} per {block if size else spec['granularity']}", spec.get("scaling")]
     words = ["float"] if spec["format"] == "none" else words
+    words = [spec["format"]] if spec["format"] in GGML_TYPES else words
     return ", ".join(filter(None, [*words, spec.get("rotation") and "rotated"]))
 
 

@@ -24,7 +24,7 @@ from ptq.execution.signature import make_inputs
 from ptq.layers.records import record_of
 from ptq.models import adapters, hugging_face, processors
 from ptq.models.diffusion import is_denoiser
-from ptq.models.loading import DTYPES, ModelOptions, load_float_model, on_device
+from ptq.models.loading import ModelOptions, load_float_model, on_device, options_for_source
 from ptq.models.pooling import pooling_files
 from ptq.models.provenance import fingerprint, model_files, provenance_of, require_values
 from ptq.models.streaming import fits
@@ -145,16 +145,19 @@ def _bytes_of(folder: Path) -> int:
     return sum(file.bytes for file in read_manifest(folder).tensor_files.values())
 
 
-def open_reference(folder: Path, options: ModelOptions) -> nn.Module:
+def open_source(folder: Path, options: ModelOptions) -> nn.Module:
     """The float model that the checkpoint was made from, or the one that --model names."""
-    origin = read_manifest(folder).provenance
-    source = options.model or origin.source
-    own = replace(options, model=source, dtype=origin.dtype if origin.dtype in DTYPES else None)
-    # A checkpoint may come from anyone, so a source that it records is never run as a function.
-    if source is None or (options.model is None and own.names_function):
+    if (own := options_for_source(read_manifest(folder).provenance, options)) is None:
         raise PtqError(f"the float model of {folder} is not known here. Pass it with --model.")
-    log.info(f"Loading {source}")
+    log.info(f"Loading {own.model}")
     require_values(model := load_float_model(own))
+    return model
+
+
+def open_reference(folder: Path, options: ModelOptions) -> nn.Module:
+    """`open_source`, checked against the checkpoint's record, and in the dtype of --dtype."""
+    origin, model = read_manifest(folder).provenance, open_source(folder, options)
+    source = options.model or origin.source
     if origin.fingerprint not in (None, fingerprint(model.parameters())):
         problem = f"the weights of {source} are not those that {folder} was made from"
         if options.model is None:
@@ -184,7 +187,9 @@ def streaming_if(possible: bool, options: ModelOptions) -> ModelOptions:
     not, --low-memory is an error.
     """
     if options.low_memory and not possible:
-        raise PtqError("--low-memory works for the per-layer check and for compressed-tensors only")
+        raise PtqError(
+            "--low-memory works only for the per-layer check, compressed-tensors and GGUF"
+        )
     return replace(options, low_memory=options.low_memory or (None if possible else False))
 
 

@@ -37,7 +37,7 @@ Overwrite = Annotated[
 Json = Annotated[bool, _option("Print the result as JSON", "--json")]
 Onnx = Annotated[Path | None, _option("The checkpoint's ONNX export", metavar="FILE")]
 Exported = Annotated[
-    Path | None, _option("The checkpoint's compressed-tensors or Optimum export", metavar="FOLDER")
+    Path | None, _option("Its compressed-tensors or Optimum folder, or GGUF file", metavar="PATH")
 ]
 Out = Annotated[
     Path | None, _option("The checkpoint to write. Default: out/MODEL-RECIPE", metavar="DIR")
@@ -49,7 +49,8 @@ RecipeName = Annotated[
 TargetName = Annotated[
     str | None,
     _option(
-        "What will run the model: iree, migraphx, tensorrt, onnxruntime, vllm, comfyui or sharktank"
+        "What will run the model: iree, migraphx, tensorrt, onnxruntime, vllm, llama.cpp, comfyui "
+        "or sharktank"
     ),
 ]
 Bits = Annotated[int | None, _option("8 or 4, for the weights. Default: 8")]

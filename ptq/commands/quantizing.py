@@ -35,11 +35,20 @@ class Job:
 
 def run(shared: o.Shared, job: Job) -> Result:
     """Quantize the model, and write its checkpoint. Only rank 0 has a result."""
-    from ptq.targets import target_of
-    from ptq.targets.choosing import bits_of, chosen_recipe, recipe_name, target_named
+    from ptq.targets import LLAMA_CPP, target_of
+    from ptq.targets.choosing import (
+        bits_of,
+        chosen_recipe,
+        recipe_name,
+        recipe_to_fit_a_size,
+        target_named,
+    )
 
     target = target_named(job.target)
-    name = recipe_name(target, job.bits) if job.recipe is None else job.recipe
+    name = job.recipe
+    if name is None and job.budget and job.budget.max_size is not None:
+        name = recipe_to_fit_a_size(target, job.bits)
+    name = recipe_name(target, job.bits) if name is None else name
     recipe = chosen_recipe(name, target, job.bits, job.changes or ())
     from ptq.calibrate.pipeline import run_pipeline, tuning_of
     from ptq.calibrate.walk.journal import journal_for
@@ -50,6 +59,7 @@ def run(shared: o.Shared, job: Job) -> Result:
     from ptq.commands.own_data import Writing
     from ptq.execution.paging import is_paged
     from ptq.layers.records import add_warnings
+    from ptq.models.gguf_metadata import warn_if_template_is_needed
 
     path = job.out or shared.default_out(name, "-tuned" if job.budget else "")
     options = opening.streaming_if(True, shared.model)
@@ -62,6 +72,8 @@ def run(shared: o.Shared, job: Job) -> Result:
                 if job.out is None:
                     opening.refuse_another_models(output, model)
                 given = shared.optional_data and _split(model, options, shared, job)
+            if target_of(recipe) is LLAMA_CPP:  # before the model spends minutes writing samples
+                warn_if_template_is_needed(model)
             if journal:
                 stack.enter_context(journal.cleared_unless_worth_resuming(is_paged(model)))
             writing = Writing(model, options, shared, ranks, journal)
@@ -81,7 +93,7 @@ def run(shared: o.Shared, job: Job) -> Result:
         tuning = tuning_of(model, job.budget, outcome)
         result |= vars(job.budget) | vars(tuning) | {"evaluation": asdict(tuning.evaluation)}
         del result["recipe"]
-        if (bits := bits_of(outcome.recipe)) != bits_of(recipe):  # to fit a size
+        if (bits := bits_of(outcome.recipe)) != bits_of(recipe) and not result["types"]:  # to fit
             name = recipe_name(target or target_of(recipe), bits)
     repairs = outcome.repairs if outcome.repairs and outcome.repairs.changes else None
     flags = ["--model", str(options.model)] if options.names_function else []
@@ -133,16 +145,13 @@ def _split(model: Any, options: Any, shared: o.Shared, job: Job) -> tuple[Any, A
 
 def _likely_export(model: Any, server: "Target | None") -> tuple["Target | None", list[str]]:
     """For a checkpoint with no target: the one that its recipe is for, or ONNX, and the flags."""
-    import torch
-
-    from ptq.execution.batches import float_dtype_of
     from ptq.models.diffusion import is_denoiser
     from ptq.models.hugging_face import is_causal_language_model
 
     suits = {"vllm": is_causal_language_model(model), "comfyui": is_denoiser(model)}
-    if server and suits.get(server.name):
+    if server and suits.get(server.name, server.export == "gguf"):
         return server, ["--target", server.name]
-    return None, ["--dtype", "float32"] * (float_dtype_of(model) == torch.bfloat16)
+    return None, []
 
 
 def _export_command(checkpoint: Path, target: "Target | None", flags: list[str]) -> str:

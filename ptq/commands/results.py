@@ -24,6 +24,7 @@ from ptq.layers.records import (
 )
 from ptq.models.loading import ModelOptions
 from ptq.models.provenance import size_in_bytes
+from ptq.numerics.ggml_types import GGML_TYPES
 from ptq.outputs import Output
 from ptq.progress import log
 
@@ -51,10 +52,12 @@ def saved(model: nn.Module, options: ModelOptions, out: Output) -> dict[str, Any
 def coverage(quantized: Collection[LayerRecord], skipped: Sequence[Skipped]) -> dict[str, Any]:
     """The fields that say how much of the model is quantized, and which layers are not."""
     weights = sum(record.own_weights for record in quantized)
+    counts = sum((Counter({r.weights.format: r.own_weights}) for r in quantized), Counter[str]())
     return {
         "layers_quantized": len(quantized),
         "weights_share": weights / max(1, weights + sum(layer.weights for layer in skipped)),
         "bits_per_weight": mean_bits(quantized),
+        "types": {name: counts[name] / weights for name in GGML_TYPES if counts[name]},
         "skipped": [layer.model_dump() for layer in skipped],
     }
 

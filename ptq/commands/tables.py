@@ -59,6 +59,8 @@ def coverage(result: Result, verb: str = "Quantized", most: int = 3) -> list[lis
     share = f"{result['weights_share']:.1%} of the weights"
     rows = [[verb, f"{result['layers_quantized']} layers, {share}"]]
     rows.append(["Bits per weight", f"{result['bits_per_weight']:.2f} in those, scales included"])
+    if types := result["types"]:
+        rows.append(["Types", ", ".join(f"{share:.0%} {name}" for name, share in types.items())])
     by_reason = defaultdict(list)
     for layer in result["skipped"]:
         by_reason[layer["reason"]].append(layer["name"])

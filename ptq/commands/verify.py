@@ -32,6 +32,8 @@ _CHECKS = {
     "read-back": "Tensors read back",
     "loaded": "Tensors as transformers loads them",
     "consumer": "The consumer's own code",
+    "tokens": "Tokens in llama.cpp",
+    "predictions": "Predictions in llama.cpp",
 }
 _MOST_FAILURES = 20
 

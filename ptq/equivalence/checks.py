@@ -204,16 +204,17 @@ def _check_embeddings(model: nn.Module, findings: Findings) -> None:
 def _in_float64(table: Quantized, ids: Tensor) -> Tensor:
     """Consecutive rows of the table, with the scale of each weight found by its coordinates."""
     (count, width), scheme = table.shape, table.scheme
-    stored = table.codes[int(ids[0]) : int(ids[-1]) + 1]
+    stored, fitted = table.codes[int(ids[0]) : int(ids[-1]) + 1], table.fitted
     codes = table._replace(shape=(len(ids), width), codes=stored).float_codes().double()
     height, size = scheme.block_rows or count, scheme.block_columns or width
     columns = torch.arange(width, device=ids.device) // size
 
-    def of_each(values: Tensor) -> Tensor:
+    def of_each(values: Tensor | None) -> Tensor | int:
+        if values is None:
+            return 0
         return values.reshape(-(-count // height), -1)[ids // height][:, columns]
 
-    zero_point = 0 if table.zero_point is None else of_each(table.zero_point)
-    return (codes - zero_point) * of_each(table.scale)
+    return (codes - of_each(fitted.zero_point)) * of_each(fitted.scale) + of_each(fitted.offset)
 
 
 def all_ids(embedding: QuantEmbedding, device: torch.device) -> Iterator[Tensor]:

@@ -11,6 +11,7 @@ from ptq.layers import QuantLayer, parts_of, quant_embeddings, quant_layers
 from ptq.layers.attention import quant_attentions
 from ptq.layers.records import record_of
 from ptq.numerics.formats import FORMATS, MOST_INT8_TERMS
+from ptq.numerics.ggml_types import GGML_TYPES
 from ptq.recipe import Recipe
 from ptq.targets import Target
 from ptq.targets.features import (
@@ -92,7 +93,10 @@ def features_of(model: nn.Module) -> dict[str, list[str]]:
             found[feature].append(name)
     found[Feature.MERGED_BATCHNORM] += record.folded_norms
     found[Feature.EXPERTS] += record.unstacked_experts
-    found[Feature.EMBEDDINGS] += quant_embeddings(model)
+    for name, embedding in quant_embeddings(model).items():
+        of_ggml = formats(*GGML_TYPES.keys() & {embedding.record.weights.format})
+        for feature in (Feature.EMBEDDINGS, *of_ggml):
+            found[feature].append(name)
     if cache := record.kv_cache:
         found[Feature.KV_CACHE] += cache.attentions
         found[Feature.OTHER_CACHE] += cache.attentions * (cache.spec.format != "e4m3fnuz")

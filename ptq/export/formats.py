@@ -12,12 +12,13 @@ from ptq.execution.batches import Batch
 from ptq.export.comfyui import writing as comfyui
 from ptq.export.compressed_tensors import checking, reading
 from ptq.export.compressed_tensors import writing as compressed_tensors
+from ptq.export.gguf import writing as gguf
 from ptq.export.onnx import writing as onnx
 from ptq.export.optimum import writing as optimum
 from ptq.export.optimum.checking import verify_folder
 from ptq.export.optimum.reading import FolderRunner, is_export
 from ptq.export.quant_params import writing as quant_params
-from ptq.outputs import Output
+from ptq.outputs import Output, is_gguf
 
 
 class Request(NamedTuple):
@@ -28,10 +29,13 @@ class Request(NamedTuple):
     onnx: onnx.OnnxOptions
     own_dtype: bool
     """Whether float tensors keep the model's dtype, and not the published one."""
+    template: Path | None
+    float_model: Callable[[], nn.Module]
+    """It loads the model that the checkpoint was made from."""
 
 
 class Reader(NamedTuple):
-    """How a folder is read as its consumer reads it. The model is the checkpoint it came from."""
+    """How an export is read as its consumer reads it. The model is the checkpoint it came from."""
 
     recognizes: Callable[[Path], bool]
     verify: Callable[[nn.Module, Sequence[Batch], Path], Verdict]
@@ -67,15 +71,21 @@ FORMATS = {
     ),
     "quant-params": Format(lambda model, r: quant_params.export_verified(model, r.output)),
     "comfyui": Format(lambda model, r: comfyui.export_verified(model, r.output)),
+    "gguf": Format(
+        lambda model, r: gguf.export_verified(model, r.output, r.template, r.float_model),
+        streams=True,
+        reader=Reader(is_gguf, gguf.verify_file, gguf.load_file),
+    ),
 }
 
 
-def format_of(folder: Path) -> tuple[Format, Reader]:
-    """The format of an exported folder, and its reader."""
-    if not folder.is_dir():
-        hint = "For an ONNX file, use --onnx." if folder.exists() else ""
-        raise PtqError(f"the export {folder} is not a folder. {hint}".strip())
+def format_of(path: Path) -> tuple[Format, Reader]:
+    """The format of an exported folder or GGUF file, and its reader."""
+    if not path.exists():
+        raise PtqError(f"the export {path} does not exist")
+    if not (path.is_dir() or is_gguf(path)):
+        raise PtqError(f"the export {path} is not a folder or a .gguf file. For ONNX, use --onnx.")
     for format in FORMATS.values():
-        if format.reader and format.reader.recognizes(folder):
+        if format.reader and format.reader.recognizes(path):
             return format, format.reader
-    raise PtqError(f"{folder} is neither a compressed-tensors export nor an Optimum one")
+    raise PtqError(f"{path} is neither a compressed-tensors export nor an Optimum one")

@@ -24,7 +24,7 @@ from ptq.layers.attention import quant_matmuls
 from ptq.models.decoding import NextScores
 from ptq.models.hugging_face import config_of, quiet
 from ptq.models.past import PAST, empty_past, past_axes
-from ptq.outputs import VMFB, graph_of, is_binary_of_its_graph, onnx_kind
+from ptq.outputs import VMFB, graph_of, is_binary_of_its_graph, is_gguf, onnx_kind
 from ptq.targets import IREE
 
 Run = Callable[[Tensors], Tensors]
@@ -45,10 +45,11 @@ class Writer(NamedTuple):
 
 def open_export(model: Any, path: Path, prompt: Tensor) -> Writer:
     """Open the export of the checkpoint `model`, to answer `prompt`: token ids of shape [1, n]."""
-    if path.is_file():
+    if path.is_file() and not is_gguf(path):
         return _of_file(model, path, prompt)
     _, reader = format_of(path)
-    _require_same_config(model, path)
+    if path.is_dir():
+        _require_same_config(model, path)
     loaded = reader.load(model, path)
     if not isinstance(loaded, FolderRunner):
         return Writer(loaded)

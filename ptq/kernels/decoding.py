@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ptq.kernels import devices, optional, table
 from ptq.kernels.float32 import product
-from ptq.numerics.codes import decode_finite
 from ptq.numerics.quantized import Quantized
 
 _TILE = 2**21  # weights decoded at once, which bounds the memory of a call
@@ -28,7 +27,7 @@ def float_mm(values: Tensor, weight: Quantized) -> Tensor:
             tile = optional.vector().decoded(weight, rows, _scratch()[1])
         else:
             some = weight if step >= count else weight.rows(torch.arange(rows.start, rows.stop))
-            tile = decode_finite(some.centered(), some.scales(), _scratch())
+            tile = some.dequantize(_scratch())
         parts.append(product(values, tile))
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 

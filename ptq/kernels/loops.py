@@ -30,7 +30,9 @@ def _compiled(function: Callable[..., Any], parallel: bool = False) -> Any:
 
 @numba.njit(inline="always")
 def _nearest(value: Any, grid: Any) -> Any:
-    """`codes.round_`, by a row of `vector._GRIDS`."""
+    """`codes.round_`, on what `vector._grid` gives."""
+    if len(grid) > 5:  # it is a table of levels. Only the branch that is taken is compiled
+        return simd.nearest_level(value, grid)
     lowest, largest, smallest_octave = float32(grid[0]), float32(grid[1]), float32(grid[2])
     exponent = int32(0x7F800000 if grid[3] else 0)  # with no rounding, infinity has to stay
     low = lowest if value < lowest else value

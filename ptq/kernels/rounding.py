@@ -39,7 +39,7 @@ def rounding_errors(
     scheme: Scheme, rows: Tensor, counts: Tensor, tried: Tensor, middle: Tensor | None
 ) -> Tensor:
     """`scheme.rounding_errors`."""
-    if middle is None and not scheme.format.is_table and devices.suits_one_pass_kernels(rows):
+    if middle is None and devices.suits_one_pass_kernels(rows):
         return optional.vector().rounding_errors(rows, counts, tried, scheme.format)
     return scheme.rounding_errors(rows, counts, tried, middle)
 
@@ -57,8 +57,7 @@ def round_columns(
     Before it is rounded, column j takes over `spread[:, i, j]` of each earlier column i's error.
     The other tensors are [groups, columns, rows]. With no `steps`, they are in units of codes.
     """
-    is_plain = len(columns) == 1 and not (bounds or scheme.format.is_table)
-    if is_plain and devices.suits_one_pass_kernels(columns):
+    if len(columns) == 1 and not bounds and devices.suits_one_pass_kernels(columns):
         steps = None if steps is None else steps[0]
         optional.vector().round_columns(columns[0], exact[0], spread[0], steps, scheme.format)
         return

@@ -11,7 +11,7 @@ weights; and that row's size in bytes, which is at least `STEP`.
 
 from collections.abc import Callable
 from functools import partial, reduce
-from itertools import cycle
+from itertools import cycle, pairwise
 from typing import Any
 
 import numba
@@ -51,6 +51,21 @@ def fp8_value(_: Any, code: Any, shift: Any, mask: Any) -> Any:
         return _from_fp8(builder, builder.shl(builder.zext(given[0], _I16), _I16(8)), *given[1:])
 
     return numba.float32(numba.int8, numba.int16, numba.int16), build
+
+
+@intrinsic
+def nearest_level(_: Any, value: Any, levels: Any) -> Any:
+    """The nearest of a tuple of rising levels. A loop over a tuple would not be vectorized."""
+
+    def build(context: Any, b: Any, _: Any, given: Any) -> Any:
+        own = [b.fptrunc(each, _F32) for each in cgutils.unpack_tuple(b, given[1])]
+        nearest = own[0]
+        for below, above in pairwise(own):
+            middle = b.fmul(b.fadd(below, above), _F32(0.5))
+            nearest = b.select(b.fcmp_ordered(">", given[0], middle), above, nearest)
+        return nearest
+
+    return numba.float32(numba.float32, levels), build
 
 
 @intrinsic

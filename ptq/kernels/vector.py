@@ -20,7 +20,7 @@ from torch import Tensor
 from ptq.errors import PtqError
 from ptq.kernels import loops
 from ptq.numerics.codes import AS_FLOAT16
-from ptq.numerics.formats import FORMATS, MOST_INT8_TERMS, UNQUANTIZED, Format
+from ptq.numerics.formats import MOST_INT8_TERMS, UNQUANTIZED, Format
 from ptq.numerics.quantized import Quantized
 from ptq.numerics.quantizer import InputTransform, Quantizer
 from ptq.numerics.schemes import Scheme
@@ -32,17 +32,17 @@ _LAST = threading.local()
 _WHOLE_ROW = 40  # the bits of a group that no row reaches the end of
 
 
+@cache
 def _grid(fmt: Format) -> tuple[float, ...]:
     """How `loops.round_rows` rounds to the format. Integers are one octave with a step of 1."""
     if fmt is UNQUANTIZED:
         return fmt.lowest, fmt.largest, 0.0, 0.0, math.nan
+    if fmt.is_table:
+        return tuple(map(float, fmt.rising_levels))
     if fmt.is_integer:
         return fmt.lowest, fmt.largest, 128.0, 1.5 * 2**23 / 128, 0.0
     large = 1.5 * 2**23 / fmt.steps_per_octave
     return fmt.lowest, fmt.largest, fmt.smallest_normal, large, math.nan
-
-
-_GRIDS = {fmt.name: _grid(fmt) for fmt in (*FORMATS.values(), UNQUANTIZED)}
 
 
 @cache
@@ -70,7 +70,7 @@ def prepared(inputs: Quantizer, x: Tensor) -> tuple[Tensor, InputTransform, Tens
 def rounded(inputs: Quantizer, x: Tensor, times_scale: bool) -> tuple[Tensor, Tensor]:
     """A linear layer's input codes in float32, or the values they stand for, and their scale."""
     x, transform, scale = prepared(inputs, x)
-    x, grid = x.float().contiguous(), _GRIDS[inputs.scheme.format.name]
+    x, grid = x.float().contiguous(), _grid(inputs.scheme.format)
     out, addresses = torch.empty_like(x), _inputs(x.shape[-1], transform, scale)
     rows = math.prod(x.shape[:-1])
     loops.round_rows(x.data_ptr(), rows, addresses, grid, times_scale, out.data_ptr())
@@ -82,7 +82,7 @@ def rounding_errors(rows: Tensor, counts: Tensor, scales: Tensor, fmt: Format) -
     counts = counts[:1] if counts.stride(0) == 0 else counts
     arrays = [each.float().contiguous().numpy() for each in (rows, counts, scales)]
     out = torch.empty_like(scales, memory_format=torch.contiguous_format)
-    loops.rounding_errors(*arrays, _GRIDS[fmt.name], out.numpy())
+    loops.rounding_errors(*arrays, _grid(fmt), out.numpy())
     return out
 
 
@@ -92,7 +92,7 @@ def round_columns(
     """`rounding.round_columns` for one group."""
     steps = columns.new_ones(1, columns.shape[1]) if steps is None else steps
     arrays = (each.numpy() for each in (columns, exact, spread.contiguous(), steps))
-    loops.round_columns(*arrays, _GRIDS[fmt.name])
+    loops.round_columns(*arrays, _grid(fmt))
 
 
 def decoded(weight: Quantized, rows: range, out: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ class FewRows(NamedTuple):
         (count, width), described = weight.shape, _weight(weight)
         if described[0] == loops.FLOAT_INT8 and fmt and fmt.is_integer and width <= MOST_INT8_TERMS:
             described = loops.INT8, *described[1:]
-        grid = _GRIDS[(fmt or UNQUANTIZED).name]
+        grid = _grid(fmt or UNQUANTIZED)
         return cls(_inputs(width, transform, scale), grid, fmt is not None, described, count)
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:

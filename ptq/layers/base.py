@@ -252,9 +252,9 @@ def with_codes(
     `bias_offset`.
     """
     parts = parts_of(layer)
-    old, scale = parts.weight, parts.weight.scale if scale is None else scale
+    fitted = parts.weight.fitted if scale is None else parts.weight.fitted._replace(scale=scale)
     values = values.clamp(*pair_bounds(values)) if layer.record.limits_pairs else values
-    weight = Quantized.from_codes(old.scheme, values, scale, old.zero_point, old.global_scale)
+    weight = Quantized.from_codes(parts.weight.scheme, values, fitted)
     tensors: dict[str, Any] = {key: getattr(layer, key) for key in (*TENSORS, "bias")}
     tensors |= weight_tensors(weight)
     if bias is not None:

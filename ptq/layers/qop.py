@@ -11,6 +11,7 @@ from ptq.kernels.rounding import input_codes
 from ptq.layers.parts import Parts
 from ptq.numerics.codes import decode_finite
 from ptq.numerics.quantized import Quantized
+from ptq.numerics.schemes import Scales
 from ptq.operators.conv import padded
 
 
@@ -54,7 +55,7 @@ def _block_product(parts: Parts, x: Tensor, kernel: str) -> Tensor:
     inputs, weight, rows = parts.inputs, parts.weight, x.reshape(-1, x.shape[-1])
     scale = inputs.group_scales(rows)
     codes = rows / inputs.scheme.spread(scale, rows.shape)
-    stored = Quantized.from_codes(inputs.scheme, codes, scale, None, inputs.global_scale)
+    stored = Quantized.from_codes(inputs.scheme, codes, Scales(scale, None, inputs.global_scale))
     home = block_scaled if kernel == table.BLOCK_MM else optional.triton()
     y = home.block_product(stored, weight)
     if inputs.global_scale is not None and weight.global_scale is not None:

@@ -12,7 +12,8 @@ from ptq.execution.signature import Argument
 from ptq.kernels import Requirements
 from ptq.layers.geometry import Geometry
 from ptq.numerics.formats import format_named
-from ptq.numerics.scales import from_storage
+from ptq.numerics.ggml_scheme import GgmlScheme
+from ptq.numerics.ggml_types import GGML_TYPES
 from ptq.numerics.schemes import Scheme
 from ptq.recipe.settings import (
     AttentionSpec,
@@ -128,6 +129,8 @@ def mean_bits(records: Collection[LayerRecord]) -> float:
 
 
 def scheme_of(spec: Spec) -> Scheme:
+    if spec.format in GGML_TYPES:
+        return GgmlScheme.named(spec.format)
     is_whole = getattr(spec, "granularity", "tensor") == "tensor"
     scale_format = getattr(spec, "scale_format", "float32")
     return Scheme(
@@ -251,6 +254,8 @@ def check_tensors(record: LayerRecord, tensors: Mapping[str, Tensor | None]) -> 
         raise PtqError("a convolution's input has neither a rotation nor groups")
     if geometry.in_channels % (record.inputs.rotation or 1):
         raise PtqError("the rotation's size does not divide the input's")
+    if (kind := GGML_TYPES.get(weights.format.name)) and geometry.reduction % kind.block:
+        raise PtqError(f"the blocks of {kind.name} do not divide a row of {geometry.reduction}")
     output_shape = out if getattr(tensors.get("output_scale"), "ndim", 0) else ()
     expected = {  # shape, dtype, and whether it is required (True), forbidden (False) or optional
         "weight_codes": (*stored["codes"], True),
@@ -277,12 +282,13 @@ def check_tensors(record: LayerRecord, tensors: Mapping[str, Tensor | None]) -> 
                 f"expected {dtype or tensor.dtype} {list(shape)}"
             )
         if name == "weight_scale":
-            tensor = from_storage(tensor, None)
+            scale, _, _, offset, _ = weights.read_scales(tensor)
+            tensor = scale if offset is None else scale + 0 * offset  # NaN unless both are finite
         if dtype is not None and tensor.dtype == torch.float32 and not tensor.isfinite().all():
             raise PtqError(f"{name} holds NaN or infinity")
         if name == "weight_codes" and not _all_finite(tensor):
             raise PtqError(f"{name} holds NaN or infinity")
-        if name == "weight_scale" and record.weights.signed_scales:
+        if name == "weight_scale" and (record.weights.signed_scales or kind):
             if not tensor.all():
                 raise PtqError(f"{name} holds a zero")
         elif name.endswith("_scale") and not (tensor > 0).all():

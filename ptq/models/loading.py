@@ -5,7 +5,7 @@ import importlib.util
 import os
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import nn
 
 from ptq.errors import PtqError, explained, nearest, warn
 from ptq.execution.placement import is_spread, placed
+from ptq.layers.records import Provenance
 from ptq.models import adapters, diffusion, hub, hugging_face, streaming
 from ptq.models.prequantized import refuse_quantized
 from ptq.models.stored_files import find_file
@@ -87,6 +88,17 @@ def load_float_model(options: ModelOptions) -> nn.Module:
             raise
         model = diffusion.load_denoiser(source, index, dtype)
     return model.to(device)
+
+
+def options_for_source(origin: Provenance, options: ModelOptions) -> ModelOptions | None:
+    """How to load the float model that a quantized one came from, or the one in `options.model`.
+
+    None if it is not known. A checkpoint may come from anyone, so a source that it records is never
+    run as a function.
+    """
+    source = options.model or origin.source
+    own = replace(options, model=source, dtype=origin.dtype if origin.dtype in DTYPES else None)
+    return None if source is None or (options.model is None and own.names_function) else own
 
 
 def on_device(model: nn.Module, options: ModelOptions) -> nn.Module:

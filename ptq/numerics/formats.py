@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ptq.numerics.ggml_types import GGML_TYPES
+
 if TYPE_CHECKING:
     import torch
 
@@ -15,7 +17,7 @@ class Format:
     name: str
     bits: int
     storage: str
-    """The name of a torch dtype that holds each of its values exactly. 4-bit weights are packed."""
+    """The name of a torch dtype that holds each value exactly. Narrower weights are packed."""
     lowest: float
     largest: float
     mantissa_bits: int | None = None
@@ -72,6 +74,10 @@ FORMATS = {
         Format("int8", 8, "int8", -128.0, 127.0),
         Format("int4", 4, "int8", -8.0, 7.0),
         Format("e2m1", 4, "float8_e4m3fn", -6.0, 6.0, 1, 0.5, _E2M1),
+        *(
+            Format(t.name, t.bits, "int8", t.lowest * 1.0, t.largest * 1.0, levels=t.levels)
+            for t in GGML_TYPES.values()
+        ),
     )
 }
 NATIVE_FORMATS = {name: fmt for name, fmt in FORMATS.items() if fmt.is_native}

@@ -1,5 +1,7 @@
 """A quantized weight, and the grid that its layer's bias has to lie on in integer runtimes."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
@@ -10,11 +12,11 @@ from ptq.numerics import scales
 from ptq.numerics.codes import decode, decode_finite, round_with_gradient
 from ptq.numerics.formats import FORMATS
 from ptq.numerics.quantizer import Quantizer
-from ptq.numerics.schemes import Scheme
+from ptq.numerics.schemes import Scales, Scheme
 
 
 class Quantized(NamedTuple):
-    """A quantized weight, whose real values are `(codes - zero_point) * scale`."""
+    """A quantized weight, as it is stored. `Scales` has the formula for its real values."""
 
     scheme: Scheme
     shape: tuple[int, ...]
@@ -26,24 +28,23 @@ class Quantized(NamedTuple):
     global_scale: Tensor | None = None
 
     @classmethod
-    def from_codes(
-        cls,
-        scheme: Scheme,
-        codes: Tensor,
-        scale: Tensor,
-        zero_point: Tensor | None = None,
-        global_scale: Tensor | None = None,
-    ) -> Self:
+    def from_codes(cls, scheme: Scheme, codes: Tensor, fitted: Scales) -> Self:
         """Build a weight from codes given as float32 numbers, which are rounded and stored."""
-        stored = scheme.pack(codes).contiguous()
-        scale = scales.to_storage(scale, scheme.scale_format, global_scale)
+        scale, zero_point, global_scale, _, stored = fitted
+        if stored is None:
+            stored = scales.to_storage(scale, scheme.scale_format, global_scale)
         zero_point = None if zero_point is None else zero_point.to(torch.int8)
-        return cls(scheme, tuple(codes.shape), stored, scale, zero_point, global_scale)
+        packed = scheme.pack(codes).contiguous()
+        return cls(scheme, tuple(codes.shape), packed, stored, zero_point, global_scale)
+
+    @property
+    def fitted(self) -> Scales:
+        return self.scheme.read_scales(self.stored_scale, self.zero_point, self.global_scale)
 
     @property
     def scale(self) -> Tensor:
         """The scale of each block in float32, with any global scale multiplied in."""
-        return scales.from_storage(self.stored_scale, self.global_scale)
+        return self.fitted.scale
 
     def float_codes(self) -> Tensor:
         return decode(self.scheme.unpack(self.codes, self.shape))
@@ -53,7 +54,7 @@ class Quantized(NamedTuple):
         return self.scheme.spread(self.scale, self.shape)
 
     def centered(self, values: Tensor | None = None) -> Tensor:
-        """The weight in units of its scales: the codes, minus the zero point if there is one.
+        """The weight in units of its scales: the codes, minus `Scales.zeros` if there are any.
 
         `values` replaces the stored codes if given. With `via_fp8` the result is a little off the
         codes: a kernel that multiplies in FP8 first rounds each code times its scale to FP8.
@@ -64,12 +65,17 @@ class Quantized(NamedTuple):
             products = decode(codes) * self.scheme.spread(in_fp8, self.shape)
             back = self.scheme.spread(factor / scale, self.shape)
             return round_with_gradient(products, FORMATS["e4m3fn"]) * back
-        if self.zero_point is None:
+        if (zeros := self.fitted.zeros) is None:
             return codes
-        return decode(codes) - self.scheme.spread(self.zero_point, self.shape)
+        return decode(codes) - self.scheme.spread(zeros, self.shape)
 
-    def dequantize(self) -> Tensor:
-        return decode_finite(self.centered(), self.scales())
+    def dequantize(self, scratch: Sequence[Tensor] = ()) -> Tensor:
+        """The real values. `scratch` is as in `decode_finite`."""
+        fitted, spread = self.fitted, partial(self.scheme.spread, shape=self.shape)
+        if fitted.offset is None:
+            return decode_finite(self.centered(), spread(fitted.scale), scratch)
+        codes = self.scheme.unpack(self.codes, self.shape)
+        return decode_finite(codes, spread(fitted.scale), scratch).add_(spread(fitted.offset))
 
     def rows(self, ids: Tensor) -> "Quantized":
         """Some rows of a matrix, one for each element of `ids`."""

@@ -31,11 +31,20 @@ _CACHED = 2**16
 
 
 class Scales(NamedTuple):
-    """What `Scheme.fit` chooses for a weight. The first two have one value for each block."""
+    """What `Scheme.fit` chooses for a weight: real = (code - zero_point) * scale + offset."""
 
     scale: Tensor
+    """One for each block, like any zero points or offsets. It includes any global scale."""
     zero_point: Tensor | None = None
     global_scale: Tensor | None = None
+    offset: Tensor | None = None
+    stored: Tensor | None = None
+    """The scales as they are stored, if that cannot be told from their values."""
+
+    @property
+    def zeros(self) -> Tensor | None:
+        """Where zero lies among each block's codes, if not at 0. It may be between two."""
+        return self.zero_point if self.offset is None else -self.offset / self.scale
 
 
 class Scheme(NamedTuple):
@@ -208,8 +217,8 @@ class Scheme(NamedTuple):
     def round_weight(self, weight: Tensor, fitted: Scales) -> Tensor:
         """The nearest codes to a weight, as float32 numbers."""
         codes = weight / self.spread(fitted.scale, weight.shape)
-        if fitted.zero_point is not None:
-            codes += self.spread(fitted.zero_point, weight.shape)
+        if (zeros := fitted.zeros) is not None:
+            codes += self.spread(zeros, weight.shape)
         return round_(codes, self.format)
 
     def round_column(self, column: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -234,6 +243,12 @@ class Scheme(NamedTuple):
         if self.format.bits != 4:
             return stored
         return packing.unpack(stored, self.format, prod(shape[1:])).reshape(tuple(shape))
+
+    def read_scales(
+        self, stored: Tensor, zero_point: Tensor | None = None, global_scale: Tensor | None = None
+    ) -> Scales:
+        """A weight's scales in float32, from the tensors that hold them."""
+        return Scales(scales.from_storage(stored, global_scale), zero_point, global_scale)
 
     def storage(self, shape: Sequence[int]) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         """The shape and dtype that a weight's codes, scales and any zero points are stored in."""

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from ptq.errors import PtqError, nearest
 from ptq.files import PathLike
+from ptq.numerics.ggml_types import GGML_TYPES
 from ptq.recipe.patterns import matches
 from ptq.recipe.quality import completed
 from ptq.recipe.settings import LayerSettings, RecipeFile, RecipeKeys, merge
@@ -32,6 +33,8 @@ class Recipe(RecipeKeys):
             stacked = stacked.overridden(override)
             if stacked.conflict() and (conflict := base.overridden(override).conflict()):
                 raise PtqError(f"the recipe's override {override.match!r}: {conflict}")
+        if self.mix and self.weights.format not in GGML_TYPES:
+            raise PtqError("the recipe: mix needs weights in one of ggml's types, such as q4_k")
         if self.quality:
             every = [base, *map(base.overridden, self.overrides)]
             vars(self)["quality"] = completed(self.quality, every)

@@ -14,9 +14,11 @@ from pydantic import (
     WithJsonSchema,
     field_serializer,
     field_validator,
+    model_validator,
 )
 
 from ptq.numerics.formats import FORMATS, NATIVE_FORMATS, UNQUANTIZED
+from ptq.numerics.ggml_types import GGML_TYPES
 from ptq.operators import OPERATORS
 from ptq.recipe.patterns import valid_pattern
 
@@ -87,7 +89,8 @@ if TYPE_CHECKING:
     Operator = str
 else:
     FormatName = Literal[tuple(FORMATS)]
-    InputFormatName = Literal[(*(n for n in FORMATS if not FORMATS[n].is_table), UNQUANTIZED.name)]
+    _FOR_INPUTS = [n for n, fmt in FORMATS.items() if not (fmt.is_table or n in GGML_TYPES)]
+    InputFormatName = Literal[(*_FOR_INPUTS, UNQUANTIZED.name)]
     EightBitName = Literal[tuple(NATIVE_FORMATS)]
     Operator = Literal[tuple(OPERATORS)]
 Pattern = Annotated[str, AfterValidator(valid_pattern)]
@@ -168,6 +171,15 @@ class WeightSpec(CalibratedSpec):
     limit_pairs: bool = False
     """Keep a linear layer's neighbouring int8 codes within what AVX2's fastest kernel can sum."""
 
+    def for_width(self, width: int) -> Self:
+        """For rows of this length. One of ggml's types may have to give way to a narrower one."""
+        kind = GGML_TYPES[self.format].for_width(width) if self.format in GGML_TYPES else None
+        return self if kind is None else self.model_copy(update={"format": kind.name})
+
+
+_OF_SCALES = {"granularity", "group_size", "group_rows", "scale_format", "power_of_two", "margin"}
+_OWN_SCALES = "ggml's types, such as q4_k, have their own groups and scales"
+
 
 def _is_symmetric_int4(weights: Mapping[str, Any]) -> bool:
     """Whether weights with these keys are int4 groups that have just a scale, of any value."""
@@ -227,9 +239,15 @@ class EmbeddingSpec(Strict):
     group_size: Size = None
     """Give each run of this many values a scale of its own, and not each row."""
 
+    @model_validator(mode="after")
+    def _has_one_kind_of_group(self) -> Self:
+        if self.group_size and self.format in GGML_TYPES:
+            raise ValueError(f"{_OWN_SCALES}, so leave out group_size")
+        return self
+
     def as_weights(self) -> WeightSpec:
-        """With so few codes, 4 bits gain from clipping the largest values."""
-        search: Any = "mse" if FORMATS[self.format].bits == 4 else "max"
+        """With so few codes, under 8 bits gain from clipping the largest values."""
+        search: Any = "mse" if FORMATS[self.format].bits < 8 else "max"
         return WeightSpec(format=self.format, group_size=self.group_size, range=search)
 
 
@@ -301,7 +319,11 @@ class LayerSettings(Strict):
         """Why these settings cannot be used together, if they cannot."""
         weights, inputs, training = self.weights, self.inputs, self.training
         rounds, static = inputs.format != UNQUANTIZED.name, inputs.scaling == "static"
+        of_scales = weights.model_dump(include=_OF_SCALES, exclude_defaults=True)
         needs = {
+            f"{_OWN_SCALES}, so weights takes no {', '.join(of_scales) or 'percentile'}": (
+                weights.format in GGML_TYPES and (of_scales or weights.range == "percentile")
+            ),
             "inputs.granularity: token needs inputs.scaling: dynamic": (
                 rounds and inputs.granularity == "token" and static
             ),
@@ -407,9 +429,15 @@ class RecipeKeys(LayerSettings):
     embeddings: Annotated[EmbeddingSpec | None, BeforeValidator(_optional_section)] = None
     """Quantize the tables of embeddings too. One that is tied to the head needs quantize_head."""
     server: Annotated[
-        Literal["vllm", "comfyui", "onnxruntime"] | None, BeforeValidator(_none_in_words)
+        Literal["vllm", "comfyui", "onnxruntime", "llama.cpp"] | None,
+        BeforeValidator(_none_in_words),
     ] = None
     """Keep this server's rules: which layers it fuses, and which it needs in float."""
+    mix: Annotated[
+        Literal["q2_k", "q3_k_m", "q4_0", "iq4_nl", "q4_k_m", "q5_k_m"] | None,
+        BeforeValidator(_none_in_words),
+    ] = None
+    """Give larger types to the layers that gain most, up to the size of this mix of llama.cpp's."""
     kv_cache: Annotated[CacheSpec | None, BeforeValidator(_optional_section)] = None
     """Quantize the cache of keys and values too."""
     attention: Annotated[AttentionSpec | None, BeforeValidator(_optional_section)] = None

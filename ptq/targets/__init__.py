@@ -7,12 +7,15 @@ from ptq.errors import PtqError
 from ptq.recipe import Recipe
 from ptq.targets.comfyui import COMFYUI
 from ptq.targets.features import Feature
+from ptq.targets.llama_cpp import LLAMA_CPP
 from ptq.targets.onnx_runtimes import IREE, MIGRAPHX, ONNXRUNTIME, TENSORRT, OnnxTarget
 from ptq.targets.record import Target
 from ptq.targets.sharktank import SHARKTANK
 from ptq.targets.vllm import VLLM
 
-TARGETS = {t.name: t for t in (ONNXRUNTIME, IREE, MIGRAPHX, TENSORRT, VLLM, COMFYUI, SHARKTANK)}
+TARGETS = {
+    t.name: t for t in (ONNXRUNTIME, IREE, MIGRAPHX, TENSORRT, VLLM, COMFYUI, SHARKTANK, LLAMA_CPP)
+}
 
 
 def target_of(recipe: Recipe) -> Target | None:

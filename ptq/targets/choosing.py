@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ptq.errors import PtqError, listing
 from ptq.numerics.formats import UNQUANTIZED, format_named
+from ptq.numerics.ggml_types import GGML_TYPES
 from ptq.recipe import LayerSettings, Recipe, RecipeLike
-from ptq.targets import TARGETS, VLLM, Target, target_of, vllm
+from ptq.targets import LLAMA_CPP, TARGETS, VLLM, Target, target_of, vllm
 from ptq.targets.features import (
     TURNED_OFF_BY,
     Feature,
@@ -41,6 +42,14 @@ def recipe_name(target: Target | None, bits: int | None) -> str:
         return name
     others = listing([each.name for each in TARGETS.values() if recipe_in(each, bits or 8)])
     raise PtqError(f"{target and target.title} takes no recipe in {bits} bits. These do: {others}")
+
+
+def recipe_to_fit_a_size(target: Target | None, bits: int | None) -> str | None:
+    """The recipe that `tune --max-size` starts from, if not the target's usual one.
+
+    For llama.cpp it chooses the types itself, and needs the solver that suits the smallest.
+    """
+    return recipe_name(target, 4) if target is LLAMA_CPP and bits is None else None
 
 
 def recipe_in(target: Target | None, bits: int) -> str | None:
@@ -106,6 +115,8 @@ def features_of(recipe: Recipe, settings: LayerSettings) -> Iterator[str]:
     dynamic = rounds and inputs.scaling == "dynamic"
     yield from sorted(formats(*(spec.format for spec in specs)))
     yield from sorted(scale_formats(*{spec.scale_format for spec in specs} - {"float32"}))
+    if recipe.embeddings and recipe.embeddings.format in GGML_TYPES:
+        yield from formats(recipe.embeddings.format)
     if recipe.attention:
         yield from attention_features(recipe.attention.format, recipe.attention.centre)
     has = {

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 
 from ptq.numerics.formats import UNQUANTIZED
+from ptq.numerics.ggml_types import GGML_TYPES
 from ptq.recipe import InputSpec, WeightSpec
 from ptq.targets.features import Feature, formats
 from ptq.targets.record import Target
 
 PER_TOKEN = {"granularity": "token", "scaling": "dynamic", "range": "max"}
 _EIGHT_BITS = {"int4": "int8", "e2m1": "e4m3fn"}
+_EIGHT_BITS |= {name: "q8_0" for name, kind in GGML_TYPES.items() if kind.bits < 8}
 
 
 class Repair(NamedTuple):
@@ -62,7 +64,7 @@ def _of_inputs(inputs: InputSpec) -> list[Repair]:
 
 
 def _in_eight_bits(weights: WeightSpec, inputs: InputSpec) -> dict[str, Any]:
-    """The override that gives a layer's 4-bit operands 8 bits. Empty if it has none."""
+    """The override that gives a layer's narrower operands 8 bits. Empty if it has none."""
     change: dict[str, Any] = {}
     for side, spec in (("weights", weights), ("inputs", inputs)):
         if spec.format not in _EIGHT_BITS:

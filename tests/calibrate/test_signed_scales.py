@@ -21,7 +21,7 @@ INT4 = {"extends": "int4", "server": None, "quality": None}
 def rounded(weight, method, signed):
     scheme = Scheme(FORMATS["int4"], 1, 32, scale_format="bfloat16")
     fitted = scheme.fit(weight, method, power=torch.ones(weight.shape[1]), signed=signed)
-    return Quantized.from_codes(scheme, scheme.round_weight(weight, fitted), *fitted)
+    return Quantized.from_codes(scheme, scheme.round_weight(weight, fitted), fitted)
 
 
 def test_a_groups_largest_weight_lands_on_the_lowest_code():

@@ -19,7 +19,7 @@ from ptq.kernels import Operand, devices, triton_calls
 from ptq.numerics.formats import FORMATS
 from ptq.numerics.quantized import Quantized
 from ptq.numerics.quantizer import InputTransform, Quantizer
-from ptq.numerics.schemes import Scheme
+from ptq.numerics.schemes import Scales, Scheme
 
 
 def calls(fp8):
@@ -34,7 +34,7 @@ def calls(fp8):
     for name, dtype in (("conv", fp8.dtype), ("conv int8", torch.int8)):
         x, weight = (Operand(torch.ones(256, 64, n, n).to(dtype), one) for n in (16, 3))
         yield name, "convolve", x, weight, row, half.dtype, (1, 1), (1, 1), ((1, 1), (1, 1))
-    weight = Quantized.from_codes(int4, torch.ones(256, 256), torch.ones(256, 4))
+    weight = Quantized.from_codes(int4, torch.ones(256, 256), Scales(torch.ones(256, 4)))
     yield "int4", "int4_linear", half, weight, row, half.dtype
     e4m3 = FORMATS["e4m3fn"]
     for scheme in (
@@ -42,7 +42,7 @@ def calls(fp8):
         Scheme(e4m3, 1, 32, scale_format="e8m0"),
         Scheme(FORMATS["e2m1"], 1, 16, scale_format="e4m3fn"),
     ):
-        operand = Quantized.from_codes(scheme, half.float(), half.float())
+        operand = Quantized.from_codes(scheme, half.float(), Scales(half.float()))
         yield scheme.block_format, "block_product", operand, operand
 
 

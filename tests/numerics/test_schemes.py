@@ -7,7 +7,7 @@ from ptq.numerics.codes import encode, step_at
 from ptq.numerics.formats import FORMATS, Format
 from ptq.numerics.quantized import Quantized
 from ptq.numerics.quantizer import InputTransform
-from ptq.numerics.schemes import Scheme
+from ptq.numerics.schemes import Scales, Scheme
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_each_weight_gets_the_scale_of_its_own_block(rows, columns):
 
     scale = scheme.scale_for(amax)
     steps = scheme.spread(scale, weight.shape)
-    quantized = Quantized.from_codes(scheme, weight / steps, scale)
+    quantized = Quantized.from_codes(scheme, weight / steps, Scales(scale))
     assert ((quantized.dequantize() - weight).abs() <= 0.5001 * steps).all()
 
 
@@ -53,7 +53,7 @@ def test_a_table_of_levels_is_fitted_rounded_and_packed():
     errors = {}
     for method in ("max", "mse"):
         fitted = scheme.fit(weight, method)
-        stored = Quantized.from_codes(scheme, scheme.round_weight(weight, fitted), *fitted)
+        stored = Quantized.from_codes(scheme, scheme.round_weight(weight, fitted), fitted)
         nearest = table[((weight / stored.scales())[..., None] - table).abs().argmin(dim=-1)]
         assert stored.codes.shape == (6, 11) and torch.equal(stored.float_codes(), nearest)
         errors[method] = (stored.dequantize() - weight).norm()

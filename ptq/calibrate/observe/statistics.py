@@ -17,6 +17,7 @@ from ptq.numerics.quantizer import InputTransform
 # Neighbouring patches overlap, so using more of them costs time and adds little information.
 _MOST_PATCHES_OF_AN_IMAGE = 1024
 _QUIETEST, _CLEARLY_FARTHER = 0.01, 1.2
+_TABLE_POWER = 2.0  # in medians of the channels' power
 _LOUDEST = 8.0  # rows are damped to at most this many times the median norm
 
 
@@ -134,9 +135,13 @@ class InputStats:
 
         Weights are fitted to typical rows, with outliers damped. The floor keeps that fit from
         sacrificing a rare, huge token, which may be missing from the sample although all the other
-        tokens attend to it.
+        tokens attend to it. An embedding that is tied to the layer reads every column alike, so
+        there the floor is at least a typical channel's power too.
         """
-        return self.extremes.amax.square() / self.extremes.rows
+        floor = self.extremes.amax.square() / self.extremes.rows
+        if self.candidate.tied_to_embedding:
+            return floor.maximum(_TABLE_POWER * self.power_about(None).median())
+        return floor
 
     def centre(self, shift: Tensor | None) -> Tensor | None:
         """The input for which the bias cancels the weight's rounding error. None means zero."""

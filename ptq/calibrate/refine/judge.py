@@ -95,6 +95,9 @@ class Judge:
             found = self.ranks.from_first(lambda: self._measured(solution, whole))
         return found and Trial(solution, found[0], self.limit(found[0]), found[1], self)
 
+    def batches_of(self, trial: Trial) -> list[Labelled]:
+        return self._batches[: len(trial.terms)]
+
     def worst_batches(self, trial: Trial) -> list[Labelled]:
         """The batches that hold the worst samples, which show best where the error comes from."""
         metric, chosen, samples = trial.standing.metric, [], 0

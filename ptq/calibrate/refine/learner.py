@@ -20,7 +20,7 @@ from ptq.numerics.codes import round_, round_with_gradient, step_at
 # The unit of a bias's change, as a share of the median output: about the noise that rounding adds.
 _NOISE = 0.01
 # The largest relative difference between a float weight and its codes that rounding can explain.
-_MOST_ROUNDING = {8: 0.1, 4: 0.25}  # by the codes' bits
+_MOST_ROUNDING = {8: 0.1, 6: 0.1, 5: 0.15, 4: 0.25, 3: 0.4, 2: 0.6}  # by the codes' bits
 # How far a trainable weight starts from its code, as a share of the way to its unrounded value.
 _REACH = 0.9
 
@@ -61,9 +61,9 @@ class BlockLearner:
         self.growth = torch.zeros_like(self.weight.scale)
         self.signs = self.weight.scales().sign().to(torch.int8)
         # A scale for a whole tensor may be shared with other layers, and an INT8 bias lies on a
-        # grid that the scale sets. Scales that are powers of two or FP8 values are too coarse.
+        # grid that the scale sets. Powers of two, FP8 values and ggml's integers are too coarse.
         has_grid = stand_in.parts.bias is not None and stand_in.parts.bias_step() is not None
-        is_coarse = scheme.power_of_two or scheme.via_fp8
+        is_coarse = scheme.power_of_two or scheme.via_fp8 or self.weight.fitted.stored is not None
         self.scales_move = bool(scheme.block_rows) and not (is_coarse or has_grid)
 
     def scale(self) -> Tensor:

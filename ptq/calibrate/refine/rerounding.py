@@ -25,7 +25,6 @@ from ptq.execution.patching import inference
 from ptq.layers import QuantLayer, parts_of, quant_layers
 from ptq.layers.base import with_codes
 from ptq.measure.routed import RoutedSequences
-from ptq.numerics.schemes import Scales
 from ptq.recipe import LayerSettings, WeightSpec
 
 _DAMPING = 0.04  # less than in calibration, as held-out data will show an overfit
@@ -66,8 +65,7 @@ def _reround(progress: LayerProgress, original: nn.Module) -> QuantLayer:
     assert exact is not None and progress.hessian is not None
     hessian = rotated_hessian(floored_hessian(progress.hessian, stats, transform), transform)
     progress.hessian = None  # it is large
-    fitted = Scales(weight.scale, weight.zero_point)
-    grid = Grid.of(exact, weight.scheme, fitted, layer.record.limits_pairs)
+    grid = Grid.of(exact, weight.scheme, weight.fitted, layer.record.limits_pairs)
     codes = gptq(exact, hessian, grid, _DAMPING)
     if bias is not None:  # correct the bias, so that the mean output does not move
         change = (codes - weight.float_codes()) * weight.scales()

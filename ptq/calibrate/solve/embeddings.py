@@ -51,10 +51,11 @@ class Table(NamedTuple):
 
 
 def as_table(head: Candidate) -> Candidate:
-    """Turn off GPTQ for a tied head: the embedding needs every column accurate."""
-    spec = head.settings.weights
-    changes = {"rounding": "nearest", "sequential": False, "guided": False, "via_fp8": False}
-    changes["range"] = "mse" if spec.range == "weighted" else spec.range
+    """A tied head is not fitted to the drift of its input, which would change the embedding.
+
+    `InputStats.peak_power` keeps GPTQ from sacrificing the columns that only the embedding needs.
+    """
+    spec, changes = head.settings.weights, {"sequential": False, "guided": False, "via_fp8": False}
     settings = head.settings.model_copy(update={"weights": spec.model_copy(update=changes)})
     return replace(head, settings=settings, tied_to_embedding=True)
 
@@ -101,7 +102,7 @@ def _rounded(name: str, weight: Tensor, spec: WeightSpec) -> dict[str, Tensor | 
         if not rows.isfinite().all():
             raise PtqError(f"the weights of {name} hold NaN or infinity")
         fitted = weight_scales(rows, spec)
-        parts.append(Quantized.from_codes(scheme, scheme.round_weight(rows, fitted), *fitted))
+        parts.append(Quantized.from_codes(scheme, scheme.round_weight(rows, fitted), fitted))
     return {
         "weight_codes": torch.cat([part.codes for part in parts]),
         "weight_scale": torch.cat([part.stored_scale for part in parts]),

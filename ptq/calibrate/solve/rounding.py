@@ -12,7 +12,7 @@ from ptq.numerics.schemes import Scales, Scheme
 # The Hessian's diagonal is raised by this share of itself. With less damping, GPTQ overfits a
 # calibration set of a few thousand rows.
 DAMPING = 0.2
-_COLUMNS_AT_ONCE = 64
+_COLUMNS_AT_ONCE, _ROWS_AT_ONCE = 64, 8192
 _OUTPUT_DAMPING, _TURNS = 0.5, 8
 _WORTH_TURNS = 0.8  # rows are rounded in turns if at most this share of the error should be left
 
@@ -31,9 +31,9 @@ class Grid(NamedTuple):
         def spread(values: Tensor) -> Tensor:
             return scheme.spread(values, weight.shape).expand_as(weight).flatten(1)
 
-        steps, zero_point = spread(fitted.scale), fitted.zero_point
+        steps, zeros = spread(fitted.scale), fitted.zeros
         bounds = pair_bounds(weight / steps) if limit_pairs else ()
-        return cls(scheme, steps, None if zero_point is None else spread(zero_point), bounds)
+        return cls(scheme, steps, None if zeros is None else spread(zeros), bounds)
 
     def part(self, index: Any) -> "Grid":
         """The grid of `weight[index]`."""
@@ -62,7 +62,11 @@ def gptq(
     order = _strongest_first(hessian)
     spread, matrix = _error_spread(hessian, order, damping), weight.flatten(1)
     if output_hessian is None or not (turns := _turns(output_hessian)):
-        return _by_columns(matrix, grid, order, spread).reshape(weight.shape)
+        # A head is taken some rows at a time, as each step makes several copies of them.
+        count = len(matrix) if len(order) > 1 else _ROWS_AT_ONCE
+        parts = (slice(start, start + count) for start in range(0, len(matrix), count))
+        found = [_by_columns(matrix[rows], grid.part(rows), order, spread) for rows in parts]
+        return torch.cat(found).reshape(weight.shape)
     codes, errors = torch.empty_like(matrix), torch.zeros_like(matrix)
     for rows, shares in turns:
         taken_over = shares @ errors.unflatten(0, (len(shares), -1))

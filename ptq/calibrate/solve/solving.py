@@ -112,7 +112,7 @@ def _rounded(progress: LayerProgress, weight: Tensor, bias: Tensor | None) -> Qu
         codes = sampled_gptq(weight, stats, transform, grid())
     else:
         codes = scheme.round_weight(weight, fitted)
-    return Quantized.from_codes(scheme, codes, *fitted)
+    return Quantized.from_codes(scheme, codes, fitted)
 
 
 def _output_hessian(progress: LayerProgress) -> Tensor | None:
