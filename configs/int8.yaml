@@ -2,4 +2,4 @@
 extends: fp8-mi300
 # Nearly all the error is in the inputs, so sampled GPTQ would gain nothing.
 weights: {format: int8, range: max, rounding: nearest}
-inputs: {format: int8}
+inputs: {format: int8, align: false}

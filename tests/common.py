@@ -16,7 +16,6 @@ if not torch.cuda.is_available():  # before anything imports Triton
 from huggingface_hub import constants
 from hypothesis import settings
 from torch._export import utils as export_utils
-from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from ptq.commands import app, run
 from ptq.measure import timing
@@ -27,9 +26,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the models are tiny, and the tests run side by side
 timing._MOST_ROUNDS = timing._FEWEST_ROUNDS  # no test needs a steady time
-# Every ONNX export would otherwise parse the source of all the exporter's operators again.
-ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
-# It would also look up all of torch's composite operators again, dozens of times.
+# Every ONNX export would otherwise look up all of torch's composite operators, dozens of times.
 export_utils._materialize_cpp_cia_ops = cache(export_utils._materialize_cpp_cia_ops)
 COMMAND = typer.main.get_command(app)  # calling `app` would build every command's parser each time
 

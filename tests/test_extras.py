@@ -10,6 +10,7 @@ import transformers
 import ptq
 from ptq.data.audio import clips_of
 from ptq.models.hugging_face import from_pretrained
+from tests.export.gguf import families
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 
@@ -37,3 +38,10 @@ def test_sound_needs_the_speech_extra(tmp_path, monkeypatch):
 def test_a_processor_that_wants_torchvision_names_it(tmp_path):
     with pytest.raises(ptq.PtqError, match=r"uses torchvision.*ptq-toolkit\[vision\]"):
         from_pretrained(transformers.Qwen2VLVideoProcessor, str(tmp_path))
+
+
+def test_a_gguf_file_needs_its_extra(tmp_path, monkeypatch):
+    model = families.quickly(families.model())
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    with pytest.raises(ptq.PtqError, match=r"ptq-toolkit\[gguf\]"):
+        ptq.export_gguf(model, tmp_path / "m.gguf")

@@ -66,7 +66,9 @@ def test_a_target_accepts_its_own_recipes(target):
         ("fp8-vllm-dynamic", [], []),
         ("int4", [], ["eight_bit"]),
         ("int8", [], ["gptq", "dynamic", "shift"]),
-        ("fp8-mi300", [], ["gptq", "shift", "dynamic", "align"]),
+        ("fp8-mi300", [], ["gptq", "shift", "dynamic"]),
+        ("fp8-mi300", ["inputs.align=false"], ["gptq", "shift", "dynamic", "align"]),
+        ("gguf-q3_k_m", [], ["eight_bit"]),
     ],
 )
 def test_only_repairs_that_the_target_exports_are_offered(name, changes, offered):

@@ -1,8 +1,9 @@
 """Adding a language model's own samples to the batches that `ptq.quantize` is given."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-from torch import nn
+from torch import Tensor, nn
 
 from ptq.calibrate.held_out import MeasuringData, given_data
 from ptq.data import own_samples
@@ -31,8 +32,7 @@ def with_own_samples(
     if others := own_samples.other_inputs(names):
         raise PtqError(f"own_samples are only text, and the batches have {listing(others)}")
     if given:
-        ids = [each["input_ids"] for each in inputs]
-        length = sum(each.numel() for each in ids) // sum(map(len, ids))
+        length = max(1, sum(map(_tokens, inputs)) // sum(len(each["input_ids"]) for each in inputs))
     else:
         length = min(DEFAULT_SEQ_LEN, most_positions(model) or DEFAULT_SEQ_LEN)
     with placed(model):
@@ -40,3 +40,9 @@ def with_own_samples(
     if given and not (data.held_out or data.function):  # measure on the user's kind of text
         data = replace(data, own=given_data(model, given).held_out)
     return own_samples.mixed(given, own_samples.as_inputs(written, names).batches(model)), data
+
+
+def _tokens(inputs: Mapping[str, Tensor]) -> int:
+    """How many tokens a batch has, without its padding."""
+    ids, mask = inputs["input_ids"], inputs.get("attention_mask")
+    return ids.numel() if mask is None or mask.shape != ids.shape else int(mask.count_nonzero())

@@ -177,7 +177,8 @@ def run_pipeline(
             with closing(Solver(model, batches, selection, recipe, ranks, journal)) as solver:
                 # 2. Calibrate. The model stays in float.
                 if recipe.mix or _chooses_types(recipe, budget):
-                    solution = solved_in_a_mix(solver, recipe, record, budget and budget.max_size)
+                    most_bytes = budget.max_size if budget else None
+                    solution = solved_in_a_mix(solver, recipe, record, most_bytes)
                 else:
                     solution = solver.first(recipe, selection, record)
 

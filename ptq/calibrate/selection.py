@@ -124,9 +124,7 @@ def _candidate(
 
 def _fitted_to(weights: WeightSpec, width: int) -> WeightSpec:
     if (own := weights.for_width(width)).format != weights.format:
-        warn(
-            f"rows of {width} get {own.format}, as the blocks of {weights.format} do not divide them"
-        )
+        warn(f"rows of {width} get {own.format}, as {weights.format}'s blocks do not divide them")
     return own
 
 

@@ -337,9 +337,6 @@ class LayerSettings(Strict):
                 rounds and inputs.group_size and inputs.granularity != "token"
             ),
             "inputs.rotation needs inputs.scaling: dynamic": rounds and static and inputs.rotation,
-            "inputs.align needs smoothing.alpha: auto": (
-                inputs.align and self.smoothing.alpha != "auto"
-            ),
             "weights.group_rows needs weights.group_size": (
                 weights.group_rows > 1 and not weights.group_size
             ),

@@ -188,6 +188,14 @@ def test_stored_block_formats_and_cache_scales_keep_their_meaning():
     assert scale_formats == {"bfloat16", "e4m3fn", "e8m0", "float32"} and record_of(model).kv_cache
 
 
+def test_stored_types_of_ggml_keep_their_meaning():
+    expected = load_file(FIXTURES / "format-3-ggml.safetensors")
+    layers = torch.nn.ModuleDict({name: torch.nn.Linear(256, 2, bias=False) for name in expected})
+    model = ptq.load(FIXTURES / "format-3-ggml", layers)
+    assert len(expected) == 11
+    assert all(torch.equal(model[name].weight, weight) for name, weight in expected.items())
+
+
 def test_stored_embeddings_give_the_same_outputs():
     model = ptq.load(FIXTURES / "format-2-embeddings")
     expected = load_file(FIXTURES / "format-2-embeddings.safetensors")

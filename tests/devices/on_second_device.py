@@ -32,6 +32,7 @@ from tests.commands import test_pictures, test_speech
 from tests.common import COMMAND
 from tests.devices import second_device
 from tests.experts.mixtures import mixture
+from tests.export.gguf import families
 from tests.quality.test_ceiling import MAKERS, cosines, twins
 
 GPU = second_device.install()
@@ -114,6 +115,12 @@ def test_a_bfloat16_model_is_improved_and_goes_to_vllm(llama, on_gpu):
     on_gpu("export", "better", "--format", "compressed-tensors", "--out", "served")
     served = on_gpu("eval", "better", *DATA, "--exported", "served")
     assert max(tuned["measured"], served["kl"]) < 0.01
+
+
+def test_a_mix_goes_to_gguf():
+    model = families.model(num_hidden_layers=1, tie_word_embeddings=True).to(GPU, torch.bfloat16)
+    ptq.quantize(model, families.batches(1), {"extends": "gguf-iq4_nl", "quality": None})
+    assert ptq.export_gguf(model, "m.gguf", processor=families.tokenizer("gpt-2")).ok
 
 
 def test_a_denoiser_goes_to_comfyui():

@@ -89,7 +89,7 @@ def _mixed_keys(
             start[_unit(own, records, found, kind)] = kind
     chosen = allotted(start, room)
 
-    keys = recipe.model_dump(mode="json") | {"mix": None}
+    keys: dict[str, Any] = recipe.model_dump(mode="json") | {"mix": None}
     if most_bytes is not None and chosen:  # the file is named after its usual type
         counts = sum(
             (Counter({t.name: unit.weights}) for unit, t in chosen.items()), Counter[str]()

@@ -146,5 +146,5 @@ def _run(program: str, model: Path, text: str, scratch: Path, *options: object) 
     if done.returncode:
         lines = done.stderr.strip().splitlines()
         errors = [line for line in lines if "error" in line.lower() or "ASSERT" in line]
-        raise PtqError(f"{program} failed: {(errors or lines[::-1] or [done.returncode])[0]}")
+        raise PtqError(f"{program} failed: {(errors or lines[::-1] or [str(done.returncode)])[0]}")
     return done.stdout

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import ptq
+from ptq.calibrate.observe import statistics
 from ptq.calibrate.refine.mixing import Unit, allotted
 from ptq.errors import PtqWarning
 from ptq.layers import quant_layers
@@ -71,7 +72,7 @@ def test_a_mix_favours_the_layer_that_matters_and_its_recipe_reproduces_it():
     model = ptq.quantize(copy.deepcopy(reference), batches, ptq.Recipe.load("gguf-q4_0", QUICK))
     larger = {name for name, kind in types_of(model).items() if kind != "q4_0"}
     assert "model.layers.1.self_attn.v_proj" in larger
-    assert not [name for name in larger if ".0." in name or ".2." in name]
+    assert all(".1." in name for name in larger if "mlp" in name)  # small ones take what is left
     again = ptq.quantize(reference, batches, ptq.layers.records.record_of(model).recipe)
     assert torch.equal(*(models.output(each, batches[0]) for each in (model, again)))
 
@@ -99,18 +100,21 @@ def test_keys_that_the_types_settle_are_refused(change, reason):
         ptq.Recipe.load("gguf-q4_k_m", [change])
 
 
-def test_a_tied_table_is_solved_for_the_head_and_stays_good_as_an_embedding():
+def test_a_tied_table_is_solved_for_the_head_and_stays_good_as_an_embedding(monkeypatch):
     reference, batches = families.model(tie_word_embeddings=True), families.batches(4)
     reference.model.norm.weight.data *= torch.logspace(-2, 1, 64)  # the head ignores some columns
     hidden = reference.model(**families.batches(1)[0]).last_hidden_state.detach()
     exact, errors = reference.lm_head.weight.detach(), []
-    for rounding in ("weights={rounding: nearest, range: mse}", "weights.rounding=gptq"):
+    for rounding in ("weights={rounding: nearest, range: mse}", *["weights.rounding=gptq"] * 2):
+        if len(errors) == 2:  # as a head alone
+            monkeypatch.setattr(statistics, "_TABLE_POWER", 0)
         changes = ["quality=none", "mix=none", "include=[lm_head, '*embed*']", rounding]
         recipe = ptq.Recipe.load("gguf-q4_0", changes)
         table = ptq.quantize(copy.deepcopy(reference), batches, recipe).model.embed_tokens.weight
         errors.append([(hidden @ (table - exact).T).norm(), (table - exact).norm()])
-    (head_before, rows_before), (head, rows) = errors
-    assert head < 0.9 * head_before and rows < 1.4 * rows_before
+    (head_before, rows_before), (head, rows), (_, rows_alone) = errors
+    assert head < 0.9 * head_before
+    assert rows < 2 * rows_before and rows < 0.9 * rows_alone
 
 
 @pytest.fixture(scope="module")

@@ -35,18 +35,22 @@ class _RarelyDecomposed(ExportedProgram):
         calls = [node for node in self.graph.nodes if node.op == "call_function"]
         if decomp_table is None or not all(_is_ready(node, decomp_table) for node in calls):
             program = super().run_decompositions(decomp_table, *args, **kwargs)
-            _unsqueeze_as_reals(program.graph_module)
-            _join_in_one_dtype(program.graph_module)
-            return program
-        for node in calls:
-            if node.target is aten.__and__.Tensor:
-                node.target = aten.bitwise_and.Tensor
-            elif getattr(node.target, "overloadpacket", None) is aten.to:
-                node.target, node.args = aten._to_copy.default, node.args[:1]
-                node.kwargs = {"dtype": node.meta["val"].dtype}
-        _unsqueeze_as_reals(self.graph_module)
-        _join_in_one_dtype(self.graph_module)
-        return self
+        else:
+            program = self
+            for node in calls:
+                _as_decomposed(node)
+        _unsqueeze_as_reals(program.graph_module)
+        _join_in_one_dtype(program.graph_module)
+        return program
+
+
+def _as_decomposed(node: Node) -> None:
+    """Rewrite a cast or a logical and as decomposition would."""
+    if node.target is aten.__and__.Tensor:
+        node.target = aten.bitwise_and.Tensor
+    elif getattr(node.target, "overloadpacket", None) is aten.to:
+        node.target, node.args = aten._to_copy.default, node.args[:1]
+        node.kwargs = {"dtype": node.meta["val"].dtype}
 
 
 def for_onnx_export(model: nn.Module, inputs: tuple[Tensor, ...], dynamic_shapes: Any) -> Any:
