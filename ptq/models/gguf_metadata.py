@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ptq.errors import PtqError, warn
 from ptq.models.architecture import describe
-from ptq.models.gguf_vocabulary import vocabulary_bytes, vocabulary_keys
+from ptq.models.gguf_vocabulary import published_tokenizer, vocabulary_bytes, vocabulary_keys
 from ptq.models.processors import own_tokenizer
 
 HOW_TO_MAKE_A_TEMPLATE = (
@@ -133,7 +133,7 @@ def rope_divisors(model: Any) -> Tensor | None:
 
 def warn_if_template_is_needed(model: Any) -> None:
     try:
-        metadata_of(model, own_tokenizer(model))
+        metadata_of(model, published_tokenizer(model))
     except PtqError as reason:
         warn(f"the export to GGUF will need a template, since {reason}. {HOW_TO_MAKE_A_TEMPLATE}.")
 

@@ -4,11 +4,14 @@ llama.cpp does not read a tokenizer's rules from the file. It has a fixed set of
 names one. So the rules have to be recognized, and any others refused.
 """
 
+import copy
 import json
 import re
 from typing import Any
 
-from ptq.errors import PtqError
+from ptq.errors import PtqError, explained
+from ptq.models.processors import own_tokenizer, tokenizer_of
+from ptq.models.stored_files import find_file
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # llama.cpp's token types
 _SPACE = "▁"
@@ -33,6 +36,25 @@ _PRE_TOKENIZERS = {
 }
 # SentencePiece's BPE. The key is how spaces are marked, and the value whether one comes first.
 _SPACE_PREFIXES = {("prefix", "spaces"): True, ("spaces",): False}
+
+
+def published_tokenizer(model: Any, processor: Any = None) -> Any:
+    """The tokenizer of `processor`, or else the model's, cutting text as its tokenizer.json says.
+
+    transformers gives some tokenizers the rules of their class instead. SmolLM2's then keeps digits
+    together, which it did not in training.
+    """
+    tokenizer = (
+        own_tokenizer(model) if processor is None else copy.deepcopy(tokenizer_of(processor))
+    )
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend and (home := tokenizer.name_or_path) and (file := find_file(home, "tokenizer.json")):
+        with explained(f"cannot read {file.name}"):
+            published = type(backend).from_file(str(file))
+        if published.get_vocab(False) == backend.get_vocab(False):
+            backend.model, backend.normalizer = published.model, published.normalizer
+            backend.pre_tokenizer = published.pre_tokenizer
+    return tokenizer
 
 
 def vocabulary_keys(tokenizer: Any, size: int, stops: list[int]) -> dict[str, Any]:

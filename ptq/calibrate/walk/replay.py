@@ -26,6 +26,7 @@ from ptq.execution.patching import left_as_it_was, patched
 from ptq.execution.precision import without_autocast
 from ptq.execution.spool import Spool
 from ptq.measure.sequences import Sequences
+from ptq.models.hugging_face import is_causal_language_model
 
 
 class Origin(NamedTuple):
@@ -147,6 +148,7 @@ class Block:
         That may raise `Stop`, to go on to the next batch.
         """
         index, outputs = 0, None if quantized else self.outputs
+        observe = partial(_then_stop, observe) if self._is_a_head() else observe
         # A model may change itself as it runs, and every replay has to start from the same model.
         with self._observed(observe, lambda: index), left_as_it_was(self.model):
             for index in range(len(self.runner.data))[: self.batch_limit]:
@@ -179,6 +181,12 @@ class Block:
         """Each of `runs`, with what it gives in float."""
         for index, run in enumerate(self.runs()):
             yield run, self.outputs[index] if self.outputs and index < len(self.outputs) else run()
+
+    def _is_a_head(self) -> bool:
+        """Whether its one layer is a language model's head, whose large product nothing needs."""
+        model: Any = self.model
+        is_last = self.module is None and is_causal_language_model(model)
+        return is_last and [c.module for c in self.layers] == [model.get_output_embeddings()]
 
     def _output(self, index: int, quantized: bool) -> Any:
         # The outside part runs without stubs: a layer there may come before the blocks, and stubs
@@ -236,6 +244,11 @@ def output_rows(output: Any, masks: list[Tensor]) -> Tensor:
     if not floats:
         return torch.zeros(0, 1)
     return (floats[0].flatten(1) if floats[0].dim() > 3 else real_rows(floats[0], masks)).float()
+
+
+def _then_stop(observe: Observe, layer: Candidate, x: Tensor, origin: Origin) -> None:
+    observe(layer, x, origin)
+    raise Stop
 
 
 def _returning(output: Any) -> Callable[..., Any]:

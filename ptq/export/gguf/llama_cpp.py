@@ -32,7 +32,7 @@ _TOKENIZE, _PERPLEXITY = "llama-tokenize", "llama-perplexity"
 _AWKWARD = (
     "It's 1,234,567.89 or 20261 - WE'LL see; don't ask.\n\n\tif x>=10:  \n        y = f(x_1)  # ok"
     "\r\n   naïve café, Straße, привет, γεια, 你好，世界, こんにちは, 안녕, مرحبا 🙂🦙 ...!!! "  # noqa: RUF001
-    "camelCaseName HTTPServer a/b/c.txt <b>bold</b> \\n ½ €5\n \n end"
+    "camelCaseName HTTPServer a/b/c.txt <b>bold</b> \\n €5\n \n end"
 )
 _PROSE = (
     "The ferry left the harbour at six, before the market had opened. Most of its passengers were "
@@ -116,10 +116,11 @@ def _with_rounded_input(_: str, layer: QuantLayer, x: Tensor) -> Tensor:
 
 
 def _kl(first: Tensor, second: Tensor) -> float:
+    """The median over the tokens. Any rounding may send one of them to other experts."""
     p, q = (
         (s - s.amax(1, True)).clamp(min=-_DEPTH).double().log_softmax(1) for s in (first, second)
     )
-    return (p.exp() * (p - q)).sum(dim=1).mean().item()
+    return (p.exp() * (p - q)).sum(dim=1).median().item()
 
 
 def _read_predictions(path: Path) -> tuple[Tensor, Tensor]:

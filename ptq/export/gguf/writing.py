@@ -14,9 +14,9 @@ from ptq.export import features, state
 from ptq.files import PathLike
 from ptq.layers import quant_embeddings, quant_layers
 from ptq.layers.records import record_of
+from ptq.models.gguf_vocabulary import published_tokenizer
 from ptq.models.hugging_face import is_transformers_model
 from ptq.models.loading import ModelOptions, load_float_model, options_for_source
-from ptq.models.processors import own_tokenizer, tokenizer_of
 from ptq.models.provenance import fingerprint, source_files
 from ptq.numerics.ggml_types import GGML_TYPES
 from ptq.outputs import GGUF, Output
@@ -63,7 +63,7 @@ def export_verified(
     from ptq.export.gguf import checking, contents, files
 
     output = output.checked([*source_files(model), *filter(None, [template])])
-    tokenizer = own_tokenizer(model) if processor is None else tokenizer_of(processor)
+    tokenizer = published_tokenizer(model, processor)
     if template is None:
         planned = contents.from_tables(model, tokenizer)
     elif not template.is_file():
@@ -85,7 +85,7 @@ def verify_file(model: nn.Module, batches: Sequence[Batch], path: Path) -> Verdi
     _require_representable(model)
     from ptq.export.gguf.checking import check_file
 
-    return check_file(model, own_tokenizer(model), path)
+    return check_file(model, published_tokenizer(model), path)
 
 
 def load_file(model: nn.Module, path: Path) -> nn.Module:

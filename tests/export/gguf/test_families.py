@@ -3,6 +3,7 @@
 import gguf
 import pytest
 import torch
+import transformers as hf
 
 import ptq
 from ptq.errors import PtqWarning
@@ -112,3 +113,14 @@ def test_other_formats_and_ggmls_stay_out_of_each_others_exports(tmp_path):
         ptq.export_onnx(model, families.batches(1), tmp_path / "m.onnx")
     with pytest.raises(ptq.PtqError, match="the format q8_0"):
         writing.features.require(families.quickly(families.model()), ptq.targets.VLLM)
+
+
+def test_the_rules_in_tokenizer_json_win_over_those_of_its_class(tmp_path):
+    families.tokenizer("smollm").save_pretrained(tmp_path)
+    loaded = hf.GPT2Tokenizer.from_pretrained(tmp_path)
+    text, before = "or 20261", loaded.encode("or 20261")
+    tokenizer = gguf_vocabulary.published_tokenizer(None, loaded)
+    assert tokenizer.encode(text) == families.tokenizer("smollm").encode(text)
+    assert loaded.encode(text) == before
+    keys = gguf_vocabulary.vocabulary_keys(tokenizer, families.SIZE, [])
+    assert keys["tokenizer.ggml.pre"] == "smollm"
