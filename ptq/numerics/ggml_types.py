@@ -93,6 +93,7 @@ GGML_TYPES = {  # from the smallest to the largest
         BlockType("q5_0", -16, 15, _FIVE_BITS, 1.6e-3),
         BlockType("q5_1", 0, 31, _FIVE_BITS, 1.2e-3),
         BlockType("q6_k", -32, 31, _Q6, 3e-4, 256, 16, (-128, 127), _CODES_FIRST, "q8_0"),
-        BlockType("q8_0", -128, 127, (Plane(0, 8, 32),), 2.5e-5),
+        # llama.cpp never writes -128 here, and a kernel that moves signs about may overflow on it.
+        BlockType("q8_0", -127, 127, (Plane(0, 8, 32),), 2.5e-5),
     )
 }

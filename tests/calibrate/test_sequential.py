@@ -9,6 +9,7 @@ from torch import nn
 
 import ptq
 from ptq.calibrate.refine import block_reconstruction as block_tuning
+from ptq.errors import PtqWarning
 from ptq.execution.hooks import sums_hooked
 from ptq.layers import quant_layers
 from ptq.layers.records import mean_bits
@@ -134,13 +135,24 @@ def test_padding_changes_nothing():
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
+def test_a_block_with_no_gradient_keeps_its_solution():
+    class Opaque(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).exp().add_(x)  # this overwrites what exp's gradient needs
+
+    model = nn.Sequential(*(Opaque(nn.Linear(32, 32)) for _ in range(2)))
+    batches, recipe = [torch.randn(8, 32)], {"extends": "int4", "server": None, "quality": None}
+    with pytest.warns(PtqWarning, match="rounding is not guided in a block that gives no gradient"):
+        plain = ptq.quantize(copy.deepcopy(model), batches, recipe)
+    with pytest.warns(PtqWarning, match="a block that gives no gradient is not tuned"):
+        ptq.quantize(model, batches, recipe | {"block_tuning_steps": 3})
+    assert torch.equal(model(batches[0]), plain(batches[0]))
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_each_recipe_saves_packed_and_verifies(recipe, tmp_path):
     model = models.llama(hidden_size=128, intermediate_size=256, num_hidden_layers=1)
-    steps = {"block_tuning_steps": 2} if recipe.endswith("best") else {}
-    ptq.save(
-        ptq.quantize(model, data := models.token_batches(), {"extends": recipe} | steps), tmp_path
-    )
+    ptq.save(ptq.quantize(model, data := models.token_batches(), recipe), tmp_path)
     loaded = ptq.load(tmp_path)
     assert torch.equal(models.output(loaded, data[0]), models.output(model, data[0]))
     assert (verdict := ptq.verify(loaded, data[:1])).ok, verdict

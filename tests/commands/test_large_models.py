@@ -29,6 +29,7 @@ from tests.test_architectures import HEADS, LM, build
 pytestmark = pytest.mark.usefixtures("here")
 # These differ from another recipe only in a format.
 ALIKE = ("fp8-h100", "fp8-mi300-best", "fp8-vllm-dynamic", "int8-vllm", "int4", "mxfp8", "nvfp4")
+ALIKE += tuple(n for n in builtin_descriptions() if n.startswith("gguf") and n != "gguf-q4_0")
 INFERENCE = [n for n in builtin_descriptions() if not n.startswith("train") and n not in ALIKE]
 TUNED = ("--recipe", "nvfp4", "--set", "block_tuning_steps=3")
 TUNED += ("--set", "smoothing.fold_rotation=true")
@@ -282,6 +283,16 @@ def test_sequential_solving_and_tuning_resume_and_run_on_two_ranks(cli, command,
     assert (first[2], second) == (0, ("", "", 0)), first[1]
     assert json.loads(first[0])["distance"]["kl"] == pytest.approx(one["distance"]["kl"], rel=0.3)
     assert json.loads(first[0])["distance"]["samples"] == one["distance"]["samples"]
+
+
+def test_a_mix_resumes_after_its_draft(cli, command, monkeypatch):
+    saved(models.llama(intermediate_size=64).bfloat16())
+    command = (*command, "--recipe", "gguf-q4_k_m", "--own-samples", 0, "--json", "--out")
+    cli(*command, "one")
+    monkeypatch.setattr(journal, "_WORTH_RESUMING", 0)
+    interrupted(cli, monkeypatch, (*command, "q"), "write_result", 5)
+    assert cli(*command, "q").json["resumed"]
+    assert (tensors("q"), layers("q")) == (tensors("one"), layers("one"))
 
 
 def test_an_idle_rank_a_layer_that_one_rank_reaches_and_a_rank_that_dies():

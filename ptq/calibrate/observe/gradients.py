@@ -18,7 +18,8 @@ from ptq.calibrate.layer_progress import LayerProgress
 from ptq.calibrate.walk.calls import Run
 from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.calibrate.walk.replay import Block, output_rows
-from ptq.errors import PtqError, cause, warn
+from ptq.errors import warn
+from ptq.execution.backward import attempted_backward, outside_inference_mode
 from ptq.execution.hooks import outputs_hooked
 from ptq.execution.patching import left_as_it_was, seeded
 
@@ -37,19 +38,16 @@ def observe_gradients(
     guided = {layer.candidate.module: layer for layer in layers if _is_guided(layer.candidate)}
     if block.module is None or not guided:  # outside the blocks, it would run the whole model
         return
-    sums = {module: _zeros(layer) for module, layer in guided.items()}
-    rows, failure = 0, None
+    with outside_inference_mode():
+        sums = {module: _zeros(layer) for module, layer in guided.items()}
+    rows, failures = 0, list[str]()
     with left_as_it_was(block.model), seeded():
         for index, run in enumerate(islice(block.runs(), block.batch_limit)):
-            try:
+            with outside_inference_mode(), attempted_backward(failures):
                 rows += _add_batch(sums, run, masks.get(index, []))
-            except torch.OutOfMemoryError:
-                raise
-            except (RuntimeError, PtqError) as error:
-                failure = cause(error)
-            if failure or rows * ranks.size >= _ENOUGH_ROWS:
+            if failures or rows * ranks.size >= _ENOUGH_ROWS:
                 break
-    if failures := [each for each in ranks.gather(failure) if each]:
+    if failures := [each for own in ranks.gather(failures) for each in own]:
         warn(f"rounding is not guided in a block that gives no gradient: {failures[0]}")
         return
     for module, layer in guided.items():
@@ -77,20 +75,15 @@ def _add_batch(sums: Mapping[nn.Module, Tensor], run: Run, masks: list[Tensor]) 
         taps.append((module, zeros := torch.zeros_like(output, requires_grad=True)))
         return output + zeros
 
-    with (
-        torch.inference_mode(False),
-        torch.autograd.set_multithreading_enabled(False),  # the line above turns it on
-        torch.enable_grad(),
-    ):
-        with outputs_hooked(sums, tap):
-            rows = output_rows(run(), masks)
-        if not (taps and len(rows)):
-            return 0
-        # Each row's error counts relative to the row, as a norm will see it.
-        sizes = rows.detach().norm(dim=1, keepdim=True)
-        sizes = (sizes / sizes.median()).nan_to_num(1).clamp(min=1)
-        direction = torch.randn_like(rows) / sizes
-        found = torch.autograd.grad(rows, [z for _, z in taps], direction, allow_unused=True)
+    with outputs_hooked(sums, tap):
+        rows = output_rows(run(), masks)
+    if not (taps and len(rows)):
+        return 0
+    # Each row's error counts relative to the row, as a norm will see it.
+    sizes = rows.detach().norm(dim=1, keepdim=True)
+    sizes = (sizes / sizes.median()).nan_to_num(1).clamp(min=1)
+    direction = torch.randn_like(rows) / sizes
+    found = torch.autograd.grad(rows, [z for _, z in taps], direction, allow_unused=True)
     for (module, _), gradient in zip(taps, found, strict=True):
         if gradient is not None and gradient.numel():
             g = gradient.float().reshape(-1, gradient.shape[-1]).nan_to_num(0, 0, 0)

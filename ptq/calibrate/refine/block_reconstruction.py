@@ -19,7 +19,8 @@ from ptq.calibrate.walk.calls import Run
 from ptq.calibrate.walk.ranks import ProcessGroup
 from ptq.calibrate.walk.replay import Block, output_rows
 from ptq.calibrate.walk.stand_ins import standing_in
-from ptq.errors import explained
+from ptq.errors import warn
+from ptq.execution.backward import attempted_backward
 from ptq.execution.spool import Spool
 from ptq.measure.diagnosis import note
 
@@ -71,10 +72,10 @@ def tune_block(
         with standing_in(layer.stand_in for layer in layers):
             before = _held_out_loss(targets, expected, ranks)
             learners = [BlockLearner(layer.stand_in) for layer in layers]
-            _train(learners, _steps(targets), expected, steps, ranks)
+            trained = _train(learners, _steps(targets), expected, steps, ranks)
             for learner in learners:
                 learner.decode().requires_grad_(False)
-            better = _held_out_loss(targets, expected, ranks) < before
+            better = trained and _held_out_loss(targets, expected, ranks) < before
     for layer, learner in zip(layers, learners, strict=True):
         layer.result = learner.applied_to(layer.result) if better else layer.result
         note(layer.result, tuned=better)
@@ -86,23 +87,28 @@ def _train(
     expected: Spool,
     steps: int,
     ranks: ProcessGroup,
-) -> None:
+) -> bool:
+    """Returns False, with a warning, if the block gives no gradient."""
     groups = [
         {"params": [learner.moves for learner in learners], "lr": 2 * _CODE_REACH / steps},
         {"params": [learner.growth for learner in learners], "lr": 2 * _SCALE_REACH / steps},
     ]
     take_step = adam(groups, (0.8, 0.95), steps)
     for targets in islice(data, steps):
-        weights = [learner.decode() for learner in learners]
-        with torch.enable_grad(), explained("tuning a block needs its gradient", RuntimeError):
+        weights, failures = [learner.decode() for learner in learners], list[str]()
+        with attempted_backward(failures):
             for target in targets:
                 loss = _losses(target, expected)[: target.training].sum()
                 if loss.requires_grad:
                     loss.backward(inputs=weights)
+        if failures := [each for own in ranks.gather(failures) for each in own]:
+            warn(f"a block that gives no gradient is not tuned: {failures[0]}")
+            return False
         for learner, weight in zip(learners, weights, strict=True):
             gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
             learner.take_gradient(ranks.add_up(gradient.contiguous()).nan_to_num_(0, 0, 0))
         take_step()
+    return True
 
 
 def _losses(target: _Target, expected: Spool) -> Tensor:

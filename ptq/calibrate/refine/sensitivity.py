@@ -20,9 +20,10 @@ from torch import Tensor, nn
 from ptq.calibrate.held_out import Labelled
 from ptq.calibrate.solution import Solution
 from ptq.calibrate.transform.batchnorm import norms_merged
-from ptq.errors import PtqError, cause, listing, warn
+from ptq.errors import listing, warn
 from ptq.execution import paging
 from ptq.execution.attention import QK, redirected
+from ptq.execution.backward import attempted_backward, outside_inference_mode
 from ptq.execution.batches import call, map_leaves, named_outputs
 from ptq.execution.hooks import inputs_hooked, outputs_hooked
 from ptq.execution.patching import inference, patched, seeded
@@ -87,12 +88,11 @@ def effects(
         owner, multiply = model.get_submodule(name), partial(tap_attention, name, own)
         attentions.append((owner, redirected(owner, multiply, own.layout.spelled_out)))
 
-    generator = torch.Generator().manual_seed(0)
+    generator, failures = torch.Generator().manual_seed(0), list[str]()
     # The first hook runs before the folds are taken out of the input, and the last after they are
     # put into the output. So both see what the quantized layer would.
     with (
-        torch.inference_mode(False),
-        torch.autograd.set_multithreading_enabled(False),  # the line above turns it on
+        outside_inference_mode(),
         inference(model),
         norms_merged(solution.norms),
         inputs_hooked(names, inputs.__setitem__),
@@ -100,7 +100,7 @@ def effects(
         patched("forward", attentions),
     ):
         for batch, labels in bar("Ranking layers", batches):
-            with torch.enable_grad(), _saved_on_disk(model), _without_gradient_passed_over():
+            with _saved_on_disk(model), attempted_backward(failures):
                 with outputs_hooked(names, tap), seeded():
                     batch = map_leaves(Tensor.clone, batch)  # it may be from inference mode
                     outputs = named_outputs(call(meaning.model, batch))
@@ -111,6 +111,8 @@ def effects(
                 for name, share in _shares([name for name, _ in taps], found):
                     sums[name] += share
             taps.clear()
+    if failures:
+        warn(f"the backward pass that ranks layers failed: {failures[0]}")
     return _with_guesses({name: Effect(*each.tolist()) for name, each in sums.items()}, local)
 
 
@@ -175,17 +177,6 @@ def _with_guesses(found: dict[str, Effect], local: dict[str, float]) -> dict[str
     ratios = [effect.total / local[name] for name, effect in found.items() if local[name]]
     ratio = median(ratios) if ratios else 1
     return found | {name: Effect(ratio * local[name], 0, ratio * local[name]) for name in missing}
-
-
-@contextmanager
-def _without_gradient_passed_over() -> Iterator[None]:
-    """A model may have an operator with no gradient, or change a tensor that one needs."""
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, PtqError) as error:
-        warn(f"the backward pass that ranks layers failed: {cause(error)}")
 
 
 def _saved_on_disk(model: nn.Module) -> AbstractContextManager[None]:

@@ -41,11 +41,12 @@ def opened(path: Path) -> gguf.GGUFReader:
 
 
 def keys_of(file: gguf.GGUFReader) -> dict[str, gguf.GGUFValue]:
-    return {
-        name: gguf.GGUFValue(field.contents(), *field.types[:2])
-        for name, field in file.fields.items()
-        if not name.startswith("GGUF.")  # the reader's names for the file's header
-    }
+    with explained("cannot read the template's keys"):
+        return {
+            name: gguf.GGUFValue(field.contents(), *field.types[:2])
+            for name, field in file.fields.items()
+            if not name.startswith("GGUF.")  # the reader's names for the file's header
+        }
 
 
 def shape_of(tensor: Any) -> tuple[int, ...]:

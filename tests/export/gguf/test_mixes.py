@@ -171,3 +171,14 @@ def test_tune_fills_a_files_size(cli, source, size, kind, tmp_path):
         assert kind in tuned.json["types"]
         assert cli("export", tmp_path / "q", "--out", tmp_path / "m.gguf").code == 0
         assert 0.96 * size < (tmp_path / "m.gguf").stat().st_size <= size
+
+
+def test_such_a_model_is_fine_tuned_and_reported_on(tmp_path):
+    reference, batches = families.model(num_hidden_layers=1), families.batches(3)
+    model = families.quickly(copy.deepcopy(reference), "q4_1", "block_tuning_steps=2")
+    before = ptq.evaluate(model, reference, batches).kl
+    ptq.finetune(model, reference, batches, steps=2)
+    assert ptq.evaluate(model, reference, batches).kl < before
+    assert ptq.verify(model, batches[:1]).ok
+    ptq.write_report(model, tmp_path / "r.html")
+    assert "q4_1" in (tmp_path / "r.html").read_text()
