@@ -40,7 +40,7 @@ from ptq.layers.swap import Model, float_originals, swapped
 from ptq.measure.ceiling import standing
 from ptq.measure.estimates import Evaluation
 from ptq.measure.evaluation import require_finite
-from ptq.models.gguf_metadata import bytes_beyond_tensors, warn_if_template_is_needed
+from ptq.models.gguf_metadata import bytes_beyond_tensors, check_exportable
 from ptq.models.provenance import fingerprint, provenance_of, size_in_bytes
 from ptq.numerics.ggml_types import GGML_TYPES
 from ptq.progress import log
@@ -170,7 +170,7 @@ def run_pipeline(
                 require_accepted(model, selection, recipe, target)
             require_mixable(model, recipe)
             if target_of(recipe) is LLAMA_CPP:
-                warn_if_template_is_needed(model)
+                check_exportable(model)
             provenance = provenance.model_copy(update={"fingerprint": fingerprint(weights)})
             keys, name = recipe.model_dump(mode="json"), target.name if target else None
             record = ModelRecord(recipe=keys, target=name, provenance=provenance)

@@ -150,7 +150,9 @@ def main(
     if kind == VMFB:
         require_compiler(output, graph_for)
 
-    model = opening.open_checkpoint(folder, opening.widened_if(exporter.traces, folder, options))
+    # With a template, --model is the float model to check it against.
+    own = replace(options, model=None) if template and manifest.architecture else options
+    model = opening.open_checkpoint(folder, opening.widened_if(exporter.traces, folder, own))
     batches = opening.check_batches(model, folder, shared) if exporter.traces or kv_cache else []
     float_model = partial(opening.open_source, folder, options)
     request = Request(output, batches, for_onnx, own_dtype, template, float_model)

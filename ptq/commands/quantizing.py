@@ -59,7 +59,7 @@ def run(shared: o.Shared, job: Job) -> Result:
     from ptq.commands.own_data import Writing
     from ptq.execution.paging import is_paged
     from ptq.layers.records import add_warnings
-    from ptq.models.gguf_metadata import warn_if_template_is_needed
+    from ptq.models.gguf_metadata import check_exportable
 
     path = job.out or shared.default_out(name, "-tuned" if job.budget else "")
     options = opening.streaming_if(True, shared.model)
@@ -73,7 +73,7 @@ def run(shared: o.Shared, job: Job) -> Result:
                     opening.refuse_another_models(output, model)
                 given = shared.optional_data and _split(model, options, shared, job)
             if target_of(recipe) is LLAMA_CPP:  # before the model spends minutes writing samples
-                warn_if_template_is_needed(model)
+                check_exportable(model)
             if journal:
                 stack.enter_context(journal.cleared_unless_worth_resuming(is_paged(model)))
             writing = Writing(model, options, shared, ranks, journal)

@@ -4,19 +4,25 @@ Any other model takes its keys from a template: the file that llama.cpp's conver
 """
 
 from collections.abc import Callable, Mapping
+from math import isclose
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ptq.errors import PtqError, warn
+from ptq.layers.experts import is_stacked
+from ptq.layers.geometry import stock_class
 from ptq.models.architecture import describe
 from ptq.models.gguf_vocabulary import published_tokenizer, vocabulary_bytes, vocabulary_keys
 from ptq.models.processors import own_tokenizer
+from ptq.recipe.patterns import matches
+from ptq.targets.llama_cpp import ROUTERS
 
 HOW_TO_MAKE_A_TEMPLATE = (
     "Make one from the float model with llama.cpp's converter (python convert_hf_to_gguf.py "
     "MODEL_FOLDER --outtype f16 --outfile f16.gguf), and export with --template f16.gguf"
 )
+_STATIC_ROPES = ("default", "linear", "yarn", "llama3")
 _BYTES_OF_KEYS, _BYTES_TO_LIST_A_TENSOR = 2048, 128
 
 
@@ -45,34 +51,39 @@ FAMILIES = {  # by the class in transformers
     "Qwen3ForCausalLM": Family("qwen3", _GATED | _UNBIASED),
     "GPT2LMHeadModel": Family("gpt2", _GPT2, rope=()),
 }
-# The other keys of a config's `rope_parameters` need the values that llama.cpp has built in.
-_ROPE_KEYS = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
-_ROPE_KEYS |= {"low_freq_factor", "high_freq_factor"}
-_USUAL_ROPE = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "partial_rotary_factor": 1}
+# The further keys that transformers reads from `rope_parameters`, and llama.cpp's values for them.
+_USUAL_ROPE: dict[str, Any] = {
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "truncate": True,
+    "partial_rotary_factor": 1,
+}
+_USUAL_ROPE |= dict.fromkeys(("attention_factor", "mscale", "mscale_all_dim"), None)
 
 
 def family_of(model: Any) -> Family:
-    """Raises, with the reason, unless llama.cpp computes what the model's own code does."""
     built = describe(model)
     if built is None or built.remote_code or built.name not in FAMILIES:
         raise PtqError(f"ptq has no table for the architecture {type(model).__name__}")
-    family, config = FAMILIES[built.name], model.config
+    return FAMILIES[built.name]
+
+
+def require_usual_config(model: Any) -> None:
+    """Refuse a config that llama.cpp would silently not follow, whoever writes the file."""
+    if (family := FAMILIES.get(type(model).__name__)) is None:
+        return
+    config = model.config
     found = {key: getattr(config, key, value) for key, value in family.assumes.items()}
     odd = {key: value for key, value in found.items() if value != family.assumes[key]}
-    rope = config.rope_parameters if family.rope else {}
-    odd |= {
-        key: value
-        for key, value in rope.items()
-        if key not in _ROPE_KEYS and value not in (None, _USUAL_ROPE.get(key))
-    }
-    if family.rope and rope["rope_type"] not in family.rope:
-        odd["rope_type"] = rope["rope_type"]
+    if rope := family.rope and getattr(config, "rope_parameters", None):
+        odd |= {k: rope[k] for k, usual in _USUAL_ROPE.items() if rope.get(k) not in (None, usual)}
+        odd |= {} if rope["rope_type"] in family.rope else {"rope_type": rope["rope_type"]}
     uses_rope = list(getattr(config, "no_rope_layers", ()))
     if uses_rope != [(block + 1) % 4 != 0 for block in range(len(uses_rope))]:
         odd["no_rope_layers"] = uses_rope
     if odd:
-        raise PtqError("its config has " + ", ".join(f"{k}={v!r}" for k, v in odd.items()))
-    return family
+        keys = ", ".join(f"{key}={value!r}" for key, value in odd.items())
+        raise PtqError(f"llama.cpp would compute another model: its {family.name} has no {keys}")
 
 
 def metadata_of(model: Any, tokenizer: Any) -> dict[str, Any]:
@@ -131,7 +142,26 @@ def rope_divisors(model: Any) -> Tensor | None:
     return plain(model.config)[0] / ROPE_INIT_FUNCTIONS["llama3"](model.config)[0]
 
 
-def warn_if_template_is_needed(model: Any) -> None:
+def require_same_rope(model: Any, keys: Mapping[str, Any]) -> None:
+    """Raise unless a template's keys have the config's RoPE. One may be older than the other."""
+    own = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    ropes = [
+        each for each in (own, *own.values()) if isinstance(each, dict) and "rope_type" in each
+    ]
+    if not ropes or any(rope["rope_type"] not in _STATIC_ROPES for rope in ropes):
+        return  # the converter works those into other numbers
+    factors = [rope["factor"] for rope in ropes if rope["rope_type"] in ("linear", "yarn")]
+    ours = {"freq_base": [rope["rope_theta"] for rope in ropes], "scaling.factor": factors or [1]}
+    for key, values in ours.items():
+        absent = values[0] if key == "freq_base" else 1
+        theirs = keys.get(f"{keys['general.architecture']}.rope.{key}", absent)
+        if not any(isclose(theirs, value, rel_tol=1e-6) for value in values):
+            raise PtqError(f"its rope.{key} is {theirs:g}, and the config has {values[0]:g}")
+
+
+def check_exportable(model: Any) -> None:
+    """Before calibration: refuse what cannot be exported, and warn if a template will be needed."""
+    require_usual_config(model)
     try:
         metadata_of(model, published_tokenizer(model))
     except PtqError as reason:
@@ -140,9 +170,15 @@ def warn_if_template_is_needed(model: Any) -> None:
 
 def bytes_beyond_tensors(model: Any) -> int:
     """At least what a GGUF file takes beyond the model's tensors as they are in memory."""
-    tokenizer, parameters = own_tokenizer(model), list(model.parameters())
-    widened = sum((4 - p.element_size()) * p.numel() for p in parameters if p.dim() == 1)
+    size, tokenizer = _BYTES_OF_KEYS, own_tokenizer(model)
     if tokenizer is not None:  # rows that have no token get a made-up one
         spare = max(0, model.config.get_text_config(decoder=True).vocab_size - len(tokenizer))
-        widened += vocabulary_bytes(tokenizer) + 32 * spare
-    return widened + _BYTES_OF_KEYS + _BYTES_TO_LIST_A_TENSOR * len(list(model.modules()))
+        size += vocabulary_bytes(tokenizer) + 32 * spare
+    tokens = getattr(model, "get_input_embeddings", lambda: None)()
+    for name, module in model.named_modules():
+        # llama.cpp has float32 for all but the usual matrices: norms, positions, routers and so on.
+        is_usual = stock_class(module) and not any(matches(each, [name]) for each in ROUTERS)
+        is_usual = is_usual or module is tokens or is_stacked(module)
+        widened = (p for p in module.parameters(recurse=False) if p.dim() == 1 or not is_usual)
+        size += _BYTES_TO_LIST_A_TENSOR + sum((4 - p.element_size()) * p.numel() for p in widened)
+    return size

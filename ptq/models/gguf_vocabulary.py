@@ -7,11 +7,13 @@ names one. So the rules have to be recognized, and any others refused.
 import copy
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 from ptq.errors import PtqError, explained
+from ptq.models.hub import local_folder
 from ptq.models.processors import own_tokenizer, tokenizer_of
-from ptq.models.stored_files import find_file
+from ptq.models.published import sources_of
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # llama.cpp's token types
 _SPACE = "▁"
@@ -47,13 +49,18 @@ def published_tokenizer(model: Any, processor: Any = None) -> Any:
     tokenizer = (
         own_tokenizer(model) if processor is None else copy.deepcopy(tokenizer_of(processor))
     )
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend and (home := tokenizer.name_or_path) and (file := find_file(home, "tokenizer.json")):
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+        return tokenizer
+    # The float model's file comes first, since one that transformers has saved has those rules too.
+    homes = filter(None, [*sources_of(model)[::-1], tokenizer.name_or_path])
+    files = (folder / "tokenizer.json" for folder in map(local_folder, homes) if folder)
+    for file in filter(Path.is_file, files):
         with explained(f"cannot read {file.name}"):
             published = type(backend).from_file(str(file))
         if published.get_vocab(False) == backend.get_vocab(False):
             backend.model, backend.normalizer = published.model, published.normalizer
             backend.pre_tokenizer = published.pre_tokenizer
+            break
     return tokenizer
 
 

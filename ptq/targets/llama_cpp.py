@@ -7,6 +7,7 @@ from ptq.recipe.patterns import matches
 from ptq.targets.features import Feature, formats
 from ptq.targets.record import Target
 
+ROUTERS = ("*.gate", "*.router", "*.router.*", "*.shared_expert_gate")
 LLAMA_CPP = Target(
     "llama.cpp",
     "llama.cpp",
@@ -21,7 +22,7 @@ LLAMA_CPP = Target(
     release="b9222",
     evidence="checked",
     in_float={
-        "a router": ("*.gate", "*.router", "*.router.*", "*.shared_expert_gate"),
+        "a router": ROUTERS,
         # A block's codes run along a row, and the converter transposes or permutes these rows.
         "a layer whose columns its converter rearranges": ("*.kv_b_proj", "*.linear_attn.out_proj"),
         "a tower for pictures or sound": (

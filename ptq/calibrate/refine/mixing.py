@@ -29,6 +29,7 @@ from ptq.models.hugging_face import is_transformers_model
 from ptq.numerics.ggml_types import GGML_TYPES, BlockType
 from ptq.progress import log
 from ptq.recipe import Recipe
+from ptq.recipe.patterns import matches
 from ptq.targets.llama_cpp import type_in_mix
 
 _SMALLEST = next(iter(GGML_TYPES))
@@ -80,13 +81,17 @@ def _mixed_keys(
     else:
         room = most_bytes - size_with(draft) - bytes_beyond_tensors(model)
     found = _effects(solver, draft) if room > 0 else {}
+    pins = [each.match for each in recipe.overrides if "format" in each.weights.model_fields_set]
     start = {}
     for names in units(records, recipe, experts, []):
         kinds = [GGML_TYPES[records[name].weights.format] for name in names]
         # A module's experts have layers of two widths, which may have started in different types.
         for kind in dict.fromkeys(kinds):
             own = tuple(name for name, each in zip(names, kinds, strict=True) if each == kind)
-            start[_unit(own, records, found, kind)] = kind
+            is_pinned = any(
+                matches(pattern, own) for pattern in pins
+            )  # so it seems to gain nothing
+            start[_unit(own, records, {} if is_pinned else found, kind)] = kind
     chosen = allotted(start, room)
 
     keys: dict[str, Any] = recipe.model_dump(mode="json") | {"mix": None}

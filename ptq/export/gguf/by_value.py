@@ -37,7 +37,7 @@ def placed_by_value(
     index = _RowIndex({name: _row_hashes(weights[name].values()) for name in quantized})
     placement, others = {}, []
     # In the model's order, so that of two equal layers each gets its own.
-    for tensor in bar("Finding the rows", sorted(tensors, key=_block_of)):
+    for tensor in bar("Finding the rows", sorted(tensors, key=lambda each: _number_in(each.name))):
         shape = shape_of(tensor)
         matrices = _row_hashes(decoded(tensor)).reshape(-1, shape[-2]) if shape[1:] else ()
         sources = [source for rows in matrices if (source := index.source_of(rows))]
@@ -49,6 +49,9 @@ def placed_by_value(
     if missing := [name for name in quantized if name not in found]:
         hint = ". If its converter rearranges or drops them, `exclude` them" * bool(found)
         raise PtqError(f"it does not hold the values of {listing(missing, 3)}{hint}")
+    blocks = [_number_in(s[0].name) for name, s in placement.items() if name.startswith("blk.")]
+    if blocks != sorted(blocks):
+        raise PtqError("it has the blocks in another order")
     _require_same_floats(others, {n: w for n, w in weights.items() if n not in found})
     return placement
 
@@ -105,8 +108,9 @@ def _require_same_floats(tensors: Sequence[Any], weights: Mapping[str, Weight]) 
         raise PtqError(f"the model does not have the values of its {listing(list(left), 3)}")
 
 
-def _block_of(tensor: Any) -> int:
-    return int(found[1]) if (found := re.search(r"blk\.(\d+)\.", tensor.name)) else -1
+def _number_in(name: str) -> int:
+    """The number of the block that a tensor belongs to, or -1."""
+    return int(found[1]) if (found := re.search(r"\.(\d+)\.", name)) else -1
 
 
 def _row_hashes(parts: Iterable[Tensor]) -> Tensor:

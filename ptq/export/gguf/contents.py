@@ -21,7 +21,12 @@ from ptq.export.gguf.files import Entry
 from ptq.export.gguf.weights import Placement, Source, Weight, weights_of
 from ptq.layers.experts import unstacked_twin
 from ptq.layers.records import record_of
-from ptq.models.gguf_metadata import HOW_TO_MAKE_A_TEMPLATE, metadata_of, rope_divisors
+from ptq.models.gguf_metadata import (
+    HOW_TO_MAKE_A_TEMPLATE,
+    metadata_of,
+    require_same_rope,
+    rope_divisors,
+)
 from ptq.models.provenance import public_name
 from ptq.numerics.ggml_scheme import GgmlScheme
 from ptq.numerics.ggml_types import GGML_TYPES
@@ -68,7 +73,9 @@ def from_template(model: nn.Module, template: Path, reference: nn.Module) -> Con
         unstacked_twin(reference) if record_of(model).unstacked_experts else reference
     )
     _require_unchanged(weights, floats)
+    theirs = files.keys_of(file)
     try:
+        require_same_rope(model, {key: each.value for key, each in theirs.items()})
         quantized = [name for name, weight in weights.items() if weight.is_quantized]
         placement = placed_by_value(file.tensors, floats, quantized)
     except PtqError as reason:
@@ -80,7 +87,6 @@ def from_template(model: nn.Module, template: Path, reference: nn.Module) -> Con
         for t in file.tensors
     ]
     own = _own_keys(model) | {FROM_TEMPLATE: True}
-    theirs = files.keys_of(file)
     theirs.pop("general.alignment", None)  # the writer has the default one
     return Contents(own | theirs | own, entries, placement)  # the seal has to come first
 

@@ -75,7 +75,8 @@ def _check_tokens(_: Any, tokenizer: Any, path: Path, scratch: Path, findings: F
     # A special token comes last. After one, SentencePiece's implementations differ over a space.
     text = _AWKWARD + (tokenizer.eos_token or "")
     printed = _run(_TOKENIZE, path, text, scratch, "--ids", "--no-escape")
-    theirs, ours = json.loads(printed.splitlines()[-1]), tokenizer.encode(text)
+    theirs, ours = json.loads(printed.splitlines()[-1]), tokenizer.encode(_AWKWARD)
+    ours += [tokenizer.eos_token_id] * bool(tokenizer.eos_token)
     if theirs == ours:
         return findings.add("llama.cpp", "tokens", 0.0, 0.0)
     start = common_length(theirs, ours)
@@ -87,7 +88,8 @@ def _check_predictions(model: Any, _: Any, path: Path, scratch: Path, findings: 
     """llama.cpp rounds each layer's input to 8 bits, so it cannot match to the last bit."""
     context, saved = min(_CONTEXT, most_positions(model) or _CONTEXT), scratch / "predictions"
     options = "-c", context, "-b", context, "--chunks", 1, "--kl-divergence-base", saved
-    _run(_PERPLEXITY, path, _PROSE * 4, scratch, *options)
+    endless = "--override-kv", "tokenizer.ggml.add_eos_token=bool:false"  # or it would not run
+    _run(_PERPLEXITY, path, _PROSE * 4, scratch, *options, *endless)
     ids, theirs = _read_predictions(saved)
 
     def predictions() -> Tensor:

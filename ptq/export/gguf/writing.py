@@ -14,6 +14,7 @@ from ptq.export import features, state
 from ptq.files import PathLike
 from ptq.layers import quant_embeddings, quant_layers
 from ptq.layers.records import record_of
+from ptq.models.gguf_metadata import require_usual_config
 from ptq.models.gguf_vocabulary import published_tokenizer
 from ptq.models.hugging_face import is_transformers_model
 from ptq.models.loading import ModelOptions, load_float_model, options_for_source
@@ -100,6 +101,7 @@ def _require_representable(model: nn.Module) -> None:
     layers = quant_layers(model)
     if not is_transformers_model(model):
         raise PtqError("llama.cpp takes only a model of transformers")
+    require_usual_config(model)
     tables = {name: each.record.weights.format for name, each in quant_embeddings(model).items()}
     problems = {
         "a quantized convolution": [n for n, layer in layers.items() if layer.geometry.spatial],

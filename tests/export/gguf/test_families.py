@@ -1,9 +1,12 @@
 """The architectures that need no template. llama.cpp is the judge."""
 
+import copy
+
 import gguf
 import pytest
 import torch
 import transformers as hf
+from tokenizers import processors
 
 import ptq
 from ptq.errors import PtqWarning
@@ -86,18 +89,28 @@ def test_without_llama_cpp_the_file_is_read_back_and_the_rest_is_reported(tmp_pa
 @pytest.mark.parametrize(
     ("family", "keys", "reason"),
     [
-        ("Gemma", {}, "no table for the architecture GemmaForCausalLM"),
         ("Llama", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ("Qwen2", {"rope_parameters": LLAMA3}, "rope_type='llama3'"),
         ("Qwen2", {"rope_parameters": YARN | {"beta_fast": 8}}, "beta_fast=8"),
         ("SmolLM3", {"no_rope_layer_interval": 2}, "no_rope_layers"),
         ("GPT2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
-        ("Llama", {}, "it has no tokenizer"),
     ],
 )
-def test_what_llama_cpp_would_compute_otherwise_needs_a_template(family, keys, reason, tmp_path):
+def test_what_llama_cpp_would_compute_otherwise_is_refused(family, keys, reason, tmp_path):
+    with pytest.raises(ptq.PtqError, match=f"would compute another model.*{reason}"):
+        families.quickly(families.model(family, **keys))
+    model = families.quickly(families.model(family, **keys), "q8_0", "server=none")
+    with pytest.raises(ptq.PtqError, match=f"would compute another model.*{reason}"):
+        ptq.export_gguf(model, tmp_path / "m.gguf", tmp_path / "f16.gguf")
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"),
+    [("Gemma", "no table for the architecture GemmaForCausalLM"), ("Llama", "it has no tokenizer")],
+)
+def test_calibration_says_that_a_template_will_be_needed(family, reason, tmp_path):
     with pytest.warns(PtqWarning, match=f"will need a template, since .*{reason}.*convert_hf"):
-        model = families.quickly(families.model(family, **keys))
+        model = families.quickly(families.model(family))
     with pytest.raises(ptq.PtqError, match=f"needs a template, since .*{reason}"):
         ptq.export_gguf(model, tmp_path / "m.gguf")
 
@@ -119,8 +132,17 @@ def test_the_rules_in_tokenizer_json_win_over_those_of_its_class(tmp_path):
     families.tokenizer("smollm").save_pretrained(tmp_path)
     loaded = hf.GPT2Tokenizer.from_pretrained(tmp_path)
     text, before = "or 20261", loaded.encode("or 20261")
-    tokenizer = gguf_vocabulary.published_tokenizer(None, loaded)
+    tokenizer = gguf_vocabulary.published_tokenizer(families.model(), loaded)
     assert tokenizer.encode(text) == families.tokenizer("smollm").encode(text)
     assert loaded.encode(text) == before
     keys = gguf_vocabulary.vocabulary_keys(tokenizer, families.SIZE, [])
     assert keys["tokenizer.ggml.pre"] == "smollm"
+
+
+@needs_llama_cpp
+def test_a_tokenizer_that_ends_each_text(tmp_path):
+    tokenizer = copy.deepcopy(families.tokenizer("sentencepiece"))
+    ends = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)])
+    tokenizer.backend_tokenizer.post_processor = ends
+    model = families.quickly(families.model())
+    assert not ptq.export_gguf(model, tmp_path / "m.gguf", processor=tokenizer).skipped

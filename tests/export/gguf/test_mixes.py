@@ -6,6 +6,7 @@ import subprocess
 import gguf
 import pytest
 import torch
+import transformers as hf
 
 import ptq
 from ptq.calibrate.observe import statistics
@@ -174,11 +175,26 @@ def test_tune_fills_a_files_size(cli, source, size, kind, tmp_path):
 
 
 def test_such_a_model_is_fine_tuned_and_reported_on(tmp_path):
-    reference, batches = families.model(num_hidden_layers=1), families.batches(3)
+    reference = families.model(num_hidden_layers=1)
+    batches = [{"input_ids": torch.randint(3, 12, (4, 32))} for _ in range(3)]  # much to learn
     model = families.quickly(copy.deepcopy(reference), "q4_1", "block_tuning_steps=2")
     before = ptq.evaluate(model, reference, batches).kl
     ptq.finetune(model, reference, batches, steps=2)
-    assert ptq.evaluate(model, reference, batches).kl < before
+    assert ptq.evaluate(model, reference, batches).kl < 0.9 * before
     assert ptq.verify(model, batches[:1]).ok
     ptq.write_report(model, tmp_path / "r.html")
     assert "q4_1" in (tmp_path / "r.html").read_text()
+
+
+def test_a_size_counts_what_the_file_widens_and_keeps_a_chosen_format(tmp_path):
+    folder = families.saved(
+        families.model("GPT2", max_position_embeddings=1024), tmp_path / "float"
+    )
+    model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    pin = "overrides=[{match: '*.c_fc', weights: {format: q4_0}}]"
+    recipe = ptq.Recipe.load("gguf-q4_0", [QUICK[1], pin])
+    assert ptq.tune(model, families.batches(4), recipe, max_size=390_000).ok
+    ptq.export_gguf(model, tmp_path / "m.gguf")
+    assert 370_000 < (tmp_path / "m.gguf").stat().st_size <= 390_000
+    kinds = types_of(model)
+    assert {kind for name, kind in kinds.items() if "c_fc" in name} == {"q4_0"} != {*kinds.values()}

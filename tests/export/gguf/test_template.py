@@ -133,3 +133,19 @@ def test_other_bad_templates_are_named(tmp_path):
     model.model.norm.weight.data *= 2  # as a fold would
     with pytest.raises(ptq.PtqError, match=r"model\.norm\.weight are not the float model's"):
         export(model, reference, tmp_path)
+
+
+@pytest.mark.parametrize("change", ["order", "freq_base", "scaling.factor"])
+def test_the_same_values_in_another_model_are_refused(change, tmp_path):
+    reference = gemma()
+    other = copy.deepcopy(reference)
+    if change == "order":
+        other.model.layers = other.model.layers[::-1]
+    else:
+        changes = (
+            {"rope_theta": 5e5} if change == "freq_base" else {"rope_type": "yarn", "factor": 4}
+        )
+        reference.config.rope_parameters |= changes
+    model = families.quickly(copy.deepcopy(reference))
+    with pytest.raises(ptq.PtqError, match=f"not a template of this model: .*{change}"):
+        export(model, reference, tmp_path, template_of(other, tmp_path / "f16.gguf"))
