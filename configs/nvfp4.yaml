@@ -3,4 +3,3 @@ extends: int4
 weights: {format: e2m1, group_size: 16, scale_format: e4m3fn}
 inputs: {format: e2m1, granularity: token, scaling: dynamic, group_size: 16, scale_format: e4m3fn}
 smoothing: {alpha: auto}
-block_tuning_steps: 40

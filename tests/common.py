@@ -19,7 +19,6 @@ from torch._export import utils as export_utils
 
 from ptq.commands import app, run
 from ptq.measure import timing
-from ptq.recipe import reading
 from tests import models
 from tests.pretend import pretend  # noqa: F401 (a fixture)
 
@@ -29,16 +28,6 @@ torch.set_num_threads(1)  # the models are tiny, and the tests run side by side
 timing._MOST_ROUNDS = timing._FEWEST_ROUNDS  # no test needs a steady time
 # Every ONNX export would otherwise look up all of torch's composite operators, dozens of times.
 export_utils._materialize_cpp_cia_ops = cache(export_utils._materialize_cpp_cia_ops)
-
-
-def _with_brief_tuning(path, parsed=reading._parsed):
-    """The built-in recipes tune blocks for 2 steps here. Tests of tuning itself ask for more."""
-    keys, lines = parsed(path)
-    is_tuned = path in reading.builtin_recipes().values() and "block_tuning_steps" in keys
-    return keys | {"block_tuning_steps": 2} if is_tuned else keys, lines
-
-
-reading._parsed = _with_brief_tuning
 COMMAND = typer.main.get_command(app)  # calling `app` would build every command's parser each time
 
 

@@ -152,7 +152,10 @@ def test_a_block_with_no_gradient_keeps_its_solution():
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_each_recipe_saves_packed_and_verifies(recipe, tmp_path):
     model = models.llama(hidden_size=128, intermediate_size=256, num_hidden_layers=1)
-    ptq.save(ptq.quantize(model, data := models.token_batches(), recipe), tmp_path)
+    steps = {"block_tuning_steps": 2} if recipe.endswith("best") else {}
+    ptq.save(
+        ptq.quantize(model, data := models.token_batches(), {"extends": recipe} | steps), tmp_path
+    )
     loaded = ptq.load(tmp_path)
     assert torch.equal(models.output(loaded, data[0]), models.output(model, data[0]))
     assert (verdict := ptq.verify(loaded, data[:1])).ok, verdict
