@@ -2,4 +2,4 @@
 extends: gguf-q4_k_m
 mix: iq4_nl
 weights: {format: iq4_nl}
-embeddings: iq4_nl
+embeddings: {format: iq4_nl}

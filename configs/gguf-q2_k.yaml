@@ -2,5 +2,5 @@
 extends: gguf-q4_k_m
 mix: q2_k
 weights: {format: q2_k}
-embeddings: q2_k
+embeddings: {format: q2_k}
 quality: {max_kl: 0.6, min_cosine: 0.93}

@@ -2,5 +2,5 @@
 extends: gguf-q4_k_m
 mix: q3_k_m
 weights: {format: q3_k}
-embeddings: q3_k
+embeddings: {format: q3_k}
 quality: {max_kl: 0.4, min_cosine: 0.95}

@@ -2,4 +2,4 @@
 extends: gguf-q4_k_m
 mix: q4_0
 weights: {format: q4_0}
-embeddings: q4_0
+embeddings: {format: q4_0}

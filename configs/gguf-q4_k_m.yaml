@@ -6,5 +6,5 @@ inputs: {format: none}
 smoothing: {alpha: none}
 operators: [linear]
 quantize_head: true
-embeddings: q4_k
+embeddings: {format: q4_k}
 expert_tokens: all

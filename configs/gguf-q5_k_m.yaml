@@ -2,5 +2,5 @@
 extends: gguf-q4_k_m
 mix: q5_k_m
 weights: {format: q5_k}
-embeddings: q5_k
+embeddings: {format: q5_k}
 quality: {max_kl: 0.1, min_cosine: 0.98}

@@ -2,5 +2,5 @@
 extends: gguf-q4_k_m
 mix: none
 weights: {format: q6_k}
-embeddings: q6_k
+embeddings: {format: q6_k}
 quality: {max_kl: 0.05, min_cosine: 0.99}

@@ -2,4 +2,4 @@
 extends: gguf-q4_k_m
 mix: none
 weights: {format: q8_0, rounding: sampled}
-embeddings: q8_0
+embeddings: {format: q8_0}

@@ -51,7 +51,8 @@ def test_the_records_need_no_torch():
 @pytest.mark.parametrize("target", TARGETS.values(), ids=list(TARGETS))
 def test_a_target_accepts_its_own_recipes(target):
     assert target.export in EXPORTS
-    for recipe in target.recipes:
+    for name in target.recipes:
+        recipe = ptq.Recipe.load(name, ["mix=none"])  # a mix is for a model of transformers
         model = ptq.quantize(nn.Sequential(nn.Linear(128, 128)), [torch.randn(80, 128)], recipe)
         assert features_of(model).keys() <= target.accepts
 

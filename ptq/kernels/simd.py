@@ -62,7 +62,7 @@ def nearest_level(_: Any, value: Any, levels: Any) -> Any:
         nearest = own[0]
         for below, above in pairwise(own):
             middle = b.fmul(b.fadd(below, above), _F32(0.5))
-            nearest = b.select(b.fcmp_ordered(">", given[0], middle), above, nearest)
+            nearest = b.select(b.fcmp_unordered(">", given[0], middle), above, nearest)
         return nearest
 
     return numba.float32(numba.float32, levels), build

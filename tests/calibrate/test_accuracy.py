@@ -33,7 +33,9 @@ def test_the_search_is_about_as_good_as_the_best_fixed_alpha(format, outliers):
 
 
 def test_the_search_leaves_fp8_unsmoothed_where_smoothing_gains_nothing():
-    model = ptq.quantize(models.mlp(), [torch.randn(512, 12)], "fp8-mi300")
+    model = ptq.quantize(
+        models.mlp(), [torch.randn(512, 12)], {"extends": "fp8-mi300", "inputs": {"align": False}}
+    )
     assert all(layer.input_mul is None for layer in quant_layers(model).values())
 
 

@@ -50,7 +50,7 @@ def test_every_midpoint_and_its_neighbours(name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_overflow_saturates(name):
     fmt = FORMATS[name]
-    values = torch.tensor([-fmt.lowest * 1.01, fmt.largest * 2, 3e38, math.inf])
+    values = torch.tensor([max(-fmt.lowest, fmt.largest) * 1.01, fmt.largest * 2, 3e38, math.inf])
     assert decode(encode(values, fmt)).tolist() == [fmt.largest] * 4
     assert decode(encode(-values, fmt)).tolist() == [fmt.lowest] * 4
 

@@ -20,6 +20,7 @@ from ptq.layers import QuantEmbedding
 from ptq.layers.embedding import row_multiplier
 from ptq.layers.geometry import Geometry
 from ptq.layers.records import EmbeddingRecord, scheme_of
+from ptq.numerics.ggml_types import GGML_TYPES
 from ptq.numerics.quantized import Quantized
 from ptq.recipe import Recipe, WeightSpec
 from ptq.targets import TARGETS, Feature
@@ -53,9 +54,16 @@ class Table(NamedTuple):
 def as_table(head: Candidate) -> Candidate:
     """A tied head is not fitted to the drift of its input, which would change the embedding.
 
-    `InputStats.peak_power` keeps GPTQ from sacrificing the columns that only the embedding needs.
+    In ggml's types it is solved for both uses: `InputStats.peak_power` keeps GPTQ from sacrificing
+    the columns that only the embedding needs. In other formats it is rounded to nearest.
     """
-    spec, changes = head.settings.weights, {"sequential": False, "guided": False, "via_fp8": False}
+    spec = head.settings.weights
+    changes: dict[str, Any] = {"sequential": False, "guided": False, "via_fp8": False}
+    if spec.format not in GGML_TYPES:
+        changes |= {
+            "rounding": "nearest",
+            "range": "mse" if spec.range == "weighted" else spec.range,
+        }
     settings = head.settings.model_copy(update={"weights": spec.model_copy(update=changes)})
     return replace(head, settings=settings, tied_to_embedding=True)
 
