@@ -13,6 +13,7 @@ from typing import Any
 
 import protocol
 import torch
+import transformers
 from compressed_tensors.transform import TransformConfig, apply_transform_config
 from safetensors import safe_open
 
@@ -34,8 +35,13 @@ def float_outputs(name: str, batches: list[protocol.Batch], cache: Path) -> list
 
 
 def load_export(folder: Path) -> Any:
+    # An export with rotations has a key that makes transformers refuse it. They are added below.
+    settings = transformers.AutoConfig.from_pretrained(folder)
+    groups = settings.quantization_config["config_groups"]
+    for name, group in groups.items():
+        groups[name] = {k: v for k, v in group.items() if not k.startswith("not for transformers")}
     # Not with run_compressed=False, which would leave the layers' inputs in float.
-    model = protocol.load_model(folder)
+    model = protocol.load_model(folder, config=settings)
     model.hf_quantizer.compressor.decompress_model(model)
     for parameter in model.parameters():
         if parameter.dtype in (torch.bfloat16, torch.float16):  # as NVFP4 and MX decompress

@@ -20,13 +20,11 @@ import consumer
 import protocol
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
 import ptq
 from ptq.targets.choosing import bits_of
 
 WINDOWS = 32
-FILES = ["*.json", "merges.txt", "tokenizer.model", "model*.safetensors"]  # for the converter
 
 
 def ours(arguments: Any, mix: str, file: Path) -> float:
@@ -49,9 +47,9 @@ def prepared(
     converter: Path, name: str, text: Path, windows: int, folder: Path
 ) -> tuple[Path, Path]:
     """The float model as a GGUF file, and its importance matrix."""
-    source = name
-    if not Path(name).is_dir():
-        source = snapshot_download(name, allow_patterns=FILES, ignore_patterns="*/*")
+    source = folder / "float-model"  # saved again, as the converter refuses GPT-2's stored masks
+    protocol.load_model(name).save_pretrained(source)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(source)
     floats, matrix = folder / "f16.gguf", folder / "imatrix.gguf"
     run(sys.executable, converter, source, "--outtype", "f16", "--outfile", floats)
     sizes = "-c", protocol.LENGTH, "-b", protocol.LENGTH, "--chunks", windows

@@ -29,10 +29,12 @@ SCORES = {
 Batch = dict[str, torch.Tensor]
 
 
-def load_model(model: str | Path = MODEL) -> Any:
+def load_model(model: str | Path = MODEL, **options: Any) -> Any:
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, **options
+    ).eval()
 
 
 def windows(data: Path, split: str, count: int = WINDOWS, model: str = MODEL) -> list[Batch]:
