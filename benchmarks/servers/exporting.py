@@ -13,7 +13,7 @@ import ptq
 from ptq.calibrate.serving import gpu_counts
 from ptq.layers import parts_of, quant_embeddings, quant_layers
 from ptq.layers.embedding import table_of
-from ptq.layers.experts import unstacked
+from ptq.layers.rewrites import rewritten
 from ptq.layers.swap import swapped
 from ptq.models.kv_cache import cache_scales
 from ptq.recipe.reading import builtin_recipes
@@ -66,7 +66,7 @@ def export_all(source: Path, labels: Iterable[str]) -> dict[Path, str]:
     model = cls.from_pretrained(source, dtype=torch.float32)
     exact = _output(model, batch)
     noise = _distance(_output(cls.from_pretrained(source), batch), exact)
-    with swapped(model, unstacked(model)):
+    with swapped(model, rewritten(model, accepts=())):
         modules = dict(model.named_modules(remove_duplicate=False))
     weights = {n: m.weight for n, m in modules.items() if isinstance(m, nn.Linear | nn.Embedding)}
     torch.save({"layers": {}, "caches": [], "weights": weights}, source.with_suffix(".pt"))

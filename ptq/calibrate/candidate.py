@@ -37,5 +37,11 @@ class Candidate:
         """Whether the layer belongs to an expert, and so sees only the tokens routed to it."""
         return self.expert is not None
 
+    @property
+    def rounds_outputs(self) -> bool:
+        """A runtime needs that to fuse a convolution. None fuses a transposed one."""
+        is_fusable = self.geometry.spatial > 0 and not self.geometry.cropping
+        return self.settings.quantize_conv_outputs and is_fusable
+
     def skipped(self, reason: str) -> Skipped:
         return Skipped(name=self.name, reason=reason, weights=self.module.weight.numel())

@@ -9,6 +9,7 @@ from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.selection import Selection
 from ptq.calibrate.servable import require_servable
 from ptq.errors import listing
+from ptq.operators import COMMON_OPERATORS
 from ptq.recipe import Recipe
 from ptq.targets import TARGETS, VLLM, Feature, Target
 from ptq.targets.choosing import features_of, refuse
@@ -43,10 +44,11 @@ def _needs(selection: Selection, recipe: Recipe) -> dict[str, list[str]]:
 def _of_the_model(layer: Candidate) -> Iterator[str]:
     settings, geometry, bias = layer.settings, layer.geometry, layer.module.bias
     corrected, is_half = settings.bias_correction, layer.module.weight.element_size() < 4
-    rounds_outputs = settings.quantize_conv_outputs and geometry.spatial
+    rounds_outputs = layer.rounds_outputs
     has = {
         Feature.EXPERTS: layer.routed,
         Feature.OTHER_OPERATOR: geometry.op != "linear" or geometry.transposed,
+        Feature.OTHER_CONVOLUTION: geometry.op not in COMMON_OPERATORS,
         Feature.ADDED_BIAS: corrected and bias is None,
         Feature.HALF_BIAS: corrected and bias is not None and is_half,
         Feature.OUTPUT_SCALE: rounds_outputs,

@@ -24,7 +24,7 @@ from ptq.calibrate.refine.judge import Judge, Trial, worst_trial
 from ptq.calibrate.refine.mixing import require_mixable, solved_in_a_mix
 from ptq.calibrate.refine.outcome import Repairs, described, past_the_ceiling, repairs_made
 from ptq.calibrate.refine.repairing import Repairer, cautious, size_with
-from ptq.calibrate.selection import require_float_model, select_layers
+from ptq.calibrate.selection import require_float_model, select_layers, warn_of_float_weights
 from ptq.calibrate.solution import Solution
 from ptq.calibrate.solver import Solver
 from ptq.calibrate.walk.journal import Journal
@@ -34,8 +34,9 @@ from ptq.execution.batches import Batches, require_module
 from ptq.execution.paging import is_paged
 from ptq.execution.placement import placed
 from ptq.execution.precision import without_autocast
-from ptq.layers.experts import settle, unstacked
+from ptq.layers.geometry import of_fixed_geometry, stock_class
 from ptq.layers.records import ModelRecord, amend_record, attach_record
+from ptq.layers.rewrites import rewritten, settle
 from ptq.layers.swap import Model, float_originals, swapped
 from ptq.measure.ceiling import standing
 from ptq.measure.estimates import Evaluation
@@ -83,6 +84,7 @@ def quantize(
     outcome = run_pipeline(model, batches, resolved, data, runtime)
     if outcome.repairs:
         warn(described(outcome.repairs, outcome.distance))
+    warn_of_float_weights(model)
     return model
 
 
@@ -118,7 +120,9 @@ def tune(
     resolved = chosen_recipe(recipe, runtime, bits)
     batches, held = split_batches(model, batches, held_out, share=2, fewest=2, labels=labels)
     data = MeasuringData(held, logits=logits)
-    return tuning_of(model, budget, run_pipeline(model, batches, resolved, data, runtime, budget))
+    outcome = run_pipeline(model, batches, resolved, data, runtime, budget)
+    warn_of_float_weights(model)
+    return tuning_of(model, budget, outcome)
 
 
 class Outcome(NamedTuple):
@@ -160,10 +164,11 @@ def run_pipeline(
     """
     require_module(model)
     with warnings_kept() as messages, placed(model), swapped(model, float_originals(model)):
-        experts = unstacked(model)
+        runtime = target or target_of(recipe)
+        stand_ins = rewritten(model, runtime.accepts if runtime else None)
         require_float_model(model)
         provenance, weights = provenance_of(model), list(model.parameters())
-        with swapped(model, experts):
+        with swapped(model, stand_ins), of_fixed_geometry(filter(stock_class, model.modules())):
             # 1. Select the layers, and read the batches.
             selection = select_layers(model, recipe, for_target=bool(target))
             if target:
@@ -195,7 +200,8 @@ def run_pipeline(
             if not (ranks.rank and is_paged(model)):
                 record = record.model_copy(update={"signature": solver.calls.signature()})
                 _apply(solution, record, distance, repairs)
-    amend_record(model, warnings=tuple(messages), unstacked_experts=settle(model, experts))
+    settle(model, stand_ins, edited={module for module, _ in solution.folded.edits})
+    amend_record(model, warnings=tuple(messages))
     limit = budget.standing if budget else partial(standing, quality=recipe.quality)
     words = limit(distance).words if distance and (budget or recipe.quality) else None
     return Outcome(solution.recipe, distance, repairs, words)

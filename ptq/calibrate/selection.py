@@ -8,17 +8,26 @@ from torch import nn
 
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.serving import for_server, why_float_table
-from ptq.calibrate.solve.embeddings import Table, as_table, why_float
+from ptq.calibrate.solve.embeddings import IN_FLOAT_BY_DEFAULT, Table, as_table, why_float
 from ptq.errors import PtqError, listing, warn
-from ptq.layers import QuantLayer
+from ptq.layers import QuantEmbedding, QuantLayer, quant_layers
+from ptq.layers.embedding import embedding_records
 from ptq.layers.experts import ExpertPlace, expert_places
 from ptq.layers.geometry import geometry_of, obstacle, stock_class
-from ptq.layers.records import Skipped
+from ptq.layers.records import Skipped, record_of
+from ptq.layers.recurrent import WeightTable
+from ptq.layers.rewrites import rewrites_in
 from ptq.models.provenance import require_values
 from ptq.numerics.formats import FORMATS
 from ptq.numerics.ggml_types import GGML_TYPES
 from ptq.recipe import Recipe, WeightSpec
 from ptq.recipe.patterns import matches, require_match
+
+# They are decoded to float in any case, and INT8 is the most precise of the formats of 8 bits.
+_RECURRENT_WEIGHTS = WeightSpec(format="int8", range="max")
+_EXCLUDED, _NOT_INCLUDED = "excluded by the recipe", "not included by the recipe"
+_HEAD = "the language model's output head (see quantize_head)"
+_MUCH, _NEARLY_ALL = 0.2, 0.8  # shares of the weights
 
 
 class Selection(NamedTuple):
@@ -53,6 +62,9 @@ def select_layers(
     for name, module in model.named_modules(remove_duplicate=False):
         if stock_class(module) or (_matrices(module) and module not in inner):
             names[module].append(name)
+    for name, stand_in in rewrites_in(model).items():  # a pattern may name what it replaces
+        for module in filter(names.__contains__, stand_in.modules()):
+            names[module] += [name] * (module is not stand_in)
     if not names:
         raise PtqError("nothing to quantize: the model has no linear or convolution layer")
     patterns = [("include", p) for p in recipe.include] + [("exclude", p) for p in recipe.exclude]
@@ -69,7 +81,7 @@ def select_layers(
     selected = [module for module, reason in reasons.items() if not reason]
     reasons |= {module: _why_unsupported(module, recipe, names[module]) for module in selected}
     for group in () if keeps_ties else holders.values():
-        for module in (m for m in group if isinstance(m, nn.Embedding) and not reasons[m]):
+        for module in (m for m in group if _is_embedding(m) and not reasons[m]):
             assert recipe.embeddings
             tied = [recipe.settings_for(names[m]).weights for m in group if stock_class(m)]
             spec = tied[0] if tied else recipe.embeddings.as_weights()
@@ -99,11 +111,13 @@ def select_layers(
     first_names = [own[0] for own in names.values()]
     candidates, refused = for_server(model, recipe, candidates, first_names, for_target)
     skipped += refused
-    if not candidates and (any(map(stock_class, selected)) or not recipe.kv_cache):
+    recurrent = (m for m in names if isinstance(m, WeightTable) and not reasons[m])
+    tables = [Table({names[module][0]: module}, _RECURRENT_WEIGHTS, None) for module in recurrent]
+    if not (candidates or tables) and (any(map(stock_class, selected)) or not recipe.kv_cache):
         raise nothing_to_quantize(skipped)
-    tables, by_module = [], {layer.module: layer for layer in candidates}
+    by_module = {layer.module: layer for layer in candidates}
     for group in holders.values():
-        embeddings = {names[m][0]: m for m in group if not (stock_class(m) or reasons[m])}
+        embeddings = {names[m][0]: m for m in group if _is_embedding(m) and not reasons[m]}
         if embeddings and recipe.embeddings:
             head = next((as_table(by_module[m]) for m in group if m in by_module), None)
             by_module |= {head.module: head} if head else {}
@@ -142,13 +156,18 @@ def _unselected(
 ) -> str:
     """Why the user has not asked for this module. Empty if they have."""
     if any(matches(pattern, names) for pattern in recipe.exclude):
-        return "excluded by the recipe"
+        return _EXCLUDED
     if not any(matches(pattern, names) for pattern in recipe.include):
-        return "not included by the recipe"
-    if stock_class(module) and geometry_of(module).op not in recipe.operators:
+        return _NOT_INCLUDED
+    op = (
+        geometry_of(module).op
+        if stock_class(module)
+        else isinstance(module, WeightTable) and "linear"
+    )
+    if op and op not in recipe.operators:
         return "not one of the recipe's operators"
     if module in heads:
-        return "the language model's output head (see quantize_head)"
+        return _HEAD
     if select and stock_class(module) and not any(select(module, name) for name in names):
         return "not accepted by select"
     return ""
@@ -197,17 +216,41 @@ def without_unreached(selection: Selection, reached: Container[str], recipe: Rec
     return Selection(layers, tables, selection.skipped + skipped)
 
 
-def nothing_to_quantize(skipped: list[Skipped]) -> PtqError:
+def warn_of_float_weights(model: nn.Module) -> None:
+    """Say if much of a quantized model is still in float, other than by the recipe's patterns.
+
+    Embeddings and a head usually are, so they count only where they are nearly the whole model.
+    """
+    unasked = [s for s in record_of(model).skipped if s.reason not in (_EXCLUDED, _NOT_INCLUDED)]
+    records = [
+        *(q.record for q in quant_layers(model).values()),
+        *embedding_records(model).values(),
+    ]
+    quantized = sum(record.own_weights for record in records)
+    left = sum(each.weights for each in unasked)
+    unusual = sum(s.weights for s in unasked if s.reason not in (_HEAD, IN_FLOAT_BY_DEFAULT))
+    if records and (
+        unusual > _MUCH * (quantized + left) or left > _NEARLY_ALL * (quantized + left)
+    ):
+        largest = sorted(unasked, key=lambda each: -each.weights)
+        share = left / (quantized + sum(each.weights for each in record_of(model).skipped))
+        warn(f"{share:.0%} of the weights stay in float: {_by_reason(largest)}")
+
+
+def _by_reason(skipped: list[Skipped]) -> str:
     by_reason = defaultdict(list)
     for layer in skipped:
         by_reason[layer.reason].append(layer.name)
-    reasons = listing([f"{listing(names, 3)} ({why})" for why, names in by_reason.items()], 6, "; ")
-    return PtqError(f"nothing to quantize. Left in float: {reasons}")
+    return listing([f"{listing(names, 3)} ({why})" for why, names in by_reason.items()], 6, "; ")
+
+
+def nothing_to_quantize(skipped: list[Skipped]) -> PtqError:
+    return PtqError(f"nothing to quantize. Left in float: {_by_reason(skipped)}")
 
 
 def _why_unsupported(module: Any, recipe: Recipe, names: list[str]) -> str:
     if isinstance(module, nn.Embedding):
-        return why_float(module, recipe)
+        return why_float(module, recipe) if _is_embedding(module) else ""
     if reason := obstacle(module) or ("" if module.weight.numel() else "its weight is empty"):
         return reason
     geometry, settings = geometry_of(module), recipe.settings_for(names)
@@ -219,6 +262,10 @@ def _why_unsupported(module: Any, recipe: Recipe, names: list[str]) -> str:
     return _misfit(settings.weights, geometry.reduction)
 
 
+def _is_embedding(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding) and not isinstance(module, WeightTable)
+
+
 def _matrices(module: nn.Module) -> list[nn.Parameter]:
     return [p for p in module.parameters(recurse=False) if p.dim() >= 2]
 
@@ -227,7 +274,7 @@ def require_float_model(model: nn.Module) -> None:
     """Raise if the model is already quantized, is one bare layer, or has no weight values."""
     eight_bit = {fmt.dtype for fmt in FORMATS.values() if fmt.bits == 8}
     if (
-        any(isinstance(module, QuantLayer) for module in model.modules())
+        any(isinstance(module, QuantLayer | QuantEmbedding) for module in model.modules())
         or any(type(m).__module__.startswith("torch.ao.nn.quantized") for m in model.modules())
         or any(p.dtype in eight_bit for p in model.parameters())
         or any(_holds_integer_weights(module) for module in model.modules())

@@ -19,7 +19,6 @@ from ptq.execution.signature import dtype_named
 from ptq.files import PathLike
 from ptq.layers import QuantEmbedding, QuantLayer, build_layer, swap_layers
 from ptq.layers.attention import CalibratedAttention
-from ptq.layers.experts import Experts, is_stacked
 from ptq.layers.geometry import geometry_of, stock_class
 from ptq.layers.records import (
     TENSORS,
@@ -29,6 +28,7 @@ from ptq.layers.records import (
     ModelRecord,
     attach_record,
 )
+from ptq.layers.rewrites import rewrite_for
 from ptq.layers.swap import swapped
 from ptq.models.architecture import rebuild
 from ptq.models.hugging_face import needs_trust
@@ -69,11 +69,11 @@ def read_checkpoint(
     if model is None:
         model = _rebuild(folder, manifest, trust_remote_code)
     require_module(model)
-    stacks = [
-        _module(model, name, is_stacked, "stack of experts", folder)
-        for name in manifest.unstacked_experts
-    ]
-    with placed(model), swapped(model, {s: Experts(s) for s in stacks}), ExitStack() as undo:
+    kinds = dict.fromkeys(manifest.unstacked_experts, "stack of experts")
+    kinds |= dict.fromkeys(manifest.rewritten, "module that ptq can rebuild from layers")
+    modules = [_module(model, name, rewrite_for, kind, folder) for name, kind in kinds.items()]
+    stand_ins = {module: rewrite_for(module)(module) for module in modules}
+    with placed(model), swapped(model, stand_ins), ExitStack() as undo:
         if cache := manifest.kv_cache:  # the scales are filled in like any other buffer
             with explained(f"the model does not match {folder}"):
                 undo.push(quantize_caches(model, cache.spec, unset_scales(cache)))

@@ -112,7 +112,7 @@ def _refuse_records_of_parts(model: nn.Module) -> None:
     """Raise if a part was quantized alone, in a way that only that part's record can restore."""
     for name, part in model.named_modules():
         record = record_of(part)
-        added = record.kv_cache or record.attention
+        added = record.kv_cache or record.attention or record.rewritten
         if name and (record.folded_norms or record.unstacked_experts or added):
             raise PtqError(
                 f"{name} was quantized on its own, and the whole model would not load again. "

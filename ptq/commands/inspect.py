@@ -101,12 +101,15 @@ def _of_plan(shared: o.Shared, recipe: Any) -> Result:
     """What the recipe would do to the model."""
     from ptq.calibrate.selection import select_layers
     from ptq.commands.results import coverage
-    from ptq.layers import experts, swap_layers
+    from ptq.layers import swap_layers
     from ptq.layers.records import LayerRecord
+    from ptq.layers.rewrites import rewritten
     from ptq.models.loading import load_float_model
+    from ptq.targets import target_of
 
     model = load_float_model(shared.model)
-    swap_layers(model, experts.unstacked(model))
+    server = target_of(recipe)
+    swap_layers(model, rewritten(model, server.accepts if server else None))
     layers, found, skipped = select_layers(model, recipe)
     embeddings = {name: record for table in found for name, record in table.records().items()}
     records = {

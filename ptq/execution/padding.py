@@ -113,7 +113,7 @@ def real_rows(x: Tensor, masks: list[Tensor]) -> Tensor:
 
 def stretched(mask: Tensor, sizes: Sequence[int]) -> Tensor:
     """A [batch, ...] mask at other sizes, as after a stride. A place with any padding is out."""
-    pool = F.adaptive_max_pool1d if len(sizes) == 1 else F.adaptive_max_pool2d
+    pool = getattr(F, f"adaptive_max_pool{len(sizes)}d")
     return pool((~mask)[:, None].float(), tuple(sizes))[:, 0] == 0
 
 

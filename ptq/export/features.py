@@ -10,11 +10,14 @@ from ptq.errors import PtqError, listing
 from ptq.layers import QuantLayer, parts_of, quant_embeddings, quant_layers
 from ptq.layers.attention import quant_attentions
 from ptq.layers.records import record_of
+from ptq.layers.rewrites import REWRITES, rewrites_in
 from ptq.numerics.formats import FORMATS, MOST_INT8_TERMS
 from ptq.numerics.ggml_types import GGML_TYPES
+from ptq.operators import COMMON_OPERATORS
 from ptq.recipe import Recipe
 from ptq.targets import Target
 from ptq.targets.features import (
+    LEFT_IN_FLOAT,
     TURNED_OFF_BY,
     Feature,
     attention_features,
@@ -59,6 +62,8 @@ def require(
 
 def _advice(model: nn.Module, target: Target, refused: Set[str]) -> str:
     """Lines that turn the features off; or else another recipe; or else fewer layers."""
+    if refused <= LEFT_IN_FLOAT:
+        return f"Calibrate with --target {target.name}, which leaves those in float"
     lines = dict.fromkeys(f"`{line}`" for key, line in TURNED_OFF_BY.items() if key in refused)
     is_transposed = any(layer.geometry.transposed for layer in quant_layers(model).values())
     if is_transposed and Feature.OTHER_OPERATOR in refused:
@@ -72,7 +77,8 @@ def _advice(model: nn.Module, target: Target, refused: Set[str]) -> str:
 
 def recipe_to_advise(model: nn.Module, target: Target) -> str | None:
     """The target's recipe whose format is most like the model's. None if that one is in use."""
-    own = FORMATS[next(iter(quant_layers(model).values())).record.weights.format]
+    first = next(iter((quant_layers(model) or quant_embeddings(model)).values()))
+    own = FORMATS[first.record.weights.format]
     recipes = {name: Recipe.load(name) for name in target.recipes}
     theirs = {name: FORMATS[recipe.weights.format] for name, recipe in recipes.items()}
     best = min(recipes, key=lambda name: (theirs[name] != own, theirs[name].bits != own.bits))
@@ -92,8 +98,11 @@ def features_of(model: nn.Module) -> dict[str, list[str]]:
         for feature in _features(layer):
             found[feature].append(name)
     found[Feature.MERGED_BATCHNORM] += record.folded_norms
-    found[Feature.EXPERTS] += record.unstacked_experts
+    for name, module in rewrites_in(model).items():
+        found[REWRITES[type(module)]].append(name)
     for name, embedding in quant_embeddings(model).items():
+        if name.rpartition(".")[0] in found[Feature.RECURRENT]:
+            continue
         of_ggml = formats(*GGML_TYPES.keys() & {embedding.record.weights.format})
         for feature in (Feature.EMBEDDINGS, *of_ggml):
             found[feature].append(name)
@@ -131,6 +140,7 @@ def _features(layer: QuantLayer) -> Iterator[str]:
         Feature.ROTATION: parts.inputs.transform.rotation,
         Feature.MIXED_FORMATS: rounds and weights.format != inputs.format,
         Feature.OTHER_OPERATOR: geometry.op != "linear" or geometry.transposed,
+        Feature.OTHER_CONVOLUTION: geometry.op not in COMMON_OPERATORS,
         Feature.CHANNEL_SCALES: weights.block_rows and not weights.grouped,
         Feature.DYNAMIC: dynamic,
         Feature.ADJUSTED_DYNAMIC: dynamic and (inputs.power_of_two or inputs.margin),

@@ -1,7 +1,12 @@
 """The quantized convolutions."""
 
+from typing import Any
+
+from torch import Tensor
+
 from ptq.layers.base import QuantLayer
 from ptq.operators.conv import stock_padding
+from ptq.operators.conv_transpose import call_at_size, stock_settings
 
 
 class QuantConv(QuantLayer):
@@ -27,3 +32,13 @@ class QuantConv2d(QuantConv):
     """Stands in for `nn.Conv2d`."""
 
     _op = "conv2d"
+
+
+class QuantConvTranspose(QuantConv):
+    """Stands in for `nn.ConvTranspose1d`, `2d` and `3d`."""
+
+    padding = property(lambda self: stock_settings(self.geometry)["padding"])
+    output_padding = property(lambda self: stock_settings(self.geometry)["output_padding"])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        return call_at_size(super().__call__, self.geometry, *args, **kwargs)

@@ -7,18 +7,15 @@ for each expert, already weighted, with zeros where a token was not routed to th
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ptq.execution.paging import page_out, resident, source_of
-from ptq.execution.patching import inference, twin_of
-from ptq.execution.precision import full_precision
-from ptq.layers.base import QuantLayer
-from ptq.layers.swap import swap_layers
+from ptq.execution.paging import resident
+from ptq.layers.slices import linear_from
 
 
 class Routes(NamedTuple):
@@ -60,15 +57,26 @@ class Experts(nn.Module):
     layers in `names`. `transposed` says that the stacks were [experts, in, out].
     """
 
+    names: tuple[str, ...]
+    presorted = transposed = False
+    takes_any_token = True
+    """Whether one expert's input would also make sense to another."""
+
     def __init__(self, stacked: Any) -> None:
         super().__init__()
         self.num_experts, self.names = stacked.num_experts, _names(stacked)
         self.presorted = _is_presorted(stacked)
-        self.transposed: bool = self.presorted or stacked.is_transposed
+        self.transposed = self.presorted or stacked.is_transposed
         for index in range(self.num_experts):
             layers = {name: _linear(stacked, name, index, self.transposed) for name in self.names}
             self.add_module(str(index), nn.ModuleDict(layers))
         self.activation = [_activation(stacked)]  # the list keeps it from becoming a submodule
+        self.width: int = layers["down_proj"].out_features
+        """Of an expert's output."""
+
+    @staticmethod
+    def fits(module: nn.Module) -> bool:
+        return is_stacked(module)
 
     def forward(
         self,
@@ -77,7 +85,7 @@ class Experts(nn.Module):
         top_k_weights: Tensor | None = None,
     ) -> Tensor:
         routes = self.routes(hidden_states, top_k_index, top_k_weights)
-        result = torch.zeros_like(routes.inputs)
+        result = routes.inputs.new_zeros(*routes.inputs.shape[:-1], self.width)
         for index, tokens in tokens_by_expert(routes.chosen).items():
             y = self.expert(index, routes.input_of(index)[tokens])
             if routes.shares is None:
@@ -85,7 +93,7 @@ class Experts(nn.Module):
             else:
                 y = y * routes.shares[index, tokens, None]
                 result.index_add_(0, tokens, y.to(result.dtype))
-        return result.reshape(hidden_states.shape)
+        return result.reshape(*hidden_states.shape[:-1], self.width)
 
     @staticmethod
     def arguments(
@@ -116,6 +124,14 @@ class Experts(nn.Module):
         y: Tensor = second(self.activation[0](first(x)))
         return y
 
+    def example_arguments(self, x: Tensor, generator: torch.Generator) -> list[Any]:
+        """Arguments of the stacked module that give each expert one of the rows `x`."""
+        if self.presorted:  # and a row of zeros, for a token that went elsewhere
+            return [torch.stack([x, torch.zeros_like(x)], dim=1).flatten(0, 1)]
+        chosen = torch.arange(self.num_experts, device=x.device)
+        shares = torch.rand(self.num_experts, 2, generator=generator).to(x)
+        return [x, torch.stack([chosen, chosen.roll(1)], dim=1), shares]
+
 
 def is_stacked(module: Any) -> bool:
     """Whether the module is one of the two kinds of stacked experts, with no other tensors."""
@@ -124,23 +140,6 @@ def is_stacked(module: Any) -> bool:
         return False
     expected = {name + end for name in _names(module) for end in ("", "_bias" * _has_bias(module))}
     return {name for name, _ in module.named_parameters()} == expected and not [*module.buffers()]
-
-
-def unstacked(model: nn.Module) -> dict[nn.Module, nn.Module]:
-    """Map each stacked module to an `Experts` that shares its memory.
-
-    A module is left out if the two give different outputs on a random input.
-    """
-    with inference(model), full_precision():
-        found = {module: Experts(module) for module in model.modules() if is_stacked(module)}
-        return {old: new for old, new in found.items() if _same_outputs(old, new)}
-
-
-def unstacked_twin(model: nn.Module) -> nn.Module:
-    """A copy of a float model that shares its tensors, and has a layer for each quantized one."""
-    twin = twin_of(model)
-    swap_layers(twin, unstacked(twin))
-    return twin
 
 
 def experts_in(model: nn.Module) -> dict[str, Experts]:
@@ -166,19 +165,6 @@ def expert_places(model: nn.Module) -> dict[str, ExpertPlace]:
         for index in range(experts.num_experts)
         for projection in experts.names
     }
-
-
-def settle(model: nn.Module, stand_ins: Mapping[nn.Module, nn.Module]) -> tuple[str, ...]:
-    """After calibration, put back each stacked module in which no layer was quantized.
-
-    Returns the names of the `Experts` modules that stay in the model.
-    """
-    used = {m for m in stand_ins.values() if any(isinstance(c, QuantLayer) for c in m.modules())}
-    swap_layers(model, {new: old for old, new in stand_ins.items() if new not in used})
-    for parameter in (parameter for experts in used for parameter in experts.parameters()):
-        if not source_of(parameter):  # a view would keep the whole stack alive
-            parameter.data = parameter.data.clone()
-    return tuple(name for name, module in model.named_modules() if module in used)
 
 
 def _is_presorted(module: Any) -> bool:
@@ -218,36 +204,18 @@ def _gated(activation: Callable[[Tensor], Tensor], gate_up: Tensor) -> Tensor:
 
 
 def _linear(stacked: Any, name: str, index: int, transposed: bool) -> nn.Linear:
-    weight = _part(getattr(stacked, name), index, transposed)
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    layer.weight = weight
-    if _has_bias(stacked):
-        bias = getattr(stacked, f"{name}_bias")
-        with resident([bias]):
-            layer.bias = nn.Parameter(bias.detach()[index])
-    return layer
+    biases = [getattr(stacked, f"{name}_bias")] if _has_bias(stacked) else []
+    with resident(biases):
+        bias = biases[0][index] if biases else None
+    return linear_from(getattr(stacked, name), index, transposed, bias)
 
 
-def _part(stack: Tensor, index: int, transposed: bool) -> nn.Parameter:
-    def oriented(weight: Tensor) -> Tensor:
-        return weight.T if transposed else weight
-
-    part = nn.Parameter(oriented(stack.detach()[index]))
-    if read := source_of(stack):
-        page_out(part, lambda rows: oriented(read(index))[rows])
-    return part
-
-
-def _same_outputs(stacked: nn.Module, experts: Experts) -> bool:
+def same_outputs(stacked: nn.Module, experts: Experts) -> bool:
+    """Whether the two agree on random rows that reach every expert."""
     weight: Any = experts.get_submodule(f"0.{experts.names[0]}").weight
-    generator, count = torch.Generator().manual_seed(0), experts.num_experts
-    x = torch.randn(count, weight.shape[1], generator=generator).to(weight.device, weight.dtype)
-    if experts.presorted:  # each expert gets one token, and a row of zeros for another
-        arguments = [torch.stack([x, torch.zeros_like(x)], dim=1).flatten(0, 1)]
-    else:
-        chosen = torch.arange(count, device=x.device)
-        shares = torch.rand(count, 2, generator=generator).to(x)
-        arguments = [x, torch.stack([chosen, chosen.roll(1)], dim=1), shares]
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(experts.num_experts, weight.shape[1], generator=generator)
+    arguments = experts.example_arguments(x := x.to(weight.device, weight.dtype), generator)
     expected, found = (module(*arguments).float() for module in (stacked, experts))
     return bool(
         (found - expected).norm() <= max(1e-4, 4 * torch.finfo(x.dtype).eps) * expected.norm()

@@ -6,6 +6,9 @@ operator alike. What differs between them is in `ptq/operators/`.
 
 import copy
 import inspect
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from math import prod
 from typing import Any, Literal, Self
 
@@ -14,9 +17,11 @@ import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from ptq.execution.patching import patched
 from ptq.execution.placement import has_foreign_hooks
 from ptq.numerics.quantizer import on_channels
 from ptq.operators import OPERATORS
+from ptq.operators.conv_transpose import ConvTranspose, call_at_size
 from ptq.recipe.settings import Operator, Strict
 
 _HOLDERS = ("_parameters", "_buffers", "_modules")
@@ -35,11 +40,14 @@ class Geometry(Strict):
     """(before, after) for each spatial axis."""
     padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"
     groups: PositiveInt = 1
+    cropping: tuple[tuple[int, int], ...] = ()
+    """Only a transposed convolution has this: what it cuts from each end of its output's axes."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        spatial = OPERATORS[self.op].spatial
-        if {self.spatial, *map(len, (self.stride, self.dilation, self.padding))} != {spatial}:
+        spatial, axes = OPERATORS[self.op].spatial, (self.stride, self.dilation, self.padding)
+        cropped = spatial if isinstance(OPERATORS[self.op], ConvTranspose) else 0
+        if {self.spatial, *map(len, axes)} != {spatial} or len(self.cropping) != cropped:
             raise ValueError(f"its sizes are not those of a {self.op} layer")
         return self
 
@@ -59,7 +67,7 @@ class Geometry(Strict):
     @property
     def skips_positions(self) -> bool:
         """Whether it is a strided convolution with a kernel of size 1, which skips some inputs."""
-        return prod(self.shape[2:]) == 1 and prod(self.stride) > 1
+        return prod(self.shape[2:]) == 1 and prod(self.stride) > 1 and not self.cropping
 
     @property
     def reduction(self) -> int:
@@ -92,7 +100,8 @@ class Geometry(Strict):
 
     @property
     def pads_with_zeros(self) -> bool:
-        return self.padding_mode == "zeros" and any(map(any, self.padding))
+        """Whether the kernel reads zeros that are not the input's, as a transposed one does."""
+        return bool(self.cropping) or (self.padding_mode == "zeros" and any(map(any, self.padding)))
 
     def channels_last(self, x: Tensor) -> Tensor:
         return x.movedim(-1 - self.spatial, -1)
@@ -104,6 +113,12 @@ class Geometry(Strict):
     def apply(self, x: Tensor, weight: Tensor) -> Tensor:
         """The operator without its bias, in the dtype of its operands."""
         return OPERATORS[self.op].product(self, x, weight)
+
+    def output_sizes(self, sizes: Sequence[int]) -> list[int]:
+        return OPERATORS[self.op].output_sizes(self, sizes)
+
+    def onnx_node(self) -> tuple[str, dict[str, Any]]:
+        return OPERATORS[self.op].onnx_node(self)
 
 
 def stock_class(module: nn.Module) -> Any:
@@ -124,11 +139,17 @@ def float_weight(module: Any, geometry: Geometry) -> Tensor:
     return geometry.stock_layout(module.weight.detach().float()).contiguous()
 
 
+def of_fixed_geometry(layers: Iterable[Any]) -> AbstractContextManager[None]:
+    """While this is open, float layers take an `output_size` as quantized ones do."""
+    calls = ((m, geometry) for m in layers if (geometry := geometry_of(m)).cropping)
+    return patched("_call_impl", [(m, partial(call_at_size, m._call_impl, g)) for m, g in calls])
+
+
 def obstacle(module: nn.Module) -> str | None:
     """Why a quantized layer cannot stand in for this float one, if it cannot."""
     stock = stock_class(module)
     if stock is None:
-        return f"{type(module).__name__} is not one of the operators {', '.join(OPERATORS)}"
+        return f"{type(module).__name__} is not a linear layer or a convolution"
     for method in ("forward", "_conv_forward"):
         own = getattr(type(module), method, 0) is not getattr(stock, method, 0)
         if method in vars(module) or (own and not _behaves_as_linear(module)):

@@ -94,7 +94,9 @@ class LayerRecord(Strict):
     def requirements(self, has_zero_point: bool) -> Requirements:
         """What the layer needs of QOp's kernel."""
         schemes, geometry = (scheme_of(self.inputs), scheme_of(self.weights)), self.geometry
-        return Requirements.of(*schemes, geometry.shape, geometry.groups, has_zero_point)
+        needs = Requirements.of(*schemes, geometry.shape, geometry.groups, has_zero_point)
+        obstacle = "a transposed convolution is not one matmul"
+        return needs._replace(obstacle=obstacle) if geometry.cropping else needs
 
     def bits_per_weight(self) -> float:
         """What the weight takes in memory and on disk, with its scales and zero points."""
@@ -212,6 +214,8 @@ class ModelRecord(Strict):
     """The BatchNorm modules that were merged into their convolutions."""
     unstacked_experts: tuple[str, ...] = ()
     """The modules whose stacked weights became a pair of layers for each expert."""
+    rewritten: tuple[str, ...] = ()
+    """The other modules that were rebuilt from plain layers, as in `layers/rewrites.py`."""
     kv_cache: QuantizedCache | None = None
     attention: QuantizedAttention | None = None
     distance: dict[str, float] | None = None

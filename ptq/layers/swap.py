@@ -14,8 +14,8 @@ from ptq.execution.patching import patched
 from ptq.execution.placement import inherit_placement
 from ptq.layers.attention import products_replaced, quant_attentions
 from ptq.layers.base import QuantLayer, QuantModule, parts_of
-from ptq.layers.conv import QuantConv, QuantConv1d, QuantConv2d
-from ptq.layers.embedding import QuantEmbedding
+from ptq.layers.conv import QuantConv, QuantConv1d, QuantConv2d, QuantConvTranspose
+from ptq.layers.embedding import QuantEmbedding, quant_embeddings
 from ptq.layers.guards import already_tied, refuse_resizing, refuse_save_pretrained
 from ptq.layers.linear import QuantLinear
 from ptq.layers.records import LayerRecord, record_of
@@ -27,7 +27,8 @@ _PUBLIC_CLASSES = {cls._op: cls for cls in (QuantLinear, QuantConv1d, QuantConv2
 def build_layer(
     record: LayerRecord, tensors: Mapping[str, Tensor | None], dtype: torch.dtype
 ) -> QuantLayer:
-    return _PUBLIC_CLASSES.get(record.geometry.op, QuantConv)(record, tensors, dtype)
+    other = QuantConvTranspose if record.geometry.cropping else QuantConv
+    return _PUBLIC_CLASSES.get(record.geometry.op, other)(record, tensors, dtype)
 
 
 def swap_layers(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
@@ -87,7 +88,7 @@ def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
     """The model's quantized layers, each under its first name. Raises if nothing is quantized."""
     require_module(model)
     layers = {name: m for name, m in model.named_modules() if isinstance(m, QuantLayer)}
-    if not layers and not record_of(model).kv_cache:
+    if not (layers or record_of(model).kv_cache or quant_embeddings(model)):
         raise PtqError("the model has no quantized layers. Call ptq.quantize or ptq.load first.")
     return layers
 

@@ -40,12 +40,9 @@ def excerpt(layer_input: Tensor, spatial: int, masks: list[Tensor]) -> Tensor:
 def can_take(layer: QuantLayer, x: Tensor) -> bool:
     """Whether `x` is not empty, and is large enough for a convolution's kernel and padding."""
     geometry = layer.geometry
-    spans = (
-        gap * (size - 1) + 1
-        for gap, size in zip(geometry.dilation, geometry.shape[2:], strict=True)
-    )
-    sizes = zip(x.shape[x.dim() - geometry.spatial :], spans, geometry.padding, strict=True)
-    return x.numel() > 0 and all(n + sum(pad) >= span and n > max(pad) for n, span, pad in sizes)
+    sizes = x.shape[x.dim() - geometry.spatial :]
+    can_pad = all(n > max(pad) for n, pad in zip(sizes, geometry.padding, strict=True))
+    return x.numel() > 0 and can_pad and all(n > 0 for n in geometry.output_sizes(sizes))
 
 
 def relative_error(layer: QuantLayer, error: Tensor, x: Tensor) -> float:

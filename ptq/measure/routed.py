@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ptq.execution.padding import real_tokens
-from ptq.layers.experts import Experts, experts_in, tokens_by_expert
+from ptq.layers.experts import Experts, Routes, experts_in, tokens_by_expert
 from ptq.measure.sequences import MasksOf, Sequences
 
 
@@ -41,10 +41,11 @@ class RoutedSequences(Sequences):
         def on_experts(experts: Experts, args: Any, kwargs: Any) -> None:
             nonlocal hidden
             masks = masks_of(experts, Experts.arguments(*args, **kwargs)[0])
-            if masks is not None and (masks or self._all_tokens):
+            all_tokens = self._all_tokens and experts.takes_any_token
+            if masks is not None and (masks or all_tokens):
                 hidden = False
-                self._run_on_real_tokens(experts, masks, args, kwargs)
-            hidden = masks is None or bool(masks) or self._all_tokens
+                _run_on_real_tokens(experts, experts.routes(*args, **kwargs), masks, all_tokens)
+            hidden = masks is None or bool(masks) or all_tokens
 
         def own_masks(layer: nn.Module, x: Tensor) -> list[Tensor] | None:
             if layer not in self._owners:
@@ -56,12 +57,12 @@ class RoutedSequences(Sequences):
                 hooks.enter_context(experts.register_forward_pre_hook(on_experts, with_kwargs=True))
             yield own_masks
 
-    def _run_on_real_tokens(
-        self, experts: Experts, masks: list[Tensor], args: Any, kwargs: Any
-    ) -> None:
-        routes = experts.routes(*args, **kwargs)
-        real = real_tokens(routes.chosen.shape[1], masks).to(routes.chosen.device)
-        chosen = real.expand_as(routes.chosen) if self._all_tokens else real & routes.chosen
-        for index, tokens in tokens_by_expert(chosen).items():
-            rows = routes.all_tokens(index) if self._all_tokens else routes.input_of(index)
-            experts.expert(index, rows[tokens])
+
+def _run_on_real_tokens(
+    experts: Experts, routes: Routes, masks: list[Tensor], all_tokens: bool
+) -> None:
+    real = real_tokens(routes.chosen.shape[1], masks).to(routes.chosen.device)
+    chosen = real.expand_as(routes.chosen) if all_tokens else real & routes.chosen
+    for index, tokens in tokens_by_expert(chosen).items():
+        rows = routes.all_tokens(index) if all_tokens else routes.input_of(index)
+        experts.expert(index, rows[tokens])

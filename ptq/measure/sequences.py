@@ -109,5 +109,5 @@ def _fitted(mask: Tensor, reach: Reach, place: Place, x: Tensor | None) -> Tenso
 
 
 def _spatial_axes(layer: Any) -> int:
-    """1 or 2 for a convolution, float or quantized, and otherwise 0."""
+    """1 to 3 for a convolution, float or quantized, and otherwise 0."""
     return len(getattr(layer, "kernel_size", ()))

@@ -11,9 +11,9 @@ from torch import nn
 from ptq.errors import explained
 from ptq.layers import QuantLayer, quant_embeddings
 from ptq.layers.attention import QuantAttention
-from ptq.layers.experts import experts_in
 from ptq.layers.geometry import geometry_of, stock_class
 from ptq.layers.records import record_of
+from ptq.layers.rewrites import rewrites_in
 from ptq.models import diffusion, kv_cache
 from ptq.models.hugging_face import (
     config_of,
@@ -59,7 +59,7 @@ def describe(model: Any) -> Architecture | None:
     record = record_of(model)
     changed = {
         *record.folded_norms,
-        *experts_in(model),
+        *rewrites_in(model),
         *(f"{name}.{kv_cache.CHILD}" for name in kv_cache.cache_scales(model)),
         *(name for name, m in model.named_modules() if isinstance(m, QuantAttention)),
         *["pooler"] * (not architecture.pooler),

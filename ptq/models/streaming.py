@@ -14,8 +14,9 @@ from ptq.errors import PtqError, explained, listing
 from ptq.execution import paging
 from ptq.execution.memory import HOST, free_bytes
 from ptq.execution.paging import Rows, Stored
-from ptq.layers.experts import is_stacked
+from ptq.layers.experts import Experts
 from ptq.layers.geometry import stock_class
+from ptq.layers.rewrites import rewrite_for
 from ptq.models.architecture import Architecture, rebuild
 from ptq.models.hugging_face import config_of, quiet
 from ptq.models.naming import stacks_experts
@@ -130,8 +131,9 @@ def large_weights(model: nn.Module) -> dict[int, torch.Size]:
     weights: list[Any] = []
     for module in model.modules():
         embeds = isinstance(module, nn.Embedding) and module.weight.numel() > _LARGE_EMBEDDING
-        if embeds or stock_class(module) or is_stacked(module):
-            weights += [p for p in module.parameters(recurse=False) if p.dim() > 1]
+        has_experts = issubclass(rewrite_for(module) or object, Experts)
+        if embeds or stock_class(module) or has_experts:
+            weights += [p for p in module.parameters(recurse=has_experts) if p.dim() > 1]
     return {id(weight): weight.shape for weight in weights}
 
 

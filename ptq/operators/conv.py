@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -21,8 +22,8 @@ class Conv:
 
     def describe(self, module: Any) -> dict[str, Any]:
         if isinstance(module.padding, str):
-            spans = [d * (k - 1) for d, k in zip(module.dilation, module.kernel_size, strict=True)]
-            padding = [(s // 2, s - s // 2) if module.padding == "same" else (0, 0) for s in spans]
+            gaps = [d * (k - 1) for d, k in zip(module.dilation, module.kernel_size, strict=True)]
+            padding = [(s // 2, s - s // 2) if module.padding == "same" else (0, 0) for s in gaps]
         else:
             padding = [(amount, amount) for amount in module.padding]
         same = {key: getattr(module, key) for key in _SETTINGS}
@@ -47,16 +48,46 @@ class Conv:
 
     def patches(self, geometry: Geometry, x: Tensor) -> Tensor:
         """A view of each output's receptive field: [..., *positions, channel, *kernel]."""
-        x, axes = padded(geometry, x), (geometry.shape[2:], geometry.stride, geometry.dilation)
-        for size, step, gap in zip(*axes, strict=True):
-            # Each unfold appends an axis, so the next spatial axis moves to the same place.
-            x = x.unfold(-self.spatial, gap * (size - 1) + 1, step)[..., ::gap]
-        return x.movedim(-1 - 2 * self.spatial, -1 - self.spatial)
+        return windows(geometry, padded(geometry, x), geometry.stride)
+
+    def output_sizes(self, geometry: Geometry, sizes: Sequence[int]) -> list[int]:
+        axes = zip(sizes, geometry.stride, spans(geometry), geometry.padding, strict=True)
+        return [(size + sum(sides) - span) // step + 1 for size, step, span, sides in axes]
+
+    def onnx_node(self, geometry: Geometry) -> tuple[str, dict[str, Any]]:
+        """A Conv pads only with zeros. For any other mode, its input has to be padded already."""
+        sides = geometry.padding if geometry.padding_mode == "zeros" else [(0, 0)] * self.spatial
+        pads = [amount for side in zip(*sides, strict=True) for amount in side]
+        return "Conv", onnx_attributes(geometry) | {"pads": pads}
 
     def _float_class(self) -> Any:
         from torch import nn
 
         return getattr(nn, self.name.capitalize())
+
+
+def spans(geometry: Geometry) -> list[int]:
+    """How many places the dilated kernel covers along each axis."""
+    axes = zip(geometry.shape[2:], geometry.dilation, strict=True)
+    return [gap * (size - 1) + 1 for size, gap in axes]
+
+
+def windows(geometry: Geometry, x: Tensor, stride: Sequence[int]) -> Tensor:
+    """What the kernel covers of a padded input at each step: [..., *steps, channel, *kernel]."""
+    spatial = geometry.spatial
+    for span, step, gap in zip(spans(geometry), stride, geometry.dilation, strict=True):
+        # Each unfold appends an axis, so the next spatial axis moves to the same place.
+        x = x.unfold(-spatial, span, step)[..., ::gap]
+    return x.movedim(-1 - 2 * spatial, -1 - spatial)
+
+
+def onnx_attributes(geometry: Geometry) -> dict[str, Any]:
+    return {
+        "kernel_shape": list(geometry.shape[2:]),
+        "strides": list(geometry.stride),
+        "dilations": list(geometry.dilation),
+        "group": geometry.groups,
+    }
 
 
 def stock_padding(geometry: Geometry) -> tuple[int, ...] | str:

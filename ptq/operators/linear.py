@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -47,3 +48,11 @@ class Linear:
     def patches(self, geometry: Geometry, x: Tensor) -> Tensor:
         """The input as rows: the values that each output position multiplies by the weight."""
         return x
+
+    def output_sizes(self, geometry: Geometry, sizes: Sequence[int]) -> list[int]:
+        """The sizes of the output's spatial axes, from those of the input's."""
+        return []
+
+    def onnx_node(self, geometry: Geometry) -> tuple[str, dict[str, Any]]:
+        """The type and the attributes of the ONNX node for `product`."""
+        return "MatMul", {}

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ptq.errors import PtqError, listing
 from ptq.numerics.formats import UNQUANTIZED, format_named
 from ptq.numerics.ggml_types import GGML_TYPES
+from ptq.operators import COMMON_OPERATORS
 from ptq.recipe import LayerSettings, Recipe, RecipeLike
 from ptq.targets import LLAMA_CPP, TARGETS, VLLM, Target, target_of, vllm
 from ptq.targets.features import (
@@ -68,6 +69,9 @@ def chosen_recipe(
         return recipe
     if recipe.attention and Feature.CENTRED_ATTENTION not in target.accepts:
         recipe = Recipe.load(recipe, ["attention.centre=false"])  # it has no place for the means
+    if Feature.OTHER_CONVOLUTION not in target.accepts:
+        operators = tuple(name for name in recipe.operators if name in COMMON_OPERATORS)
+        recipe = recipe.model_copy(update={"operators": operators})
     base = recipe.settings_for([])
     stacked = [base, *(base.overridden(override).settled() for override in recipe.overrides)]
     refused = lacked((f for each in stacked for f in features_of(recipe, each)), target.accepts)
@@ -92,11 +96,15 @@ def refuse(target: Target, recipe: Recipe, features: Sequence[str], where: str =
     if all(feature in TURNED_OFF_BY for feature in features):
         lines = dict.fromkeys(f"`{TURNED_OFF_BY[feature]}`" for feature in features)
         advice = f"Put {' and '.join(lines)} in the recipe"
-    elif Recipe.load(own := recipe_in(target, bits_of(recipe)) or target.recipes[0]) != recipe:
+    elif _differs(recipe, own := recipe_in(target, bits_of(recipe)) or target.recipes[0]):
         advice = f"Its own recipe is {own}, which the target alone chooses"
     else:
         advice = "Choose another target, or `exclude` those layers"
     raise PtqError(f"{target.title} cannot represent {'; '.join(features)}{where}. {advice}.")
+
+
+def _differs(recipe: Recipe, built_in: str) -> bool:
+    return Recipe.load(built_in).model_copy(update={"operators": recipe.operators}) != recipe
 
 
 def in_fewer_bits(recipe: Recipe, target: Target | None) -> Recipe | None:

@@ -13,6 +13,10 @@ class Feature(StrEnum):
 
     MERGED_BATCHNORM = "a BatchNorm merged into its convolution"
     EXPERTS = "quantized experts"
+    OTHER_EXPERTS = "quantized experts in DBRX's or JetMoE's layout"
+    MULTIHEAD = "a quantized nn.MultiheadAttention"
+    RECURRENT = "a quantized recurrent layer"
+    OTHER_CONVOLUTION = "a transposed or three-dimensional convolution"
     EMBEDDINGS = "quantized embeddings"
     KV_CACHE = "a quantized KV cache"
     OTHER_CACHE = "a KV cache in another format than e4m3fnuz"
@@ -58,6 +62,9 @@ TURNED_OFF_BY: dict[str, str] = {
     Feature.HALF_BIAS: "bias_correction: false",
     Feature.OUTPUT_SCALE: "quantize_conv_outputs: false",
 }
+# Calibration for a target that lacks one of these leaves such layers in float.
+LEFT_IN_FLOAT = {Feature.OTHER_EXPERTS, Feature.MULTIHEAD, Feature.RECURRENT}
+LEFT_IN_FLOAT |= {Feature.OTHER_CONVOLUTION}
 
 
 def attention_features(format: str, centre: bool) -> list[Feature]:

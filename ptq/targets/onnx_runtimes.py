@@ -38,6 +38,8 @@ _IN_ANY_GRAPH |= {Feature.MULTIPLIER, Feature.SHIFT, Feature.DYNAMIC, Feature.AD
 _IN_ANY_GRAPH |= {Feature.CHANNEL_SCALES, Feature.ADDED_BIAS, Feature.HALF_BIAS}
 _IN_ANY_GRAPH |= {Feature.OUTPUT_SCALE, Feature.CHANNEL_OUTPUT_SCALES}
 _IN_ANY_GRAPH |= {Feature.ATTENTION, Feature.CENTRED_ATTENTION}
+_IN_ANY_GRAPH |= {Feature.OTHER_EXPERTS, Feature.MULTIHEAD, Feature.OTHER_CONVOLUTION}
+_TABLES = {Feature.EMBEDDINGS, Feature.RECURRENT}
 _FNUZ = formats("e4m3fnuz") | {Feature.FNUZ_ATTENTION}
 
 ONNXRUNTIME = OnnxTarget(
@@ -49,7 +51,8 @@ ONNXRUNTIME = OnnxTarget(
     | formats("e5m2", "e5m2fnuz", "int4")
     | scale_formats("bfloat16", "float16")  # written as float32
     | {Feature.FLOAT_INPUTS, Feature.WEIGHT_GROUPS, Feature.INT4_ZERO_POINT, Feature.ZERO_POINT}
-    | {Feature.EMBEDDINGS, Feature.MIXED_FORMATS, Feature.LONG_INTEGER_SUM, Feature.SIGNED_SCALES},
+    | _TABLES
+    | {Feature.MIXED_FORMATS, Feature.LONG_INTEGER_SUM, Feature.SIGNED_SCALES},
     evidence="oldest",  # export/onnx/releases.py finds it for each file
     shares_inputs=True,
     types=("e4m3fnuz", "e4m3fn", "e5m2", "e5m2fnuz", "int8", "uint8", "int4"),
@@ -59,7 +62,7 @@ IREE = OnnxTarget(
     "iree",
     "IREE",
     recipes=("fp8-mi300", "fp8-mi300-best", "int8"),
-    accepts=_IN_ANY_GRAPH | _FNUZ | {Feature.EMBEDDINGS, Feature.KV_CACHE},
+    accepts=_IN_ANY_GRAPH | _FNUZ | _TABLES | {Feature.KV_CACHE},
     types=("e4m3fnuz", "int8"),
     release="3.14",
     evidence="checked",  # the oldest that the extra `iree` installs

@@ -6,7 +6,8 @@ from safetensors.torch import load_file
 
 import ptq
 from ptq.execution.hooks import inputs_hooked
-from ptq.layers.experts import experts_in, unstacked_twin
+from ptq.layers.experts import experts_in
+from ptq.layers.rewrites import rewritten_twin
 from tests import models
 from tests.experts.mixtures import FAMILIES, KINDS, expert_layers, mixture
 
@@ -21,7 +22,7 @@ def rows_seen(model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_unstacking_keeps_the_outputs_and_the_rows(family):
     model, (batch,) = mixture(family), models.token_batches(1)
-    twin = unstacked_twin(model)
+    twin = rewritten_twin(model)
     ((name, experts),) = experts_in(twin).items()
     stack = model.get_submodule(name).gate_up_proj[1]
     assert experts.transposed == (family in ("Llama4", "GptOss"))
@@ -73,7 +74,7 @@ def test_all_tokens_leave_no_expert_without_scales_and_change_no_other_layer(fam
 
 def test_all_tokens_cover_what_a_presorted_expert_really_gets():
     model, batches = mixture("Llama4", num_experts_per_tok=2), models.token_batches(2, 4)
-    twin, largest = unstacked_twin(model), {}
+    twin, largest = rewritten_twin(model), {}
     names = {module: name for name, module in twin.named_modules() if name.endswith("_proj")}
 
     def watch(layer, x):

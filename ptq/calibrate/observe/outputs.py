@@ -30,11 +30,7 @@ _HEADROOM, _NARROWEST = 1.5, 1 / 32
 
 def quantize_outputs(block: Block, layers: Sequence[LayerProgress], ranks: ProcessGroup) -> None:
     """Give an output scale to the `result` of each layer whose settings ask for one."""
-    wanted = {
-        layer.candidate.module: layer
-        for layer in layers
-        if layer.candidate.settings.quantize_conv_outputs and layer.candidate.geometry.spatial
-    }
+    wanted = {layer.candidate.module: layer for layer in layers if layer.candidate.rounds_outputs}
     if not wanted:
         return
     observed = _ranges(block, wanted)

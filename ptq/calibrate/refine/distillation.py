@@ -20,8 +20,8 @@ from ptq.execution.padding import real_rows
 from ptq.execution.patching import inference, patched, twin_of
 from ptq.execution.precision import without_autocast
 from ptq.layers import QuantLayer, quant_layers, swap_layers
-from ptq.layers.experts import unstacked_twin
 from ptq.layers.records import amend_record
+from ptq.layers.rewrites import rewritten_twin
 from ptq.measure.estimates import Evaluation
 from ptq.measure.evaluation import evaluate
 from ptq.measure.meaning import class_last, real_positions, scores_name
@@ -76,7 +76,7 @@ def finetune(
     if not math.isfinite(_distance(before)):
         raise PtqError("cannot fine-tune: the model's outputs on the held-out data are not finite")
 
-    originals, best_step, best_model = dict(unstacked_twin(reference).named_modules()), 0, model
+    originals, best_step, best_model = dict(rewritten_twin(reference).named_modules()), 0, model
 
     def kept(label: str, new: Mapping[str, QuantLayer]) -> bool:
         """Evaluate the model with the `new` layers, and keep that version if it is the best yet."""

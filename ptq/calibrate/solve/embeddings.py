@@ -25,6 +25,7 @@ from ptq.numerics.quantized import Quantized
 from ptq.recipe import Recipe, WeightSpec
 from ptq.targets import TARGETS, Feature
 
+IN_FLOAT_BY_DEFAULT = "an embedding (see the recipe key embeddings)"
 # Shorter rows are mostly biases of attention, which are small and sensitive.
 _SHORTEST_ROW = 32
 _WEIGHTS_AT_ONCE = 2**22
@@ -71,7 +72,7 @@ def as_table(head: Candidate) -> Candidate:
 def why_float(module: nn.Embedding, recipe: Recipe) -> str:
     """Why this embedding cannot be quantized, whatever it is tied to. Empty if it can."""
     if recipe.embeddings is None:
-        return "an embedding (see the recipe key embeddings)"
+        return IN_FLOAT_BY_DEFAULT
     if recipe.server and Feature.EMBEDDINGS not in (target := TARGETS[recipe.server]).accepts:
         return f"the export for {target.title} has no quantized embeddings (see server)"
     if module.embedding_dim < _SHORTEST_ROW or not module.num_embeddings:

@@ -52,8 +52,8 @@ class Producer:
             changes["weight"] = (weight + 1) * factors - 1 if self.adds_one else weight * factors
         else:
             geometry = geometry_of(module)
-            by_row = factors if geometry.transposed else geometry.on_rows(factors)
-            changes["weight"] = weight * by_row
+            scaled = geometry.stock_layout(weight) * geometry.on_rows(factors)
+            changes["weight"] = geometry.stock_layout(scaled)
         if isinstance(getattr(module, "bias", None), nn.Parameter):
             changes["bias"] = edits.get((module, "bias"), module.bias).float() * factors
         return {(module, name): tensor for name, tensor in changes.items()}

@@ -19,8 +19,8 @@ from ptq.export.gguf.by_name import ROPE_DIVISORS, placed_by_name
 from ptq.export.gguf.by_value import placed_by_value
 from ptq.export.gguf.files import Entry
 from ptq.export.gguf.weights import Placement, Source, Weight, weights_of
-from ptq.layers.experts import unstacked_twin
 from ptq.layers.records import record_of
+from ptq.layers.rewrites import rewritten_twin
 from ptq.models.gguf_metadata import (
     HOW_TO_MAKE_A_TEMPLATE,
     metadata_of,
@@ -70,7 +70,7 @@ def from_template(model: nn.Module, template: Path, reference: nn.Module) -> Con
     if narrow := [t.name for t in file.tensors if t.tensor_type.name not in _FLOAT_TYPES]:
         raise PtqError(f"{template} is quantized ({listing(narrow, 3)}). {HOW_TO_MAKE_A_TEMPLATE}.")
     floats = weights_of(
-        unstacked_twin(reference) if record_of(model).unstacked_experts else reference
+        rewritten_twin(reference) if record_of(model).unstacked_experts else reference
     )
     _require_unchanged(weights, floats)
     theirs = files.keys_of(file)

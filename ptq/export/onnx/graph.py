@@ -29,7 +29,7 @@ LAYER_TAG = "ptq.layer"
 """In a node's metadata: the name of the quantized layer that it belongs to."""
 GUARD_TAG = "ptq.guard"
 """In the metadata of the nodes that check the inputs' sizes."""
-PRODUCTS = ("MatMul", "Conv", "MatMulInteger", "ConvInteger")
+PRODUCTS = ("MatMul", "Conv", "ConvTranspose", "MatMulInteger", "ConvInteger")
 _CALL, _TARGET, _UNUSED = "ptq.call", "ptq.target", "ptq.unused_calls"
 _EXPERTS, _ROLE, _EMBEDDING = "ptq.experts", "ptq.role", "ptq.embedding"
 _MATMUL, _ROUNDING = "ptq.attention", "ptq.cache"
@@ -193,7 +193,7 @@ class Graph:
             choosers = (node for node in model.graph if self.mixtures and node.op_type == "TopK")
             self.top_k = [str(node.outputs[1].name) for node in choosers]
             """The indices that the routers choose, in order."""
-        if not tagged:
+        if not (tagged or self.lookups):
             raise PtqError(
                 f"{path} has no nodes tagged by ptq, so its layers cannot be checked. "
                 "Verify the file that ptq exported, before other tools rewrite it."

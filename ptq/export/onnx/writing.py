@@ -35,7 +35,7 @@ from ptq.export.onnx.trace.experts import experts_traceable
 from ptq.export.onnx.trace.tracing import Traced, trace
 from ptq.export.state import require_ok
 from ptq.files import PathLike, data_file
-from ptq.layers import parts_of, quant_layers
+from ptq.layers import parts_of, quant_embeddings, quant_layers
 from ptq.layers.attention import quant_attentions
 from ptq.models import past
 from ptq.models.kv_cache import cache_quantizers
@@ -221,7 +221,7 @@ def require_representable(model: nn.Module, target: OnnxTarget) -> None:
         if takes_groups and is_blocked(layer) and parts_of(layer).inputs.rounds
     ]
     features.require(model, target, problems)
-    if not layers:
+    if not (layers or quant_embeddings(model)):
         raise PtqError("only the KV cache is quantized, and a graph needs a quantized layer too")
 
 

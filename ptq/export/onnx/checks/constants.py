@@ -45,6 +45,8 @@ def check_weights(layers: Mapping[str, QuantLayer], graph: Graph, findings: Find
                 found = [part.T[:rows, : expected.shape[1]] for part in found]
             elif not layer.geometry.spatial:
                 expected = expected.T
+            elif layer.geometry.cropping:
+                expected = layer.geometry.stock_layout(expected)
             elif graph.target.multiplies_codes and layer.geometry.spatial == 1:
                 expected = expected[:, :, None]
             compare_exactly(findings, call.layer, torch.cat(found), expected)
@@ -84,7 +86,10 @@ def _weight_of(product: ir.Node, scaled: bool) -> Tensor | None:
 def _stored_weight(weight: ir.Value | None) -> Tensor | None:
     """What a MatMul or a Conv multiplies by: its codes, or what their DQ node makes of them."""
     node = weight.producer() if weight else None
-    if node and node.op_type in ("Transpose", "Reshape"):  # a convolution's blocked weight
+    if node and node.op_type in (
+        "Transpose",
+        "Reshape",
+    ):  # a convolution's, if blocked or transposed
         return _rearranged(node)
     if node and node.op_type not in ("Cast", "DequantizeLinear"):
         return None
@@ -115,7 +120,9 @@ def _rearranged(node: ir.Node) -> Tensor | None:
     if source is None:
         return None
     if node.op_type == "Transpose":
-        return source.T if source.dim() == 2 and not node.attributes else None
+        axes = list(range(source.dim()))
+        order = list(node.attributes.get_ints("perm", axes[::-1]))
+        return source.permute(order) if sorted(order) == axes else None
     shape = [] if rest[0] is None else rest[0].long().flatten().tolist()
     return source.reshape(shape) if prod(shape) == source.numel() else None
 

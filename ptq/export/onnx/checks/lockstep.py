@@ -52,7 +52,7 @@ class _Point(NamedTuple):
 
 def tolerance_for(layers: Mapping[str, QuantLayer]) -> float:
     """1e-4 in float32. In half precision each operator between two layers rounds."""
-    return max(1e-4, *(10 * torch.finfo(layer.float_dtype).eps for layer in layers.values()))
+    return max([1e-4, *(10 * torch.finfo(layer.float_dtype).eps for layer in layers.values())])
 
 
 def followed_values(

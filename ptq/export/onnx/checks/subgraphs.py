@@ -30,6 +30,8 @@ def check_ranges(
 ) -> None:
     """Each layer on inputs from a hundredth of its range to a thousand times it."""
     sites = {call: site for call, site in graph.sites.items() if call.layer in layers}
+    if not sites:
+        return
     names = {call: f"{call.prefix}/probe" for call in sites}
     generator, feeds = torch.Generator().manual_seed(0), {}
     for this, site in sites.items():
@@ -49,7 +51,9 @@ def check_ranges(
 def _shape_for(layer: QuantLayer, x: ir.Value) -> list[int]:
     """The value's own shape, with its dynamic axes small."""
     geometry = layer.geometry
-    sides = zip(geometry.shape[2:], geometry.dilation, geometry.padding, strict=True)
+    sides = zip(
+        geometry.shape[2:], geometry.dilation, geometry.cropping or geometry.padding, strict=True
+    )
     least = [geometry.in_channels, *(gap * size + max(pad) + 1 for size, gap, pad in sides)]
     own = [None] * (1 + len(least)) if x.shape is None else list(x.shape)
     least = [_ROWS, *[2] * len(own)][: max(0, len(own) - len(least))] + least

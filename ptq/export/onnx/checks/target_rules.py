@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ptq.export.onnx.graph import LAYER_TAG
+from ptq.export.onnx.graph import LAYER_TAG, PRODUCTS
 from ptq.numerics.formats import FORMATS
 from ptq.targets import Feature, OnnxTarget
 
@@ -36,7 +36,7 @@ def broken_rules(graph: ir.Graph, target: OnnxTarget) -> Iterator[tuple[ir.Node,
         elif node.op_type == "Pad" and LAYER_TAG in node.metadata_props:
             if (mode := node.attributes.get_string("mode", "constant")) not in target.pad_modes:
                 yield node, f"{target.name} has no {mode} padding"
-        elif node.op_type in ("MatMul", "Conv") and (problem := _product_problem(node, target)):
+        elif node.op_type in PRODUCTS and (problem := _product_problem(node, target)):
             yield node, problem
 
 
@@ -109,6 +109,6 @@ def _product_problem(node: ir.Node, target: OnnxTarget) -> str | None:
     if _type_of(x) != _type_of(weight) and Feature.MIXED_FORMATS not in target.accepts:
         return "its operands have to be of one type"
     per_channel = scale and scale.const_value is not None and len(scale.const_value.shape) > 0
-    if per_channel and weight.attributes.get_int("axis", 1) != int(node.op_type == "MatMul"):
+    if per_channel and weight.attributes.get_int("axis", 1) != int(node.op_type != "Conv"):
         return "a weight's scales have to lie along its output channels"
     return None

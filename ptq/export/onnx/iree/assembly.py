@@ -104,6 +104,8 @@ def _reason(layer: QuantLayer, kernels: set[str]) -> str:
     geometry = layer.geometry
     if geometry.is_depthwise:
         return "a depthwise convolution is not a matrix product"
+    if geometry.cropping:
+        return "IREE has no matrix kernel for a transposed convolution"
     if not kernels:
         return "IREE computes it ahead of time, or inside the kernel of another operator"
     described = re.sub(r"^.*?dispatch_\d+_?", "", min(kernels))

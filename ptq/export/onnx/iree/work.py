@@ -16,7 +16,7 @@ from ptq.export.onnx.probes.calls import Depth, Probe, Probes
 from ptq.layers import QuantLayer
 from ptq.models.past import PAST
 
-_COUNTED = (*PRODUCTS, "Gemm", "ConvTranspose", "Einsum", "RNN", "GRU", "LSTM")
+_COUNTED = (*PRODUCTS, "Gemm", "Einsum", "RNN", "GRU", "LSTM")
 _PROMPT_LENGTHS = (128, 32, 8)  # the first that the model takes
 
 Shapes = Mapping[str | None, list[int]]
@@ -43,6 +43,7 @@ def work_of(
         counts: Counter[str] = Counter()
         for site, layer in sites.items():  # by the output, so that rows of padding do not count
             count = prod(shapes[site.output]) * prod(layer.geometry.shape[1:])
+            count //= prod(layer.geometry.stride) if layer.geometry.cropping else 1
             for node in site.products:
                 part = instructions.get(str(node.outputs[0].name), "other quantized layers")
                 counts[part] += count // len(site.products)

@@ -22,6 +22,8 @@ MIGraphX needs the Max too. If a Q shares its input with one other reader, such 
 hands that reader the rounded value (match_qlinear_reused in src/simplify_qdq.cpp, version 2.16).
 """
 
+from math import prod
+
 import onnx_ir as ir
 import torch
 from torch import Tensor
@@ -29,6 +31,7 @@ from torch import Tensor
 from ptq.export.onnx.graph import is_blocked, is_never_negative, output_units
 from ptq.export.onnx.nodes.builder import Nodes, finished_output, padded, transformed_input
 from ptq.layers import QuantLayer, parts_of
+from ptq.layers.geometry import Geometry
 from ptq.numerics.formats import FORMATS, Format
 from ptq.numerics.pairs import PAIR_LIMIT, pair_reach
 
@@ -110,18 +113,33 @@ def quantize_dequantize(
 
 
 def _weight(nodes: Nodes, layer: QuantLayer) -> ir.Value:
-    codes, zero = parts_of(layer).weight.codes, layer.weight_zero_point
-    linear, format = layer.geometry.op == "linear", layer.record.weights.format
+    codes, zero, geometry = parts_of(layer).weight.codes, layer.weight_zero_point, layer.geometry
+    format = layer.record.weights.format
     if zero is None:
         zero = torch.zeros(layer.weight_scale.shape, dtype=codes.dtype)
-    codes, factor = nodes.stored(codes.T if linear else codes, format, "weight")
-    return nodes.op(
+    # ONNX has the output channels second, but in a plain convolution.
+    axis = int(not geometry.spatial or (bool(geometry.cropping) and geometry.groups == 1))
+    codes, factor = nodes.stored(codes.transpose(0, axis), format, "weight")
+    weight = nodes.op(
         "DequantizeLinear",
         nodes.constant("weight_codes", codes),
         nodes.constant("weight_scale", layer.weight_scale / output_units(layer) * factor),
         nodes.constant("weight_zero_point", nodes.stored(zero, format, "weight")[0]),
-        axis=1 if linear else 0,
+        axis=axis,
     )
+    return weight if axis else _in_stock_layout(nodes, geometry, weight)
+
+
+def _in_stock_layout(nodes: Nodes, geometry: Geometry, weight: ir.Value) -> ir.Value:
+    """`Geometry.stock_layout` for a convolution."""
+    if not geometry.cropping:
+        return weight
+    (outputs, inputs, *kernel), groups = geometry.shape, geometry.groups
+    weight = nodes.op(
+        "Reshape", weight, nodes.integers(groups, outputs // groups, inputs, prod(kernel))
+    )
+    weight = nodes.op("Transpose", weight, perm=[0, 2, 1, 3])
+    return nodes.op("Reshape", weight, nodes.integers(groups * inputs, outputs // groups, *kernel))
 
 
 def _blocked_weight(nodes: Nodes, layer: QuantLayer) -> ir.Value:
@@ -144,31 +162,20 @@ def _blocked_weight(nodes: Nodes, layer: QuantLayer) -> ir.Value:
         block_size=size,
     )
     if geometry.spatial:
-        return nodes.op("Reshape", nodes.op("Transpose", matrix), nodes.integers(*weight.shape))
+        kernel = nodes.op("Reshape", nodes.op("Transpose", matrix), nodes.integers(*weight.shape))
+        return _in_stock_layout(nodes, geometry, kernel)
     return matrix
 
 
 def _product(nodes: Nodes, layer: QuantLayer, x: ir.Value, rescale: ir.Value | None) -> ir.Value:
-    geometry, linear = layer.geometry, layer.geometry.op == "linear"
+    geometry = layer.geometry
     weight = (_blocked_weight if is_blocked(layer) else _weight)(nodes, layer)
     bias = parts_of(layer).bias
     bias = None if bias is None else bias / output_units(layer)
-    if linear:
-        y = nodes.op("MatMul", x, weight)
-    else:
-        operands = [x, weight]
-        if bias is not None and rescale is None:
-            operands, bias = [x, weight, nodes.constant("bias", bias)], None
-        pads = geometry.padding if geometry.padding_mode == "zeros" else [(0, 0)] * geometry.spatial
-        y = nodes.op(
-            "Conv",
-            *operands,
-            kernel_shape=list(geometry.shape[2:]),
-            strides=list(geometry.stride),
-            dilations=list(geometry.dilation),
-            pads=[amount for side in zip(*pads, strict=True) for amount in side],
-            group=geometry.groups,
-        )
+    operands, (op_type, attributes) = [x, weight], geometry.onnx_node()
+    if geometry.spatial and bias is not None and rescale is None:
+        operands, bias = [x, weight, nodes.constant("bias", bias)], None
+    y = nodes.op(op_type, *operands, **attributes)
     if rescale is not None:
         y = nodes.op("Mul", y, rescale)
     if bias is None:

@@ -45,11 +45,15 @@ def qop_layer(nodes: Nodes, layer: QuantLayer, x: ir.Value, rank: int) -> ir.Val
         ends, axes = [_TO_THE_END] * geometry.spatial, range(2, 2 + geometry.spatial)
         bounds = ([0] * geometry.spatial, ends, axes, geometry.stride)
         x = nodes.op("Slice", x, *(nodes.integers(*each) for each in bounds))
-    if geometry.spatial == 1:
+    if geometry.op == "conv1d":
         x = nodes.op("Unsqueeze", x, nodes.integers(2))
     codes, input_factor = encoded(nodes, "input", x, scale, format)
     weight, weight_factor = nodes.stored(parts_of(layer).weight.codes, format, "weight")
-    if rows is None:
+    if geometry.cropping:  # it has no integer form
+        op_type, attributes = geometry.onnx_node()
+        kernel = nodes.constant("weight_codes", geometry.stock_layout(weight))
+        y = nodes.op(op_type, nodes.cast(codes), nodes.cast(kernel), **attributes)
+    elif rows is None:
         y = _convolution(nodes, geometry, codes, weight, None if unbatched else shape)
         y = nodes.op("Squeeze", y, nodes.integers(2)) if geometry.spatial == 1 else y
     else:
@@ -117,12 +121,15 @@ def _convolution(
     weight, height = (weight[:, :, None], [1]) if geometry.spatial == 1 else (weight, [])
     attributes: dict[str, Any] = {
         "kernel_shape": list(weight.shape[2:]),
-        "strides": [1, 1] if geometry.skips_positions else [*height, *geometry.stride],
+        "strides": [1] * (weight.dim() - 2)
+        if geometry.skips_positions
+        else [*height, *geometry.stride],
         "dilations": [*height, *geometry.dilation],
         "group": geometry.groups // parts,
     }
     is_fixed = [isinstance(size, int) for size in shape or [1]]
     by_patches = not (is_fixed[0] or geometry.is_depthwise) and all(is_fixed[2:])
+    by_patches = by_patches and geometry.spatial < 3
     if parts == 1 and not by_patches:
         return _product(nodes, "Conv", codes, nodes.constant("weight_codes", weight), **attributes)
 

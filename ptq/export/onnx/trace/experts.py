@@ -22,7 +22,8 @@ from ptq.execution.patching import patched
 from ptq.export.onnx.graph import Call
 from ptq.export.onnx.trace.tracing import OPSET, PLACEHOLDER_DOMAIN, placeholder
 from ptq.layers import swap_layers
-from ptq.layers.experts import Experts, Routes, experts_in, unstacked
+from ptq.layers.experts import Experts, Routes, experts_in
+from ptq.layers.rewrites import rewritten
 from ptq.targets import OnnxTarget
 
 _MARK = "Mark"
@@ -31,7 +32,7 @@ _MARK = "Mark"
 @contextmanager
 def experts_traceable(model: nn.Module, target: OnnxTarget) -> Iterator[None]:
     """While this is open, the tracer sees every expert of the model, quantized or not."""
-    stand_ins, gathers = unstacked(model), target.gathers_tokens
+    stand_ins, gathers = rewritten(model, accepts=()), target.gathers_tokens
     swap_layers(model, stand_ins)
     try:
         modules = experts_in(model).items()
@@ -66,7 +67,7 @@ def _forward(experts: Experts, name: str, gathers: bool, *args: Any, **kwargs: A
     routes = experts.routes(*given)
     routes = routes._replace(chosen=marked("chosen", routes.chosen))
     added = _gathered if gathers else _dense
-    total = torch.zeros_like(routes.input_of(0))
+    total = routes.inputs.new_zeros(routes.chosen.shape[1], experts.width)
     if routes.shares is None:  # the model adds up the outputs of presorted experts itself
         total = torch.cat([added(experts, routes, i, total) for i in range(experts.num_experts)])
     else:

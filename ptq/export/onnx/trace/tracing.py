@@ -128,17 +128,7 @@ def _layer_call(
     geometry = layer.geometry
     axis = input.dim() - 1 - geometry.spatial
     torch._check(input.shape[axis] == geometry.in_channels)
-    spatial = [
-        (size + before + after - gap * (kernel - 1) - 1) // step + 1
-        for size, (before, after), gap, kernel, step in zip(
-            input.shape[axis + 1 :],
-            geometry.padding,
-            geometry.dilation,
-            geometry.shape[2:],
-            geometry.stride,
-            strict=True,
-        )
-    ]
+    spatial = geometry.output_sizes(input.shape[axis + 1 :])
     shape, number = [*input.shape[:axis], geometry.shape[0], *spatial], calls[name]
     calls[name] += 1
     attributes = {"layer": name, "call": number, "rank": input.dim()}
