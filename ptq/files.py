@@ -67,6 +67,18 @@ def hub_repository_of(path: Path) -> Path | None:
     return None
 
 
+def is_inside(path: Path, folder: Path) -> bool:
+    """Whether the path stays in the folder, wherever its links lead.
+
+    A folder in the hub's cache consists of links into its repository's `blobs`, and those may be
+    links into the `blobs` that all repositories share.
+    """
+    homes = [folder.resolve()]
+    if repository := hub_repository_of(homes[0]):
+        homes += [repository / "blobs", repository.parent / "blobs"]
+    return any(map(path.resolve().is_relative_to, homes))
+
+
 def sha256(path: Path, start: int = 0) -> str:
     """The digest of a file's bytes from `start` on. An unchanged large file is read only once."""
     status = path.stat()

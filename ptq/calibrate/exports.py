@@ -8,7 +8,8 @@ from torch import nn
 from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.selection import Selection
 from ptq.calibrate.servable import require_servable
-from ptq.errors import listing
+from ptq.errors import PtqError, listing
+from ptq.execution.batches import is_graph
 from ptq.operators import COMMON_OPERATORS
 from ptq.recipe import Recipe
 from ptq.targets import TARGETS, VLLM, Feature, Target
@@ -19,6 +20,8 @@ def require_accepted(
     model: nn.Module, selection: Selection, recipe: Recipe, target: Target
 ) -> None:
     """Raise if this model's layers need something that the target lacks."""
+    if is_graph(model) and Feature.ONNX_SOURCE not in target.accepts:
+        raise PtqError(f"an ONNX source comes back as ONNX, which {target.title} does not read")
     needs = _needs(selection, recipe)
     refused = [feature for feature in needs if feature not in target.accepts]
     refuse(target, recipe, refused, f" ({listing(needs[refused[0]], 3)})" if refused else "")

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, ValidationError
 
 from ptq.checkpoint import origins
 from ptq.errors import PtqError, explained
-from ptq.files import hub_repository_of, sha256
+from ptq.files import is_inside, sha256
 from ptq.layers.records import EmbeddingRecord, LayerRecord, ModelRecord
 from ptq.models.architecture import Architecture
 from ptq.outputs import MANIFEST
@@ -122,16 +122,8 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def _refuse_links_out(folder: Path, name: str) -> None:
-    """Raise if the file `name` resolves, through links, to a place outside the folder.
-
-    A folder in the hub's cache consists of links into its repository's `blobs`, and those may be
-    links into the `blobs` that all repositories share.
-    """
     with explained(f"cannot read {folder / name}"):
-        homes = [folder.resolve()]
-        if repository := hub_repository_of(homes[0]):
-            homes += [repository / "blobs", repository.parent / "blobs"]
-        inside = any(map((folder / name).resolve().is_relative_to, homes))
+        inside = is_inside(folder / name, folder)
         (folder / name).exists()
     if not inside:
         raise PtqError(f"{folder / name} is a link out of the checkpoint. Copy the files: cp -rL")

@@ -66,7 +66,9 @@ def read_checkpoint(
     """
     manifest = read_manifest(folder)
     check_files(folder, manifest)
-    if model is None:
+    if manifest.architecture and manifest.architecture.library == "onnx":
+        model = _rebuild_graph(folder, manifest)
+    elif model is None:
         model = _rebuild(folder, manifest, trust_remote_code)
     require_module(model)
     kinds = dict.fromkeys(manifest.unstacked_experts, "stack of experts")
@@ -180,6 +182,19 @@ def _rebuild(folder: Path, manifest: Manifest, trust_remote_code: bool) -> nn.Mo
     dtype = next((dtype_named(layer.dtype) for layer in manifest.layers.values()), None)
     model: Any = rebuild(str(folder), manifest.architecture, dtype)
     vars(model)["name_or_path"] = str(folder)  # where its tokenizer is
+    return model
+
+
+def _rebuild_graph(folder: Path, manifest: Manifest) -> nn.Module:
+    from ptq.models.graphs.loading import config_in  # ONNX is slow to import
+    from ptq.models.graphs.model import SKELETON, GraphModel
+
+    with explained(f"{folder} is damaged"):
+        stored = dict(
+            pair for name in manifest.tensor_files for pair in mapped_tensors(folder / name)
+        )
+        model = GraphModel(stored[SKELETON].numpy().tobytes(), config_in(str(folder)))
+    vars(model)["name_or_path"] = str(folder)
     return model
 
 

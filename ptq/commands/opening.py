@@ -51,11 +51,8 @@ def processor_loader(
                 origin or record_of(model).provenance.source or vars(model).get("name_or_path")
             )
             return processors.load_processor(str(pipeline), model, False)
-        if not source or not hugging_face.is_transformers_model(model):
-            raise PtqError(
-                "this model has no tokenizer or image processor, so --data has to be a file of "
-                "tensors (.safetensors, .npz, .npy or .pt) that holds its inputs"
-            )
+        if not source or not hugging_face.has_companions(model):
+            raise processors.needs_tensors()
         return processors.load_processor(source, model, options.trust_remote_code)
 
     return processor

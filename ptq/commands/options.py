@@ -185,7 +185,9 @@ class Shared:
         return None if self.values["data"] is None else self.data
 
     def default_out(self, recipe: str, suffix: str = "") -> Path:
-        name = f"{Path(self.values['model']).name}-{Path(recipe).stem}{suffix}"
+        name = (
+            f"{Path(self.values['model']).name.removesuffix('.onnx')}-{Path(recipe).stem}{suffix}"
+        )
         return Path("out", re.sub(r"[^\w.-]+", "-", name))
 
 

@@ -16,7 +16,7 @@ from ptq.commands.options import Shared
 from ptq.data import own_samples, text
 from ptq.data.inputs import Reading
 from ptq.errors import PtqError, listing
-from ptq.execution.batches import Batch
+from ptq.execution.batches import Batch, is_graph
 from ptq.execution.paging import is_paged
 from ptq.models.hugging_face import is_causal_language_model
 from ptq.models.loading import ModelOptions
@@ -51,6 +51,8 @@ class Writing:
         by_default = is_causal_language_model(self.model) and bits_of(recipe) < 8
         if not (by_default if asked is None else asked):
             return batches, Written()
+        if is_graph(self.model) and not asked:
+            return batches, Written(left_out="an ONNX graph does not generate by itself")
         own_samples.require_writer(self.model)
         names = {name for item in used.items for name in item}
         if others := own_samples.other_inputs(names):
@@ -77,6 +79,7 @@ class Writing:
                 else "only a causal language model writes its own"
             )
             raise PtqError(f"there are no samples to calibrate on: pass --data, since {why}")
+        own_samples.require_writer(self.model)
         if is_paged(self.model) and not asked:
             raise PtqError(f"pass --data, since {_STREAMED}. --own-samples N has it write anyway.")
         source = getattr(self.model, "name_or_path", None)

@@ -57,6 +57,7 @@ def run(shared: o.Shared, job: Job) -> Result:
     from ptq.checkpoint.writing import RECIPE_FILE
     from ptq.commands import opening, results
     from ptq.commands.own_data import Writing
+    from ptq.execution.batches import is_graph
     from ptq.execution.paging import is_paged
     from ptq.layers.records import add_warnings
     from ptq.models.gguf_metadata import check_exportable
@@ -72,6 +73,10 @@ def run(shared: o.Shared, job: Job) -> Result:
                 if job.out is None:
                     opening.refuse_another_models(output, model)
                 given = shared.optional_data and _split(model, options, shared, job)
+            if given and is_graph(model):
+                from ptq.models.graphs.loading import require_same_as_its_file
+
+                require_same_as_its_file(model, given[0].used.batches(model)[0])
             if target_of(recipe) is LLAMA_CPP:  # before the model spends minutes writing samples
                 check_exportable(model)
             if journal:
@@ -132,7 +137,9 @@ def _split(model: Any, options: Any, shared: o.Shared, job: Job) -> tuple[Any, A
         usual = _TUNING_WINDOWS if is_causal_language_model(model) else _TUNING_SAMPLES
         count, further = job.held_out or usual, None
     else:
-        writes = is_transformers_model(model) and writes_text(model)
+        writes = is_causal_language_model(model) or (
+            is_transformers_model(model) and writes_text(model)
+        )
         count, further = FEWEST_SEQUENCES if writes else FEWEST_SAMPLES, read
     split = split_samples(read, data, count, share=2 if job.budget else 8, insist=True)
     if not job.budget:
@@ -148,7 +155,10 @@ def _likely_export(model: Any, server: "Target | None") -> tuple["Target | None"
     from ptq.models.diffusion import is_denoiser
     from ptq.models.hugging_face import is_causal_language_model
 
-    suits = {"vllm": is_causal_language_model(model), "comfyui": is_denoiser(model)}
+    suits = {
+        "vllm": is_causal_language_model(model) and model.can_generate(),
+        "comfyui": is_denoiser(model),
+    }
     if server and suits.get(server.name, server.export == "gguf"):
         return server, ["--target", server.name]
     return None, []

@@ -39,6 +39,8 @@ class Inputs:
     pad_id: int = 0
     already_batched: bool = False
     """Each item is a whole batch of one, since a processor lays its pictures out in its own way."""
+    fills_batches: bool = False
+    """Whether a short last batch repeats its samples, for a graph with a fixed batch size."""
     transcripts: list[str | None] = field(default_factory=list)
     """For sound, what the data says that each item says."""
     reading: Reading = field(default_factory=Reading)
@@ -86,6 +88,7 @@ class Inputs:
         batches = []
         for start in range(0, len(self), size):
             group = self.items[start : start + size]
+            group = (group * size)[:size] if self.fills_batches else group
             inputs = {name: self._stack(name, [s[name] for s in group]) for name in group[0]}
             inputs = {k: t.to(dtype) if t.is_floating_point() else t for k, t in inputs.items()}
             inputs = {renamed.get(k, k): t for k, t in inputs.items() if k != SCORED or renamed}

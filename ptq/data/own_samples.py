@@ -26,7 +26,7 @@ _MARK = "QUESTION"
 
 
 def require_writer(model: Any) -> None:
-    if not is_causal_language_model(model):
+    if not (is_causal_language_model(model) and model.can_generate()):
         raise PtqError(
             "only a causal language model from transformers writes samples of its own, and "
             f"{type(model).__name__} is none. It needs data to calibrate on."

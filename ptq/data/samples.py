@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ptq.data import audio, chats, images, labels, multimodal, streams, tensors, text
+from ptq.data import audio, chats, for_graphs, images, labels, multimodal, streams, tensors, text
 from ptq.data.columns import Wanted
 from ptq.data.drawing import Source
 from ptq.data.examples import Example
@@ -20,9 +20,10 @@ from ptq.data.inputs import SCORED, Inputs, Reading, Sample
 from ptq.data.prompts import Prompts
 from ptq.data.sampling import DataOptions, draw
 from ptq.errors import PtqError, warn
+from ptq.execution.batches import is_graph
 from ptq.execution.labels import LABELS
 from ptq.models.decoding import decoder_inputs
-from ptq.models.hugging_face import is_causal_language_model, is_transformers_model
+from ptq.models.hugging_face import class_name, is_causal_language_model, is_transformers_model
 from ptq.models.masking import is_masked_language_model, with_masks
 from ptq.models.processors import input_kind, media_beside_text, tokenizer_of
 
@@ -58,7 +59,9 @@ def read_samples(
         raise PtqError("--steps is for a diffusion pipeline")
     source = _source(model, takes, options)
     samples: Samples
-    if source.kind == "tensors":
+    if source.kind == "tensors" and is_graph(model):
+        samples = for_graphs.tensor_calls(source.files or (), model, count, options)
+    elif source.kind == "tensors":
         items = tensors.tensor_samples(source.files or (), model, count, options)
         samples = Inputs(items, options.batch_size or 8)
     elif takes == "prompts":
@@ -81,6 +84,8 @@ def read_samples(
         samples = make(model, processor(), examples, source)
     if not samples.items:
         raise PtqError(f"{options.data} is empty: it holds no samples for this model")
+    if is_graph(model) and isinstance(samples, Inputs) and source.kind != "tensors":
+        samples = for_graphs.fitted(samples, model, options)
     tokenizer = None if source.kind == "tensors" else tokenizer_of(processor())
     return replace(samples, reading=Reading(source.encodings, source.columns_used, tokenizer))
 
@@ -97,7 +102,7 @@ def _source(model: Any, takes: str, options: DataOptions) -> Source:
         preferred = ("tables", *media, "text") if takes == "multimodal" else (*media, "tables")
         choices = (*(preferred if media else ("text", "tables")), "tensors")
         kind, files = streams.chosen(files, choices, options.data)
-    name = type(model).__name__
+    name = class_name(model)
     wanted = Wanted(
         media=media,
         needs_media=takes in ("images", "audio"),
@@ -119,6 +124,8 @@ def _plain_text(example: Example) -> str:
 
 def _as_inputs(item: Sample, model: nn.Module, answer: list[int] | None = None) -> Sample:
     """Drop the inputs that the model does not take, such as token types, and add decoder inputs."""
+    if is_graph(model):  # `for_graphs.fitted` sees to that
+        return item
     names = inspect.signature(model.forward).parameters
     own = {
         name: tensor for name, tensor in item.items() if name in (*names, SCORED) and name != LABELS

@@ -29,21 +29,12 @@ def tensor_samples(
     """
     path = options.data
     with explained(f"cannot read {path}"):
-        parts = [_read(file) for file in files]
+        parts = [read_file(file) for file in files]
         if any(part.keys() != parts[0].keys() for part in parts):
             raise ValueError("its files do not all hold the same tensors")
         joined = {name: [part[name] for part in parts] for name in parts[0]}
         tensors = {name: torch.cat(each) if each[1:] else each[0] for name, each in joined.items()}
-    label = options.label_column or (LABELS if not needs_labels(model) else None)
-    if options.label_column and options.label_column not in tensors:
-        raise PtqError(f"{path} has no tensor {label!r}. It has: {listing(list(tensors))}")
-    labels = {LABELS: tensors.pop(label)} if label in tensors else {}
-    if options.column is not None:
-        wanted = [name.strip() for name in options.column.split(",")]
-        if missing := [name for name in wanted if name not in tensors]:
-            raise PtqError(f"{path} has no tensor {missing[0]!r}. It has: {listing(list(tensors))}")
-        tensors = {name: tensors[name] for name in wanted}
-
+    tensors, labels = inputs_and_labels(tensors, options, has_labels=not needs_labels(model))
     parameters = inspect.signature(model.forward).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     unknown = [name for name in tensors if name not in parameters]
@@ -66,7 +57,24 @@ def tensor_samples(
     return [{name: tensor[i].clone() for name, tensor in tensors.items()} for i in chosen]
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def inputs_and_labels(
+    tensors: dict[str, Tensor], options: DataOptions, has_labels: bool
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Those that --column chooses, and any labels. `has_labels` says that `labels` is no input."""
+    wanted = (
+        [name.strip() for name in options.column.split(",")] if options.column is not None else None
+    )
+    named = (*filter(None, [options.label_column]), *(wanted or ()))
+    if missing := [name for name in named if name not in tensors]:
+        raise PtqError(
+            f"{options.data} has no tensor {missing[0]!r}. It has: {listing([*tensors])}"
+        )
+    label = options.label_column or (LABELS if has_labels else None)
+    inputs = {name: tensors[name] for name in wanted or tensors if name != label}
+    return inputs, {LABELS: tensors[label]} if label in tensors else {}
+
+
+def read_file(path: Path) -> dict[str, Tensor]:
     suffix = path.suffix.lower()
     if suffix == ".safetensors":
         return load_file(path)

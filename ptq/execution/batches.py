@@ -21,6 +21,31 @@ class Batch(NamedTuple):
     kwargs: dict[str, Any]
 
 
+class GraphInput(NamedTuple):
+    """What an ONNX graph declares of one input. None is a dynamic size, or an unknown shape."""
+
+    dtype: torch.dtype
+    shape: tuple[int | None, ...] | None
+
+    def admits(self, shape: tuple[int, ...]) -> bool:
+        own = shape if self.shape is None else self.shape
+        return len(own) == len(shape) and all(
+            a in (None, b) for a, b in zip(own, shape, strict=True)
+        )
+
+
+GRAPH_INPUTS = "_ptq_graph_inputs"
+
+
+def graph_inputs(model: nn.Module) -> dict[str, GraphInput]:
+    """For a model that came from an ONNX file, its inputs in order. Empty for any other."""
+    return vars(model).get(GRAPH_INPUTS, {})
+
+
+def is_graph(model: nn.Module) -> bool:
+    return GRAPH_INPUTS in vars(model)
+
+
 def as_batch(item: Any) -> Batch:
     if isinstance(item, Batch):
         return item
@@ -123,6 +148,7 @@ def named_inputs(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
     """The batch's tensors under the names that the model's forward gives them."""
     parameters = inspect.signature(model.forward).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names += graph_inputs(model)
     rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
     names += [f"{rest}.{i}" for i in range(len(batch.args))]
     return named_tensors(dict(zip(names, batch.args, strict=False)) | batch.kwargs)

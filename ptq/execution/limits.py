@@ -7,14 +7,17 @@ import psutil
 from torch import Tensor, nn
 
 from ptq.errors import PtqError
-from ptq.execution.batches import Batch, call, named_inputs
+from ptq.execution.batches import Batch, call, graph_inputs, named_inputs
 from ptq.execution.hooks import outputs_hooked
 from ptq.execution.patching import left_as_it_was
 from ptq.execution.resizing import Axis
 
 
 def most_positions(model: nn.Module) -> int | None:
-    """The most tokens that the model's config says it takes. None if it states no limit."""
+    """The most tokens that the model's config, or its graph, says it takes. Or else None."""
+    _, ids = graph_inputs(model).get("input_ids", (None, None))
+    if ids and len(ids) == 2 and ids[1]:
+        return ids[1]
     config = getattr(model, "config", None)
     if hasattr(config, "vision_config") or hasattr(config, "audio_config"):
         config = config.get_text_config()  # type: ignore[union-attr]

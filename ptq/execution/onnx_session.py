@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ptq.errors import PtqError, cause
 from ptq.execution.onnx_bfloat16 import widened
+from ptq.execution.onnx_noise import NOISE, with_fixed_noise
 
 CPU = "CPUExecutionProvider"
 HALVED = "ptq.halved"
@@ -60,6 +61,8 @@ class Runtime:
     """
     half: torch.dtype | None = None
     """The file's `HALVED`. A graph in bfloat16 is `widened` as it is loaded."""
+    has_noise: bool = False
+    """Whether the graph has random nodes. They then give the same numbers in every run."""
 
 
 class Session:
@@ -84,6 +87,8 @@ class Session:
             options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         if runtime.half == torch.bfloat16:
             edited = widened(edited or runtime.file.read_bytes())
+        if runtime.has_noise:
+            edited = with_fixed_noise(edited or runtime.file.read_bytes())
         # Turn off TF32, which drops 13 of float32's 24 significant bits.
         exact = {"use_tf32": "0"} if runtime.provider == "CUDAExecutionProvider" else {}
         providers: dict[str, Any] = {runtime.provider: exact} | {CPU: {}}
@@ -131,7 +136,8 @@ def session_of_export(file: Path) -> Session:
         marks = {mark.key: mark.value for mark in graph.metadata_props}
     # A file for another target has signed codes, which can saturate ONNX Runtime's integer kernels.
     is_own = marks.get("ptq.target", "onnxruntime") == "onnxruntime"
-    return Session(Runtime(file, CPU, is_own, getattr(torch, marks.get(HALVED, ""), None)))
+    half = getattr(torch, marks.get(HALVED, ""), None)
+    return Session(Runtime(file, CPU, is_own, half, NOISE in marks))
 
 
 def as_array(tensor: Tensor) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from ptq.errors import PtqError, listing
+from ptq.execution.batches import is_graph
 from ptq.layers import QuantLayer, parts_of, quant_embeddings, quant_layers
 from ptq.layers.attention import quant_attentions
 from ptq.layers.records import record_of
@@ -62,6 +63,8 @@ def require(
 
 def _advice(model: nn.Module, target: Target, refused: Set[str]) -> str:
     """Lines that turn the features off; or else another recipe; or else fewer layers."""
+    if Feature.ONNX_SOURCE in refused:
+        return "Export it to ONNX"
     if refused <= LEFT_IN_FLOAT:
         return f"Calibrate with --target {target.name}, which leaves those in float"
     lines = dict.fromkeys(f"`{line}`" for key, line in TURNED_OFF_BY.items() if key in refused)
@@ -97,6 +100,7 @@ def features_of(model: nn.Module) -> dict[str, list[str]]:
     for name, layer in quant_layers(model).items():
         for feature in _features(layer):
             found[feature].append(name)
+    found[Feature.ONNX_SOURCE] += ["the whole model"] * is_graph(model)
     found[Feature.MERGED_BATCHNORM] += record.folded_norms
     for name, module in rewrites_in(model).items():
         found[REWRITES[type(module)]].append(name)

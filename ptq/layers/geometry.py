@@ -149,7 +149,8 @@ def obstacle(module: nn.Module) -> str | None:
     """Why a quantized layer cannot stand in for this float one, if it cannot."""
     stock = stock_class(module)
     if stock is None:
-        return f"{type(module).__name__} is not a linear layer or a convolution"
+        other = f"{type(module).__name__} is not a linear layer or a convolution"
+        return vars(module).get("why_float") or other  # a constant of an ONNX graph has its own
     for method in ("forward", "_conv_forward"):
         own = getattr(type(module), method, 0) is not getattr(stock, method, 0)
         if method in vars(module) or (own and not _behaves_as_linear(module)):

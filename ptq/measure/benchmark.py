@@ -13,6 +13,7 @@ from ptq.execution.patching import inference
 from ptq.execution.resizing import resized, with_samples
 from ptq.execution.signature import dtype_name
 from ptq.measure import timing
+from ptq.models.decoding import generates
 from ptq.models.hugging_face import is_causal_language_model
 from ptq.progress import log
 
@@ -58,7 +59,7 @@ def with_tokens(model: nn.Module, batch: Batch, length: int) -> Batch:
 def _workloads(model: nn.Module, batch: Batch) -> Iterator[tuple[str, MakeTimer]]:
     """Yield each workload's name, with a function that makes its timer for a model."""
     ids = named_inputs(model, batch).get("input_ids")
-    if ids is None or not is_causal_language_model(model):
+    if ids is None or not (is_causal_language_model(model) and generates(model)):
         yield "forward", partial(timing.forward_timer, batch=batch)
         return
     yield "prompt", partial(timing.forward_timer, batch=batch)

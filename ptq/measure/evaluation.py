@@ -4,11 +4,20 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
 from ptq.errors import PtqError, VerificationError
-from ptq.execution.batches import Batch, Batches, call, collected, named_inputs, named_outputs
+from ptq.execution.batches import (
+    Batch,
+    Batches,
+    call,
+    collected,
+    is_graph,
+    named_inputs,
+    named_outputs,
+)
 from ptq.execution.fixed_shapes import run_fitted
 from ptq.execution.labels import labelled
 from ptq.execution.patching import inference
@@ -76,6 +85,13 @@ def _runner(
     session = session_of_export(path)
     if past.LAST_TOKEN in session.metadata:
         raise PtqError(f"{path} scores only the last token. Evaluate one without --last-token.")
+    if is_graph(reference):
+        return lambda batch: _graph_outputs(session, reference, batch)
     if any(name.startswith(f"{past.PAST}.") for name in session.inputs):
         return lambda batch: session.run(past.first_step(reference, batch, session.inputs))
     return lambda batch: run_fitted(session.run, session.inputs, named_inputs(reference, batch))
+
+
+def _graph_outputs(session: Any, source: Any, batch: Batch) -> Outputs:
+    """The export of an ONNX source has the source's inputs, such as a past that text lacks."""
+    return run_fitted(session.run, session.inputs, source.completed(named_inputs(source, batch)))

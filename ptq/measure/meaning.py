@@ -26,7 +26,7 @@ from ptq.models.processors import own_tokenizer
 SPAN_ENDS = ("start_logits", "end_logits")
 # Outputs that only show the way to the scores, or follow from them.
 _BESIDE_SCORES = re.compile(
-    r"hidden_state|attentions|router_logits|_outputs?\.|^(encoder_|cache|mems|state(\.|$))"
+    r"hidden_state|attentions|router_logits|_outputs?\.|^(encoder_|present|cache|mems|state(\.|$))"
 )
 # The config's ids for the tokens that hold the place of a picture or a sound in a text.
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")

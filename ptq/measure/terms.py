@@ -15,6 +15,7 @@ from ptq.execution.batches import Batch, named_inputs
 from ptq.execution.labels import UNLABELLED, marks_scored_tokens
 from ptq.measure.meaning import SPAN_ENDS, Meaning, Outputs, Reading
 from ptq.measure.spans import Terms, answer_terms, entity_terms
+from ptq.models.hugging_face import class_name
 
 SINGLE_SCORE = "single_score"
 """Its two terms are float's score and the quantized model's, from which several metrics follow."""
@@ -99,7 +100,7 @@ def _classes(p: Tensor, q: Tensor, scored: Tensor, labels: Any, model: Any) -> T
             raise PtqError(f"a label is {largest}, and the model has {p.shape[-1]} classes")
         for name, scores in (("float_accuracy", p), ("accuracy", q)):
             yield name, ((scores.argmax(-1) == labels) & known).sum(dim=1), known.sum(dim=1)
-    if type(model).__name__.endswith("TokenClassification"):
+    if class_name(model).endswith("TokenClassification"):
         tags = getattr(getattr(model, "config", None), "id2label", {})
         if "O" in tags.values():  # the tag for a token outside any entity
             yield from entity_terms(_top(p), _top(q), scored, labels, tags)

@@ -134,7 +134,7 @@ def _head_options(source: str, config: Any, tensors: Mapping[str, Tensor]) -> di
     if auto is None or not rows:
         return {}
     # The head's last layer, with one row for each label, is the smallest matrix saved whole.
-    options: dict[str, Any] = {"class_name": auto, "num_labels": min(rows)}
+    options: dict[str, Any] = {"auto_class": auto, "num_labels": min(rows)}
     if len(labels := (read_json(source, "config.json") or {}).get("id2label", ())) == min(rows):
         options["id2label"] = {int(index): label for index, label in labels.items()}
         options["label2id"] = {label: int(index) for index, label in labels.items()}

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ptq.errors import explained
+from ptq.execution.batches import is_graph
 from ptq.layers import QuantLayer, quant_embeddings
 from ptq.layers.attention import QuantAttention
 from ptq.layers.geometry import geometry_of, stock_class
@@ -31,7 +32,8 @@ class Architecture(Strict):
 
     name: str
     """A class in the library, or in the model's remote code."""
-    library: Literal["transformers", "diffusers"] = "transformers"
+    library: Literal["transformers", "diffusers", "onnx"] = "transformers"
+    """An ONNX source is rebuilt from its skeleton, which is among the checkpoint's tensors."""
     remote_code: bool = False
     pooler: bool = True
     """False for an encoder that was saved without one."""
@@ -41,6 +43,8 @@ class Architecture(Strict):
 
 def describe(model: Any) -> Architecture | None:
     """Describe how to rebuild the model from its config. None if that would build another model."""
+    if is_graph(model):
+        return Architecture(name="graph", library="onnx")
     home = type(model).__module__.partition(".")[0]
     if diffusion.is_denoiser(model) and home == "diffusers":
         architecture = Architecture(name=type(model).__name__, library="diffusers")

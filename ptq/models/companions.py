@@ -18,9 +18,9 @@ from typing import Any
 from torch import nn
 
 from ptq.errors import explained, warn
-from ptq.execution.batches import float_dtype_of
+from ptq.execution.batches import float_dtype_of, is_graph
 from ptq.models import diffusion, hub
-from ptq.models.hugging_face import is_transformers_model, quiet
+from ptq.models.hugging_face import has_companions, is_transformers_model, quiet
 from ptq.models.pooling import save_pooling
 from ptq.models.published import sources_of
 from ptq.models.stored_files import read_json
@@ -75,12 +75,16 @@ def save_companions(model: Any, processor: Any, folder: Path) -> None:
             save_pooling(model, folder)
             if model.can_generate():
                 _save_generation_config(model, folder / "generation_config.json")
+        elif is_graph(model):
+            save_pooling(model, folder)
         elif diffusion.is_denoiser(model):
             model.save_config(folder)
         if processor is not None:
             processor.save_pretrained(folder)
     for home in _homes(model):
-        if is_transformers_model(model):
+        if is_graph(model):
+            _copy(["config.json"], home, folder)
+        if has_companions(model):
             # One tokenizer's files are never mixed with another's.
             if not (folder / _TOKENIZER_CONFIG).exists():
                 _copy(_tokenizer_files(home, model), home, folder)

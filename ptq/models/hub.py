@@ -10,6 +10,10 @@ DESCRIPTIONS = ("config.json", "model_index.json", "adapter_config.json")
 """Every model has one of these files."""
 
 
+def is_graph_file(source: str) -> bool:
+    return source.lower().endswith(".onnx") and not os.path.isdir(os.path.expanduser(source))
+
+
 def is_id(source: str) -> bool:
     """Whether `source` has the form of a hub id, and is no path on this machine."""
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@\S+)?", source)) and not os.path.exists(source)
@@ -45,11 +49,17 @@ def cached(source: str, name: str) -> Path | None:
 
 
 def local_folder(source: str | None) -> Path | None:
-    """The model's folder, or the hub's cached copy of it. Nothing is downloaded."""
+    """The model's folder, or the hub's cached copy of it. Nothing is downloaded.
+
+    For an ONNX file it is the folder with its config and its tokenizer, which may be one higher.
+    """
     if not source:
         return None
     if os.path.isdir(folder := os.path.expanduser(source)):
         return Path(folder)
+    if is_graph_file(source) and os.path.isfile(folder):
+        own = Path(os.path.abspath(folder)).parent
+        return own.parent if own.name == "onnx" and not (own / "config.json").exists() else own
     files = (cached(source, name) for name in DESCRIPTIONS if is_id(source))
     return next((file.parent for file in files if file), None)
 

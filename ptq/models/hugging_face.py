@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ptq.errors import PtqError, explained, listing, needing
+from ptq.execution.batches import graph_inputs, is_graph
 from ptq.models import hub
 from ptq.models.prequantized import refuse_dropped_tensors, refuse_quantized
 from ptq.models.stored_files import find_file, not_supplied
@@ -66,12 +67,12 @@ def load_incomplete(
     source: str,
     dtype: torch.dtype | str,
     trust_remote_code: bool,
-    class_name: str | None = None,
+    auto_class: str | None = None,
     **config_changes: Any,
 ) -> tuple[Any, list[str]]:
     """Load a float model without any adapter, and return it with the names of its random weights.
 
-    `class_name` is an Auto class, to use in place of the class that the config names.
+    `auto_class` is an Auto class, to use in place of the class that the config names.
     """
     import transformers
 
@@ -84,14 +85,14 @@ def load_incomplete(
             # transformers would attach the adapter, and report its keys instead of the model's.
             # No option turns that off, so have it look for the adapter where there is none.
             options["adapter_kwargs"] = {"subfolder": "no-adapter"}
-        if class_name:
-            cls, options["ignore_mismatched_sizes"] = getattr(transformers, class_name), True
+        if auto_class:
+            cls, options["ignore_mismatched_sizes"] = getattr(transformers, auto_class), True
         else:
             cls = model_class(config, name, source, trust_remote_code)
         model, info = from_pretrained(cls, source, output_loading_info=True, **options)
     model.name_or_path = source  # with its revision
     refuse_dropped_tensors(source, model, info["unexpected_keys"])
-    if class_name:
+    if auto_class:
         model.config.architectures = [type(model).__name__]
     missing = sorted({*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])})
     if any(name.startswith("pooler.") for name in missing):
@@ -147,9 +148,22 @@ def is_transformers_model(model: nn.Module) -> bool:
     return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
+def has_companions(model: nn.Module) -> bool:
+    """Whether a config, a tokenizer or a processor may lie where the model came from."""
+    return is_transformers_model(model) or is_graph(model)
+
+
+def class_name(model: Any) -> str:
+    """The name that says what a model is for. A graph with a head has it from its config."""
+    if is_graph(model) and model.base_model is None:
+        return str((getattr(model.config, "architectures", None) or ["ONNX graph"])[0])
+    return "ONNX graph" if is_graph(model) else type(model).__name__
+
+
 def is_causal_language_model(model: Any) -> bool:
-    return (
-        is_transformers_model(model)
-        and model.can_generate()
-        and not getattr(model.config, "is_encoder_decoder", False)
-    )
+    if is_graph(model):
+        has_past = any(name.startswith("past") for name in graph_inputs(model))
+        decodes = has_past or class_name(model).endswith(("ForCausalLM", "LMHeadModel"))
+    else:
+        decodes = is_transformers_model(model) and model.can_generate()
+    return decodes and not getattr(model.config, "is_encoder_decoder", False)

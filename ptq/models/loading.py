@@ -1,4 +1,4 @@
-"""Loading the float model that `--model` names: a hub id, a folder, or a function."""
+"""Loading the float model that `--model` names: a hub id, a folder, a file or a function."""
 
 import importlib
 import importlib.util
@@ -16,8 +16,9 @@ from ptq.errors import PtqError, explained, nearest, warn
 from ptq.execution.placement import is_spread, placed
 from ptq.layers.records import Provenance
 from ptq.models import adapters, diffusion, hub, hugging_face, streaming
+from ptq.models.graphs.finding import graph_name
 from ptq.models.prequantized import refuse_quantized
-from ptq.models.stored_files import find_file
+from ptq.models.stored_files import find_file, has_torch_weights
 from ptq.progress import launched_rank, log
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -62,10 +63,14 @@ def load_float_model(options: ModelOptions) -> nn.Module:
         with placed(model := _call_function(spec)):
             return on_device(model if dtype is None else model.to(dtype), options).eval()
     path = Path(os.path.expanduser(spec))
+    if hub.is_graph_file(spec):
+        if not path.is_file():
+            raise PtqError(f"the ONNX file {spec} does not exist")
+        return _load_graph(str(path), None, options)
     if path.is_file():
         raise PtqError(
-            f"{spec} is a file. --model is a hub id, a folder, or a function that builds the "
-            "model, such as model.py:build"
+            f"{spec} is a file. --model is a hub id, a folder, an .onnx file, or a function "
+            "that builds the model, such as model.py:build"
         )
     if not path.is_dir() and not hub.is_id(spec):
         raise PtqError(f"the model folder {spec!r} does not exist")
@@ -76,6 +81,8 @@ def load_float_model(options: ModelOptions) -> nn.Module:
         raise PtqError(f"{spec} is a ptq checkpoint, already quantized. --model is a float model.")
     if adapters.has_adapter(source):
         return _load_adapted(source, options, wanted).to(device)
+    if path.is_dir() and not has_torch_weights(source) and (name := graph_name(source)):
+        return _load_graph(source, name, options)
     if path.is_dir() and not any((path / f).is_file() for f in ("config.json", "model_index.json")):
         raise PtqError(f"the folder {spec} has no config.json, so it is not a transformers model")
     if options.low_memory or (options.low_memory is None and _is_too_large(source, device, wanted)):
@@ -84,9 +91,11 @@ def load_float_model(options: ModelOptions) -> nn.Module:
     try:
         model = hugging_face.load_pretrained(source, wanted or "auto", options.trust_remote_code)
     except PtqError:
-        if (index := diffusion.pipeline_index(source)) is None:
-            raise
-        model = diffusion.load_denoiser(source, index, dtype)
+        if (index := diffusion.pipeline_index(source)) is not None:
+            return diffusion.load_denoiser(source, index, dtype).to(device)
+        if name := _only_graph(source):
+            return _load_graph(source, name, options)
+        raise
     return model.to(device)
 
 
@@ -108,6 +117,26 @@ def on_device(model: nn.Module, options: ModelOptions) -> nn.Module:
     if launched_rank() is not None:
         raise PtqError("each rank has one device, so run a model with a device_map in one process")
     return model
+
+
+def _only_graph(source: str) -> str | None:
+    """The ONNX file of a hub id that has no other weights."""
+    try:
+        refuse_quantized(source)  # before its weights are downloaded
+        has_others = has_torch_weights(source)
+    except PtqError:  # the ordinary load has reported the problem
+        return None
+    return None if has_others else graph_name(source)
+
+
+def _load_graph(source: str, name: str | None, options: ModelOptions) -> nn.Module:
+    from ptq.models.graphs.loading import load_graph  # ONNX is slow to import
+
+    if options.low_memory or options.dtype not in (None, "float32"):
+        raise PtqError(
+            "an ONNX source is held in memory, in float32: leave out --low-memory and --dtype"
+        )
+    return load_graph(source, name).to(options.torch_device())
 
 
 def _load_adapted(source: str, options: ModelOptions, dtype: torch.dtype | None) -> nn.Module:

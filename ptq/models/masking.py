@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ptq.models.hugging_face import is_transformers_model
+from ptq.models.hugging_face import class_name, has_companions
 
 _SHARE = 0.15  # of the tokens, as in BERT's training
 
 
 def is_masked_language_model(model: Any) -> bool:
-    return is_transformers_model(model) and type(model).__name__.endswith("ForMaskedLM")
+    return has_companions(model) and class_name(model).endswith("ForMaskedLM")
 
 
 def with_masks(ids: Tensor, mask_id: int, special_ids: list[int]) -> Tensor:

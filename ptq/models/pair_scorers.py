@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from ptq.execution.batches import Batch, named_inputs, with_tensors
-from ptq.models.hugging_face import is_transformers_model
+from ptq.models.hugging_face import class_name, has_companions
 
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids")
 
 
 def gives_one_score(model: Any) -> bool:
-    is_classifier = is_transformers_model(model) and "SequenceClass" in type(model).__name__
+    is_classifier = has_companions(model) and "SequenceClass" in class_name(model)
     return is_classifier and model.config.num_labels == 1
 
 

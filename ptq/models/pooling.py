@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ptq.errors import PtqError, explained, warn
 from ptq.models import hub
-from ptq.models.hugging_face import is_transformers_model
+from ptq.models.hugging_face import has_companions
 from ptq.models.published import sources_of
 
 TOKEN_STATES = "last_hidden_state"
@@ -141,7 +141,7 @@ def _inside(module: dict[str, Any], name: str) -> str:
 
 def pooling_files(model: Any) -> dict[str, Path]:
     """The model's sentence-transformers files by name. Empty for any other kind of model."""
-    if not is_transformers_model(model):
+    if not has_companions(model):
         return {}
     for source in sources_of(model):
         with explained(f"cannot read the {_MODULES} of {source}, or the files that it lists"):
@@ -162,8 +162,8 @@ def _fetch(model: Any, source: str, name: str) -> Path | None:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError
 
-    if os.path.isdir(source):
-        return path if (path := Path(source, name)).is_file() else None
+    if os.path.exists(source):
+        return path if (path := Path(hub.local_folder(source) or source, name)).is_file() else None
     if not hub.is_downloaded(source):  # a folder that no longer exists
         return None
     repository, revision = hub.split(source)

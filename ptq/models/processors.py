@@ -7,10 +7,12 @@ from typing import Any
 from torch import nn
 
 from ptq.errors import PtqError, explained, warn
-from ptq.models import diffusion
+from ptq.execution.batches import is_graph
+from ptq.models import diffusion, hub
 from ptq.models.decoding import writes_text
-from ptq.models.hugging_face import from_pretrained, is_transformers_model, quiet
+from ptq.models.hugging_face import from_pretrained, has_companions, is_transformers_model, quiet
 from ptq.models.published import sources_of
+from ptq.models.stored_files import find_file
 
 _KINDS = {
     "pixel_values": "images",
@@ -37,6 +39,8 @@ def load_processor(source: str, model: Any, trust_remote_code: bool, offline: bo
     kind, options = input_kind(model), {"trust_remote_code": trust_remote_code}
     if kind == "prompts":
         return diffusion.load_pipeline(source, model)
+    if is_graph(model):
+        source = _home_of_graph(source)
     (what, loader), options["local_files_only"] = _LOADERS[kind], offline
     with quiet(), explained(f"cannot load the {what} of {source!r}"):
         part = from_pretrained(getattr(transformers, loader), source, **options)
@@ -53,6 +57,27 @@ def load_processor(source: str, model: Any, trust_remote_code: bool, offline: bo
     return part
 
 
+def _home_of_graph(source: str) -> str:
+    home = str(hub.local_folder(source)) if hub.is_graph_file(source) else source
+    names = (
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "vocab.txt",
+        "vocab.json",
+        "preprocessor_config.json",
+    )
+    if not any(find_file(home, name) for name in names):
+        raise needs_tensors()
+    return home
+
+
+def needs_tensors() -> PtqError:
+    return PtqError(
+        "this model has no tokenizer or image processor, so --data has to be a file of "
+        "tensors (.safetensors, .npz, .npy or .pt) that holds its inputs"
+    )
+
+
 def tokenizer_of(processor: Any) -> Any:
     """The tokenizer that a processor holds or is. None if there is none."""
     tokenizer = getattr(processor, "tokenizer", processor)
@@ -61,7 +86,7 @@ def tokenizer_of(processor: Any) -> Any:
 
 def own_tokenizer(model: nn.Module) -> Any:
     """The tokenizer that a transformers model was loaded beside, if it is on this machine."""
-    for source in sources_of(model) if is_transformers_model(model) else ():
+    for source in sources_of(model) if has_companions(model) else ():
         with suppress(PtqError):
             return tokenizer_of(load_processor(source, model, False, offline=True))
     return None

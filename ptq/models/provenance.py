@@ -15,7 +15,9 @@ from ptq.execution.signature import dtype_name
 from ptq.execution.spool import raw_bytes
 from ptq.layers.records import Provenance
 from ptq.models import adapters, hub
+from ptq.models.graphs.finding import local_graph
 from ptq.models.published import read_published, sources_of, weight_files, with_loaded_revision
+from ptq.models.stored_files import has_torch_weights
 from ptq.outputs import files_outside_outputs, sealed_files
 
 LOADED_FROM = "_ptq_checkpoint"
@@ -27,7 +29,7 @@ def provenance_of(model: nn.Module) -> Provenance:
     source = vars(model).get(adapters.MERGED_FROM) or getattr(model, "name_or_path", None)
     if not source or not isinstance(source, str):
         source = None
-    elif os.path.isdir(source):
+    elif os.path.exists(source):
         source = os.path.abspath(source)
     elif hub.is_id(source) and not is_paged(model):
         source = with_loaded_revision(model, source)
@@ -73,8 +75,8 @@ def model_files(source: str) -> Iterator[Path]:
     """The files of a model, which no output may overwrite.
 
     `source` is a folder, a hub id (for its cached copy) or `file.py:function`. An adapter's files
-    include its base's. ptq's own outputs in the folder are left out, and so are ONNX graphs and
-    pages, which ptq never reads.
+    include its base's. ptq's own outputs in the folder are left out, and so are pages, and ONNX
+    graphs other than the model itself.
     """
     yield from _own_files(source)
     folder = os.path.expanduser(source)
@@ -83,10 +85,23 @@ def model_files(source: str) -> Iterator[Path]:
             yield from _own_files(adapters.base_of(folder))
 
 
+def _graph_files(source: str, folder: Path) -> Iterator[Path]:
+    with suppress(PtqError):  # loading it reports the problem
+        if (hub.is_graph_file(source) or not has_torch_weights(str(folder))) and (
+            graph := local_graph(source)
+        ):
+            from ptq.models.graphs.reading import weight_files as of_graph  # ONNX is slow to import
+
+            yield graph
+            yield from of_graph(graph)
+
+
 def _own_files(source: str) -> Iterator[Path]:
     yield Path(os.path.expanduser(source.rpartition(":")[0]))
     if folder := hub.local_folder(source):
-        for path in files_outside_outputs(folder):
+        yield from _graph_files(source, folder)
+        is_file = hub.is_graph_file(source)  # its folder may be anything, such as a whole home
+        for path in folder.glob("*.json") if is_file else files_outside_outputs(folder):
             unread = path.name.endswith((".onnx", ".onnx.data", ".onnx_data", ".html"))
             if not (unread or sealed_files(path)):
                 yield path

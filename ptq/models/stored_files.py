@@ -82,6 +82,11 @@ def mapped_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
         yield from ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
 
 
+def has_torch_weights(source: str) -> bool:
+    """Whether transformers or diffusers would find weights. For a hub id, that downloads them."""
+    return bool(find_file(source, "model_index.json") or find_weights(source))
+
+
 def find_weights(
     source: str, names: Sequence[str] = (*SAFETENSORS, *PICKLES), subfolder: str = ""
 ) -> list[Path]:

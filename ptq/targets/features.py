@@ -12,6 +12,7 @@ class Feature(StrEnum):
     """Something that not every export format can represent. The value names it in errors."""
 
     MERGED_BATCHNORM = "a BatchNorm merged into its convolution"
+    ONNX_SOURCE = "a model that came from an ONNX file"
     EXPERTS = "quantized experts"
     OTHER_EXPERTS = "quantized experts in DBRX's or JetMoE's layout"
     MULTIHEAD = "a quantized nn.MultiheadAttention"

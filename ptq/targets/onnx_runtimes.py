@@ -11,6 +11,8 @@ class OnnxTarget(Target):
     export: str = "onnx"
     types: tuple[str, ...]
     """The types that the codes in the graph may have."""
+    domains: tuple[str, ...] = ()
+    """Those whose operators it has, beside the standard one."""
     mixes_in_a_graph: bool = True
     """Whether one graph may have layers in INT8 and layers in FP8."""
     multiplies_codes: bool = False
@@ -37,7 +39,7 @@ _IN_ANY_GRAPH |= {Feature.MERGED_BATCHNORM, Feature.EXPERTS, Feature.OTHER_OPERA
 _IN_ANY_GRAPH |= {Feature.MULTIPLIER, Feature.SHIFT, Feature.DYNAMIC, Feature.ADJUSTED_DYNAMIC}
 _IN_ANY_GRAPH |= {Feature.CHANNEL_SCALES, Feature.ADDED_BIAS, Feature.HALF_BIAS}
 _IN_ANY_GRAPH |= {Feature.OUTPUT_SCALE, Feature.CHANNEL_OUTPUT_SCALES}
-_IN_ANY_GRAPH |= {Feature.ATTENTION, Feature.CENTRED_ATTENTION}
+_IN_ANY_GRAPH |= {Feature.ATTENTION, Feature.CENTRED_ATTENTION, Feature.ONNX_SOURCE}
 _IN_ANY_GRAPH |= {Feature.OTHER_EXPERTS, Feature.MULTIHEAD, Feature.OTHER_CONVOLUTION}
 _TABLES = {Feature.EMBEDDINGS, Feature.RECURRENT}
 _FNUZ = formats("e4m3fnuz") | {Feature.FNUZ_ATTENTION}
@@ -56,6 +58,7 @@ ONNXRUNTIME = OnnxTarget(
     evidence="oldest",  # export/onnx/releases.py finds it for each file
     shares_inputs=True,
     types=("e4m3fnuz", "e4m3fn", "e5m2", "e5m2fnuz", "int8", "uint8", "int4"),
+    domains=("com.microsoft", "ai.onnx.ml"),
     gathers_tokens=True,
 )
 IREE = OnnxTarget(

@@ -18,7 +18,7 @@ from ptq.calibrate.candidate import Candidate
 from ptq.calibrate.walk.calls import Calls
 from ptq.calibrate.walk.replay import Block, Chain, ChainBroken, FunctionBlock, Origin, Runner
 from ptq.errors import PtqError, warn
-from ptq.execution.batches import Batch
+from ptq.execution.batches import Batch, is_graph
 from ptq.execution.hooks import inputs_hooked
 from ptq.execution.paging import is_paged, release_memory
 from ptq.execution.resizing import with_few_tokens, with_samples
@@ -100,6 +100,10 @@ def _walk(
 
 def find_chain(model: nn.Module, batch: Batch, layers: list[Candidate]) -> Chain:
     """The model's blocks in running order, or {} if stubbing them changes any layer's input."""
+    if is_graph(model):
+        from ptq.models.graphs.model import blocks_of  # ONNX is slow to import
+
+        return dict.fromkeys(blocks_of(model), model)  # they chain by their making
     modules = {layer.module for layer in layers}
     mixed, alike = (
         dict(_candidate_blocks(model, modules, mixed_types)) for mixed_types in (True, False)

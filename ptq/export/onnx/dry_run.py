@@ -3,19 +3,22 @@
 Neither depends on values in a model that can be traced, since the tracer sees none.
 """
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ptq.execution.batches import is_graph
 from ptq.execution.patching import patched
 from ptq.layers import QuantLinear
 
 
 def without_products(model: nn.Module) -> AbstractContextManager[None]:
     """While this is open, each linear layer returns made-up values, which takes almost no time."""
+    if is_graph(model):  # it is not traced, and its shapes may well depend on values
+        return nullcontext()
     plain = (m for m in model.modules() if "forward" not in vars(m))  # as no hook has wrapped
     linears = (m for m in plain if type(m) in (nn.Linear, QuantLinear))
     return patched("forward", [(m, partial(_made_up_output, m, m.forward)) for m in linears])

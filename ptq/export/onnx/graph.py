@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ptq.errors import PtqError, explained
 from ptq.execution.batches import named_outputs
+from ptq.execution.onnx_noise import NOISE
 from ptq.execution.onnx_session import HALVED
 from ptq.execution.signature import dtype_name, dtype_named
 from ptq.export.onnx.interface import Interface
@@ -30,6 +31,10 @@ LAYER_TAG = "ptq.layer"
 GUARD_TAG = "ptq.guard"
 """In the metadata of the nodes that check the inputs' sizes."""
 PRODUCTS = ("MatMul", "Conv", "ConvTranspose", "MatMulInteger", "ConvInteger")
+TRACED_PREFIX = "model."
+"""Starts the name of a float tensor. The tracer sees the model as an attribute of that name."""
+OWN_GRAPH = "ptq.own_graph"
+"""In the metadata of a file that was not traced, as its source was an ONNX file."""
 _CALL, _TARGET, _UNUSED = "ptq.call", "ptq.target", "ptq.unused_calls"
 _EXPERTS, _ROLE, _EMBEDDING = "ptq.experts", "ptq.role", "ptq.embedding"
 _MATMUL, _ROUNDING = "ptq.attention", "ptq.cache"
@@ -169,6 +174,9 @@ class Graph:
             self.half = dtype_named(half) if half else None
             """The dtype of the `half_twin` that it was traced from, if it was."""
             self.last_token = LAST_TOKEN in model.metadata_props
+            self.is_own, self.has_noise = (
+                key in model.metadata_props for key in (OWN_GRAPH, NOISE)
+            )
             self.interface = Interface.of(model)
             self.outputs = [str(value.name) for value in model.graph.outputs]
             passes.RemoveUnusedNodesPass()(model)  # a bypassed node must not stand for its layer
@@ -219,7 +227,8 @@ class Graph:
 
     @property
     def has_past(self) -> bool:
-        return f"{PAST}.0.key" in self.interface.shapes
+        """Whether it was exported with a past. An ONNX source's past is an input like any other."""
+        return f"{PAST}.0.key" in self.interface.shapes and not self.is_own
 
     @property
     def input_types(self) -> dict[str, torch.dtype]:

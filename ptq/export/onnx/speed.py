@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ptq.equivalence import Findings
 from ptq.errors import PtqError
-from ptq.execution.batches import Batch, float_dtype_of, named_inputs
+from ptq.execution.batches import Batch, float_dtype_of, is_graph, named_inputs
 from ptq.execution.onnx_session import Runtime, Session
 from ptq.execution.patching import inference
 from ptq.execution.placement import on_cpu
@@ -22,10 +22,13 @@ from ptq.execution.signature import dtype_name
 from ptq.export.onnx.checks.constants import check_weights
 from ptq.export.onnx.graph import Graph
 from ptq.export.onnx.half import half_twin
+from ptq.export.onnx.own_graph import own_graph
 from ptq.export.onnx.probes.calls import Probes
+from ptq.export.onnx.probes.own_graph import probes_for
 from ptq.export.onnx.trace.axes import Example
 from ptq.export.onnx.trace.experts import expand_marks, experts_traceable
-from ptq.export.onnx.trace.tracing import FUSED_OPSET, PLACEHOLDER_DOMAIN, trace
+from ptq.export.onnx.trace.tracing import PLACEHOLDER_DOMAIN, trace
+from ptq.export.onnx.writing import is_fused
 from ptq.files import data_file
 from ptq.layers import quant_layers
 from ptq.measure import timing
@@ -47,10 +50,10 @@ def against_float_export(
         raise PtqError(f"{file} is not an export of this checkpoint: their weights differ")
     with tempfile.TemporaryDirectory(prefix="ptq-") as folder:
         with inference(model), past.with_past(model, graph.has_past, graph.last_token):
-            probes = Probes(model, graph, [with_samples(example, size) for size in batch_sizes])
+            probes = probes_for(model, graph, [with_samples(example, size) for size in batch_sizes])
             traced_on, work = probes.plain(), dict(_workloads(probes))
         files = {"float": Path(folder, "float.onnx"), "onnx": file}
-        fused = graph.nodes.opset_imports[""] >= FUSED_OPSET
+        fused = is_fused(model, graph.target)
         write_float(timing.float_twin(model), traced_on, graph, fused, files["float"])
         sizes = {f"{name}_bytes": _size(path) for name, path in files.items()}
         sessions = {name: Session(Runtime(path)) for name, path in files.items()}
@@ -74,6 +77,16 @@ def against_float_export(
 
 def write_float(model: nn.Module, batch: Batch, like: Graph, fused: bool, path: Path) -> None:
     """Export a float model with the inputs of `like`, and `trace`'s `fused`. It is not verified."""
+    if is_graph(model):
+        traced = own_graph(model, batch, {})
+    else:
+        traced = _traced(model, batch, like, fused)
+    traced.opset_imports.pop(PLACEHOLDER_DOMAIN, None)
+    passes.NameFixPass()(traced)
+    ir.save(traced, path, external_data=data_file(path).name)
+
+
+def _traced(model: nn.Module, batch: Batch, like: Graph, fused: bool) -> ir.Model:
     log.info("Tracing the float model")
     example = Example(batch, dict(like.interface.shapes))
     with (
@@ -84,9 +97,7 @@ def write_float(model: nn.Module, batch: Batch, like: Graph, fused: bool, path: 
     ):
         traced = trace(model, {}, example, fused).model
     expand_marks(traced.graph)
-    traced.opset_imports.pop(PLACEHOLDER_DOMAIN, None)
-    passes.NameFixPass()(traced)
-    ir.save(traced, path, external_data=data_file(path).name)
+    return traced
 
 
 def _workloads(probes: Probes) -> Iterator[tuple[tuple[str, int], dict[str, Tensor]]]:

@@ -13,7 +13,14 @@ from torch import nn
 
 from ptq.equivalence import Verdict
 from ptq.errors import PtqError, explained, listing, warn
-from ptq.execution.batches import Batch, as_batch, float_dtype_of, named_inputs, require_module
+from ptq.execution.batches import (
+    Batch,
+    as_batch,
+    float_dtype_of,
+    is_graph,
+    named_inputs,
+    require_module,
+)
 from ptq.execution.labels import inputs_only
 from ptq.execution.patching import inference
 from ptq.execution.placement import on_cpu, on_one_device
@@ -30,8 +37,10 @@ from ptq.export.onnx.iree.binary import require_compiler, written
 from ptq.export.onnx.nodes.cache import store_past_as_codes
 from ptq.export.onnx.nodes.expansion import expand_placeholders
 from ptq.export.onnx.nodes.guards import admit_any_empty_past, enforce
+from ptq.export.onnx.own_graph import own_graph
 from ptq.export.onnx.trace.axes import Example, checked_shapes, examples_to_trace, varied_axes
 from ptq.export.onnx.trace.experts import experts_traceable
+from ptq.export.onnx.trace.fusing import rewrite_for_fusion
 from ptq.export.onnx.trace.tracing import Traced, trace
 from ptq.export.state import require_ok
 from ptq.files import PathLike, data_file
@@ -120,7 +129,10 @@ def export_verified(
         found = _write_in_half(model, batches, new, options)
         verdict, interface = found or write_graph(model, batches, new, replace(options, half=False))
         require_ok(verdict, output.path)
-        warn_of_limits(interface, options, varied_axes(model, batches))
+        if is_graph(model):
+            _warn_of_dynamic_axes(interface, options.target)
+        else:
+            warn_of_limits(interface, options, varied_axes(model, batches))
     return verdict
 
 
@@ -129,9 +141,12 @@ def _write_in_half(
 ) -> tuple[Verdict, Interface] | None:
     """`write_graph` of the model's `half_twin`. None if that is not wanted, safe or provable."""
     is_possible = options.target is IREE and float_dtype_of(model) == torch.float32
+    is_possible = is_possible and not is_graph(model)
     if isinstance(options.half, torch.dtype):
         if not is_possible or options.half not in HALVES:
-            raise PtqError("half may name float16 or bfloat16, for a float32 model and iree")
+            raise PtqError(
+                "half may name float16 or bfloat16, for a float32 PyTorch model and iree"
+            )
         if reason := objection(model, twin := half_twin(model, options.half), batches):
             warn(f"the graph is in {dtype_name(options.half)} as asked, though {reason}")
         return write_graph(twin, batches, path, options)
@@ -164,11 +179,39 @@ def write_graph(
     model: nn.Module, batches: list[Batch], path: Path, options: OnnxOptions
 ) -> tuple[Verdict, Interface]:
     """Write the graph straight to `path` and verify it. The caller discards it if that fails."""
+    if is_graph(model):
+        return _write_own_graph(model, batches, path, options)
     for traced, wanted in _traces(model, batches, options):
         verdict, interface = _written_and_verified(model, batches, traced, path, options)
         if interface.admits(wanted):
             break
     return verdict, interface
+
+
+def _write_own_graph(
+    model: nn.Module, batches: list[Batch], path: Path, options: OnnxOptions
+) -> tuple[Verdict, Interface]:
+    """The file admits what its source admits, so it gets no guard."""
+    if options.with_past:
+        raise PtqError("an ONNX source keeps its own inputs, so --with-past cannot add any")
+    with inference(model):
+        graph = own_graph(model, batches[0], options.shapes)
+    if fused := is_fused(model, options.target):
+        rewrite_for_fusion(graph)
+    expand_placeholders(graph, model, options.target, fused)
+    mark(graph, options.target, (), None, False)
+    graph.producer_name, graph.producer_version = "ptq", __version__
+    graph.doc_string = "\n".join(filter(None, (SEAL, graph.doc_string)))
+    interface = Interface(Interface.of(graph).shapes, (), {})
+    _write(graph, interface, path, data_file(path).name)
+    shapes = {name: tuple(tensor.shape) for name, tensor in named_inputs(model, batches[0]).items()}
+    verdict = verify_file(model, batches, path, binary=options.binary)
+    return verdict, replace(interface, example=interface.sizes_of(shapes))
+
+
+def is_fused(model: nn.Module, target: OnnxTarget) -> bool:
+    """Whether the graph is written for ONNX Runtime's fusions."""
+    return target is ONNXRUNTIME and features.recipe_of(model).server == target.name
 
 
 def _written_and_verified(
@@ -230,7 +273,7 @@ def _traces(
 ) -> Iterator[tuple[Traced, Sizes]]:
     """Graphs in order of preference, each with the example's own sizes, which it should admit."""
     layers, target = quant_layers(model), options.target
-    fused = target is ONNXRUNTIME and features.recipe_of(model).server == target.name
+    fused = is_fused(model, target)
     as_a_step = partial(past.with_past, model, options.with_past, options.last_token)
     with inference(model), as_a_step():
         batch = _example_step(model, batches[0]) if options.with_past else batches[0]
@@ -289,15 +332,20 @@ def _check_words_kept(interface: Interface, asked: Mapping[str, Shape]) -> None:
                 )
 
 
-def warn_of_limits(interface: Interface, options: OnnxOptions, varied: set[Axis]) -> None:
-    target, shapes = options.target, interface.shapes
+def _warn_of_dynamic_axes(interface: Interface, target: OnnxTarget) -> None:
     if target.prefers_static_shapes and interface.example:
-        name, sizes = next(iter(interface.shapes_at(interface.example).items()))
+        name, own = next(iter(interface.shapes.items()))
+        sizes = (interface.example.get(str(axis), axis) for axis in own)
         warn(
             f"{target.name} needs static shapes, and this graph has the dynamic axes "
             f"{listing(list(interface.example))}. Fix them, as in "
             f"--shape {name}={','.join(map(str, sizes))}"
         )
+
+
+def warn_of_limits(interface: Interface, options: OnnxOptions, varied: set[Axis]) -> None:
+    _warn_of_dynamic_axes(interface, options.target)
+    shapes = interface.shapes
     if options.shapes:
         return
     if "batch" not in interface.free_axes:

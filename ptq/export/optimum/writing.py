@@ -5,7 +5,8 @@ from typing import Any
 from torch import nn
 
 from ptq.equivalence import Verdict
-from ptq.execution.batches import Batch, as_batch, require_module
+from ptq.errors import PtqError
+from ptq.execution.batches import Batch, as_batch, is_graph, require_module
 from ptq.execution.placement import on_one_device
 from ptq.execution.precision import without_autocast
 from ptq.export import state
@@ -48,6 +49,10 @@ def export_verified(
     model: nn.Module, batches: list[Batch], output: Output, processor: Any = None
 ) -> Verdict:
     """Trace on the first batch, and verify on all of them."""
+    if is_graph(model):
+        raise PtqError(
+            "an ONNX source comes back as one file. Export that, into a copy of its folder."
+        )
     task = task_of(model)
     onnx.require_representable(model, ONNXRUNTIME)
     with on_one_device(model), output.checked(source_files(model)).written() as new:

@@ -13,11 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from ptq.equivalence import Findings, relative_l2
-from ptq.export.onnx.graph import Graph, is_blocked, output_units
+from ptq.export.onnx.graph import TRACED_PREFIX, Graph, is_blocked, output_units
 from ptq.layers import QuantLayer, parts_of
 from ptq.layers.experts import Experts, is_stacked
-
-_TRACED_PREFIX = "model."  # the tracer sees the model as an attribute of that name
 
 
 def check_weights(layers: Mapping[str, QuantLayer], graph: Graph, findings: Findings) -> None:
@@ -59,7 +57,7 @@ def check_float_tensors(model: nn.Module, graph: Graph, findings: Findings) -> N
         if is_stacked(module):  # the graph has a tensor for each expert
             state |= Experts(module).state_dict(prefix=f"{name}.")
     for name, tensor in state.items():
-        stored = graph.nodes.initializers.get(_TRACED_PREFIX + name)
+        stored = graph.nodes.initializers.get(TRACED_PREFIX + name)
         if stored is not None and stored.const_value is not None and tensor.is_floating_point():
             compare_exactly(findings, name, _as_float(stored.const_value), tensor.float())
 

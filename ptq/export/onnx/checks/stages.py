@@ -32,9 +32,11 @@ from ptq.export.onnx.half import half_twin
 from ptq.export.onnx.interface import Sizes
 from ptq.export.onnx.iree import tools as iree_tools
 from ptq.export.onnx.iree.checks import Run, judged_by_iree
-from ptq.export.onnx.probes.calls import Depth, Probe, Probes
+from ptq.export.onnx.probes.calls import Depth, Probe
+from ptq.export.onnx.probes.own_graph import probes_for
 from ptq.layers import quant_layers
 from ptq.models import past
+from ptq.models.graphs.reading import is_unofficial
 from ptq.progress import bar
 from ptq.targets import IREE
 
@@ -96,11 +98,11 @@ class _GraphChecker:
         self, model: nn.Module, graph: Graph, data: list[Batch], provider: str, findings: Findings
     ) -> None:
         self.model, self.layers, self.graph = model, quant_layers(model), graph
-        self.maker, self.findings = Probes(model, graph, data), findings
+        self.maker, self.findings = probes_for(model, graph, data), findings
         self.probes: list[Probe] = []
         self.binary: Path | None = None
         integer_kernels = provider != CPU or "uint8" in graph.target.types
-        self.runtime = Runtime(graph.path, provider, integer_kernels, graph.half)
+        self.runtime = Runtime(graph.path, provider, integer_kernels, graph.half, graph.has_noise)
 
     def check(self) -> None:
         if not self._check_file():
@@ -153,8 +155,11 @@ class _GraphChecker:
             findings.fail(GRAPH, "onnx", f"its outputs are {graph.outputs}, the model's {outputs}")
             return False
         try:
-            onnx.checker.check_model(graph.path, full_check=True)
-            findings.add(GRAPH, "onnx", 0.0, 0.0)
+            if graph.is_own and any(map(is_unofficial, graph.nodes.all_nodes())):
+                findings.skip("onnx", "the source has operators that only ONNX Runtime knows")
+            else:
+                onnx.checker.check_model(graph.path, full_check=True)
+                findings.add(GRAPH, "onnx", 0.0, 0.0)
         except (onnx.checker.ValidationError, InferenceError, ValueError) as error:
             findings.fail(GRAPH, "onnx", f"the ONNX checker rejects it: {cause(error)}")
         findings.add(GRAPH, "target", 0.0, 0.0, graph.target.name)

@@ -26,7 +26,8 @@ def broken_rules(graph: ir.Graph, target: OnnxTarget) -> Iterator[tuple[ir.Node,
     first_type = None
     for node in graph:
         if node.domain:
-            yield node, "it is not a standard operator"
+            if node.domain not in target.domains:
+                yield node, f"it is not a standard operator, and {target.title} does not have it"
         elif node.op_type in ("QuantizeLinear", "DequantizeLinear"):
             if problem := _quantizer_problem(node, target) or _input_problem(node, target):
                 yield node, problem

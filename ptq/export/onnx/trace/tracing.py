@@ -35,7 +35,7 @@ from ptq.layers.attention import products_replaced
 from ptq.models.kv_cache import roundings_replaced
 
 OPSET = 19  # the first with FP8, and the one that ONNX Runtime, TensorRT and MIGraphX all take
-_BLOCKED_OPSET = 21  # the first with int4, and with scales for groups
+BLOCKED_OPSET = 21  # the first with int4, and with scales for groups
 FUSED_OPSET = 23  # the first with Attention
 PLACEHOLDER_DOMAIN = "ptq"
 
@@ -96,7 +96,7 @@ def trace(
                 for_onnx_export(_Flat(model, batch, calls).eval(), tensors, (dynamic,)),
                 tensors,
                 dynamic_shapes=(dynamic,),
-                opset_version=FUSED_OPSET if fused else _BLOCKED_OPSET if blocked else OPSET,
+                opset_version=FUSED_OPSET if fused else BLOCKED_OPSET if blocked else OPSET,
                 dynamo=True,
                 optimize=False,
                 verbose=False,

@@ -1,0 +1,8 @@
+"""A float ONNX file as a torch module, so that the rest of ptq can treat it as any other model.
+
+finding.py   which file `--model` names, and the files of its weights
+reading.py   from that file to a graph in one plain form
+lifting.py   taking its weights out into torch modules, which leaves a "skeleton"
+program.py   a skeleton as a list of steps, divided into blocks
+model.py     the module, which runs those steps
+"""
