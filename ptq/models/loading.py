@@ -16,6 +16,7 @@ from ptq.errors import PtqError, explained, nearest, warn
 from ptq.execution.placement import is_spread, placed
 from ptq.layers.records import Provenance
 from ptq.models import adapters, diffusion, hub, hugging_face, streaming
+from ptq.models.decoded import quantization_of
 from ptq.models.graphs.finding import graph_name
 from ptq.models.prequantized import refuse_quantized
 from ptq.models.stored_files import find_file, has_torch_weights
@@ -88,6 +89,10 @@ def load_float_model(options: ModelOptions) -> nn.Module:
     if options.low_memory or (options.low_memory is None and _is_too_large(source, device, wanted)):
         log.info("Streaming the weights from disk")
         return streaming.load_paged(source, wanted, device, options.trust_remote_code)
+    if quantization_of(source):
+        return streaming.load_paged(
+            source, wanted, device, options.trust_remote_code, streams=False
+        )
     try:
         model = hugging_face.load_pretrained(source, wanted or "auto", options.trust_remote_code)
     except PtqError:
@@ -152,7 +157,10 @@ def _load_adapted(source: str, options: ModelOptions, dtype: torch.dtype | None)
 
 def _is_too_large(source: str, device: torch.device, dtype: torch.dtype | None) -> bool:
     try:
-        refuse_quantized(source)  # before its weights are downloaded
+        if quantization_of(source):
+            dtype = dtype or torch.float32
+        else:
+            refuse_quantized(source)  # before its weights are downloaded
         files = streaming.weight_files(source)
     except PtqError:  # the ordinary load, which comes next, reports the problem
         return False

@@ -1,4 +1,4 @@
-"""Refusing a source that another tool has quantized.
+"""Refusing a source that another tool has quantized, unless decoded.py can read it.
 
 transformers and diffusers cast whatever they read to a float dtype, and drop the tensors that they
 do not know. So they would take codes for weights, and lose the scales, without an error.
@@ -14,6 +14,7 @@ from safetensors import safe_open
 from torch import nn
 
 from ptq.errors import PtqError, explained, listing
+from ptq.execution.signature import dtype_name
 from ptq.layers.geometry import stock_class
 from ptq.models.stored_files import find_file, find_weights, read_json
 
@@ -29,6 +30,13 @@ def refuse_quantized(source: str, subfolder: str = "") -> None:
     """Raise if a model's config, its other files or its tensors show that it is quantized."""
     if sign := next(_signs(source, subfolder), None):
         raise _refusal(f"the {subfolder} of {source}" if subfolder else source, sign)
+
+
+def refuse_codes(source: str, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Raise if decoding the source has left any codes or scales among its tensors."""
+    types = {name: (dtype_name(t.dtype), t.dim()) for name, t in tensors.items()}
+    if sign := next(_signs_in(types), None):
+        raise _refusal(source, sign)
 
 
 def refuse_dropped_tensors(source: str, model: nn.Module, unused: Iterable[str]) -> None:
@@ -61,11 +69,15 @@ def _signs(source: str, subfolder: str) -> Iterator[str]:
         if _SHARED_FILE_KEYS.intersection(read_json(source, name, subfolder) or ()):
             yield f"it has {name}"
     for path in find_weights(source, subfolder=subfolder):
-        for name, (dtype, rank) in _stored_types(path).items():
-            if _holds_codes(name, dtype, rank):
-                yield f"{name} is stored as {dtype}"
-            elif _SCALES.search(name):
-                yield f"it has the tensor {name}"
+        yield from _signs_in(_stored_types(path))
+
+
+def _signs_in(types: Mapping[str, tuple[str, int]]) -> Iterator[str]:
+    for name, (dtype, rank) in types.items():
+        if _holds_codes(name, dtype, rank):
+            yield f"{name} is stored as {dtype}"
+        elif _SCALES.search(name):
+            yield f"it has the tensor {name}"
 
 
 def _quantization_keys(config: Mapping[str, Any]) -> Iterator[str]:
@@ -84,7 +96,7 @@ def _stored_types(path: Path) -> dict[str, tuple[str, int]]:
                 return {name: (s.get_dtype(), len(s.get_shape())) for name, s in slices.items()}
         state = torch.load(path, map_location="meta", weights_only=True)
         return {
-            name: (str(tensor.dtype).removeprefix("torch."), tensor.dim())
+            name: (dtype_name(tensor.dtype), tensor.dim())
             for name, tensor in state.items()
             if isinstance(tensor, torch.Tensor)
         }

@@ -3,7 +3,7 @@
 import hashlib
 import zipfile
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,10 @@ from ptq.execution.signature import dtype_name, dtype_named
 from ptq.execution.spool import raw_bytes
 from ptq.layers.records import Published, record_of
 from ptq.models import adapters, hub
+from ptq.models.decoded import float_view
 from ptq.models.hub import local_folder
 from ptq.models.hugging_face import is_transformers_model
-from ptq.models.stored_files import find_weights, mapped_tensors
+from ptq.models.stored_files import find_weights
 
 _FLOATS = ("float32", "bfloat16", "float16")
 
@@ -52,7 +53,11 @@ def with_loaded_revision(model: nn.Module, source: str) -> str:
     def holds_the_model(folder: Path) -> bool:
         with suppress(PtqError):
             tensors = stored_tensors(find_weights(str(folder)))
-            pairs = [(tensor, state[name]) for name, tensor in tensors if name in state]
+            pairs = [
+                (tensor, state[name])
+                for name, tensor in tensors
+                if name in state and not tensor.is_meta
+            ]
             return bool(pairs) and all(starts_alike(*pair) for pair in pairs)
         return False
 
@@ -70,28 +75,35 @@ def weight_files(model: nn.Module, source: str | None = None) -> list[Path]:
     return []
 
 
-def stored_tensors(files: Collection[Path]) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor of the files with its name. It is mapped into memory, and read only when used."""
+def stored_tensors(
+    files: Sequence[Path], names: Container[str] = ()
+) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor of the files with its name. It is mapped into memory, and read only when used.
+
+    A quantized weight is decoded if it is among `names`, and is otherwise on the meta device.
+    """
+    if all(path.suffix == ".safetensors" for path in files):
+        yield from ((r.key, r() if r.key in names else like) for r, like in float_view(files))
+        return
     for path in files:
-        if path.suffix == ".safetensors":
-            yield from mapped_tensors(path)
-        else:
-            with explained(f"cannot read {path}"):
-                state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-                yield from ((k, t) for k, t in state.items() if isinstance(t, Tensor))
+        with explained(f"cannot read {path}"):
+            state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            yield from ((k, t) for k, t in state.items() if isinstance(t, Tensor))
 
 
-def read_published(files: Collection[Path]) -> Published | None:
-    """Describe the weight files. None if there are none."""
-    if not files:
-        return None
+def read_published(files: Sequence[Path]) -> Published | None:
+    """Describe the weight files, as if any quantized weights had the others' dtype. None if there
+    are no files."""
     digest, dtypes, sizes = hashlib.sha256(), {}, Counter[str]()
     for key, tensor in stored_tensors(files):
-        digest.update(key.encode() + raw_bytes(tensor.reshape(-1)[:16]))
-        dtypes[key] = dtype_name(tensor.dtype)
+        digest.update(
+            key.encode() + (b"" if tensor.is_meta else raw_bytes(tensor.reshape(-1)[:16]))
+        )
+        dtypes[key] = "" if tensor.is_meta else dtype_name(tensor.dtype)
         sizes[dtypes[key]] += tensor.numel()
     main: Any = max(_FLOATS, key=lambda name: sizes[name])
-    return Published(dtype=main, tensors=dtypes, digest=digest.hexdigest()) if dtypes else None
+    tensors = {key: dtype or main for key, dtype in dtypes.items()}
+    return Published(dtype=main, tensors=tensors, digest=digest.hexdigest()) if tensors else None
 
 
 def published_of(model: nn.Module) -> Published | None:

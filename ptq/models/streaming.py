@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,15 @@ from torch import Tensor, nn
 from ptq.errors import PtqError, explained, listing
 from ptq.execution import paging
 from ptq.execution.memory import HOST, free_bytes
-from ptq.execution.paging import Rows, Stored
+from ptq.execution.paging import Rows
 from ptq.layers.experts import Experts
 from ptq.layers.geometry import stock_class
 from ptq.layers.rewrites import rewrite_for
 from ptq.models.architecture import Architecture, rebuild
+from ptq.models.decoded import CONFIG_KEYS, Reader, float_view, quantization_of
 from ptq.models.hugging_face import config_of, quiet
 from ptq.models.naming import stacks_experts
-from ptq.models.prequantized import refuse_dropped_tensors, refuse_quantized
+from ptq.models.prequantized import refuse_codes, refuse_dropped_tensors, refuse_quantized
 from ptq.models.stored_files import find_weights, mapped_tensors
 
 _LARGE_EMBEDDING = 2**22  # in elements
@@ -35,7 +37,7 @@ def weight_files(source: str) -> list[Path]:
 
 
 def bytes_when_loaded(files: Sequence[Path], dtype: torch.dtype | None) -> int:
-    tensors = (tensor for path in files for _, tensor in mapped_tensors(path))
+    tensors = (like for _, like in float_view(files))
     return sum(tensor.numel() * (dtype or tensor.dtype).itemsize for tensor in tensors)
 
 
@@ -48,32 +50,41 @@ def fits(size: int, device: torch.device) -> bool:
 
 
 def load_paged(
-    source: str, dtype: torch.dtype | None, device: torch.device, trust: bool
+    source: str, dtype: torch.dtype | None, device: torch.device, trust: bool, streams: bool = True
 ) -> nn.Module:
-    """Load a float model, leaving its large weights on disk until they are needed."""
+    """Load a float model, leaving its large weights on disk until they are needed.
+
+    A source in FP8 or compressed-tensors is decoded. Without `streams`, all of it is read now.
+    """
     with quiet(), explained(f"cannot load the model {source!r}"):
         config = config_of(source, trust)
-    refuse_quantized(source)
+    if not (is_decoded := quantization_of(source) is not None):
+        refuse_quantized(source)
     if not (files := weight_files(source)) or not config.architectures:
         raise PtqError(
-            f"streaming needs safetensors, and `architectures` in the config of {source}"
+            f"{'decoding' if is_decoded else 'streaming'} needs safetensors, and `architectures` in the config of {source}"
         )
     remote = trust and bool(getattr(config, "auto_map", None))
     architecture = Architecture(name=config.architectures[0], remote_code=remote)
-    dtype = dtype or config.dtype or _stored_dtype(files[0])
+    # Only float32 holds a code times its scale.
+    dtype = dtype or (torch.float32 if is_decoded else config.dtype or _stored_dtype(files[0]))
     model: Any = rebuild(source, architecture, dtype)
+    for part, key in product((model.config, model.config.get_text_config()), CONFIG_KEYS):
+        vars(part).pop(key, None)
     model.tie_weights()
     _widen_as_transformers_does(model, dtype)
-    readers, unused = _sources(model, files)
+    view: dict[Any, Tensor] = dict(float_view(files))
+    refuse_codes(source, {reader.key: like for reader, like in view.items()})
+    readers, unused = _sources(model, view)
     refuse_dropped_tensors(source, model, unused)
     _untie_where_stored_apart(model, readers)
-    state, large = model.state_dict(keep_vars=True), large_weights(model)
+    state, large = model.state_dict(keep_vars=True), large_weights(model) if streams else {}
     sources = {id(state[name]): read for name, read in readers.items()}
     if missing := [name for name, tensor in state.items() if id(tensor) not in sources]:
         raise PtqError(f"{source} has no weights that can be streamed for {listing(missing)}")
     for name, tensor in state.items():
         read = sources[id(tensor)]
-        if isinstance(read, Stored) and read().shape != tensor.shape:
+        if read in view and view[read].shape != tensor.shape:
             raise PtqError(f"{name} in {source} is not of shape {list(tensor.shape)}")
     # Empty the large weights, so that moving the model does not allocate them on the device.
     for tensor in state.values():
@@ -137,7 +148,7 @@ def large_weights(model: nn.Module) -> dict[int, torch.Size]:
     return {id(weight): weight.shape for weight in weights}
 
 
-def _sources(model: Any, files: Sequence[Path]) -> tuple[dict[str, Rows], list[str]]:
+def _sources(model: Any, stored: Iterable[Reader]) -> tuple[dict[str, Rows], list[str]]:
     """Map each name in the model's state dict to a function that reads that tensor from disk.
 
     The files may use other names, or hold each expert separately, so transformers' own conversion
@@ -151,19 +162,18 @@ def _sources(model: Any, files: Sequence[Path]) -> tuple[dict[str, Rows], list[s
     renamings: Any = [t for t in transforms if t not in converters]
     sources: dict[str, Rows] = {}
     unused = []
-    pieces: dict[str, dict[str, list[Stored]]] = defaultdict(lambda: defaultdict(list))
-    for path in files:
-        for key, _ in mapped_tensors(path):
-            name, pattern = loading.rename_source_key(
-                key, renamings, converters, model.base_model_prefix, state
-            )
-            name, pattern = (key, None) if name not in state else (name, pattern)
-            if name in state and pattern is None:
-                sources[name] = Stored(path, key)
-            elif name in state and pattern:
-                pieces[name][pattern].append(Stored(path, key))
-            else:
-                unused.append(key)
+    pieces: dict[str, dict[str, list[Reader]]] = defaultdict(lambda: defaultdict(list))
+    for reader in stored:
+        name, pattern = loading.rename_source_key(
+            reader.key, renamings, converters, model.base_model_prefix, state
+        )
+        name, pattern = (reader.key, None) if name not in state else (name, pattern)
+        if name in state and pattern is None:
+            sources[name] = reader
+        elif name in state and pattern:
+            pieces[name][pattern].append(reader)
+        else:
+            unused.append(reader.key)
     for name, parts in pieces.items():
         converter = next(c for c in converters if parts.keys() <= set(c.source_patterns))
         if stacks_experts(converter):
@@ -173,12 +183,12 @@ def _sources(model: Any, files: Sequence[Path]) -> tuple[dict[str, Rows], list[s
     return sources, unused
 
 
-def _number(stored: Stored) -> list[int]:
+def _number(stored: Reader) -> list[int]:
     """A sort key that puts experts in numeric order: the numbers in a tensor's name."""
     return list(map(int, re.findall(r"\d+", stored.key)))
 
 
-def _experts(experts: Sequence[Sequence[Stored]], rows: Any) -> Tensor:
+def _experts(experts: Sequence[Sequence[Reader]], rows: Any) -> Tensor:
     """Read `rows` of a stacked experts' weight from files that hold each expert separately.
 
     An expert that was saved as a gate and an up projection has the two concatenated.

@@ -62,7 +62,7 @@ def test_pickled_codes_are_refused(state):
         ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}),
         ("quantize_config.json", {"bits": 4}),
         ("config.json", {"quantization": {"bits": 4}}),
-        ("config.json", {"text_config": {"quantization_config": {"quant_method": "fp8"}}}),
+        ("config.json", {"text_config": {"quantization_config": {"quant_method": "gptq"}}}),
     ],
 )
 def test_another_tools_files_are_refused_by_name(state, name, content):

@@ -142,7 +142,9 @@ class Layout:
                 "has changed. Put it back and export again if your server needs them."
             )
             return
-        yield from ({k: t.clone()} for k, t in published.stored_tensors(files) if k in names)
+        dtypes = self.published.tensors if self.published else {}
+        found = ((k, t) for k, t in published.stored_tensors(files, names) if k in names)
+        yield from ({k: t.to(dtype_named(dtypes[k]), copy=True)} for k, t in found)
 
     def _modules(self) -> Iterator[tuple[str, nn.Module]]:
         for name, module in self.model.named_modules(remove_duplicate=False):
