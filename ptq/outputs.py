@@ -56,7 +56,9 @@ ONNX = Kind("onnx", (".onnx",))
 VMFB = Kind("IREE binary", (".vmfb",))
 COMFYUI = Kind("comfyui", (".safetensors", ".sft"))
 GGUF = Kind("gguf", (".gguf",))
-OPTIMUM = Kind("optimum", weights=r"((en|de)coder_(with_past_)?)?model(_merged)?\.onnx(_data)?")
+OPTIMUM = Kind(
+    "optimum", weights=r"(onnx/)?((en|de)coder_(with_past_)?)?model(_merged)?\.onnx(_data)?"
+)
 COMPRESSED_TENSORS = Kind("compressed-tensors", weights=_SHARDED)
 QUANT_PARAMS = Kind("quant-params", weights=r"params\.safetensors|quant_params\.json")
 EXPORTS = {k.name: k for k in (ONNX, OPTIMUM, COMPRESSED_TENSORS, QUANT_PARAMS, COMFYUI, GGUF)}

@@ -57,6 +57,8 @@ def read_samples(
     takes = input_kind(model)
     if options.steps is not None and takes != "prompts":
         raise PtqError("--steps is for a diffusion pipeline")
+    if is_graph(model) and "tensors" not in map(streams.kind_of, check_data(options.data) or ()):
+        processor()  # if there is none, what the graph takes is only a guess
     source = _source(model, takes, options)
     samples: Samples
     if source.kind == "tensors" and is_graph(model):

@@ -42,8 +42,8 @@ def graph_inputs(model: nn.Module) -> dict[str, GraphInput]:
     return vars(model).get(GRAPH_INPUTS, {})
 
 
-def is_graph(model: nn.Module) -> bool:
-    return GRAPH_INPUTS in vars(model)
+def is_graph(model: Any) -> bool:
+    return isinstance(model, nn.Module) and GRAPH_INPUTS in vars(model)
 
 
 def as_batch(item: Any) -> Batch:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -56,8 +57,9 @@ def computing(node: ir.Node, opsets: Mapping[str, int]) -> Compute:
         return _session_of(graph), names
 
     def compute(*values: Any) -> Sequence[Any]:
-        if function and (result := function(*values, **attributes)) is not NotImplemented:
-            return result if isinstance(result, tuple) else (result,)
+        with suppress(RuntimeError):  # as for a dtype that torch lacks. ONNX Runtime then decides
+            if function and (result := function(*values, **attributes)) is not NotImplemented:
+                return result if isinstance(result, tuple) else (result,)
         if any(isinstance(value, list) for value in values):
             raise PtqError(f"ptq cannot give a sequence of tensors to {node.op_type} ({node.name})")
         own, names = session(*(None if value is None else value.dtype for value in values))

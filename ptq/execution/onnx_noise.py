@@ -16,22 +16,22 @@ _PERIOD = 16381  # a prime, so that the rows of a tensor do not repeat each othe
 def with_fixed_noise(serialized: bytes) -> bytes:
     """The graph with each random node replaced by a lookup in one table of random numbers."""
     model = onnx.load_from_string(serialized)
-    _replace_in(model.graph)
+    _replace_in(model.graph, max(each.version for each in model.opset_import))
     return model.SerializeToString()
 
 
-def _replace_in(graph: onnx.GraphProto) -> None:
+def _replace_in(graph: onnx.GraphProto, opset: int) -> None:
     for index, node in reversed([*enumerate(graph.node)]):
         for attribute in node.attribute:
-            _replace_in(attribute.g)
+            _replace_in(attribute.g, opset)
         if node.op_type in RANDOM and not node.domain:
-            steps = _lookup(node)
+            steps = _lookup(node, opset)
             del graph.node[index]
             for step in reversed(steps):
                 graph.node.insert(index, step)
 
 
-def _lookup(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+def _lookup(node: onnx.NodeProto, opset: int) -> list[onnx.NodeProto]:
     given = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
     steps: list[onnx.NodeProto] = []
 
@@ -54,7 +54,7 @@ def _lookup(node: onnx.NodeProto) -> list[onnx.NodeProto]:
         "Gather", constant(table.astype(np.float32)), add("Mod", places, constant(_PERIOD))
     )
     values = add("Reshape", values, shape)
-    if node.input and "dtype" not in given:
+    if node.input and "dtype" not in given and opset >= 15:  # before that, float32 is assumed
         add("CastLike", values, node.input[0])
     else:
         add("Cast", values, to=given.get("dtype", onnx.TensorProto.FLOAT))

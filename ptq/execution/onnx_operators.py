@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 
+from ptq.execution.lengths import to_whole
+
 _CASTS = {ir.DataType[name] for name in ("FLOAT", "FLOAT16", "DOUBLE", "INT32", "INT64", "BOOL")}
 
 
@@ -69,7 +71,7 @@ def _reduce(
 ) -> Any:
     if axes is None or not axes.numel() or not x.is_floating_point():
         return NotImplemented
-    return function(x, axes.tolist(), keepdim=bool(keepdims))
+    return function(x, dim=axes.tolist(), keepdim=bool(keepdims))
 
 
 def _pool(
@@ -125,6 +127,9 @@ _ALIKE += ("Relu", "Add", "Sub", "Mul", "MatMul", "Where")  # type: ignore[assig
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: _plain(getattr(torch, name.lower())) for name in _ALIKE},
+    **{
+        name: partial(to_whole, getattr(torch, name.lower())) for name in ("Ceil", "Floor", "Round")
+    },
     "Div": lambda a, b: a.div(b, rounding_mode=None if a.is_floating_point() else "trunc"),
     "Pow": lambda x, power: x.pow(power).to(x.dtype),
     "Sum": lambda *terms: reduce(torch.add, terms),
@@ -147,7 +152,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "InstanceNormalization": lambda x, w, b, epsilon=1e-5: F.group_norm(x, len(w), w, b, epsilon),
     "ReduceMean": partial(_reduce, torch.mean),
     "ReduceSum": partial(_reduce, torch.sum),
-    "ReduceL2": partial(_reduce, lambda x, axes, keepdim: x.norm(dim=axes, keepdim=keepdim)),
+    "ReduceL2": partial(_reduce, torch.linalg.vector_norm),
     "GlobalAveragePool": lambda x: x.mean([*range(2, x.dim())], keepdim=True),
     "MaxPool": partial(_pool, "max"),
     "AveragePool": partial(_pool, "avg"),

@@ -95,7 +95,7 @@ def test_every_target_names_a_release_or_finds_one_for_each_file():
     [
         ("int8", [], (4, 16), "1.18"),
         ("int4", ["server=none", "weights.group_size=16"], (4, 16), "1.19"),
-        ("int8-onnxruntime-fast", [], (4, 16), "1.24"),
+        ("int8-onnxruntime-fast", [], (4, 16), "1.19"),
         ("fp8-h100", [], (4, 3, 16), "1.32"),
     ],
 )

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import onnx
 import onnx_ir as ir
 
+from ptq.execution.batches import map_leaves
+
 Shape = tuple[int | str, ...]
 """A number is a fixed axis and a word is a dynamic one. Axes with the same word are equal."""
 Sizes = dict[str, int]
@@ -124,6 +126,15 @@ class Interface:
             unequal = (["!=", word, size] for word, size in sizes.items())
             conditions.append(reduce(lambda a, b: ["or", a, b], unequal))
         return replace(self, conditions=tuple(conditions))
+
+    def renamed(self, old: str, new: str) -> "Interface":
+        """The interface with another word for one dynamic axis."""
+
+        def rename(tree: Any) -> Any:
+            return map_leaves(lambda word: new if word == old else word, tree, str)
+
+        example = {rename(word): size for word, size in self.example.items()}
+        return Interface(rename(self.shapes), rename(self.conditions), example)
 
     def in_words(self) -> list[str]:
         return [

@@ -16,10 +16,12 @@ Release = tuple[int, int]
 _FOR_IR_VERSION = {10: (1, 18)}
 _FOR_OPSET = {
     19: (1, 18),
+    20: (1, 18),
     21: (1, 19),  # 1.18 takes this opset, but neither int4 nor scales for groups, which it is for
     23: (1, 24),  # 1.23 takes this opset, but has no QuantizeLinear in it
 }
 _FOR_CONV_AT_OPSET = {21: (1, 20)}  # 1.19 crashes on a convolution's weight in groups
+_FOR_FUSED_ATTENTION = (1, 20)  # the first whose mask may be the same for all heads
 # Earlier releases fuse a product of FP8 codes into a kernel for integers, and then reject it.
 _FOR_FP8_GEMM, _FOR_FP8_MATMUL = (1, 22), (1, 32)
 _NEWEST = (1, 32)  # ptq needs this release itself, and checks every export in it or a later one
@@ -33,6 +35,8 @@ def oldest_release(*files: Path) -> str:
 def _needs(graph: Graph) -> Iterator[Release]:
     yield _FOR_IR_VERSION.get(graph.proto.ir_version, _NEWEST)
     yield _FOR_OPSET.get(opset := graph.nodes.opset_imports[""], _NEWEST)
+    if any(node.op_type == "MultiHeadAttention" for node in graph.nodes.all_nodes()):
+        yield _FOR_FUSED_ATTENTION
     for site in graph.sites.values():
         product = site.products[0]
         if product.op_type == "Conv" and opset in _FOR_CONV_AT_OPSET:

@@ -36,7 +36,8 @@ from ptq.export.onnx.interface import Interface, Shape, Sizes
 from ptq.export.onnx.iree.binary import require_compiler, written
 from ptq.export.onnx.nodes.cache import store_past_as_codes
 from ptq.export.onnx.nodes.expansion import expand_placeholders
-from ptq.export.onnx.nodes.guards import admit_any_empty_past, enforce
+from ptq.export.onnx.nodes.guards import enforce
+from ptq.export.onnx.nodes.loaders import fit_past_to_loaders
 from ptq.export.onnx.own_graph import own_graph
 from ptq.export.onnx.trace.axes import Example, checked_shapes, examples_to_trace, varied_axes
 from ptq.export.onnx.trace.experts import experts_traceable
@@ -197,7 +198,7 @@ def _write_own_graph(
     with inference(model):
         graph = own_graph(model, batches[0], options.shapes)
     if fused := is_fused(model, options.target):
-        rewrite_for_fusion(graph)
+        rewrite_for_fusion(graph, is_traced=False)
     expand_placeholders(graph, model, options.target, fused)
     mark(graph, options.target, (), None, False)
     graph.producer_name, graph.producer_version = "ptq", __version__
@@ -293,7 +294,10 @@ def _traces(
             present = expand_placeholders(traced.model, model, target, fused)
         _check_words_kept(traced.interface, options.shapes)
         if options.for_optimum and options.with_past:
-            admit_any_empty_past(traced.model.graph)
+            traced = traced._replace(
+                interface=fit_past_to_loaders(model, traced.model.graph, traced.interface)
+            )
+            wanted = traced.interface.sizes_of(own)
         if options.with_past and cache_quantizers(model):
             store_past_as_codes(traced.model.graph, target)
         half = float_dtype_of(model) if options.half else None

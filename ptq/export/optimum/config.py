@@ -39,6 +39,9 @@ def write_configs(model: Any, folder: Path) -> None:
             model.generation_config.to_json_file(folder / "generation_config.json")
             config |= {k: getattr(model.generation_config, k) for k in _GENERATION if k in config}
     config |= {"architectures": [type(model).__name__], "dtype": dtype_name(float_dtype_of(model))}
+    # In a browser, transformers.js would look for model_quantized.onnx, and for no file of weights.
+    is_large = any(folder.glob("onnx/*.onnx_data"))
+    config["transformers.js_config"] = {"dtype": "fp32", "use_external_data_format": is_large}
     write_json(folder / "config.json", for_version_4(config))
     save_pooling(model, folder)
 

@@ -17,7 +17,7 @@ from ptq.export.optimum.tasks import DECODER_IDS, DECODER_MASK, MASK, Task, find
 from ptq.models.encoder_decoder import as_decoder, as_encoder
 from ptq.models.past import PAST
 
-WHOLE = "model.onnx"
+WHOLE = "onnx/model.onnx"  # where transformers.js looks. Optimum looks everywhere
 ENCODER = "encoder_model.onnx"
 FIRST_STEP = "decoder_model.onnx"
 LATER_STEP = "decoder_with_past_model.onnx"

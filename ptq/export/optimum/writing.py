@@ -58,12 +58,11 @@ def export_verified(
     with on_one_device(model), output.checked(source_files(model)).written() as new:
         data = checking.as_fed(model, task, batches)
         total = state.require_ok(checking.check_model(model, task, data), output.path)
-        write_configs(model, new)
         write_processor(model, processor, new)
         copy_licence(model, new)
-        remove_local_paths(new)
         for part in parts_of_folder(model, task, data):
             log.info(f"Writing {part.file}")
+            (new / part.file).parent.mkdir(exist_ok=True)
             options = onnx.OnnxOptions(ONNXRUNTIME, task.kind == "decoder", part.shapes, True)
             with acting_as(model, part.file):
                 verdict, interface = onnx.write_graph(model, part.batches, new / part.file, options)
@@ -71,4 +70,6 @@ def export_verified(
             state.require_ok(total, output.path)
             if task.kind == "encoder":
                 onnx.warn_of_limits(interface, options, varied_axes(model, part.batches))
+        write_configs(model, new)
+        remove_local_paths(new)
     return total

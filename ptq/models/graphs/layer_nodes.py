@@ -7,6 +7,7 @@ import onnx_ir as ir
 from torch import Tensor
 
 from ptq.layers.geometry import Geometry
+from ptq.models.graphs.editing import only_reader
 
 Floats = Callable[[ir.Value | None], Tensor | None]
 """Gives a value's numbers if it is a float constant, and otherwise None."""
@@ -37,14 +38,6 @@ def recognized(node: ir.Node, floats: Floats) -> Found | None:
     if found and found.bias is None and not found.geometry.spatial:
         found = _with_added_bias(found, floats)
     return _with_batch_norm(found, floats) if found and found.geometry.spatial else found
-
-
-def only_reader(node: ir.Node, op_type: str) -> ir.Node | None:
-    """The node that alone reads this one's output, if it is of this type."""
-    y = node.outputs[0]
-    reader = y.uses()[0].node if len(y.uses()) == 1 and not y.is_graph_output() else None
-    fits = reader and (reader.domain, reader.op_type, reader.graph) == ("", op_type, node.graph)
-    return reader if fits else None
 
 
 def _linear(

@@ -12,7 +12,6 @@ from functools import cache
 from math import prod
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
 import torch
@@ -20,6 +19,7 @@ from torch import Tensor, nn
 
 from ptq.execution.onnx_nodes import as_tensor, computing, subgraphs, values_read
 from ptq.models.graphs import layer_nodes
+from ptq.models.graphs.editing import END, add_before, only_reader
 from ptq.models.graphs.program import CALL, DOMAIN, MODULES, ModuleSpec, Specs
 
 # In elements. A float constant stays in the skeleton if it is no matrix, and is small.
@@ -91,17 +91,15 @@ class _Lifter:
         module = self._module(
             node, [v for v in operands if v and self._is_constant(v)], spec, tensors
         )
-        call = self._call(module, node, [self._padded(node, node.inputs[0], found.padding)])
-        self._replace(
-            found.nodes, self._padded(node, call.outputs[0], [-n for n in found.cropping])
-        )
+        call = self._call(module, node, [_padded(node, node.inputs[0], found.padding)])
+        self._replace(found.nodes, _cropped(node, call.outputs[0], found.cropping))
 
     def take_norm(self, node: ir.Node) -> None:
         """A vector that multiplies, with the one that is then added. A fold is proven by trial."""
         if not (node.op_type == "Mul" or node.op_type.endswith("Normalization")):
             return
         places = [(node, index) for index in range(len(node.inputs))]
-        if node.op_type == "Mul" and (add := layer_nodes.only_reader(node, "Add")):
+        if node.op_type == "Mul" and (add := only_reader(node, "Add")):
             places += [(add, 0), (add, 1)]
         found = ((place, self.floats(place[0].inputs[place[1]])) for place in places)
         vectors = [
@@ -160,13 +158,9 @@ class _Lifter:
                 map(torch.equal, known.tensors.values(), tensors.values())
             ):
                 return known
-        named = (str(root.name) for root in roots if re.search(r"\.(weight|bias)$", str(root.name)))
-        own = re.sub(rf"/{node.op_type}(_\d+)?$", "", node.name or "")
-        name = next(named, "").rpartition(".")[0] or (roots[0].name if spec.why_float else own)
+        name = _name_for(node, [str(root.name) for root in roots], is_operand=bool(spec.why_float))
         contiguous = {key: tensor.contiguous() for key, tensor in tensors.items()}
-        new = self.modules[tuple(roots), spec, node] = _Module(
-            name or node.op_type, spec, contiguous
-        )
+        new = self.modules[tuple(roots), spec, node] = _Module(name, spec, contiguous)
         return new
 
     def _call(
@@ -182,16 +176,24 @@ class _Lifter:
         replace, old = ir.convenience.replace_nodes_and_values, nodes[-1].outputs[:1]
         replace(self.graph, nodes[0], nodes, [], old, [y])
 
-    def _padded(self, before: ir.Node, x: Any, sides: Sequence[int]) -> ir.Value:
-        """`x` with its spatial axes padded, or cut by a negative amount."""
-        if not any(sides):
-            return x
-        begin, end = sides[: len(sides) // 2], sides[len(sides) // 2 :]
-        amounts = ir.node(
-            "Constant", [], {"value": ir.tensor(np.array([0, 0, *begin, 0, 0, *end]))}
-        )
-        self.graph.insert_before(before, [amounts, pad := ir.node("Pad", [x, *amounts.outputs])])
-        return pad.outputs[0]
+
+def _padded(before: ir.Node, x: Any, sides: Sequence[int]) -> ir.Value:
+    begin, end = sides[: len(sides) // 2], sides[len(sides) // 2 :]
+    return add_before(before, "Pad", x, [0, 0, *begin, 0, 0, *end]) if any(sides) else x
+
+
+def _cropped(before: ir.Node, y: ir.Value, sides: Sequence[int]) -> ir.Value:
+    begin, end = sides[: len(sides) // 2], [-n or END for n in sides[len(sides) // 2 :]]
+    return add_before(before, "Slice", y, begin, end, range(2, 2 + len(end))) if any(sides) else y
+
+
+def _name_for(node: ir.Node, weights: list[str], is_operand: bool) -> str:
+    """The name that the module had before it was exported, as far as the graph still tells."""
+    if own := next((name for name in weights if name.endswith((".weight", ".bias"))), None):
+        return own.rpartition(".")[0]
+    if "/" in (node.name or "") and not is_operand:
+        return re.sub(rf"/{node.op_type}(_\d+)?$", "", str(node.name))
+    return weights[0] if weights else node.op_type
 
 
 def _is_matrix(shape: Sequence[int]) -> bool:

@@ -7,6 +7,7 @@ initializer of the main graph.
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 import onnx
@@ -17,6 +18,7 @@ from onnx import version_converter
 from ptq.errors import PtqError, explained
 from ptq.execution.onnx_noise import NOISE, RANDOM
 from ptq.files import is_inside
+from ptq.models.graphs.editing import only_reader
 
 OPSET = 19  # the first with FP8, and the one that ONNX Runtime, TensorRT and MIGraphX all take
 WAS_HALF = "ptq.was_float16"
@@ -45,6 +47,7 @@ def read_graph(path: Path, fetch: Callable[[str], object]) -> ir.Model:
     with explained(f"cannot bring {path} to opset {OPSET}"):
         _widen(model)
         model = at_opset(model, OPSET)
+        _unflatten_softmaxes(model.graph)
         _lift_constants(model)
     if any(node.op_type in RANDOM for node in model.graph.all_nodes()):
         model.metadata_props[NOISE] = "true"
@@ -184,6 +187,22 @@ def at_opset(model: ir.Model, least: int) -> ir.Model:
     for value, own in zip(new.graph.outputs, graph.outputs, strict=True):
         value.shape = own.shape or value.shape  # inference renames their axes
     return new
+
+
+def _unflatten_softmaxes(graph: ir.Graph) -> None:
+    """ONNX's converter flattens an old Softmax's input even along the last axis. Undo that."""
+    flattens: list[Any] = [node for node in graph if node.op_type == "Flatten"]
+    for flatten in flattens:
+        x, node = flatten.inputs[0], only_reader(flatten, "Softmax")
+        reshape: Any = node and only_reader(node, "Reshape")
+        shape = reshape and reshape.inputs[1].producer()
+        is_restored = shape and (shape.op_type, shape.inputs[:1]) == ("Shape", (x,))
+        is_last = flatten.attributes.get_int("axis", 1) in (-1, len(x.shape or ()) - 1)
+        if node and is_restored and is_last and node.attributes.get_int("axis", -1) in (-1, 1):
+            graph.insert_before(node, plain := ir.node("Softmax", [x]))
+            ir.convenience.replace_nodes_and_values(
+                graph, node, [reshape, node], [], reshape.outputs, plain.outputs
+            )
 
 
 def is_unofficial(node: ir.Node) -> bool:

@@ -15,6 +15,7 @@ from ptq.layers import quant_layers
 from tests import models
 
 FAST = "int8-onnxruntime-fast"
+SPELLED_OUT = {"FusedMatMul": 2, "Softmax": 2, "MatMul": 2, "Expand": 2}  # those are of the mask, not of keys
 
 
 def operators(path):
@@ -29,18 +30,18 @@ def operators(path):
 @pytest.mark.parametrize(
     ("name", "shapes", "present"),
     [
-        ("bert", None, {"Gelu": 2, "LayerNormalization": 5, "QuantizeLinear": 10}),
-        ("bert", {"input_ids": (1, 16)}, {"Gelu": 2}),
-        ("llama", None, {"SimplifiedLayerNormalization": 5, "QuantizeLinear": 9}),
+        ("bert", None, {"If": 2, "Gelu": 2, "LayerNormalization": 5, "QuantizeLinear": 10}),
+        ("bert", {"input_ids": (1, 16)}, {"If": 2, "Gelu": 2}),
+        ("llama", None, {"SimplifiedLayerNormalization": 5, "QuantizeLinear": 9} | SPELLED_OUT),
     ],
 )
-def test_each_layer_and_each_attention_is_one_kernel(tmp_path, name, shapes, present):
+def test_each_layer_is_one_kernel_and_attention_copies_nothing(tmp_path, name, shapes, present):
     build, data = models.ZOO[name]
     model, path = ptq.quantize(build(), data(), FAST), tmp_path / "m.onnx"
     ptq.export_onnx(model, data()[0], path, shapes=shapes)
-    assert {node.domain for node in onnx.load(path).graph.node} == {""}
-    expected = present | {"MatMulIntegerToFloat": len(quant_layers(model)), "Attention": 2}
-    expected |= dict.fromkeys(("MatMul", "Gemm", "Softmax", "SkipLayerNormalization"), 0)
+    assert next(each.version for each in onnx.load(path).opset_import if not each.domain) == 21
+    expected = dict.fromkeys(("MatMul", "Gemm", "Softmax", "SkipLayerNormalization"), 0)
+    expected |= present | {"MatMulIntegerToFloat": len(quant_layers(model))}
     found = operators(path)
     assert {op: found[op] for op in expected} == expected
 
@@ -56,7 +57,7 @@ class Attending(nn.Module):
         y = y + F.scaled_dot_product_attention(
             q, k[:, :, :1], v[:, :, :1], is_causal=True, scale=2.0
         )
-        return self.out(y.transpose(1, 2).flatten(2))
+        return self.out(F.rms_norm(y.transpose(1, 2).flatten(2), (16,), x[0, 0]))
 
 
 def test_a_mask_that_broadcasts_and_a_convolution_pass_the_proof(tmp_path):

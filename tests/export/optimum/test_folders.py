@@ -104,7 +104,7 @@ def test_a_decoder_takes_the_empty_past_that_optimum_guesses(cli, tmp_path):
     assert "It loads in ONNX Runtime 1.18 and later." in result.out
     assert not is_export(tmp_path / "q")
 
-    graph, ids = session(tmp_path / "o" / "model.onnx"), batch["input_ids"][:1]
+    graph, ids = session(tmp_path / "o/onnx/model.onnx"), batch["input_ids"][:1]
     feed = {"input_ids": ids.numpy(), "position_ids": np.arange(9)[None]}
     feed["attention_mask"] = np.ones_like(feed["input_ids"])
     guess = np.zeros((1, 2, 0, 8), np.float32)  # the model has 1 head of 12
@@ -189,7 +189,7 @@ def test_a_ctc_graph_finds_the_padding_that_optimum_passes_no_mask_for(tmp_path)
     with pytest.raises(ptq.PtqError, match="cannot pass attention_mask"):
         fed(model, task_of(model), Batch((), padded))
     ptq.export_optimum(ptq.quantize(model, [padded], models.recipe("int8")), padded, tmp_path / "o")
-    session = onnxruntime.InferenceSession(tmp_path / "o" / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "o/onnx/model.onnx")
     found = torch.from_numpy(session.run(None, {"input_values": padded["input_values"].numpy()})[0])
     unmasked = models.output(model, {"input_values": padded["input_values"]})
     assert models.distance(found, models.output(model, padded)) < 0.1 * models.distance(

@@ -8,8 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptq.export.onnx.graph import GUARD_TAG
-from ptq.export.onnx.interface import COMPARISONS, OPERATORS, UNLESS_EMPTY, Expression, Interface
-from ptq.models.past import PAST
+from ptq.export.onnx.interface import COMPARISONS, OPERATORS, Expression, Interface
 
 _INT, _FLOAT, _BOOL = ir.DataType.INT64, ir.DataType.DOUBLE, ir.DataType.BOOL
 _FP8 = ir.DataType.FLOAT8E4M3FNUZ
@@ -44,28 +43,6 @@ def enforce(graph: ir.Graph, interface: Interface) -> None:
         node.replace_input_with(index, checked)
     casts = sum(value.dtype == _FP8 for value in graph.inputs)  # of an FP8 past, which come first
     graph.insert_before(graph.node(casts), builder.nodes)
-
-
-def admit_any_empty_past(graph: ir.Graph) -> None:
-    """Let a decoder's past have any number and size of heads, as long as it holds no tokens.
-
-    Optimum guesses both from the config for the first step, and is wrong for many models. A Reshape
-    gives the empty tensor its real shape, and changes nothing in a past that holds tokens.
-    """
-    for x in graph.inputs:
-        if str(x.name).startswith(f"{PAST}.") and x.shape:
-            batch, heads, tokens, size = x.shape
-            readers, copied = list(x.uses()), 0  # to Reshape, 0 means the input's own size
-            sizes = ir.tensor(np.array([copied, heads, copied, size], dtype=np.int64))
-            shape = ir.node("Constant", [], {"value": sizes}, name=f"{x.name}/shape")
-            reshape = ir.node("Reshape", [x, *shape.outputs], name=f"{x.name}/reshape")
-            for node in (shape, reshape):
-                node.outputs[0].name = f"{node.name}/value"
-            reshape.outputs[0].type, reshape.outputs[0].shape = x.type, x.shape
-            x.shape = ir.Shape([batch, f"{heads}{UNLESS_EMPTY}", tokens, f"{size}{UNLESS_EMPTY}"])
-            for node, index in readers:
-                node.replace_input_with(index, reshape.outputs[0])
-            graph.insert_before(graph.node(0), [shape, reshape])
 
 
 class _Builder:

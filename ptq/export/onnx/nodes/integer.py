@@ -14,8 +14,8 @@ import torch
 from ptq.export.onnx.graph import is_blocked
 from ptq.export.onnx.nodes.builder import Nodes, finished_output, transformed_input
 from ptq.export.onnx.nodes.qdq import has_small_weights
-from ptq.export.onnx.trace.fusing import add_before
 from ptq.layers import QuantLayer, parts_of
+from ptq.models.graphs.editing import add_before
 from ptq.numerics.formats import MOST_INT8_TERMS
 
 

@@ -27,16 +27,15 @@ from ptq.export.onnx.graph import Call, graph_outputs, is_blocked
 from ptq.export.onnx.interface import Interface
 from ptq.export.onnx.trace.axes import Example
 from ptq.export.onnx.trace.decomposition import for_onnx_export
-from ptq.export.onnx.trace.fusing import rewrite_for_fusion
+from ptq.export.onnx.trace.fusing import FUSED_OPSET, rewrite_for_fusion
 from ptq.export.onnx.trace.guards import traced_interface
 from ptq.export.onnx.trace.shortcuts import shortcuts
 from ptq.layers import QuantEmbedding, QuantLayer, quant_embeddings
 from ptq.layers.attention import products_replaced
+from ptq.models.graphs.reading import OPSET
 from ptq.models.kv_cache import roundings_replaced
 
-OPSET = 19  # the first with FP8, and the one that ONNX Runtime, TensorRT and MIGraphX all take
 BLOCKED_OPSET = 21  # the first with int4, and with scales for groups
-FUSED_OPSET = 23  # the first with Attention
 PLACEHOLDER_DOMAIN = "ptq"
 
 
