@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from ptq.calibrate.exports import exports_of, require_accepted
 from ptq.calibrate.held_out import MeasuringData, by_part, given_data, split_batches
 from ptq.calibrate.refine.budget import Budget, Tuning
-from ptq.calibrate.refine.judge import Judge, Trial, worst_trial
+from ptq.calibrate.refine.judge import Incomparable, Judge, Trial, worst_trial
 from ptq.calibrate.refine.mixing import require_mixable, solved_in_a_mix
 from ptq.calibrate.refine.outcome import Repairs, described, past_the_ceiling, repairs_made
 from ptq.calibrate.refine.repairing import Repairer, cautious, size_with
@@ -220,7 +220,14 @@ def _gated(solver: Solver, first: Solution, data: MeasuringData, target: Target 
     recipe, calls = first.recipe, solver.calls
     limit = partial(standing, quality=recipe.quality)
     judges = [Judge(part, own, limit, calls.ranks) for part, own in by_part(data, calls).items()]
-    if (trial := worst_trial(judges, first)) is None:
+    try:
+        trial = worst_trial(judges, first)
+    except Incomparable as error:
+        if recipe.quality:
+            raise
+        warn(f"the distance from float is not measured: {error.why}")
+        trial = None
+    if trial is None:
         return first, None, None
     if recipe.quality:
         log.info(f"Measured {trial.standing.words}, on {trial.distance.counted()}")

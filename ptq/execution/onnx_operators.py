@@ -16,8 +16,6 @@ import torch.nn.functional as F
 from onnx_ir.tensor_adapters import to_torch_dtype
 from torch import Tensor
 
-from ptq.execution.lengths import to_whole
-
 _CASTS = {ir.DataType[name] for name in ("FLOAT", "FLOAT16", "DOUBLE", "INT32", "INT64", "BOOL")}
 
 
@@ -127,9 +125,6 @@ _ALIKE += ("Relu", "Add", "Sub", "Mul", "MatMul", "Where")  # type: ignore[assig
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: _plain(getattr(torch, name.lower())) for name in _ALIKE},
-    **{
-        name: partial(to_whole, getattr(torch, name.lower())) for name in ("Ceil", "Floor", "Round")
-    },
     "Div": lambda a, b: a.div(b, rounding_mode=None if a.is_floating_point() else "trunc"),
     "Pow": lambda x, power: x.pow(power).to(x.dtype),
     "Sum": lambda *terms: reduce(torch.add, terms),

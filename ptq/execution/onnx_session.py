@@ -3,7 +3,7 @@
 import ctypes
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -104,7 +104,7 @@ class Session:
                 raise RuntimeFailure(message) from error
             if count:
                 nodes = onnx.load(optimized, load_external_data=False).graph.node
-                self.operators.update(node.op_type.removeprefix("Nhwc") for node in nodes)
+                self.operators.update(_counted(nodes))
         self.inputs = {value.name: value.shape for value in self._session.get_inputs()}
         self._types = {v.name: _NARROW_TYPES.get(v.type) for v in self._session.get_inputs()}
         self.metadata = self._session.get_modelmeta().custom_metadata_map
@@ -126,6 +126,14 @@ class Session:
             message = f"ONNX Runtime cannot run the graph on {shapes}: {cause(error)}"
             raise RuntimeFailure(message) from error
         return {name: _tensor(value) for name, value in zip(names, values, strict=True)}
+
+
+def _counted(nodes: Sequence[onnx.NodeProto]) -> Iterator[str]:
+    """Their types, without the Gather that reorders a shape wherever a Transpose has moved."""
+    shapes = {node.output[0] for node in nodes if node.op_type == "Shape"}
+    for node in nodes:
+        if not (node.op_type == "Gather" and node.input[0] in shapes):
+            yield node.op_type.removeprefix("Nhwc")
 
 
 def session_of_export(file: Path) -> Session:

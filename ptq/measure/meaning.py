@@ -102,7 +102,8 @@ class Meaning:
             for name, tensor in floats.items():
                 if name not in side or side[name].shape != tensor.shape:
                     raise PtqError(
-                        f"the two models differ in their output {name!r}: are they a pair?"
+                        f"the two models differ in their output {name!r}: are they a pair? "
+                        "An output whose size depends on its values cannot be compared."
                     )
             own = {name: side[name].to(tensor.device) for name, tensor in floats.items()}
             reading = _of_others([_unpadded(own[n], n, masks_at, inputs) for n in rest])

@@ -9,7 +9,7 @@ from ptq.execution.onnx_operators import OPERATORS
 
 X, Y = torch.randn(2, 2, 4, 5, 6, generator=torch.Generator().manual_seed(0))
 ROW, CHANNELS, LAST = Y[0, 0, 0], Y[0, :, 0, 0], 2**63 - 1
-UNARY = "Ceil Floor Round Abs Neg Reciprocal Exp Erf Sin Cos Tanh Sigmoid Relu HardSwish Softplus Identity Flatten"
+UNARY = "Abs Neg Reciprocal Exp Erf Sin Cos Tanh Sigmoid Relu HardSwish Softplus Identity Flatten"
 UNARY += (
     " GlobalAveragePool Transpose Shape Squeeze Gelu HardSigmoid LeakyRelu Softmax LogSoftmax Clip"
 )

@@ -191,6 +191,18 @@ def test_random_nodes_stay_random_and_an_input_may_lack_a_batch_axis(cli):
     assert_close_to("m.onnx", 0.05, x=np.random.randn(3, 16).astype("f4"), level=np.zeros(96, "f4"))
 
 
+def test_a_length_that_depends_on_values_needs_quality_none(cli):
+    body = """
+        h = MatMul(x, a) size = ReduceL1<keepdims=0>(h) end = Mul(size, many)
+        y = Range(zero, end, one)
+    """
+    numbers = {"many": np.float32(100), "zero": np.float32(0), "one": np.float32(1)}
+    graphs.written("m.onnx", "(float[1, 16] x) => (float[n] y)", body, a=(16, 96), **numbers)
+    refused = cli("calibrate", "--model", "m.onnx", "--data", "data.npz", "--out", "q")
+    assert refused.code == 2 and "depends on its values" in refused.err
+    assert there_and_back(cli, "m.onnx", "data.npz", "--set", "quality=none")["distance"] is None
+
+
 def test_the_ceiling_finds_the_layer_that_the_graph_magnifies(cli):
     body = "h = MatMul(x, a) w = Mul(h, far) s = Sin(w) k = MatMul(x, d) r = Add(s, k) y = Gemm<transB=1>(r, b, c)"
     graphs.written("m.onnx", MLP[0], body, d=(16, 96), far=np.float32(300), **MLP_WEIGHTS)

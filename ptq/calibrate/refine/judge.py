@@ -51,6 +51,17 @@ class Trial(NamedTuple):
     judge: "Judge"
 
 
+class Incomparable(PtqError):
+    """The outputs of the float and the quantized model have no distance."""
+
+    def __init__(self, why: str) -> None:
+        self.why = why
+        super().__init__(
+            f"cannot tell whether the quantized model is good: {why}. Quantize the part that gives "
+            "its scores, or set `quality: none` in the recipe and check the result yourself."
+        )
+
+
 def worst_trial(judges: Sequence["Judge"], solution: Solution) -> Trial | None:
     """The trial that is farthest from its limit, where each judge has one part of a model."""
     trials = [trial for judge in judges if (trial := judge.measure(solution))]
@@ -236,7 +247,4 @@ def _require_comparable(expected: Outputs, found: Outputs) -> None:
     if changed or not floats:
         why = "it returns no float tensor"
         why = f"the shape of its output {changed[0]!r} depends on its values" if changed else why
-        raise PtqError(
-            f"cannot tell whether the quantized model is good: {why}. Quantize the part that gives "
-            "its scores, or set `quality: none` in the recipe and check the result yourself."
-        )
+        raise Incomparable(why)

@@ -15,7 +15,12 @@ from ptq.layers import quant_layers
 from tests import models
 
 FAST = "int8-onnxruntime-fast"
-SPELLED_OUT = {"FusedMatMul": 2, "Softmax": 2, "MatMul": 2, "Expand": 2}  # those are of the mask, not of keys
+SPELLED_OUT = {
+    "FusedMatMul": 2,
+    "Softmax": 2,
+    "MatMul": 2,
+    "Expand": 2,
+}  # those are of the mask, not of keys
 
 
 def operators(path):
