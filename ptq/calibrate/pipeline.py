@@ -47,7 +47,7 @@ from ptq.numerics.ggml_types import GGML_TYPES
 from ptq.progress import log
 from ptq.recipe import Recipe, RecipeLike
 from ptq.targets import LLAMA_CPP, Target, target_of
-from ptq.targets.choosing import chosen_recipe, in_fewer_bits, recipe_to_fit_a_size, target_named
+from ptq.targets.choosing import chosen_recipe, in_fewer_bits, recipe_name, target_named
 
 
 def quantize(
@@ -115,8 +115,7 @@ def tune(
     """
     budget = Budget(max_kl, max_drop, max_size, min_cosine, max_score_error)
     runtime = target_named(target)
-    if recipe is None and max_size is not None:
-        recipe = recipe_to_fit_a_size(runtime, bits)
+    recipe = recipe_name(runtime, bits, max_size is not None) if recipe is None else recipe
     resolved = chosen_recipe(recipe, runtime, bits)
     batches, held = split_batches(model, batches, held_out, share=2, fewest=2, labels=labels)
     data = MeasuringData(held, logits=logits)

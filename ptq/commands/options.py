@@ -24,7 +24,7 @@ def _option(help: str, *names: str, panel: str | None = None, **settings: Any) -
     return Option(*names, help=help, rich_help_panel=panel, **settings)
 
 
-_MODEL = "A hub id, a folder, or a function that builds the model: file.py:function"
+_MODEL = "A hub id, a folder, an .onnx file, or a function that builds the model: file.py:function"
 _DATA = (
     "A file, folder or glob of text, CSV, TSV, JSON, Parquet, images, sound or tensors; "
     "or a data set's NAME:CONFIG:SPLIT"

@@ -40,15 +40,12 @@ def run(shared: o.Shared, job: Job) -> Result:
         bits_of,
         chosen_recipe,
         recipe_name,
-        recipe_to_fit_a_size,
         target_named,
     )
 
     target = target_named(job.target)
-    name = job.recipe
-    if name is None and job.budget and job.budget.max_size is not None:
-        name = recipe_to_fit_a_size(target, job.bits)
-    name = recipe_name(target, job.bits) if name is None else name
+    has_size = bool(job.budget and job.budget.max_size is not None)
+    name = recipe_name(target, job.bits, has_size) if job.recipe is None else job.recipe
     recipe = chosen_recipe(name, target, job.bits, job.changes or ())
     from ptq.calibrate.pipeline import run_pipeline, tuning_of
     from ptq.calibrate.walk.journal import journal_for

@@ -72,10 +72,10 @@ class Quantized(NamedTuple):
     def dequantize(self, scratch: Sequence[Tensor] = ()) -> Tensor:
         """The real values. `scratch` is as in `decode_finite`."""
         fitted, spread = self.fitted, partial(self.scheme.spread, shape=self.shape)
-        if fitted.offset is None:
-            return decode_finite(self.centered(), spread(fitted.scale), scratch)
-        codes = self.scheme.unpack(self.codes, self.shape)
-        return decode_finite(codes, spread(fitted.scale), scratch).add_(spread(fitted.offset))
+        is_centred = fitted.zero_point is None and not self.scheme.via_fp8
+        codes = self.scheme.unpack(self.codes, self.shape) if is_centred else self.centered()
+        values = decode_finite(codes, spread(fitted.scale), scratch)
+        return values if fitted.offset is None else values.add_(spread(fitted.offset))
 
     def rows(self, ids: Tensor) -> "Quantized":
         """Some rows of a matrix, one for each element of `ids`."""

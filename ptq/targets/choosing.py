@@ -35,22 +35,19 @@ def bits_of(settings: LayerSettings) -> int:
     return format_named(settings.weights.format).bits
 
 
-def recipe_name(target: Target | None, bits: int | None) -> str:
-    """The most accurate quick recipe that the target runs on its fast kernels."""
+def recipe_name(target: Target | None, bits: int | None, to_fit_a_size: bool = False) -> str:
+    """The most accurate quick recipe that the target runs on its fast kernels.
+
+    To fit a size, llama.cpp's types are chosen later, which needs the solver for the smallest.
+    """
+    if to_fit_a_size and target is LLAMA_CPP and bits is None:
+        bits = 4
     if bits not in (None, *DEFAULTS):
         raise PtqError(f"the bits are 8 or 4; got {bits!r}")
     if name := recipe_in(target, bits or 8):
         return name
     others = listing([each.name for each in TARGETS.values() if recipe_in(each, bits or 8)])
     raise PtqError(f"{target and target.title} takes no recipe in {bits} bits. These do: {others}")
-
-
-def recipe_to_fit_a_size(target: Target | None, bits: int | None) -> str | None:
-    """The recipe that `tune --max-size` starts from, if not the target's usual one.
-
-    For llama.cpp it chooses the types itself, and needs the solver that suits the smallest.
-    """
-    return recipe_name(target, 4) if target is LLAMA_CPP and bits is None else None
 
 
 def recipe_in(target: Target | None, bits: int) -> str | None:

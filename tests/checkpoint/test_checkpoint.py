@@ -196,6 +196,29 @@ def test_stored_types_of_ggml_keep_their_meaning():
     assert all(torch.equal(model[name].weight, weight) for name, weight in expected.items())
 
 
+def test_a_stored_onnx_source_gives_the_same_outputs():
+    expected = load_file(FIXTURES / "format-3-graph.safetensors")
+    found = ptq.load(FIXTURES / "format-3-graph")(ids=expected["ids"])["y"]
+    torch.testing.assert_close(found, expected["y"], rtol=1e-4, atol=1e-5)
+
+
+class Rewritten(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = torch.nn.ConvTranspose1d(4, 4, 3, 2, 1, 1, groups=2)
+        self.rnn, self.attention = torch.nn.GRU(4, 4), torch.nn.MultiheadAttention(4, 2)
+
+    def forward(self, x):
+        y = self.rnn(self.up(x).permute(2, 0, 1))[0]
+        return self.attention(y, y, y)[0]
+
+
+def test_stored_rewrites_give_the_same_outputs():
+    expected = load_file(FIXTURES / "format-3-rewrites.safetensors")
+    found = ptq.load(FIXTURES / "format-3-rewrites", Rewritten())(expected["x"])
+    torch.testing.assert_close(found, expected["y"], rtol=1e-4, atol=1e-5)
+
+
 def test_stored_embeddings_give_the_same_outputs():
     model = ptq.load(FIXTURES / "format-2-embeddings")
     expected = load_file(FIXTURES / "format-2-embeddings.safetensors")

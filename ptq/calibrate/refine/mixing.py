@@ -88,9 +88,8 @@ def _mixed_keys(
         # A module's experts have layers of two widths, which may have started in different types.
         for kind in dict.fromkeys(kinds):
             own = tuple(name for name, each in zip(names, kinds, strict=True) if each == kind)
-            is_pinned = any(
-                matches(pattern, own) for pattern in pins
-            )  # so it seems to gain nothing
+            # A layer whose format an override sets is given no effect, so it keeps that format.
+            is_pinned = any(matches(pattern, own) for pattern in pins)
             start[_unit(own, records, {} if is_pinned else found, kind)] = kind
     chosen = allotted(start, room)
 

@@ -111,8 +111,9 @@ def _require_unchanged(weights: Mapping[str, Weight], floats: Mapping[str, Weigh
     def is_changed(name: str) -> bool:
         if name not in floats or floats[name].shape != weights[name].shape:
             return True
-        pairs = zip(weights[name].values(), floats[name].values(), strict=True)
-        return not (weights[name].is_quantized or all(torch.equal(*pair) for pair in pairs))
+        if weights[name].is_quantized:
+            return False
+        return not all(map(torch.equal, weights[name].values(), floats[name].values()))
 
     if changed := list(filter(is_changed, weights)):
         raise PtqError(
