@@ -27,6 +27,7 @@ from ptq.calibrate.refine.repairing import Repairer, cautious, size_with
 from ptq.calibrate.selection import require_float_model, select_layers, warn_of_float_weights
 from ptq.calibrate.solution import Solution
 from ptq.calibrate.solver import Solver
+from ptq.calibrate.transform.proof import require_unchanged_by
 from ptq.calibrate.walk.journal import Journal
 from ptq.calibrate.walk.ranks import ALONE, ProcessGroup
 from ptq.errors import warn, warnings_kept
@@ -164,7 +165,7 @@ def run_pipeline(
     require_module(model)
     with warnings_kept() as messages, placed(model), swapped(model, float_originals(model)):
         runtime = target or target_of(recipe)
-        stand_ins = rewritten(model, runtime.accepts if runtime else None)
+        stand_ins = rewritten(model, runtime.accepts if runtime else None, recipe.exclude)
         require_float_model(model)
         provenance, weights = provenance_of(model), list(model.parameters())
         with swapped(model, stand_ins), of_fixed_geometry(filter(stock_class, model.modules())):
@@ -179,6 +180,8 @@ def run_pipeline(
             keys, name = recipe.model_dump(mode="json"), target.name if target else None
             record = ModelRecord(recipe=keys, target=name, provenance=provenance)
             with closing(Solver(model, batches, selection, recipe, ranks, journal)) as solver:
+                require_unchanged_by(stand_ins, solver.calls)
+
                 # 2. Calibrate. The model stays in float.
                 if recipe.mix or _chooses_types(recipe, budget):
                     most_bytes = budget.max_size if budget else None

@@ -226,14 +226,11 @@ def warn_of_float_weights(model: nn.Module) -> None:
         *(q.record for q in quant_layers(model).values()),
         *embedding_records(model).values(),
     ]
-    quantized = sum(record.own_weights for record in records)
-    left = sum(each.weights for each in unasked)
+    total = sum(r.own_weights for r in records) + sum(s.weights for s in record_of(model).skipped)
+    share = sum(each.weights for each in unasked) / max(1, total)
     unusual = sum(s.weights for s in unasked if s.reason not in (_HEAD, IN_FLOAT_BY_DEFAULT))
-    if records and (
-        unusual > _MUCH * (quantized + left) or left > _NEARLY_ALL * (quantized + left)
-    ):
+    if records and (unusual > _MUCH * total or share > _NEARLY_ALL):
         largest = sorted(unasked, key=lambda each: -each.weights)
-        share = left / (quantized + sum(each.weights for each in record_of(model).skipped))
         warn(f"{share:.0%} of the weights stay in float: {_by_reason(largest)}")
 
 

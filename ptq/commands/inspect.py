@@ -109,7 +109,7 @@ def _of_plan(shared: o.Shared, recipe: Any) -> Result:
 
     model = load_float_model(shared.model)
     server = target_of(recipe)
-    swap_layers(model, rewritten(model, server.accepts if server else None))
+    swap_layers(model, rewritten(model, server.accepts if server else None, recipe.exclude))
     layers, found, skipped = select_layers(model, recipe)
     embeddings = {name: record for table in found for name, record in table.records().items()}
     records = {

@@ -166,6 +166,13 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Split": _split,
     "SplitToSequence": _to_sequence,
     "SequenceAt": lambda sequence, index: sequence[index.item()],
+    "SequenceEmpty": lambda dtype=None: [],
+    "SequenceConstruct": lambda *tensors: list(tensors),
+    "SequenceInsert": lambda sequence, x: [*sequence, x],
+    "SequenceLength": lambda sequence: torch.tensor(len(sequence)),
+    "ConcatFromSequence": lambda sequence, *, axis, new_axis=0: (
+        torch.stack if new_axis else torch.cat
+    )(sequence, axis),
     "Slice": _slice,
     "Gather": _gather,
     "Pad": _pad,

@@ -89,6 +89,9 @@ class Session:
             edited = widened(edited or runtime.file.read_bytes())
         if runtime.has_noise:
             edited = with_fixed_noise(edited or runtime.file.read_bytes())
+        if edited:  # from a path, the runtime finds the weights itself, also in the hub's cache
+            key = "session.model_external_initializers_file_folder_path"
+            options.add_session_config_entry(key, str(runtime.file.resolve().parent))
         # Turn off TF32, which drops 13 of float32's 24 significant bits.
         exact = {"use_tf32": "0"} if runtime.provider == "CUDAExecutionProvider" else {}
         providers: dict[str, Any] = {runtime.provider: exact} | {CPU: {}}
@@ -162,7 +165,6 @@ def _options(runtime: Runtime, optimize: bool) -> Any:
     entries = {
         "disable_quant_qdq": int(not runtime.integer_kernels),
         "intra_op.allow_spinning": 0,  # PyTorch needs the cores between runs
-        "model_external_initializers_file_folder_path": runtime.file.resolve().parent,
         "optimized_model_external_initializers_file_name": "optimized.data",
         "record_ep_graph_assignment_info": int(runtime.provider != CPU),
     }

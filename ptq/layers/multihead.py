@@ -15,20 +15,13 @@ from ptq.layers.slices import linear_from
 _SETTINGS = ("embed_dim", "kdim", "vdim", "num_heads", "head_dim", "dropout", "batch_first")
 
 
-class SplitAttention(nn.Module):
+class SplitAttention(nn.MultiheadAttention):
     """Takes the arguments of `nn.MultiheadAttention`, and shares the memory of the one given."""
 
-    # With these, torch's encoder layer leaves its fused path, which would call no layer either.
-    _qkv_same_embed_dim, in_proj_bias = False, None
-
-    embed_dim: int
-    num_heads: int
-    head_dim: int
-    dropout: float
-    batch_first: bool
-
     def __init__(self, fused: Any) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
+        # With these, torch's encoder layer leaves its fused path, which would call no layer either.
+        vars(self).update(_qkv_same_embed_dim=False, in_proj_bias=None)
         vars(self).update({key: getattr(fused, key) for key in _SETTINGS})
         self.add_zero_attn, self.bias_k, self.bias_v = (
             fused.add_zero_attn,

@@ -4,7 +4,7 @@ The recurrence itself stays one float kernel, in PyTorch and in ONNX. As linear 
 a loop in Python, and a graph of one fixed length. So each call decodes the matrices first.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -14,46 +14,50 @@ class WeightTable(nn.Embedding):
     """One of a recurrent layer's matrices. It is quantized, saved and exported as an embedding."""
 
 
-class Recurrent(nn.Module):
-    """Takes the arguments of the torch layer that it is made from, and shares that one's memory."""
+class Recurrent(nn.RNNBase):
+    """Takes the arguments of the torch layer that it is made from, and shares that one's memory.
+
+    Each subclass also derives from torch's class, since models ask which kind of layer they have.
+    """
+
+    stock: ClassVar[Any]
 
     def __init__(self, rnn: Any) -> None:
-        super().__init__()
+        vars(self).update(vars(rnn) | vars(nn.Module()), _names=rnn._flat_weights_names)
+        vars(self).update(_flat_weights_names=[], _flat_weights=[], _flat_weight_refs=[])
         for name, parameter in rnn.named_parameters():
             if parameter.dim() == 2:
                 self.add_module(name, WeightTable(*parameter.shape, _weight=parameter.detach()))
             else:
                 self.register_parameter(name, parameter)
-        self.settings = _with_parameters(rnn, {})
-        """The torch layer, without its parameters."""
 
-    @staticmethod
-    def fits(module: nn.Module) -> bool:
-        return type(module).forward in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
+    @classmethod
+    def fits(cls, module: nn.Module) -> bool:
+        return type(module).forward is cls.stock.forward
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         tensors = {name: bias.clone() for name, bias in self.named_parameters(recurse=False)}
-        for name, table in self.tables().items():
+        tables: Any = self._modules
+        for name, table in tables.items():
             device = next(iter(table.state_dict(keep_vars=True).values())).device
             tensors[name] = table(torch.arange(table.num_embeddings, device=device))
-        return _with_parameters(self.settings, tensors).forward(*args, **kwargs)
+        layer = object.__new__(self.stock)  # torch's own, with these settings and those tensors
+        vars(layer).update(vars(self), _modules={}, _parameters=tensors)
+        layer._flat_weights_names = vars(self)["_names"]
+        layer._init_flat_weights()
+        return layer.forward(*args, **kwargs)
 
-    def tables(self) -> dict[str, Any]:
-        return {name: child for name, child in self.named_children() if child is not self.settings}
-
-    def __getattr__(self, name: str) -> Any:
-        """Models read such things as `hidden_size` from the layer, and call `flatten_parameters`."""
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_") or name == "settings":
-                raise
-            return getattr(self.settings, name)
+    def flatten_parameters(self) -> None:
+        """Each call does that for the matrices that it decodes."""
 
 
-def _with_parameters(rnn: Any, tensors: dict[str, Any]) -> Any:
-    """A shallow copy of a torch layer that has these parameters, and no hooks."""
-    copy = object.__new__(type(rnn))
-    vars(copy).update(vars(rnn) | vars(nn.Module()), _parameters=tensors, training=rnn.training)
-    copy._init_flat_weights()
-    return copy
+class LSTM(Recurrent, nn.LSTM):  # type: ignore[misc]
+    stock = nn.LSTM
+
+
+class GRU(Recurrent, nn.GRU):
+    stock = nn.GRU
+
+
+class RNN(Recurrent, nn.RNN):
+    stock = nn.RNN

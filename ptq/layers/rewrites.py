@@ -17,8 +17,9 @@ from ptq.layers.expert_layouts import FlatExperts, SortedExperts
 from ptq.layers.experts import Experts, same_outputs
 from ptq.layers.multihead import SplitAttention
 from ptq.layers.records import amend_record
-from ptq.layers.recurrent import Recurrent
+from ptq.layers.recurrent import GRU, LSTM, RNN
 from ptq.layers.swap import swap_layers
+from ptq.recipe.patterns import matches
 from ptq.targets import Feature
 
 # Each class has `fits(module)`, and is built from such a module. A target needs the feature.
@@ -27,7 +28,7 @@ REWRITES: dict[Any, Feature] = {
     FlatExperts: Feature.OTHER_EXPERTS,
     SortedExperts: Feature.OTHER_EXPERTS,
     SplitAttention: Feature.MULTIHEAD,
-    Recurrent: Feature.RECURRENT,
+    **dict.fromkeys((LSTM, GRU, RNN), Feature.RECURRENT),
 }
 
 StandIns = dict[nn.Module, nn.Module]
@@ -43,17 +44,22 @@ def rewrite_for(module: nn.Module) -> Any:
     return None if is_changed or "parametrizations" in module._modules else found
 
 
-def rewritten(model: nn.Module, accepts: Container[str] | None = None) -> StandIns:
-    """A stand-in for each module that has a rewrite, but for those whose feature a target lacks.
+def rewritten(
+    model: nn.Module, accepts: Container[str] | None = None, exclude: Collection[str] = ()
+) -> StandIns:
+    """A stand-in for each module that has a rewrite, unless a target lacks its feature or a pattern
+    excludes it.
 
     Plain `Experts` are always made: each target has its own rules for those. Experts are known only
     by their tensors, so a stand-in for them has to give the same on a random input.
     """
     found: StandIns = {}
     with inference(model), full_precision():
-        for module in [*model.modules()][1:]:
+        for name, module in [*model.named_modules()][1:]:
             cls = rewrite_for(module)
-            if cls and (cls is Experts or accepts is None or REWRITES[cls] in accepts):
+            is_taken = cls and (accepts is None or REWRITES[cls] in accepts)
+            is_excluded = cls and any(matches(pattern, [name]) for pattern in exclude)
+            if cls is Experts or (is_taken and (not is_excluded or issubclass(cls, Experts))):
                 new = cls(module)
                 if not isinstance(new, Experts) or same_outputs(module, new):
                     found[module] = new

@@ -82,7 +82,7 @@ def save_companions(model: Any, processor: Any, folder: Path) -> None:
         if processor is not None:
             processor.save_pretrained(folder)
     for home in _homes(model):
-        if is_graph(model):
+        if is_graph(model) and hasattr(model.config, "model_type"):
             _copy(["config.json"], home, folder)
         if has_companions(model):
             # One tokenizer's files are never mixed with another's.

@@ -23,7 +23,7 @@ _METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors")
 _LAYOUTS = r"((naive|int|float|pack|nvfp4-pack|mxfp4-pack|mxfp8)-quantized|mixed-precision|dense)"
 # The scales of activations say nothing of the weights, and calibration finds its own.
 _OF_ACTIVATIONS = re.compile(
-    r"[._](input|output|activation|[qkv]|kv)_(global_scale|scale|scale_ub|zero_point)$"
+    r"(\.(input|output|[qkv]|kv)|[._]activation)_(global_scale|scale|scale_ub|zero_point)$"
 )
 _PARTS = ("scale_inv", "scale", "global_scale", "zero_point", "g_idx", "shape")
 

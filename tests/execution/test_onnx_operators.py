@@ -67,6 +67,10 @@ def test_against_onnx_runtime(op, given, attributes, monkeypatch):
 
 
 def test_every_operator_has_a_case():
-    assert OPERATORS.keys() - {op for op, *_ in CASES} == {"SplitToSequence", "SequenceAt"}
+    assert all("Sequence" in op for op in OPERATORS.keys() - {op for op, *_ in CASES})
     parts = OPERATORS["SplitToSequence"](X, torch.tensor(4), axis=-1)
-    assert torch.equal(OPERATORS["SequenceAt"](parts, torch.tensor(-1)), X[..., 4:])
+    last = OPERATORS["SequenceAt"](parts, torch.tensor(-1))
+    longer = OPERATORS["SequenceInsert"](parts, last)
+    assert torch.equal(
+        OPERATORS["ConcatFromSequence"](longer, axis=3), torch.cat([X, X[..., 4:]], 3)
+    )

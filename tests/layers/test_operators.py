@@ -14,7 +14,7 @@ import ptq
 from ptq.layers.geometry import float_weight, geometry_of
 from ptq.layers.multihead import SplitAttention
 from ptq.layers.records import record_of
-from ptq.layers.recurrent import Recurrent
+from ptq.layers.rewrites import rewrite_for
 
 CONVOLUTIONS = {
     "upsampling": (lambda: nn.ConvTranspose2d(6, 4, 4, 2, 1), (2, 6, 5, 6)),
@@ -174,7 +174,7 @@ def test_a_whole_transformer_is_quantized_on_its_fast_path_too(tmp_path):
 
 def test_attention_that_stays_in_float_is_put_back():
     model = nn.Sequential(nn.TransformerEncoderLayer(16, 2, 16)).eval()
-    ptq.quantize(model, [torch.randn(5, 3, 16)] * 4, {"exclude": "0.self_attn", "quality": None})
+    ptq.quantize(model, [torch.randn(5, 3, 16)] * 4, {"exclude": "0.self_attn.*", "quality": None})
     assert type(model[0].self_attn) is nn.MultiheadAttention and not record_of(model).rewritten
 
 
@@ -189,9 +189,9 @@ def test_attention_that_stays_in_float_is_put_back():
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_a_rebuilt_recurrent_layer_is_torchs_own(build):
     rnn, x = build(), torch.randn(5, 3, 6)
-    rebuilt, packed = Recurrent(rnn), pack_padded_sequence(x, [5, 3, 2])
+    rebuilt, packed = copy.deepcopy(rewrite_for(rnn)(rnn)), pack_padded_sequence(x, [5, 3, 2])
     rebuilt.flatten_parameters()
-    assert rebuilt.hidden_size == 8
+    assert rebuilt.hidden_size == 8 and isinstance(rebuilt, type(rnn))
     torch.testing.assert_close(rebuilt(x, hx=rnn(x)[1]), rnn(x, rnn(x)[1]), atol=0, rtol=0)
     torch.testing.assert_close(rebuilt(packed)[0].data, rnn(packed)[0].data, atol=0, rtol=0)
 
@@ -221,6 +221,21 @@ def test_recurrent_layers_are_stored_in_eight_bits_at_any_length(tmp_path):
         assert (tmp_path / file).stat().st_size < 0.4 * float_bytes
     with pytest.raises(ptq.PtqError, match="already quantized"):
         ptq.quantize(model, batches)
+
+
+def test_a_model_that_notices_a_stand_in_is_refused_until_that_is_excluded():
+    class Noticing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn, self.out = nn.GRU(8, 8), nn.Linear(8, 8)
+
+        def forward(self, x):
+            return self.out(self.rnn(x)[0]) * len([*self.rnn.children(), None])
+
+    model, batches = Noticing(), [torch.randn(5, 4, 8) for _ in range(9)]
+    with pytest.raises(ptq.PtqError, match="does not give the same once rnn"):
+        ptq.quantize(model, batches, "int8")
+    assert type(ptq.quantize(model, batches, {"extends": "int8", "exclude": "rnn"}).rnn) is nn.GRU
 
 
 def test_python_says_when_much_stays_in_float():

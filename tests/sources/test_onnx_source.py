@@ -87,7 +87,7 @@ def test_a_decoder_keeps_its_past_and_its_tie(cli, bits, most):
     made = there_and_back(cli, "model/onnx/model.onnx", "text.txt", *options)
     assert made["distance"]["kl"] > 0 and len(blocks_of(model := loaded("model"))) > 2
     assert model.get_output_embeddings().weight is model.get_submodule("tokens").weight
-    assert bits == 4 or made["folding"]["folded"] >= 8  # into the norms, among others
+    assert bits == 4 or made["folding"]["folded"] >= 8  # into the norms, but never into a cache
     past = {
         x: np.random.randn(1, 2, 3, 16).astype("f4") for x, *_ in graphs.interface("out.onnx")[3:7]
     }
@@ -164,6 +164,43 @@ def test_subgraphs_and_the_runtimes_own_operators_are_kept_and_listed(cli):
     )
 
 
+def test_a_fold_leaves_alone_what_a_branch_not_taken_reads(cli):
+    body = """
+        n = LayerNormalization(x, gain) h = MatMul(n, a) usual = Gemm<transB=1>(h, b, c)
+        y = If(flag) <
+            then_branch = yes () => (float[] one) { one = MatMul(n, other) },
+            else_branch = no () => (float[] two) { two = Identity(usual) }
+        >
+    """
+    signature, gain = (
+        "(float[n, 16] x, bool flag) => (float[n, 8] y)",
+        np.geomspace(0.1, 9, 16, dtype="f4"),
+    )
+    graphs.written("m.onnx", signature, body, 17, gain=gain, other=(16, 8), **MLP_WEIGHTS)
+    np.savez("data.npz", x=np.random.randn(48, 16), flag=False)
+    there_and_back(cli, "m.onnx", "data.npz", "--target", "onnxruntime")
+    inputs = {"x": np.random.randn(3, 16).astype("f4"), "flag": True}
+    torch.testing.assert_close(graphs.run("out.onnx", **inputs), graphs.run("m.onnx", **inputs))
+
+
+def test_tensorflows_forms_are_read_as_onnx_runtime_reads_them():
+    body = """
+        a = ConvTranspose<strides=[2, 2], output_shape=[10, 12]>(x, w)
+        b = ConvTranspose<strides=[2, 1], auto_pad="SAME_LOWER">(a, v)
+        y = Resize<coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="floor">(b, none, scales)
+    """
+    weights = {
+        "w": (4, 4, 3, 3),
+        "v": (4, 4, 3, 2),
+        "none": np.zeros(0, "f4"),
+        "scales": np.float32([1, 1, 2, 0.5]),
+    }
+    graphs.written("m.onnx", "(float[1, 4, 5, 6] x) => (float[1, 4, h, w] y)", body, 11, **weights)
+    model, x = loaded("m.onnx"), torch.randn(1, 4, 5, 6)
+    assert sum(isinstance(m, torch.nn.ConvTranspose2d) for m in model.modules()) == 2
+    torch.testing.assert_close(model(x)["y"], graphs.run("m.onnx", x=x)[0])
+
+
 def test_float16_keeps_its_inputs_its_outputs_and_its_size(cli):
     weights = {k: (np.random.randn(*shape) / 8).astype("f2") for k, shape in MLP_WEIGHTS.items()}
     graphs.written("m.onnx", MLP[0].replace("float", "float16"), MLP[1], **weights)
@@ -222,11 +259,24 @@ def with_external_data(folder):
 
 def test_external_data_is_read_and_never_overwritten(cli):
     with_external_data("model")
+    Path("model/config.json").write_text('{"password": "of another program"}')
     there_and_back(cli, "model", "data.npz", "--recipe", "int8")
     assert_close_to("model/m.onnx", 0.05, x=np.random.randn(3, 16).astype("f4"))
+    assert not Path("q/config.json").exists()
     before = Path("model/m.onnx").read_bytes()
     assert cli("export", "q", "--out", "model/m.onnx", "--overwrite").code == 2
     assert Path("model/m.onnx").read_bytes() == before
+
+
+def test_external_data_may_lie_in_the_hubs_cache(cli):
+    with_external_data("blobs")
+    (snapshot := Path("models--a--b/snapshots/main")).mkdir(parents=True)
+    Path("blobs").rename("models--a--b/blobs")
+    for number, name in enumerate(("m.onnx", "w.bin")):
+        Path("models--a--b/blobs", name).rename(f"models--a--b/blobs/{number}")
+        (snapshot / name).symlink_to(f"../../blobs/{number}")
+    there_and_back(cli, snapshot, "data.npz", "--recipe", "int8")
+    assert_close_to(snapshot / "m.onnx", 0.05, x=np.random.randn(3, 16).astype("f4"))
 
 
 @pytest.mark.parametrize("location", ["../private.bin", "{cwd}/private.bin", "link.bin"])

@@ -1,19 +1,23 @@
 """Changing a float model's parameters, and checking that its outputs stay as they were."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ptq.calibrate.walk.calls import Run
+from ptq.calibrate.walk.calls import Calls, Run
 from ptq.calibrate.walk.ranks import ProcessGroup
-from ptq.errors import PtqError
-from ptq.execution.batches import named_tensors
+from ptq.errors import PtqError, listing
+from ptq.execution.batches import float_dtype_of, named_tensors
 from ptq.execution.choices import RecordedChoices
+from ptq.execution.patching import inference, seeded, undone
+from ptq.execution.precision import full_precision
+from ptq.layers import swap_layers
+from ptq.layers.experts import Experts
 
 Edits = dict[tuple[nn.Module, str], Tensor]
 """New values of parameters, by module and name."""
@@ -78,6 +82,33 @@ def keeps_output(
     except PtqError:
         return False
     return unchanged(found, expected, dtype, slack)
+
+
+def require_unchanged_by(stand_ins: Mapping[nn.Module, nn.Module], calls: Calls) -> None:
+    """Raise unless the model gives the same with its own modules as with these stand-ins.
+
+    It may use more of a module than its forward. Experts have been tried on their own, and a
+    user's function is not run just for this.
+    """
+    model = calls.model
+    originals = {new: old for old, new in stand_ins.items() if not isinstance(new, Experts)}
+    if not originals or calls.function:
+        return
+
+    def run() -> Any:
+        with seeded():
+            return calls.run_first()
+
+    with inference(model), full_precision():
+        with undone(model):
+            swap_layers(model, originals)
+            expected = run()
+        if not keeps_output(run, nullcontext(), expected, float_dtype_of(model), slack=10):
+            names = [name for name, module in model.named_modules() if module in originals]
+            raise PtqError(
+                f"the model does not give the same once {listing(names, 3)} are rebuilt from plain "
+                "layers. It may read their parameters itself. `exclude` them in the recipe."
+            )
 
 
 def proven(

@@ -63,7 +63,7 @@ def _convolution(
     spans = [gap * (size - 1) + 1 for gap, size in zip(dilation, weight.shape[2:], strict=True)]
     extra = given.get("output_padding", [0] * spatial)
     pads = _pads(node, given, stride, spans)
-    if pads is None or spatial > 3 or "output_shape" in given:
+    if pads is None or spatial > 3:
         return None
     even = [*map(min, pads[:spatial], pads[spatial:])]
     rest = [amount - both for amount, both in zip(pads, even * 2, strict=True)]
@@ -88,14 +88,20 @@ def _pads(
     node: Any, given: dict[str, Any], stride: Sequence[int], spans: list[int]
 ) -> list[int] | None:
     """A convolution's padding as numbers. None if that depends on sizes which are not fixed."""
-    if not (mode := given.get("auto_pad", "")).startswith("SAME"):
+    mode, wanted = given.get("auto_pad", ""), given.get("output_shape", ())[-len(spans) :]
+    if not (wanted or mode.startswith("SAME")):
         return list(given.get("pads", [0, 0] * len(spans)))
     sizes, totals = list(node.inputs[0].shape or [None] * (2 + len(spans)))[2:], []
-    for size, step, span in zip(sizes, stride, spans, strict=True):
-        is_plain = node.op_type == "Conv"
-        if (is_plain and step > 1 and not isinstance(size, int)) or "output_padding" in given:
+    for axis, (size, step, span) in enumerate(zip(sizes, stride, spans, strict=True)):
+        needs_size = wanted or (node.op_type == "Conv" and step > 1)
+        if (needs_size and not isinstance(size, int)) or any(given.get("output_padding", ())):
             return None
-        totals.append(max(0, span - ((size % step or step) if is_plain and step > 1 else step)))
+        if node.op_type == "Conv":
+            totals.append(max(0, span - (size % step or step if needs_size else 1)))
+        else:
+            totals.append(span - step + (size * step - wanted[axis] if wanted else 0))
+    if min(totals) < 0:
+        return None
     less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
     return less + more if mode == "SAME_UPPER" else more + less
 

@@ -44,11 +44,10 @@ def load_graph(source: str, name: str | None) -> GraphModel:
 
 def config_in(source: str) -> Any:
     """The transformers config that lies beside a graph, or None. No code of its own is run."""
-    if not (keys := read_json(source, "config.json")):
-        return None
+    if not (kind := (keys := read_json(source, "config.json") or {}).get("model_type")):
+        return None  # it is some other program's
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-    kind = keys.get("model_type")
     with quiet(), explained(f"cannot read the config.json of {source}"):
         return (CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else PreTrainedConfig).from_dict(
             keys

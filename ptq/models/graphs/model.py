@@ -112,7 +112,11 @@ class Block(nn.Module):
         return map(self.model.get_submodule, dict.fromkeys(filter(None, names)))
 
     def forward(self, values: Values, wanted: list[str]) -> Values:
-        program, values = program_of(self.model), dict(values)
+        program = program_of(self.model)
+        needed = (
+            n for n in values if program.last_read.get(n, -1) >= self.steps.start or n in wanted
+        )
+        values = {name: values[name] for name in reversed([*needed])}
         constants = program.constants(device_of(self.model))
         for index in self.steps:
             step = program.steps[index]
@@ -124,7 +128,7 @@ class Block(nn.Module):
                 (name, value) for name, value in zip(step.outputs, outputs, strict=False) if name
             )
             for name in (*step.inputs, *step.outputs):
-                if program.last_read.get(name, index) == index and name not in wanted:
+                if program.last_read.get(name, index) == index and name not in program.watched:
                     values.pop(name, None)
         return dict(reversed(values.items()))  # the latest comes first, as a block's main output
 
@@ -175,7 +179,13 @@ def _made_up(name: str, declared: GraphInput, given: Mapping[str, Tensor]) -> Te
     if (ids := given.get("input_ids")) is None or ids.dim() != 2:
         return None
     if is_past(name) and declared.shape:
-        return ids.new_zeros(len(ids), *(size or 0 for size in declared.shape[1:]))
+        dynamic = [
+            0,
+            len(ids),
+        ]  # its last dynamic axis is the tokens, and one before that the batch
+        return ids.new_zeros(
+            [size or (dynamic or [1]).pop(0) for size in declared.shape[::-1]][::-1]
+        )
     if any(map(is_past, given)):  # then the mask and the positions depend on that past
         return None
     mask = given.get("attention_mask", torch.ones_like(ids)).long()

@@ -13,7 +13,7 @@ from onnx_ir.tensor_adapters import to_torch_dtype
 from pydantic import NonNegativeInt, TypeAdapter
 
 from ptq.execution.batches import GraphInput
-from ptq.execution.onnx_nodes import Compute, as_tensor, computing, values_read
+from ptq.execution.onnx_nodes import Compute, as_tensor, computing, subgraphs, values_read
 from ptq.execution.onnx_noise import NOISE, with_fixed_noise
 from ptq.layers.geometry import Geometry
 from ptq.models.graphs.reading import WAS_HALF, refuse_external_data
@@ -63,6 +63,13 @@ class Program:
         self.outputs = [str(value.name) for value in graph.outputs]
         self.steps = [_step(node, opsets) for node in graph]
         self.last_read = {name: i for i, step in enumerate(self.steps) for name in step.inputs}
+        branching = (node for node in graph if [*subgraphs(node)])
+        self.watched = {
+            *self.outputs,
+            *(v.name for node in branching for v in values_read(node) if v),
+        }
+        """The values that a block shows, so that no fold changes them unseen: the graph's outputs,
+        and what a branch reads, which the data may never take."""
         self.blocks = [range(*ends) for ends in pairwise([0, *self._cuts(), len(self.steps)])]
         stored = {n: as_tensor(t) for n, v in graph.initializers.items() if (t := v.const_value)}
         self.constants = cache(lambda device: {name: t.to(device) for name, t in stored.items()})

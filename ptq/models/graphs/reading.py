@@ -43,9 +43,11 @@ def read_graph(path: Path, fetch: Callable[[str], object]) -> ir.Model:
     refuse_external_data(model, str(path), but_for_initializers=True)
     for value in (*model.graph.inputs, *model.graph.outputs):
         if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.STRING:
-            raise PtqError(f"{value.name} of {path} is not a tensor of numbers, as ptq needs")
+            advice = "Export it without that, as skl2onnx does with zipmap=False"
+            raise PtqError(f"{value.name} of {path} is not a tensor of numbers. {advice}.")
     with explained(f"cannot bring {path} to opset {OPSET}"):
         _widen(model)
+        _rename_old_resizing(model.graph)
         model = at_opset(model, OPSET)
         _unflatten_softmaxes(model.graph)
         _lift_constants(model)
@@ -153,6 +155,16 @@ def _widen(model: ir.Model) -> None:
         narrow = ir.val(name, _HALF, value.shape)
         graph.append(ir.node("Cast", [value], {"to": _HALF}, outputs=[narrow]))
         graph.outputs[graph.outputs.index(value)] = narrow
+
+
+def _rename_old_resizing(graph: ir.Graph) -> None:
+    """Opset 13 dropped a mode that tf2onnx uses: floor(x) is x - 0.5, rounded with ties upwards."""
+    key = "coordinate_transformation_mode"
+    for node in (node for node in graph.all_nodes() if node.op_type == "Resize"):
+        modes = [node.attributes.get_string(name) for name in (key, "nearest_mode")]
+        if modes == ["tf_half_pixel_for_nn", "floor"]:
+            node.attributes.add(ir.AttrString(key, "half_pixel"))
+            node.attributes.add(ir.AttrString("nearest_mode", "round_prefer_ceil"))
 
 
 def at_opset(model: ir.Model, least: int) -> ir.Model:
