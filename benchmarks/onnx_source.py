@@ -29,9 +29,9 @@ SENTENCES, TOKENS, ROUNDS = 128, 128, 200
 
 def ours(data: Path, bits: int, file: Path) -> None:
     checkpoint, text = file.with_suffix(""), data / "sst2" / "calibration.tsv"
+    options = f"--target onnxruntime --bits {bits} --model {MODEL}".split()
     for command in (
-        f"calibrate --target onnxruntime --bits {bits} --model {MODEL} --out".split()
-        + [checkpoint, "--data", text],
+        ["calibrate", *options, "--data", text, "--out", checkpoint],
         ["export", checkpoint, "--out", file],
     ):
         subprocess.run([sys.executable, "-m", "ptq", *command], check=True, capture_output=True)

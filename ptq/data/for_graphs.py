@@ -42,7 +42,7 @@ def fitted(samples: Inputs, model: Any, options: DataOptions) -> Inputs:
 
 
 def tensor_calls(files: Sequence[Path], model: Any, count: int, options: DataOptions) -> Inputs:
-    """Each sample is one whole call, since an input such as a voice's speed may have no batch axis."""
+    """Each sample is one whole call: an input such as a voice's speed may have no batch axis."""
     declared, calls = graph_inputs(model), []
     for file in files:
         with explained(f"cannot read {file}"):

@@ -42,8 +42,8 @@ class Choices(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.sort, Tensor.sort):  # equal values keep their order, as they do in ONNX
-            given = dict(zip(("input", "dim", "descending"), args, strict=False)) | (kwargs or {})
-            return torch.sort(**given | {"stable": True})
+            given: Any = dict(zip(("input", "dim", "descending"), args, strict=False))
+            return torch.sort(**given | (kwargs or {}) | {"stable": True})
         result = func(*args, **(kwargs or {}))
         if func not in self.functions:
             return result

@@ -29,9 +29,8 @@ def _unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
 
 
 def _gather(x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
-    return x[(*[slice(None)] * (axis % x.dim()), index.reshape(1, *index.shape))].squeeze(
-        axis % x.dim()
-    )
+    before: list[Any] = [slice(None)] * (axis % x.dim())
+    return x[(*before, index.unsqueeze(0))].squeeze(len(before))
 
 
 def _slice(x: Tensor, starts: Tensor, ends: Tensor, axes: Any = None, steps: Any = None) -> Tensor:
@@ -108,7 +107,10 @@ def _layer_norm(
 def _batch_norm(
     x: Tensor, *parts: Tensor, epsilon: float = 1e-5, momentum: float = 0, training_mode: int = 0
 ) -> Any:
-    return NotImplemented if training_mode else F.batch_norm(x, *parts[2:], *parts[:2], eps=epsilon)
+    scale, bias, mean, variance = parts
+    if training_mode:
+        return NotImplemented
+    return F.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
 
 
 def _cast(x: Tensor, *, to: int, saturate: int = 1) -> Any:

@@ -80,7 +80,7 @@ def _advice(model: nn.Module, target: Target, refused: Set[str]) -> str:
 
 def recipe_to_advise(model: nn.Module, target: Target) -> str | None:
     """The target's recipe whose format is most like the model's. None if that one is in use."""
-    first = next(iter((quant_layers(model) or quant_embeddings(model)).values()))
+    first: Any = next(iter((quant_layers(model) or quant_embeddings(model)).values()))
     own = FORMATS[first.record.weights.format]
     recipes = {name: Recipe.load(name) for name in target.recipes}
     theirs = {name: FORMATS[recipe.weights.format] for name, recipe in recipes.items()}

@@ -31,8 +31,9 @@ class SplitAttention(nn.MultiheadAttention):
 
         def projection(index: int, own: Tensor | None) -> nn.Linear:
             rows = slice(index * self.embed_dim, (index + 1) * self.embed_dim)
-            weight = (fused.in_proj_weight, rows) if own is None else (own, slice(None))
-            return linear_from(*weight, bias=None if (b := fused.in_proj_bias) is None else b[rows])
+            bias = None if fused.in_proj_bias is None else fused.in_proj_bias[rows]
+            weight, part = (fused.in_proj_weight, rows) if own is None else (own, slice(None))
+            return linear_from(weight, part, bias=bias)
 
         self.q_proj = projection(0, fused.q_proj_weight)
         self.k_proj = projection(1, fused.k_proj_weight)
@@ -61,7 +62,7 @@ class SplitAttention(nn.MultiheadAttention):
         is_batched = query.dim() == 3
         q, k, v = (self._swapped(x) if is_batched else x[None] for x in (q, k, v))
         mask = self._mask(attn_mask, key_padding_mask, q)
-        if self.bias_k is not None:
+        if self.bias_k is not None and self.bias_v is not None:
             k = torch.cat([k, self.bias_k.expand(k.shape[0], 1, -1)], dim=1)
             v = torch.cat([v, self.bias_v.expand(v.shape[0], 1, -1)], dim=1)
         if self.add_zero_attn:

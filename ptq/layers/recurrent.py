@@ -27,7 +27,8 @@ class Recurrent(nn.RNNBase):
         vars(self).update(_flat_weights_names=[], _flat_weights=[], _flat_weight_refs=[])
         for name, parameter in rnn.named_parameters():
             if parameter.dim() == 2:
-                self.add_module(name, WeightTable(*parameter.shape, _weight=parameter.detach()))
+                rows, columns = parameter.shape
+                self.add_module(name, WeightTable(rows, columns, _weight=parameter.detach()))
             else:
                 self.register_parameter(name, parameter)
 
@@ -51,7 +52,7 @@ class Recurrent(nn.RNNBase):
         """Each call does that for the matrices that it decodes."""
 
 
-class LSTM(Recurrent, nn.LSTM):  # type: ignore[misc]
+class LSTM(Recurrent, nn.LSTM):
     stock = nn.LSTM
 
 

@@ -82,8 +82,8 @@ def settle(
 ) -> None:
     """After calibration, put back each module in whose stand-in nothing was quantized or `edited`.
 
-    The model's record then names those that stay. The further layouts of experts stay or go together,
-    since only their stand-ins can be traced.
+    The model's record then names those that stay. The further layouts of experts stay or go
+    together, since only their stand-ins can be traced.
     """
 
     def is_used(stand_in: nn.Module) -> bool:

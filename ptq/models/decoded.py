@@ -32,7 +32,7 @@ def quantization_of(source: str) -> dict[str, Any] | None:
     """The source's `quantization_config`, if it is of a kind that ptq decodes."""
     config = read_json(source, "config.json") or {}
     parts = (part for part in (config, config.get("text_config")) if isinstance(part, dict))
-    found = next((part[key] for part in parts for key in CONFIG_KEYS if part.get(key)), {})
+    found: Any = next((part[key] for part in parts for key in CONFIG_KEYS if part.get(key)), {})
     method = found.get("quant_method") if isinstance(found, dict) else None
     if not (method in _METHODS or (method == "modelopt" and found.get("quant_algo") == "FP8")):
         return None

@@ -61,9 +61,8 @@ def load_paged(
     if not (is_decoded := quantization_of(source) is not None):
         refuse_quantized(source)
     if not (files := weight_files(source)) or not config.architectures:
-        raise PtqError(
-            f"{'decoding' if is_decoded else 'streaming'} needs safetensors, and `architectures` in the config of {source}"
-        )
+        work = "decoding" if is_decoded else "streaming"
+        raise PtqError(f"{work} needs safetensors, and `architectures` in the config of {source}")
     remote = trust and bool(getattr(config, "auto_map", None))
     architecture = Architecture(name=config.architectures[0], remote_code=remote)
     # Only float32 holds a code times its scale.

@@ -55,7 +55,8 @@ class ConvTranspose:
 
         sizes = zip(x.shape[-self.spatial :], geometry.stride, strict=True)
         spread = x.new_zeros(*x.shape[: -self.spatial], *((n - 1) * step + 1 for n, step in sizes))
-        spread[(..., *(slice(None, None, step) for step in geometry.stride))] = x
+        steps: list[Any] = [..., *(slice(None, None, step) for step in geometry.stride)]
+        spread[tuple(steps)] = x
         axes = reversed([*zip(spans(geometry), geometry.cropping, strict=True)])
         spread = torch.nn.functional.pad(spread, [n - 1 - cut for n, cuts in axes for cut in cuts])
         return windows(geometry, spread, (1,) * self.spatial).flip([*range(-self.spatial, 0)])
@@ -107,4 +108,5 @@ def call_at_size(
     ):
         raise PtqError(f"an input of size {list(sizes)} cannot give an output of size {wanted}")
     longer = call(torch.nn.functional.pad(input, [0, 1] * geometry.spatial), **options)
-    return longer[(..., *map(slice, wanted))].contiguous()
+    kept: list[Any] = [..., *map(slice, wanted)]
+    return longer[tuple(kept)].contiguous()

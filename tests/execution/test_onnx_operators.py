@@ -16,7 +16,10 @@ UNARY += (
 POOL = {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 2, 1]}
 CASES = [
     *((op, [X], {}) for op in UNARY.split()),
-    *((op, [X, ROW], {}) for op in "Add Sub Mul Div Sum Max Min PRelu Equal".split()),
+    *(
+        (op, [X, ROW], {})
+        for op in ("Add", "Sub", "Mul", "Div", "Sum", "Max", "Min", "PRelu", "Equal")
+    ),
     *((op, [X.abs()], {}) for op in ("Sqrt", "Log")),
     *((op, [X, [1, -1, 2]], {"keepdims": 0}) for op in ("ReduceMean", "ReduceSum", "ReduceL2")),
     ("Div", [[7, -7], [2, 2]], {}),

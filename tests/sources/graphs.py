@@ -115,5 +115,5 @@ class Encoder(nn.Module):
 
 def encoder(path, vocabulary):
     inputs = {"input_ids": torch.ones(2, 5).long(), "attention_mask": torch.ones(2, 5).long()}
-    axes = dict.fromkeys([*inputs, "last_hidden_state"], {0: "batch", 1: "tokens"})
+    axes = {name: {0: "batch", 1: "tokens"} for name in [*inputs, "last_hidden_state"]}
     exported(Encoder(vocabulary), inputs, path, axes, 11, ["last_hidden_state"])

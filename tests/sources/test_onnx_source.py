@@ -147,7 +147,9 @@ def test_subgraphs_and_the_runtimes_own_operators_are_kept_and_listed(cli):
         positive = Greater(total, zero)
         y = If(positive) <
             then_branch = yes () => (float[] one) { one = MatMul(n, b) },
-            else_branch = no () => (float[] other) { other = com.microsoft.FusedMatMul<alpha=2.0>(n, b) }
+            else_branch = no () => (float[] other) {
+                other = com.microsoft.FusedMatMul<alpha=2.0>(n, b)
+            }
         >
     """
     weights = {"a": (16, 32), "b": (32, 8), "gain": (32,), "zero": np.float32(0)}
@@ -187,7 +189,9 @@ def test_tensorflows_forms_are_read_as_onnx_runtime_reads_them():
     body = """
         a = ConvTranspose<strides=[2, 2], output_shape=[10, 12]>(x, w)
         b = ConvTranspose<strides=[2, 1], auto_pad="SAME_LOWER">(a, v)
-        y = Resize<coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="floor">(b, none, scales)
+        y = Resize<coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="floor">(
+            b, none, scales
+        )
     """
     weights = {
         "w": (4, 4, 3, 3),
@@ -241,7 +245,10 @@ def test_a_length_that_depends_on_values_needs_quality_none(cli):
 
 
 def test_the_ceiling_finds_the_layer_that_the_graph_magnifies(cli):
-    body = "h = MatMul(x, a) w = Mul(h, far) s = Sin(w) k = MatMul(x, d) r = Add(s, k) y = Gemm<transB=1>(r, b, c)"
+    body = """
+        h = MatMul(x, a) w = Mul(h, far) s = Sin(w)
+        k = MatMul(x, d) r = Add(s, k) y = Gemm<transB=1>(r, b, c)
+    """
     graphs.written("m.onnx", MLP[0], body, d=(16, 96), far=np.float32(300), **MLP_WEIGHTS)
     made = there_and_back(cli, "m.onnx", "data.npz", "--recipe", "int8")
     assert [each["name"] for each in made["skipped"]] == ["a"] and made["repairs"]

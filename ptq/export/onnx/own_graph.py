@@ -43,7 +43,7 @@ def own_graph(model: nn.Module, batch: Batch, shapes: Mapping[str, Shape]) -> ir
             floats.replace(node, name, module)
             continue
         x, is_layer = seen[module][counts[name]], isinstance(module, QuantLayer)
-        own = {"layer": name, "call": counts[name]} if is_layer else {"embedding": name}
+        own: Any = {"layer": name, "call": counts[name]} if is_layer else {"embedding": name}
         counts[name] += 1
         _describe(node.inputs[0], x, module)
         node.op_type = "Layer" if is_layer else "Embedding"
@@ -73,7 +73,8 @@ def _describe(value: Any, example: Tensor, module: nn.Module) -> None:
 
 def _fix_shapes(graph: ir.Graph, shapes: Mapping[str, Shape]) -> None:
     """Give each named axis its number wherever the inputs have it. No axis can become dynamic."""
-    inputs, sizes = {str(value.name): value for value in graph.inputs}, {}
+    inputs = {str(value.name): value for value in graph.inputs}
+    sizes: dict[Any, Any] = {}
     for name, wanted in shapes.items():
         if name not in inputs:
             raise PtqError(f"the graph has no input {name!r}. It has: {listing([*inputs], 8)}")

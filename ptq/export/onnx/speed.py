@@ -77,10 +77,7 @@ def against_float_export(
 
 def write_float(model: nn.Module, batch: Batch, like: Graph, fused: bool, path: Path) -> None:
     """Export a float model with the inputs of `like`, and `trace`'s `fused`. It is not verified."""
-    if is_graph(model):
-        traced = own_graph(model, batch, {})
-    else:
-        traced = _traced(model, batch, like, fused)
+    traced = own_graph(model, batch, {}) if is_graph(model) else _traced(model, batch, like, fused)
     traced.opset_imports.pop(PLACEHOLDER_DOMAIN, None)
     passes.NameFixPass()(traced)
     ir.save(traced, path, external_data=data_file(path).name)

@@ -24,7 +24,7 @@ def _keeps_all(node: ir.Node) -> bool:
 def only_reader(node: ir.Node, op_type: str) -> ir.Node | None:
     """The node that alone reads this one's output, if it is of this type."""
     y = node.outputs[0]
-    reader = y.uses()[0].node if len(y.uses()) == 1 and not y.is_graph_output() else None
+    reader = y.consumers()[0] if len(y.uses()) == 1 and not y.is_graph_output() else None
     fits = reader and (reader.domain, reader.op_type, reader.graph) == ("", op_type, node.graph)
     return reader if fits else None
 

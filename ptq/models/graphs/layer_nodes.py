@@ -21,7 +21,7 @@ class Found(NamedTuple):
     """As torch's float layer holds it."""
     bias: Tensor | None
     padding: Sequence[int] = ()
-    """What has to be added to its input, in the order of ONNX's `pads`. torch pads both ends alike."""
+    """What to add to its input, in the order of ONNX's `pads`. torch pads both ends alike."""
     cropping: Sequence[int] = ()
     """Likewise what has to be cut from its output."""
 
@@ -124,11 +124,7 @@ def _with_batch_norm(found: Found, floats: Floats) -> Found:
     """Most exporters merge the two, and ONNX Runtime does where they have not."""
     norm, geometry = only_reader(found.nodes[0], "BatchNormalization"), found.geometry
     parts: Any = [floats(value) for value in norm.inputs[1:]] if norm else [None]
-    if (
-        not norm
-        or any(part is None for part in parts)
-        or norm.attributes.get_int("training_mode", 0)
-    ):
+    if not norm or any(part is None for part in parts) or norm.attributes.get_int("training_mode"):
         return found
     gain, shift, mean, variance = (part.double() for part in parts)
     gain = gain * (variance + norm.attributes.get_float("epsilon", 1e-5)).rsqrt()

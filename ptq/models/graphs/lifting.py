@@ -125,7 +125,9 @@ class _Lifter:
                 reason = f"ptq cannot quantize this operand of {_reader_of(value, node).op_type}"
                 if value not in node.inputs:
                     reason = f"it is read in a subgraph of {node.op_type}"
-                spec = ModuleSpec(kind="constants", shape=stored.shape.numpy(), why_float=reason)
+                spec = ModuleSpec(
+                    kind="constants", shape=tuple(stored.shape.numpy()), why_float=reason
+                )
                 module = self._module(node, [value], spec, {"weight": as_tensor(stored)})
                 (new,) = self._call(module, node, []).outputs
                 for reader, index in value.uses():

@@ -48,10 +48,10 @@ def config_in(source: str) -> Any:
         return None  # it is some other program's
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 
+    # The mapping is lazy, and its `get` finds nothing.
+    config_class = CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
     with quiet(), explained(f"cannot read the config.json of {source}"):
-        return (CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else PreTrainedConfig).from_dict(
-            keys
-        )
+        return config_class.from_dict(keys)
 
 
 def require_same_as_its_file(model: Any, batch: Batch) -> None:
@@ -72,8 +72,9 @@ def require_same_as_its_file(model: Any, batch: Batch) -> None:
             0.05 if program.was_half else 0.005
         ):
             raise PtqError(
-                f"ptq's reading of {path} differs from ONNX Runtime's, by {error:.2g} of the output "
-                f"{name!r}. Either the graph is random, or it magnifies rounding, or ptq has a fault."
+                f"ptq's reading of {path} differs from ONNX Runtime's, by {error:.2g} of the "
+                f"output {name!r}. Either the graph is random, or it magnifies rounding, "
+                "or ptq has a fault."
             )
 
 

@@ -123,7 +123,9 @@ class Block(nn.Module):
             inputs = [
                 values[name] if name in values else constants.get(name) for name in step.inputs
             ]
-            outputs = step.compute(*inputs) if step.compute else self._call(step.module, inputs)
+            outputs = (
+                step.compute(*inputs) if step.compute else self._call(str(step.module), inputs)
+            )
             values.update(
                 (name, value) for name, value in zip(step.outputs, outputs, strict=False) if name
             )
@@ -159,7 +161,8 @@ def _module_for(spec: ModuleSpec) -> nn.Module:
     if spec.kind == "constants":
         return Constants(spec)
     if spec.geometry is None:
-        return nn.Embedding(*spec.shape, _weight=torch.empty(spec.shape))  # type: ignore[misc]
+        rows, columns = spec.shape
+        return nn.Embedding(rows, columns, _weight=torch.empty(spec.shape))
     layer = OPERATORS[spec.geometry.op].float_layer(spec.geometry).to_empty(device="cpu")
     if spec.bias:
         layer.bias = nn.Parameter(torch.empty(spec.geometry.shape[0]))

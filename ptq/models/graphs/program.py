@@ -21,7 +21,7 @@ from ptq.recipe.settings import Strict
 
 DOMAIN, CALL = "ptq", "Call"
 MODULES = "ptq.modules"
-"""In a skeleton's metadata: the `Specs` of its modules. Checkpoints hold both, so neither may change."""
+"""In a skeleton's metadata: the `Specs` of its modules. Checkpoints hold both: keep them."""
 
 _FEWEST_LAYERS, _MOST_LAYERS = 4, 16  # in a block
 

@@ -35,7 +35,8 @@ def read_graph(path: Path, fetch: Callable[[str], object]) -> ir.Model:
     model = _parsed(path)
     if found := next((n for n in model.graph.all_nodes() if _QUANTIZED.search(n.op_type)), None):
         raise PtqError(
-            f"{path} is already quantized: it has a {found.op_type} node. Start from the float model."
+            f"{path} is already quantized: it has a {found.op_type} node. "
+            "Start from the float model."
         )
     for value in model.graph.initializers.values():
         if isinstance(tensor := value.const_value, ir.ExternalTensor):
@@ -75,10 +76,12 @@ def _parsed(path: Path) -> ir.Model:
         _lift_constants(model)
     for node in model.graph.all_nodes():  # exporters leave stack traces here, with local paths
         node.doc_string = None
-        for each in (node, *node.outputs):
-            each.metadata_props.clear()
-    for each in (model.graph, *model.graph.inputs, *model.graph.initializers.values()):
-        each.metadata_props.clear()
+        node.metadata_props.clear()
+        for value in node.outputs:
+            value.metadata_props.clear()
+    model.graph.metadata_props.clear()
+    for value in (*model.graph.inputs, *model.graph.initializers.values()):
+        value.metadata_props.clear()
     return model
 
 
@@ -89,7 +92,7 @@ def _lift_constants(model: ir.Model) -> None:
     passes.NameFixPass()(model)
 
 
-def _located(tensor: ir.ExternalTensor, graph: Path, fetch: Callable[[str], object]) -> ir.Tensor:
+def _located(tensor: ir.ExternalTensor, graph: Path, fetch: Callable[[str], object]) -> Any:
     """The tensor mapped from its file, which has to lie in the graph's folder, links and all."""
     name = PurePosixPath(str(tensor.location))
     leaves = PtqError(f"{graph} names weights outside its own folder: {str(name)!r}")
@@ -151,7 +154,7 @@ def _widen(model: ir.Model) -> None:
             node.replace_input_with(index, cast.outputs[0])
         graph.insert_before(graph.node(0), cast)
     for value in outputs:
-        name, value.name = value.name, f"{value.name}/float32"
+        name, value.name = str(value.name), f"{value.name}/float32"
         narrow = ir.val(name, _HALF, value.shape)
         graph.append(ir.node("Cast", [value], {"to": _HALF}, outputs=[narrow]))
         graph.outputs[graph.outputs.index(value)] = narrow
@@ -179,7 +182,8 @@ def at_opset(model: ir.Model, least: int) -> ir.Model:
     }
     for name, tensor in large.items():
         value = graph.initializers.pop(name)
-        value.const_value, value.dtype, value.shape = None, tensor.dtype, tensor.shape
+        value.const_value, value.dtype = None, tensor.dtype
+        value.shape = ir.Shape(tensor.shape.numpy())
         graph.inputs.append(value)
     for node in filter(is_unofficial, graph.all_nodes()):
         node.domain, graph.opset_imports[_ASIDE] = _ASIDE, 1

@@ -41,7 +41,7 @@ def _optimums_guess(config: Any) -> tuple[int, int]:
 def _admit_any_empty_past(graph: ir.Graph) -> None:
     """Let a decoder's past have any number and size of heads, as long as it holds no tokens.
 
-    A Reshape gives the empty tensor its real shape, and changes nothing in a past that holds tokens.
+    A Reshape gives the empty tensor its real shape, and leaves a past with tokens as it is.
     """
     for x in graph.inputs:
         if str(x.name).startswith(f"{PAST}.") and x.shape:

@@ -53,7 +53,7 @@ def fuse_spelled_out(graph: ir.Graph) -> None:
 def _unscaled(value: Any) -> tuple[Any, float]:
     """The value before any multiplication by one number, and that number."""
     node = source(value, "Mul") or source(value, "Div")
-    if node and len(factor := numbers(node.inputs[1]) or ()) == 1 and factor[0]:
+    if node and len(factor := list(numbers(node.inputs[1]) or [])) == 1 and factor[0]:
         return node.inputs[0], factor[0] if node.op_type == "Mul" else 1 / factor[0]
     return value, 1.0
 
