@@ -132,10 +132,12 @@ class Session:
 
 
 def _counted(nodes: Sequence[onnx.NodeProto]) -> Iterator[str]:
-    """Their types, without the Gather that reorders a shape wherever a Transpose has moved."""
-    shapes = {node.output[0] for node in nodes if node.op_type == "Shape"}
+    """Their types, without Gathers from shapes: one is added wherever a Transpose has moved."""
+    shapes: set[str] = set()
     for node in nodes:
-        if not (node.op_type == "Gather" and node.input[0] in shapes):
+        if node.op_type == "Shape" or (node.op_type == "Gather" and node.input[0] in shapes):
+            shapes.add(node.output[0])
+        if node.op_type != "Gather" or node.output[0] not in shapes:
             yield node.op_type.removeprefix("Nhwc")
 
 
