@@ -159,11 +159,8 @@ def _unselected(
         return _EXCLUDED
     if not any(matches(pattern, names) for pattern in recipe.include):
         return _NOT_INCLUDED
-    op = (
-        geometry_of(module).op
-        if stock_class(module)
-        else isinstance(module, WeightTable) and "linear"
-    )
+    op = "linear" if isinstance(module, WeightTable) else None
+    op = geometry_of(module).op if stock_class(module) else op
     if op and op not in recipe.operators:
         return "not one of the recipe's operators"
     if module in heads:

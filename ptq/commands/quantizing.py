@@ -71,7 +71,7 @@ def run(shared: o.Shared, job: Job) -> Result:
                     opening.refuse_another_models(output, model)
                 given = shared.optional_data and _split(model, options, shared, job)
             if given and is_graph(model):
-                from ptq.models.graphs.loading import require_same_as_its_file
+                from ptq.models.graphs.proof import require_same_as_its_file
 
                 require_same_as_its_file(model, given[0].used.batches(model)[0])
             if target_of(recipe) is LLAMA_CPP:  # before the model spends minutes writing samples

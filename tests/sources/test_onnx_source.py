@@ -327,3 +327,15 @@ def test_a_wrong_reading_of_the_file_is_caught(cli, monkeypatch):
     monkeypatch.setitem(OPERATORS, "Relu", lambda x: x.abs())
     result = cli("calibrate", "--model", "m.onnx", "--data", "data.npz", "--out", "q")
     assert result.code == 2 and "differs from ONNX Runtime's" in result.err
+
+
+def test_a_graph_that_magnifies_rounding_is_read_node_by_node(cli, monkeypatch):
+    from ptq.execution.onnx_operators import OPERATORS
+
+    body = "h = MatMul(x, a) r = Relu(h) w = Mul(r, far) s = Sin(w) y = Gemm<transB=1>(s, b, c)"
+    graphs.written("m.onnx", MLP[0], body, far=np.float32(1e6), **MLP_WEIGHTS)
+    command = "calibrate", "--model=m.onnx", "--data=data.npz", "--set=quality=none", "--out=q"
+    monkeypatch.setitem(OPERATORS, "Relu", lambda x: x.relu() * 1.1)
+    assert "by 0.1 of the value 'r'" in cli(*command).err
+    monkeypatch.setitem(OPERATORS, "Relu", lambda x: x.relu() * 1.00001)
+    assert cli(*command).code == 0

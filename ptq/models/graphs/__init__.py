@@ -6,5 +6,6 @@ lifting.py   taking its weights out into torch modules, which leaves a "skeleton
 layer_nodes.py   which nodes are layers
 program.py   a skeleton as a list of steps, divided into blocks
 model.py     the module, which runs those steps
-loading.py   all of that in turn, and the proof that the module computes what the file does
+loading.py   all of that in turn
+proof.py     the proof that the module computes what the file does
 """

@@ -1,19 +1,15 @@
-"""Loading an ONNX file as a `GraphModel`, and proving that the two compute the same."""
+"""Loading an ONNX file as a `GraphModel`."""
 
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import onnx_ir as ir
-from torch import Tensor, nn
+from torch import nn
 
-from ptq.errors import PtqError, explained
-from ptq.execution.batches import Batch, call, named_inputs
-from ptq.execution.onnx_session import Runtime, RuntimeFailure, Session
-from ptq.execution.patching import inference
-from ptq.execution.precision import full_precision
+from ptq.errors import explained
 from ptq.models import hub
 from ptq.models.graphs.lifting import lift
-from ptq.models.graphs.model import GraphModel, program_of
+from ptq.models.graphs.model import GraphModel
 from ptq.models.graphs.reading import read_graph
 from ptq.models.hugging_face import quiet
 from ptq.models.stored_files import find_file, read_json
@@ -54,32 +50,6 @@ def config_in(source: str) -> Any:
         return config_class.from_dict(keys)
 
 
-def require_same_as_its_file(model: Any, batch: Batch) -> None:
-    """Raise unless the float module gives what ONNX Runtime gives for the untouched file.
-
-    All else is checked against the module, so this covers the change of opset and the lifting.
-    """
-    path, program = vars(model)[_FILE], program_of(model)
-    inputs = model.completed(named_inputs(model, batch))
-    try:
-        expected = Session(Runtime(path, has_noise=program.has_noise), optimize=False).run(inputs)
-    except RuntimeFailure as failure:
-        raise PtqError(f"{path} itself does not run: {failure}") from None
-    with inference(model), full_precision():
-        found = call(model, Batch((), inputs))
-    for name, theirs in expected.items():
-        if not (error := _distance(found[name].cpu(), theirs)) <= (
-            0.05 if program.was_half else 0.005
-        ):
-            raise PtqError(
-                f"ptq's reading of {path} differs from ONNX Runtime's, by {error:.2g} of the "
-                f"output {name!r}. Either the graph is random, or it magnifies rounding, "
-                "or ptq has a fault."
-            )
-
-
-def _distance(found: Tensor, expected: Tensor) -> float:
-    if found.shape != expected.shape:
-        return float("inf")
-    found, expected = (tensor.double().nan_to_num(0, 0, 0) for tensor in (found, expected))
-    return ((found - expected).norm() / expected.norm().clamp(min=1e-30)).item()
+def file_of(model: GraphModel) -> Path:
+    path: Path = vars(model)[_FILE]
+    return path

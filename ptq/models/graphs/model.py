@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ptq.errors import PtqError, listing
 from ptq.execution.batches import GRAPH_INPUTS, GraphInput, device_of
-from ptq.models.graphs.program import ModuleSpec, Program
+from ptq.models.graphs.program import ModuleSpec, Program, Step
 from ptq.operators import OPERATORS
 
 Values = dict[str, Any]
@@ -119,26 +119,25 @@ class Block(nn.Module):
         values = {name: values[name] for name in reversed([*needed])}
         constants = program.constants(device_of(self.model))
         for index in self.steps:
-            step = program.steps[index]
-            inputs = [
-                values[name] if name in values else constants.get(name) for name in step.inputs
-            ]
-            outputs = (
-                step.compute(*inputs) if step.compute else self._call(str(step.module), inputs)
-            )
-            values.update(
-                (name, value) for name, value in zip(step.outputs, outputs, strict=False) if name
-            )
+            values |= run_step(self.model, step := program.steps[index], values, constants)
             for name in (*step.inputs, *step.outputs):
                 if program.last_read.get(name, index) == index and name not in program.watched:
                     values.pop(name, None)
         return dict(reversed(values.items()))  # the latest comes first, as a block's main output
 
-    def _call(self, name: str, inputs: list[Any]) -> tuple[Tensor, ...]:
-        module, spec = self.model.get_submodule(name), program_of(self.model).specs[name]
-        if spec.kind == "embedding":  # ONNX counts a negative id from the end
-            inputs = [ids.where(ids >= 0, ids + spec.shape[0]) for ids in inputs]
-        return module() if spec.kind == "constants" else (module(*inputs),)
+
+def run_step(model: Any, step: Step, values: Values, constants: Values) -> Values:
+    """The step's outputs, by name."""
+    inputs = [values[name] if name in values else constants.get(name) for name in step.inputs]
+    outputs = step.compute(*inputs) if step.compute else _call(model, str(step.module), inputs)
+    return {name: value for name, value in zip(step.outputs, outputs, strict=False) if name}
+
+
+def _call(model: Any, name: str, inputs: list[Any]) -> tuple[Tensor, ...]:
+    module, spec = model.get_submodule(name), program_of(model).specs[name]
+    if spec.kind == "embedding":  # ONNX counts a negative id from the end
+        inputs = [ids.where(ids >= 0, ids + spec.shape[0]) for ids in inputs]
+    return module() if spec.kind == "constants" else (module(*inputs),)
 
 
 def program_of(model: Any) -> Program:
@@ -182,10 +181,8 @@ def _made_up(name: str, declared: GraphInput, given: Mapping[str, Tensor]) -> Te
     if (ids := given.get("input_ids")) is None or ids.dim() != 2:
         return None
     if is_past(name) and declared.shape:
-        dynamic = [
-            0,
-            len(ids),
-        ]  # its last dynamic axis is the tokens, and one before that the batch
+        # Its last dynamic axis is the tokens, and one before that the batch.
+        dynamic = [0, len(ids)]
         return ids.new_zeros(
             [size or (dynamic or [1]).pop(0) for size in declared.shape[::-1]][::-1]
         )

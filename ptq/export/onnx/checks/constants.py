@@ -84,10 +84,7 @@ def _weight_of(product: ir.Node, scaled: bool) -> Tensor | None:
 def _stored_weight(weight: ir.Value | None) -> Tensor | None:
     """What a MatMul or a Conv multiplies by: its codes, or what their DQ node makes of them."""
     node = weight.producer() if weight else None
-    if node and node.op_type in (
-        "Transpose",
-        "Reshape",
-    ):  # a convolution's, if blocked or transposed
+    if node and node.op_type in ("Transpose", "Reshape"):  # a blocked or transposed kernel
         return _rearranged(node)
     if node and node.op_type not in ("Cast", "DequantizeLinear"):
         return None

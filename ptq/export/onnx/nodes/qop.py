@@ -119,11 +119,10 @@ def _convolution(
     """
     parts = 1 if geometry.is_depthwise else geometry.groups
     weight, height = (weight[:, :, None], [1]) if geometry.spatial == 1 else (weight, [])
+    strides = [*height, *geometry.stride]
     attributes: dict[str, Any] = {
         "kernel_shape": list(weight.shape[2:]),
-        "strides": [1] * (weight.dim() - 2)
-        if geometry.skips_positions
-        else [*height, *geometry.stride],
+        "strides": [1] * len(strides) if geometry.skips_positions else strides,
         "dilations": [*height, *geometry.dilation],
         "group": geometry.groups // parts,
     }
