@@ -92,8 +92,9 @@ def stored_tensors(
 
 
 def read_published(files: Sequence[Path]) -> Published | None:
-    """Describe the weight files, as if any quantized weights had the others' dtype. None if there
-    are no files."""
+    """Describe the weight files, if any, as if quantized weights had the others' dtype."""
+    if not files:
+        return None
     digest, dtypes, sizes = hashlib.sha256(), {}, Counter[str]()
     for key, tensor in stored_tensors(files):
         digest.update(

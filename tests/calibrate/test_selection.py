@@ -75,15 +75,15 @@ class Doubling(nn.Linear):
 
 def test_layers_that_do_more_than_their_operator_stay_float():
     model = nn.Sequential(
-        Doubling(12, 12), nn.Linear(12, 12), nn.Linear(12, 12), nn.ConvTranspose1d(16, 2, 1)
+        Doubling(12, 12), nn.Linear(12, 12), nn.Linear(12, 12), nn.LayerNorm((16, 12))
     )
     model[1].register_forward_hook(lambda module, args, output: -output)
-    with pytest.warns(UserWarning, match="stays in float"):
+    with pytest.warns(UserWarning, match="stays? in float"):
         ptq.quantize(model, models.mlp_batches())
     assert list(quant_layers(model)) == ["2"]
     assert "forward of its own" in reasons(model)["0"]
     assert "hooks" in reasons(model)["1"]
-    assert "ConvTranspose1d" in reasons(model)["3"]
+    assert "LayerNorm is not a linear layer" in reasons(model)["3"]
 
 
 @pytest.mark.parametrize(

@@ -205,13 +205,12 @@ def test_a_layer_that_is_never_called_stays_float_and_the_others_really_run():
     block = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     model, x = nn.TransformerEncoder(block, 2).eval(), torch.randn(2, 5, 16)
     padding = torch.arange(5) >= torch.tensor([[5], [3]])
-    with pytest.warns(UserWarning, match=r"layers\.0\.self_attn\.out_proj"):
+    model.spare = nn.Linear(4, 4)
+    with pytest.warns(UserWarning, match="spare"):
         ptq.quantize(model, [{"src": x, "src_key_padding_mask": padding}])
-    assert len(quant_layers(model)) == 4
+    assert len(quant_layers(model)) == 12
     assert model.layers[0].linear1.record.statistics.rows == 8
-    assert {"layers.1.self_attn", "layers.1.self_attn.out_proj"} < {
-        s.name for s in record_of(model).skipped
-    }
+    assert [s.name for s in record_of(model).skipped] == ["spare"]
     with torch.no_grad():  # where torch would take its fused path
         fast = model(x, src_key_padding_mask=padding)
     torch.testing.assert_close(fast, model(x, src_key_padding_mask=padding))

@@ -91,7 +91,7 @@ def test_inputs_and_outputs_keep_their_types(case, types, tmp_path, monkeypatch)
 def test_bfloat16_on_request_warns_of_its_cost_and_hides_no_wrong_scale(tmp_path, monkeypatch):
     monkeypatch.setattr(iree_tools, "is_installed", lambda: False)
     (model, x), path = quantized(offset=8.0), tmp_path / "m.onnx"
-    with pytest.raises(ptq.PtqError, match="for a float32 model and iree"):
+    with pytest.raises(ptq.PtqError, match="for a float32 PyTorch model and iree"):
         ptq.export_onnx(model, x, path, half=torch.bfloat16)
     amend_record(model, distance={"cosine": 0.99})
     with pytest.warns(match="bfloat16 would take .* of the quality ceiling"):
