@@ -110,7 +110,8 @@ def test_nothing_is_lost_and_nothing_leaks(cli, checkpoints, name):
     theirs = out if is_file else out / "config.json"
     theirs.parent.mkdir(parents=True)
     theirs.write_text("another tool's")
-    for each in generator.sample(USERS_FILES, 6):
+    written = {"onnx/model.onnx"} if name == "optimum" else set()
+    for each in set(generator.sample(USERS_FILES, 6)) - written:
         (theirs.parent / each).parent.mkdir(parents=True, exist_ok=True)
         (theirs.parent / each).write_bytes(generator.randbytes(20))
     (theirs.parent / "empty").mkdir()
@@ -133,6 +134,13 @@ def test_nothing_is_lost_and_nothing_leaks(cli, checkpoints, name):
     with theirs.open("ab") as file:  # now it is no longer what ptq wrote
         file.write(b" ")
     assert_refused(cli(*command), "--overwrite")
+
+
+def test_a_float_graph_is_not_lost_to_an_optimum_folder(cli, checkpoints):
+    (theirs := Path("public/onnx/model.onnx")).parent.mkdir(parents=True)
+    theirs.write_text("another tool's")
+    assert_refused(cli(*COMMANDS["optimum"], "--out", "public"), "--overwrite")
+    assert theirs.read_text() == "another tool's"
 
 
 def test_the_functions_keep_the_same_rule(checkpoints):

@@ -338,4 +338,4 @@ def test_a_graph_that_magnifies_rounding_is_read_node_by_node(cli, monkeypatch):
     monkeypatch.setitem(OPERATORS, "Relu", lambda x: x.relu() * 1.1)
     assert "by 0.1 of the value 'r'" in cli(*command).err
     monkeypatch.setitem(OPERATORS, "Relu", lambda x: x.relu() * 1.00001)
-    assert cli(*command).code == 0
+    assert (made := cli(*command)).code == 0 and "magnifies rounding" in made.err

@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 from torch import Tensor
 
-from ptq.errors import PtqError
+from ptq.errors import PtqError, warn
 from ptq.execution.batches import Batch, call, device_of, named_inputs
 from ptq.execution.onnx_session import Runtime, RuntimeFailure, Session
 from ptq.execution.patching import inference
@@ -34,6 +34,10 @@ def require_same_as_its_file(model: Any, batch: Batch) -> None:
                     f"ptq's reading of {path} differs from ONNX Runtime's, by {error:.2g} of the "
                     f"value {name!r}. Either the graph is random there, or ptq has a fault."
                 )
+    warn(
+        f"{path} magnifies rounding: its float outputs already differ from one runtime to another. "
+        "Its export will probably fail the checks."
+    )
 
 
 def _errors_in_lockstep(model: Any, inputs: Mapping[str, Tensor]) -> Iterator[tuple[str, float]]:

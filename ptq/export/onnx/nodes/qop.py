@@ -127,8 +127,9 @@ def _convolution(
         "group": geometry.groups // parts,
     }
     is_fixed = [isinstance(size, int) for size in shape or [1]]
-    by_patches = not (is_fixed[0] or geometry.is_depthwise) and all(is_fixed[2:])
-    by_patches = by_patches and geometry.spatial < 3
+    # IREE crashes on some padded 3-D convolutions of a fixed batch.
+    needs_patches = bool(shape) and (geometry.spatial == 3 or not is_fixed[0])
+    by_patches = needs_patches and all(is_fixed[2:]) and not geometry.is_depthwise
     if parts == 1 and not by_patches:
         return _product(nodes, "Conv", codes, nodes.constant("weight_codes", weight), **attributes)
 
@@ -144,7 +145,8 @@ def _convolution(
             part = nodes.op("QuantizeLinear", rows.tiled(rows.flattened()), *restore)
             matrix = nodes.constant(f"group_{index}.weight_matrix", rows.weight(own.flatten(1)))
             y = rows.untiled(_product(nodes, "MatMul", part, matrix), len(own))
-            results.append(nodes.op("Transpose", rows.unflattened(y, len(own)), perm=[0, 3, 1, 2]))
+            order = [0, own.dim() - 1, *range(1, own.dim() - 1)]  # the channels go second
+            results.append(nodes.op("Transpose", rows.unflattened(y, len(own)), perm=order))
         else:
             part = nodes.op("QuantizeLinear", part, *restore)
             kernel = nodes.constant(f"group_{index}.weight_codes", own)

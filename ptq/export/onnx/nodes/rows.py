@@ -86,7 +86,8 @@ def patches(
     """What a convolution's kernel covers at each position, and the shape of that.
 
     `x` is one group of the padded input, as [batch, channels, height, width], and `shape` that of
-    the layer's own input. The result is [batch, height, width, channels * kernel].
+    the layer's own input. The result is [batch, height, width, channels * kernel]. A volume has
+    one more axis in both.
     """
     counts = [1] * (2 - geometry.spatial)
     x = nodes.op("Unsqueeze", x, nodes.integers(2)) if counts else x
@@ -102,7 +103,8 @@ def patches(
         x = nodes.op("Gather", x, places, axis=2 + 2 * len(counts))  # adds an axis for the kernel
         counts.append(count)
     width = prod(geometry.shape[1:])
-    x = nodes.op("Transpose", x, perm=[0, 2, 4, 1, 3, 5])
+    rank = 2 + 2 * len(counts)
+    x = nodes.op("Transpose", x, perm=[*range(0, rank, 2), *range(1, rank, 2)])
     return nodes.op("Reshape", x, nodes.integers(-1, *counts, width)), [shape[0], *counts, width]
 
 
