@@ -43,6 +43,8 @@ def check_weights(layers: Mapping[str, QuantLayer], graph: Graph, findings: Find
                 found = [part.T[:rows, : expected.shape[1]] for part in found]
             elif not layer.geometry.spatial:
                 expected = expected.T
+            elif layer.geometry.cropping and site.products[0].op_type == "Conv":
+                expected = expected.flip([*range(-layer.geometry.spatial, 0)])
             elif layer.geometry.cropping:
                 expected = layer.geometry.stock_layout(expected)
             elif graph.target.multiplies_codes and layer.geometry.spatial == 1:

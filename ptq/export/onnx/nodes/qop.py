@@ -15,6 +15,8 @@ takes MatMulInteger or ConvInteger in their place. The rest is what IREE 3.14 ne
   convolutions of slices of the input.
 - It has no integer convolution in one dimension, so that one gets a height of 1.
 - It has no such kernel for a convolution of a dynamic batch. That becomes a matmul of its patches.
+- It crashes on some padded 3-D convolutions of a fixed batch. So those are matmuls too.
+- It cannot compile a depthwise transposed convolution. That becomes a plain one.
 """
 
 from typing import Any
@@ -29,6 +31,7 @@ from ptq.export.onnx.nodes.rows import Rows, patches
 from ptq.layers import QuantLayer, parts_of
 from ptq.layers.geometry import Geometry
 from ptq.numerics.formats import FORMATS
+from ptq.operators.conv import spans
 
 _TO_THE_END = 2**63 - 1
 
@@ -49,7 +52,9 @@ def qop_layer(nodes: Nodes, layer: QuantLayer, x: ir.Value, rank: int) -> ir.Val
         x = nodes.op("Unsqueeze", x, nodes.integers(2))
     codes, input_factor = encoded(nodes, "input", x, scale, format)
     weight, weight_factor = nodes.stored(parts_of(layer).weight.codes, format, "weight")
-    if geometry.cropping:  # it has no integer form
+    if geometry.cropping and geometry.is_depthwise:
+        y = _spread_and_convolved(nodes, geometry, nodes.cast(codes), weight)
+    elif geometry.cropping:  # it has no integer form
         op_type, attributes = geometry.onnx_node()
         kernel = nodes.constant("weight_codes", geometry.stock_layout(weight))
         y = nodes.op(op_type, nodes.cast(codes), nodes.cast(kernel), **attributes)
@@ -110,6 +115,26 @@ def _product(
     return nodes.op(op_type, nodes.cast(codes), nodes.cast(weight), **attributes)
 
 
+def _spread_and_convolved(
+    nodes: Nodes, geometry: Geometry, x: ir.Value, weight: Tensor
+) -> ir.Value:
+    """A transposed convolution is a plain one, with a flipped kernel and zeros between inputs."""
+    count, steps = geometry.spatial, geometry.stride
+    sizes = nodes.op("Mul", nodes.op("Shape", x), nodes.integers(1, 1, *steps))
+    x = nodes.op("Unsqueeze", x, nodes.integers(*range(3, 3 + 2 * count, 2)))
+    after = [0, 0, *(amount for step in steps for amount in (0, step - 1))]
+    x = nodes.op("Reshape", nodes.op("Pad", x, nodes.integers(*[0] * len(after), *after)), sizes)
+    # Pad one place more than the kernel reaches, so that each Slice ends at a negative index.
+    sides = [0, 0, *spans(geometry)]
+    x = nodes.op("Pad", x, nodes.integers(*sides, *sides))
+    starts = [1 + cuts[0] for cuts in geometry.cropping]
+    ends = [-step - cuts[1] for step, cuts in zip(steps, geometry.cropping, strict=True)]
+    x = nodes.op("Slice", x, *(nodes.integers(*n) for n in (starts, ends, range(2, 2 + count))))
+    kernel = nodes.constant("weight_codes", weight.float().flip([*range(-count, 0)]).to(weight))
+    attributes = {"dilations": [*geometry.dilation], "group": geometry.groups}
+    return nodes.op("Conv", x, nodes.cast(kernel), **attributes)
+
+
 def _convolution(
     nodes: Nodes, geometry: Geometry, codes: ir.Value, weight: Tensor, shape: list[Any] | None
 ) -> ir.Value:
@@ -127,7 +152,6 @@ def _convolution(
         "group": geometry.groups // parts,
     }
     is_fixed = [isinstance(size, int) for size in shape or [1]]
-    # IREE crashes on some padded 3-D convolutions of a fixed batch.
     needs_patches = bool(shape) and (geometry.spatial == 3 or not is_fixed[0])
     by_patches = needs_patches and all(is_fixed[2:]) and not geometry.is_depthwise
     if parts == 1 and not by_patches:
