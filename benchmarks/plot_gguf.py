@@ -36,13 +36,14 @@ def main() -> None:
                 offset = (5, -9 if mix == "IQ4_NL" else 1)
                 panel.annotate(mix, (size, kl), offset, textcoords="offset points", fontsize=7)
         panel.set(title=model, xlabel="File size, MB", yscale="log")
-        panel.margins(x=0.3, y=0.12)
+        sizes = [size for each in makers.values() for size, _, _ in each]
+        panel.set_xlim(0.93 * min(sizes), 1.1 * max(sizes))
         panel.ticklabel_format(axis="x", useOffset=False)
         panel.xaxis.set_major_locator(ticker.MaxNLocator(4))
         panel.grid(axis="y", alpha=0.3)
     panels[0].set_ylabel("KL from float (lower is better)")
     panels[0].yaxis.set_major_formatter("{x:g}")
-    panels[-1].legend(loc="upper right")
+    panels[len(panels) // 2].legend(loc="upper right")
     figure.savefig(DOCS / "gguf.png", dpi=110, metadata={"Software": None})
 
 
