@@ -5,6 +5,7 @@ This takes the place of tracing. The modules that stay in float become plain nod
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -21,6 +22,7 @@ from ptq.export.onnx.interface import Shape
 from ptq.export.onnx.trace.tracing import BLOCKED_OPSET
 from ptq.layers import QuantEmbedding, QuantLayer
 from ptq.layers.geometry import geometry_of, stock_class
+from ptq.models.graphs.editing import add_before, replace_with
 from ptq.models.graphs.model import Constants, program_of
 from ptq.models.graphs.program import DOMAIN, MODULES
 from ptq.models.graphs.reading import WAS_HALF, at_opset
@@ -100,9 +102,7 @@ class _FloatNodes:
         self._stored: dict[int, ir.Value] = {}
 
     def replace(self, call: ir.Node, name: str, module: Any) -> None:
-        def add(op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-            self.graph.insert_before(call, node := ir.node(op_type, inputs, attributes))
-            return node.outputs[0]
+        add = partial(add_before, call)
 
         def operand(key: str, tensor: Tensor) -> ir.Value:
             value = self._initializer(f"{TRACED_PREFIX}{name}.{key}", tensor)
@@ -122,9 +122,7 @@ class _FloatNodes:
             ir.convenience.replace_all_uses_with(call.outputs, outputs)
             self.graph.remove(call, safe=True)
         else:
-            ir.convenience.replace_nodes_and_values(
-                self.graph, call, [call], [], call.outputs, outputs
-            )
+            replace_with(call, outputs[0])
 
     def _initializer(self, name: str, tensor: Tensor) -> ir.Value:
         """A matrix that the source had in float16 is stored so again, if that is still exact."""

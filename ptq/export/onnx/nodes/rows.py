@@ -91,12 +91,9 @@ def patches(
     """
     counts = [1] * (2 - geometry.spatial)
     x = nodes.op("Unsqueeze", x, nodes.integers(2)) if counts else x
-    axes = zip(
-        shape[2:], geometry.padding, geometry.shape[2:], geometry.stride, geometry.dilation,
-        strict=True,
-    )  # fmt: skip
-    for size, sides, kernel, stride, gap in axes:
-        count = (size + sum(sides) - gap * (kernel - 1) - 1) // stride + 1
+    sizes = geometry.output_sizes(shape[2:])
+    axes = zip(sizes, geometry.shape[2:], geometry.stride, geometry.dilation, strict=True)
+    for count, kernel, stride, gap in axes:
         step = 1 if geometry.skips_positions else stride  # those were skipped before the Q
         indices = step * torch.arange(count)[:, None] + gap * torch.arange(kernel)
         places = nodes.constant(f"patches_{len(counts)}_{count}", indices)
